@@ -1,0 +1,1 @@
+"""Expressions in index notation, and the rewrites on them."""

@@ -1,0 +1,1 @@
+"""Derivations and fits, written up for people."""

@@ -1,0 +1,1 @@
+"""What every fitter shares. These modules are copied into each generated fitter."""

@@ -1,0 +1,154 @@
+"""What a generated fitter tells the runtime about its model.
+
+Layout. A *plate* is a dimension whose elements repeat the model: the rows, and each grouping of them that has a latent
+or an observation of its own. A *unit* is an element of the outermost plate with everything under it (a row, a group, a
+sequence). A *block* is a run of whole units. In a block `d`, for each `Column` whose first dimension is a plate:
+
+    d.data[name]    float64, C-contiguous, with the plate's axis moved last; labels are `intp` positions (positions
+                    in the block, where they are labels of a plate). An empty cell holds a harmless value inside the
+                    support, except in a column that is `only_bound`, where it holds NaN
+    d.seen[name]    for an observation: 1.0 where seen and 0.0 where empty. The last axis has length 1 where all of the
+                    block has one pattern, so that whatever depends on the pattern alone is computed once
+    d.size[plate]   the number of elements in the block
+    d.weight        float64, one for each row (constant within a sequence)
+    d.first         in a model with `sequence`: 1.0 at the first row of each sequence. Rows are in order of time
+
+Parameters always have their declared shape. The logarithm of 0 is `LOG_ZERO`, which is finite so that 0 log 0 is 0 even
+inside a matrix product; anything below `IMPOSSIBLE` means minus infinity.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Values = SimpleNamespace
+LabelText = int | float | str
+
+LOG_ZERO = -1e100
+IMPOSSIBLE = -1e60
+
+
+@dataclass(frozen=True)
+class Dim:
+    name: str  # starts with `#` where the user did not declare it
+    labels: tuple[LabelText, ...] | None = None  # None where the data give them
+    settable: bool = False
+    numeric: bool = False  # the model does arithmetic on the labels, so they must be numbers
+    mentioned: tuple[LabelText, ...] = ()  # labels that the model names, which must therefore exist
+    exchangeable: bool = False  # values of a latent; permuting them in every parameter leaves the objective alone
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    dims: tuple[str, ...]
+    domain: str  # real, positive, unit, between, ordered, simplex or covariance
+    bounds: tuple[float, float] = (-np.inf, np.inf)  # of `between`
+    update: str = "closed"  # or numeric
+    angle: bool = False  # the objective has period 2 pi in it
+    # Each `fix`: a label or None (all) for each axis, and a number or nested tuples in which None leaves one free.
+    fixes: tuple[tuple[tuple[LabelText | None, ...], Any], ...] = ()
+
+
+@dataclass(frozen=True)
+class Column:
+    """An input or an observation."""
+
+    name: str
+    dims: tuple[str, ...]
+    observed: bool
+    support: str  # real, positive, nonnegative, unit, open_unit, count, binary, label or simplex
+    labels: str | None = None  # the dimension whose labels it holds; `#2` for a Bernoulli, which reads 0 and 1
+    only_bound: bool = False  # an input that is only a bound: an empty cell means no bound
+    used_by: tuple[str, ...] = ()  # an input may be empty where all of these observations are; () means never
+    gaps_refused: str = ""  # of an observation: why its empty cells cannot be integrated out
+
+
+@dataclass(frozen=True)
+class Latent:
+    """A latent, or an observation whose empty cells are hidden values."""
+
+    name: str
+    loops: tuple[str, ...]  # the dimensions of its loops
+    shape: tuple[str, ...] = ()  # its own axes
+    labels: str | None = None  # the dimension of its values, if it is finite
+    chain: bool = False
+
+
+@dataclass
+class Givens:
+    """What all blocks share: `g` in generated code."""
+
+    labels: dict[str, list[LabelText]]  # of every dimension but the rows
+    size: dict[str, int]
+    const: dict[str, float]
+    data: dict[str, Array] = field(default_factory=dict)  # inputs on no plate, in their declared shape
+    centre: Values = field(default_factory=Values)  # from `Form.centres`
+
+    def position(self, dim: str, label: LabelText) -> int:
+        return self.labels[dim].index(label)
+
+    def numbers(self, dim: str) -> Array:
+        return np.asarray(self.labels[dim], dtype=float)
+
+
+@dataclass(frozen=True)
+class Form:
+    """One lowering of the derivation. `p` has the parameters as attributes, under their `Spec.attribute` names.
+
+    One pass is: `c = coefficients(p, g)`; for each prepared block `post = e_step(d, c, g, infer)` and
+    `statistics(d, c, post, g)`; then the blocks' statistics are added, name by name, into `s`.
+    """
+
+    centres: Callable[..., Values]  # (any one raw block, g) -> g.centre; once for a data set, before `prepare`
+    prepare: Callable[..., Values]  # (raw block, g) -> d: all the work that needs no parameter
+    coefficients: Callable[..., Values]  # (p, g) -> c: all the work that needs no data
+    e_step: Callable[..., Values]  # (d, c, g, infer) -> post, where post.loglik is the block's weighted total
+    statistics: Callable[..., dict[str, Array]]  # (d, c, post, g)
+    m_step: Callable[..., None]  # (p, s, g, step): rebinds p's attributes one after another; see updates.py
+    score: Callable[..., dict[str, Array]]  # (p, s, g) -> the objective's gradient, by element, ignoring domains
+    widths: tuple[tuple[str, ...], ...] = ()  # the other axes of the arrays that a pass makes for each row
+
+
+@dataclass(frozen=True)
+class Spec:
+    source: str
+    fingerprint: str
+    dims: tuple[Dim, ...]
+    consts: Mapping[str, float]
+    parameters: tuple[Parameter, ...]
+    columns: tuple[Column, ...]
+    latents: tuple[Latent, ...]
+    attribute: Mapping[str, str]  # the Python name of each parameter
+    plates: tuple[str, ...]  # the rows, then each plate's parent, outwards
+    parents: Mapping[str, str]  # for each plate but the outermost, the input that holds its parent's labels
+    # False where the data are one block, and plates keep their order (a parameter is indexed by a plate, say).
+    divisible: bool
+    # `fast` needs data with no empty observation, and expands squares about a centre, which loses digits where tight
+    # groups lie far apart. `general` takes empty cells, and keeps squares as squared residuals.
+    fast: Form
+    general: Form
+    # These four take the values of the general form. Their arrays have the plate last, as in a block.
+    unit_loglik: Callable[..., list[tuple[str | None, Array]]]  # (d, c, post, g) -> weighted terms, with their plates
+    marginals: Callable[..., dict[str, Array]]  # (d, c, post, g) -> by latent: a mean, or probabilities on a first axis
+    variances: Callable[..., dict[str, Array]]  # (d, c, post, g) -> by latent that is not finite
+    expected_loglik: Callable[..., float]  # (d, c, post, g, p) -> the block's share of Q(p), without the prior
+    log_prior: Callable[..., float]  # (p, g)
+    derived: Callable[..., dict[str, Array]]  # (p, g) -> the `let`s made of parameters alone
+    derived_dims: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    size_rules: tuple[tuple[str, str, int, str], ...] = ()  # size(a) must be size(b) + offset, and the reason
+    sequence: bool = False  # the rows are steps in time; with `by`, plates[1] holds the sequences
+    sequence_by: str | None = None
+    has_prior: bool = False
+    has_quadrature: bool = False
+    # Columns in which a row's log-likelihood, statistics and score are jointly of degree 2 at most, in the fast form.
+    # Rows that agree in all other columns then enter only through their count, mean and covariance.
+    quadratic_in: tuple[str, ...] = ()
+    simulate: Callable[..., dict[str, Array]] | None = None
