@@ -1,0 +1,115 @@
+"""A block of data, and how to cut one out of another."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from emdsl.runtime.spec import Array, Spec
+
+
+@dataclass
+class Block:
+    """A run of whole units, laid out as spec.py describes. Its arrays may be read-only views."""
+
+    data: dict[str, Array]
+    seen: dict[str, Array]
+    size: dict[str, int]
+    weight: Array
+    first: Array | None = None
+    origin: dict[str, slice | Array] = field(default_factory=dict)  # its elements' places in the data set, by plate
+
+
+def gather_last(values: Array, index: slice | Array) -> Array:
+    """Elements of the last axis, contiguous."""
+    if isinstance(index, slice) or not values.flags.c_contiguous:
+        return np.ascontiguousarray(values[..., index])
+    return values.take(index, axis=-1)
+
+
+def _cut_seen(seen: Array, index: slice | Array) -> Array:
+    if seen.shape[-1] > 1:
+        seen = gather_last(seen, index)
+        if (seen == seen[..., :1]).all():
+            seen = seen[..., :1]
+    return np.array(seen, dtype=float, order="C")
+
+
+def _renumber(positions: Array, index: slice | Array, size: int) -> Array:
+    if isinstance(index, slice):
+        return positions - index.start if index.start else positions
+    place = np.zeros(size, np.intp)
+    place[index] = np.arange(len(index))
+    return place[positions]
+
+
+def cut_block(spec: Spec, whole: Block, origin: dict[str, slice | Array]) -> Block:
+    """The given elements of each plate. The parent of each must be among them."""
+    data, seen = {}, {}
+    for column in spec.columns:
+        if column.name not in whole.data:
+            continue
+        index = origin[column.dims[0]]
+        data[column.name] = gather_last(whole.data[column.name], index)
+        if column.labels in origin:
+            data[column.name] = _renumber(data[column.name], origin[column.labels], whole.size[column.labels])
+        if column.observed:
+            seen[column.name] = _cut_seen(whole.seen[column.name], index)
+    size = {
+        plate: index.stop - index.start if isinstance(index, slice) else len(index) for plate, index in origin.items()
+    }
+    rows = origin[spec.plates[0]] if spec.plates else slice(None)
+    first = None if whole.first is None else whole.first[rows]
+    return Block(data, seen, size, gather_last(whole.weight, rows), first, origin)
+
+
+def rows_are_units(spec: Spec) -> bool:
+    return len(spec.plates) == 1 and not spec.sequence
+
+
+def count_units(spec: Spec, block: Block) -> int:
+    if len(spec.plates) == 1 and block.first is not None:
+        return int(np.count_nonzero(block.first))
+    return block.size[spec.plates[-1]] if spec.plates else 1
+
+
+def ancestor_of(spec: Spec, block: Block, plate: str, ancestor: str) -> Array:
+    """For each element of `plate`, the element of `ancestor` that it lies under."""
+    steps = spec.plates[spec.plates.index(plate) : spec.plates.index(ancestor)]
+    if not steps:
+        return np.arange(block.size[plate])
+    owner = block.data[spec.parents[plate]]
+    for inner in steps[1:]:
+        owner = block.data[spec.parents[inner]][owner]
+    return owner
+
+
+def unit_of(spec: Spec, block: Block, plate: str) -> Array:
+    """The unit of each element of a plate."""
+    if len(spec.plates) == 1 and block.first is not None:
+        return np.cumsum(block.first, dtype=np.intp) - 1
+    return ancestor_of(spec, block, plate, spec.plates[-1])
+
+
+def totals_by_owner(values: Array, owner: Array, size: int) -> Array:
+    """Sums over the last axis, one for each owner."""
+    lines = values.reshape(int(np.prod(values.shape[:-1])), len(owner))
+    return np.array([np.bincount(owner, line, size) for line in lines]).reshape(*values.shape[:-1], size)
+
+
+def weighted_moments(values: Array, weight: Array) -> tuple[Array, Array]:
+    """Mean and standard deviation along the last axis, over the cells that have weight and hold a number."""
+    known = np.isfinite(values)
+    if not known.all():
+        values, weight = np.where(known, values, 0.0), weight * known
+    weight = np.broadcast_to(weight, values.shape)
+    total = np.maximum(weight.sum(-1), np.finfo(float).tiny)
+    if not values.shape[-1]:
+        return np.zeros_like(total), np.zeros_like(total)
+    # Measuring from a real cell leaves a constant column with a spread of exactly 0.
+    anchor = np.take_along_axis(values, weight.argmax(-1)[..., None], -1)
+    offset = values - anchor
+    mean = np.einsum("...i,...i->...", offset, weight) / total
+    offset -= mean[..., None]
+    return anchor[..., 0] + mean, np.sqrt(np.einsum("...i,...i,...i->...", offset, offset, weight) / total)
