@@ -1,0 +1,75 @@
+"""How an E-step is to be taken, and the posterior of a finite latent."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from emdsl.runtime.functions import log
+from emdsl.runtime.spec import IMPOSSIBLE, LOG_ZERO, Array
+
+# A state this far below the best has probability 0. Smaller numbers would slow down exp and every later product.
+_NEGLIGIBLE_LOG = -500.0
+
+
+@dataclass
+class Inference:
+    """`infer` in generated code."""
+
+    hard: bool = False  # take the most probable value of each latent instead of its distribution
+    level: int = 0  # of quadrature: a higher level has more nodes
+    # (name, shape) -> positive weights that replace a finite latent's posterior to make a start, or None to keep it
+    invented: Callable[[str, tuple[int, ...]], Array | None] | None = None
+
+
+def _invented_posterior(weights: Array, log_joint: Array) -> tuple[Array, Array]:
+    possible = ~(log_joint < IMPOSSIBLE)
+    r = np.maximum(weights, 1e-200) * (possible | ~possible.any(0))
+    r /= r.sum(0)
+    return r, (r * np.maximum(log_joint, LOG_ZERO)).sum(0)
+
+
+def _most_probable_state(joint: Array) -> tuple[Array, Array]:
+    """Ties go to the first state."""
+    best = joint.max(0)
+    r = (joint == best).astype(float)
+    if r.sum() != best.size:
+        r = np.equal.outer(np.arange(len(joint)), joint.argmax(0)).astype(float)
+    return r, best
+
+
+def finite_posterior(infer: Inference, name: str, log_joint: Array) -> tuple[Array, Array]:
+    """The probabilities of the states, which are on the first axis, and the log normaliser. Overwrites `log_joint`."""
+    if infer.invented is not None and (weights := infer.invented(name, log_joint.shape)) is not None:
+        return _invented_posterior(weights, log_joint)
+    if infer.hard:
+        return _most_probable_state(log_joint)
+    r = log_joint if log_joint.flags.carray and log_joint.dtype == float else np.array(log_joint, float, order="C")
+    least, most = r.min(initial=0.0), r.max(initial=0.0)
+    if least - most > _NEGLIGIBLE_LOG:  # both are near enough to 0 for exp to need no shift
+        np.exp(r, out=r)
+        total = r.sum(0)
+        r *= 1.0 / total
+        return r, np.log(total)
+    if least == -np.inf:
+        np.maximum(r, LOG_ZERO, out=r)
+    shift = r.max(0)
+    r -= shift
+    np.maximum(r, _NEGLIGIBLE_LOG, out=r)
+    np.exp(r, out=r)
+    r -= np.exp(_NEGLIGIBLE_LOG)
+    total = r.sum(0)
+    r *= 1.0 / total
+    return r, np.log(total) + shift
+
+
+def product_posterior(infer: Inference, name: str, joint: Array) -> tuple[Array, Array]:
+    """`finite_posterior`, from probabilities instead of their logarithms. Overwrites `joint`."""
+    if infer.invented is None and not infer.hard:
+        total = joint.sum(0)
+        if total.min(initial=1.0) > 1e-290:
+            reusable = joint.flags.carray and joint.dtype == float
+            return np.multiply(joint, 1.0 / total, out=joint if reusable else None), np.log(total)
+    return finite_posterior(infer, name, log(joint))

@@ -1,0 +1,72 @@
+import pickle
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+from emdsl.runtime.features import Features, Indicator, Outer
+from emdsl.runtime.spec import LOG_ZERO
+
+
+def features_with_their_arrays(n, rng):
+    x, wide, scale = rng.normal(size=(3, n)), rng.normal(size=(37, n)), rng.random(n)
+    other, constant = rng.normal(size=(20, n)), rng.normal(size=(2, 3, 1))
+    few, many, items = rng.integers(3, size=n), rng.integers(200, size=n), rng.integers(40, size=(3, n))
+    group, member = rng.integers(n, size=2 * n), rng.integers(150, size=2 * n)
+    eye = np.eye
+    return {
+        "x": (x, x),
+        "two": (2.0, np.full(n, 2.0)),
+        "constant": (constant, constant * np.ones(n)),
+        "square": (Outer(x, x, scale), x[:, None] * x * scale),
+        "cross": (Outer(x, other), x[:, None] * other),
+        "wide_square": (Outer(wide, wide), wide[:, None] * wide),
+        "wide_cross": (Outer(wide, other, scale), wide[:, None] * other * scale),
+        "few": (Indicator((few,), (3,)), eye(3)[:, few]),
+        "many": (Indicator((many,), (200,), scale), eye(200)[:, many] * scale),
+        "pairs": (Indicator((few, many), (3, 200)), eye(3)[:, None, few] * eye(200)[:, many]),
+        "items": (Indicator((items,), (40,)), eye(40)[items].transpose(0, 2, 1)),
+        "slopes": (Indicator((many[None],), (200,), x), x[:, None] * eye(200)[:, many]),
+        "grouped": (Indicator((member,), (150,), group=group), eye(150)[:, member] @ eye(n)[group]),
+        "grouped_few": (Indicator((member % 2,), (2,), 3.0, group), 3 * eye(2)[:, member % 2] @ eye(n)[group]),
+    }
+
+
+@pytest.mark.parametrize("n", [1, 7, 700])
+@pytest.mark.parametrize("lead", [(), (4,), (2, 3)])
+def test_combine_and_totals_agree_with_the_full_arrays(n, lead):
+    rng = np.random.default_rng(n)
+    cases = features_with_their_arrays(n, rng)
+    features = pickle.loads(pickle.dumps(Features(n, **{name: feature for name, (feature, _) in cases.items()})))
+    for names in [*([name] for name in cases), list(cases), ["few", "many", "two"], ["many", "wide_square"]]:
+        arrays = [cases[name][1] for name in names]
+        leads = [tuple(size if rng.random() < 0.7 else 1 for size in lead) for _ in names]
+        values = [rng.normal(size=own + array.shape[:-1]) for own, array in zip(leads, arrays)]
+        combined = features.combine(**dict(zip(names, values)))
+        assert combined.flags.carray
+        assert_allclose(combined, sum(np.tensordot(v, a, a.ndim - 1) for v, a in zip(values, arrays)), atol=1e-10)
+        for length in (1, n):
+            weights = rng.normal(size=(*lead, length))
+            for total, array in zip(features.totals(weights, *names), arrays, strict=True):
+                assert_allclose(total, np.tensordot(weights * np.ones(n), array, (-1, -1)), atol=1e-10)
+
+
+@pytest.mark.parametrize("size", [3, 5000])
+def test_an_impossible_category_leaves_the_others_exact(size):
+    labels = np.arange(300) % 3
+    table = np.full((2, size), -0.25)
+    table[0, 1] = LOG_ZERO
+    assert (Features(300, y=Indicator((labels,), (size,))).combine(y=table) == table[:, labels]).all()
+
+
+def test_axes_of_length_one_broadcast_either_way():
+    x = np.arange(8.0).reshape(2, 4)
+    features = Features(4, n=x, same=x[:1])
+    assert_allclose(features.combine(n=np.array([2.0])), 2 * x.sum(0))
+    assert_allclose(features.combine(same=np.array([2.0, 3.0])), 5 * x[0])
+
+
+def test_wide_features_take_no_more_room_than_their_data():
+    x, words = np.ones((64, 1000)), np.arange(1000)
+    features = Features(1000, square=Outer(x, x), word=Indicator((words,), (50_000,)))
+    assert x.nbytes <= features.nbytes < 2 * (x.nbytes + words.nbytes)
