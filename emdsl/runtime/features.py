@@ -1,6 +1,6 @@
 """The data-only features of a block, so that a log joint is one matrix product and its statistics are another.
 
-Every way of storing a feature has its own `axes`. Coefficients and totals reach it as [lead, *axes], with one lead axis.
+Each way of storing a feature has its own `axes`. Coefficients and totals reach it as [lead, *axes], with one lead axis.
 """
 
 from __future__ import annotations

@@ -140,7 +140,7 @@ def polygamma(n: int, x: Any) -> Array:
 
 def normal_cdf(x: Any) -> Array:
     x = np.asarray(x, dtype=float)
-    if x.size <= 64:
+    if x.size <= 512:
         return 0.5 * _each_float(math.erfc, x * -math.sqrt(0.5))
     from scipy.special import ndtr
 
