@@ -16,7 +16,8 @@ _PairProduct = Callable[[Array, Array], Array]
 _AxisSizes = dict[str, int]
 _PairOrder = tuple[tuple[int, int, str], ...]  # two operands' positions, and the axes of their product, which goes last
 
-_EXHAUSTIVE_OPERANDS = 5  # with more operands than this, the cheapest pair is taken without looking ahead
+_TINY_CONTRACTION = 1000  # products; so few take less time than the calls that would save some
+_EXHAUSTIVE_OPERANDS = 4  # with more operands than this, the cheapest pair is taken without looking ahead
 
 
 def _extent(axes: str, sizes: _AxisSizes) -> int:
@@ -122,6 +123,11 @@ def _cheapest_order(terms: list[str], out: str, sizes: _AxisSizes) -> tuple[floa
     return min(orders)
 
 
+@functools.lru_cache(maxsize=4096)
+def _remembered_order(terms: tuple[str, ...], out: str, sizes: tuple[tuple[str, int], ...]) -> _PairOrder:
+    return _cheapest_order(list(terms), out, dict(sizes))[1]
+
+
 class _ContractionPlan:
     """All that follows from the subscripts and shapes. Axes of length 1 are dropped, and put back at the end."""
 
@@ -136,21 +142,26 @@ class _ContractionPlan:
             sizes |= long
             terms.append("".join(long))
         self.shape = [sizes[axis] for axis in out]
-        self.empty = 0 in sizes.values()
+        self.subscripts = subscripts
+        self.direct = math.prod(sizes.values()) <= (_TINY_CONTRACTION if len(terms) > 1 else 0)
+        if self.direct:
+            return
         out = _axes_among(out, "".join(terms))
         self.operands: list[tuple[list[int], str]] = []  # a shape, and a sum over the axes that nothing else has
         for k, axes in enumerate(terms):
             terms[k] = _axes_among(axes, out + "".join(terms[:k] + terms[k + 1 :])) if len(terms) > 1 else out
             self.operands.append(([sizes[axis] for axis in axes], f"{axes}->{terms[k]}" if axes != terms[k] else ""))
         self.pairs: list[tuple[int, int, _PairProduct]] = []
-        for i, j, made in () if self.empty else _cheapest_order(terms, out, sizes)[1]:
+        # Blocks differ a little in length, and need not each search for an order.
+        rough = tuple((axis, size if size < 64 else 1 << size.bit_length()) for axis, size in sizes.items())
+        for i, j, made in _remembered_order(tuple(terms), out, rough):
             right, left = terms.pop(j), terms.pop(i)
             self.pairs.append((i, j, _plan_pair(left, right, made, sizes)))
             terms.append(made)
 
     def run(self, operands: list[Array]) -> Array:
-        if self.empty:
-            return np.zeros(self.shape)
+        if self.direct:
+            return np.einsum(self.subscripts, *operands, order="C")
         arrays = [
             np.einsum(own_sum, operand.reshape(shape)) if own_sum else operand.reshape(shape)
             for operand, (shape, own_sum) in zip(operands, self.operands)

@@ -17,7 +17,7 @@ from emdsl.runtime.contraction import flat_labels, scatter
 from emdsl.runtime.spec import Array
 
 _SMALL_FEATURE = 32768  # elements; anything this small is stored in full
-_WIDEST_OUTER = 300  # rows of the matrix; a wider product is quicker to compute than to read from memory
+_WIDEST_OUTER = 210  # rows of the matrix; a wider product is quicker to compute than to read from memory
 _SPARSEST_INDICATOR = 12  # stored elements for each one that is set
 _OUTER_PANEL = 16  # rows of a triangle that share a matrix product
 _OUTER_WORKSPACE = 49152  # elements of a temporary that stays in the cache

@@ -148,9 +148,15 @@ def normal_cdf(x: Any) -> Array:
 
 
 def log_normal_cdf(x: Any) -> Array:
-    from scipy.special import log_ndtr
-
-    return np.maximum(log_ndtr(x), LOG_ZERO)
+    x = np.asarray(x, dtype=float)
+    tail = normal_cdf(-np.abs(x))
+    result = np.where(x > 0, np.log1p(-tail), np.log(tail))
+    far = x < -35
+    if far.any():  # Phi underflows, and its asymptotic series is exact
+        x = x[far]
+        series = power_series((1, -1, 3, -15, 105, -945), 1 / (x * x))
+        result[far] = np.maximum(np.log(series / -x) - 0.5 * x * x - LOG_ROOT_TWO_PI, LOG_ZERO)
+    return result[()]
 
 
 def log_normal_interval(a: Any, b: Any) -> Array:

@@ -47,22 +47,22 @@ def finite_posterior(infer: Inference, name: str, log_joint: Array) -> tuple[Arr
     if infer.hard:
         return _most_probable_state(log_joint)
     r = log_joint if log_joint.flags.carray and log_joint.dtype == float else np.array(log_joint, float, order="C")
-    least, most = r.min(initial=0.0), r.max(initial=0.0)
-    if least - most > _NEGLIGIBLE_LOG:  # both are near enough to 0 for exp to need no shift
+    least, shift = r.min(initial=0.0), None
+    if not least - r.max(initial=0.0) > _NEGLIGIBLE_LOG:  # otherwise all are near enough to 0 for exp
+        if least == -np.inf:
+            np.maximum(r, LOG_ZERO, out=r)
+        shift = r.max(0)
+        r -= shift
+        least = r.min()
+    if least > _NEGLIGIBLE_LOG:
         np.exp(r, out=r)
-        total = r.sum(0)
-        r *= 1.0 / total
-        return r, np.log(total)
-    if least == -np.inf:
-        np.maximum(r, LOG_ZERO, out=r)
-    shift = r.max(0)
-    r -= shift
-    np.maximum(r, _NEGLIGIBLE_LOG, out=r)
-    np.exp(r, out=r)
-    r -= np.exp(_NEGLIGIBLE_LOG)
+    else:
+        np.maximum(r, np.full(r.shape[1:], _NEGLIGIBLE_LOG), out=r)  # NumPy is quicker with an array than a number
+        np.exp(r, out=r)
+        r -= np.exp(_NEGLIGIBLE_LOG)
     total = r.sum(0)
     r *= 1.0 / total
-    return r, np.log(total) + shift
+    return r, np.log(total) if shift is None else np.log(total) + shift
 
 
 def product_posterior(infer: Inference, name: str, joint: Array) -> tuple[Array, Array]:

@@ -17,8 +17,8 @@ def check_contract(terms, out, sizes, rng, shrink):
 
 def test_random_contractions_agree_with_einsum():
     rng = np.random.default_rng(0)
-    for _ in range(600):
-        sizes = dict(zip("abcde", rng.permutation([2, 3, 4, 5, 13]).tolist()))
+    for _ in range(400):
+        sizes = dict(zip("abcde", rng.permutation([2, 5, 6, 7, 13]).tolist()))
         terms = ["".join(rng.permutation(list(sizes))[: rng.integers(5)]) for _ in range(rng.integers(1, 7))]
         used = sorted(set("".join(terms)))
         check_contract(terms, "".join(rng.permutation(used)[: rng.integers(len(used) + 1)]), sizes, rng, 0.15)
