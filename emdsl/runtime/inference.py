@@ -22,6 +22,7 @@ class Inference:
     level: int = 0  # of quadrature: a higher level has more nodes
     # (name, shape) -> positive weights that replace a finite latent's posterior to make a start, or None to keep it
     invented: Callable[[str, tuple[int, ...]], Array | None] | None = None
+    threads: int = 1  # that one block may use, where the data are too few blocks to share out
 
 
 def _invented_posterior(weights: Array, log_joint: Array) -> tuple[Array, Array]:

@@ -279,7 +279,10 @@ def vector_quadrature_nodes(
     else:
         peak = Peak(np.zeros(shape), integrand(centre[:, None])[0], np.ones(shape))
         lines = [_along_line(integrand, centre, frame[:, j]) for j in range(length)]
-        rules = [sinh_rule(peak, find_tails(line, peak, COVERED_DEPTH[infer.level]), count) for line in lines]
+        # A long tail may run between the axes, so the nodes go well beyond what was searched, and must be checked.
+        tails = [0.7 * infer.level * find_tails(line, peak, COVERED_DEPTH[infer.level]) for line in lines]
+        rules = [sinh_rule(peak, extent, count) for extent in tails]
+        integrand.faulty = True
     indices = _ball_of_nodes(count, length)
     x = _in_frame(centre, frame, np.array([nodes[index] for (nodes, _), index in zip(rules, indices)]))
     log_volume = np.linalg.slogdet(np.moveaxis(frame, (0, 1), (-2, -1)))[1]
