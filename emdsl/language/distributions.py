@@ -1,0 +1,156 @@
+"""Syntax to distributions, and the kind of value that each gives."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from emdsl.language.arguments import check_argument, edge_arguments, refuse_parameters
+from emdsl.language.catalog import DISCRETE_SUPPORTS, FAMILIES, TRUNCATED, Family
+from emdsl.language.constants import constant
+from emdsl.language.errors import ModelError, closest
+from emdsl.language.expressions import expression, require_count, require_scalar, scalar
+from emdsl.language.labels import as_condition, as_number, has_text_labels
+from emdsl.language.model import Distribution, Either, Named, Node, Span, Support, Truncated
+from emdsl.language.parser import Syntax
+from emdsl.language.scope import Scope
+from emdsl.language.shapes import adopt, dim_words, is_implicit, meet, meet_shapes, require_size, shape_words
+
+# The axis of a Dirichlet whose alpha is a single number, until something else gives its size.
+UNSIZED = "#"
+_WIDER: tuple[Support, ...] = ("open_unit", "positive", "nonnegative", "real")
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One value of a distribution."""
+
+    support: Support
+    shape: tuple[str, ...] = ()
+    labels: str | None = None
+
+
+def check_distribution(scope: Scope, syntax: Syntax, subject: str) -> tuple[Distribution, Outcome]:
+    """`subject` is the variable that has the distribution, which may give its name to a dimension."""
+    if syntax.kind == "choice":
+        first, test, second = syntax.parts
+        then, one = check_distribution(scope, first, subject)
+        condition = require_scalar(as_condition(scope, expression(scope, test)), "a condition between distributions")
+        otherwise, other = check_distribution(scope, second, subject)
+        return Either(condition, then, otherwise, syntax.span), unite(scope, one, other, syntax.span)
+    if syntax.kind != "call":
+        hint = "For data that is a function of other variables, write '=' in place of '~'."
+        if syntax.text in FAMILIES:
+            hint = f"Give its arguments:  {FAMILIES[syntax.text].signature(syntax.text)}"
+        raise ModelError(syntax.span, "expected a distribution, such as Normal(mean, sd)", hint)
+    name = syntax.parts[0]
+    if name.text == "Truncated" and not scope.knows(name.text):
+        return _truncated(scope, syntax, subject)
+    family = _family(scope, name)
+    require_count(syntax, family.signature(name.text), len(family.arguments))
+    arguments = [as_number(scope, expression(scope, part)) for part in syntax.parts[1:]]
+    for argument, (formal, need) in zip(arguments, family.arguments.items()):
+        check_argument(scope, argument, need, f"the '{formal}' of {name.text}")
+    named = Named(name.text, tuple(arguments), syntax.span)
+    return named, _outcome(scope, named, family, subject)
+
+
+def _families(scope: Scope) -> dict[str, Family]:
+    own = {
+        name: Family({formal: "limit" if formal in edge_arguments(d) else "real" for formal in d.parameters}, d.support)
+        for name, d in scope.distributions.items()
+    }
+    return {name: family for name, family in FAMILIES.items() if not scope.knows(name)} | own
+
+
+def _family(scope: Scope, name: Syntax) -> Family:
+    families = _families(scope)
+    if name.text in families:
+        return families[name.text]
+    signatures = {known: family.signature(known) for known, family in families.items()} | {"Truncated": TRUNCATED}
+    match = None if scope.knows(name.text) else closest(name.text, signatures)
+    hint = f"Define it by its log density:  distribution {name.text}(x | a) on real = ..."
+    hint = f"Did you mean {signatures[match]}?" if match else "" if scope.knows(name.text) else hint
+    raise scope.unknown(name, "distribution", (), hint)
+
+
+def _outcome(scope: Scope, named: Named, family: Family, subject: str) -> Outcome:
+    needs = tuple(family.arguments.values())
+    span = named.span
+    axes = [dim for argument in named.arguments for dim in argument.shape]
+    if needs == ("limit", "limit") and named.name not in scope.distributions:
+        require_rising(named.arguments[0], named.arguments[1], strictly=True)
+    if family.support == "binary":
+        return Outcome("binary", labels=scope.positions(2, span))
+    if "ordered" in needs:
+        categories = scope.implicit(f"#{subject}", None, span)
+        require_size(scope, axes[0], categories, span, f"'{subject}' must have one more category than its cuts", -1)
+        return Outcome("label", labels=categories)
+    if family.support == "label":
+        return Outcome("label", labels=axes[0])
+    dim = axes[0] if axes else UNSIZED
+    for other in axes[1:]:
+        dim = meet(scope, dim, other, span)
+    return Outcome(family.support, (dim,) * family.rank)
+
+
+def require_rising(low: Node, high: Node, strictly: bool) -> None:
+    first, second = constant(low), constant(high)
+    if first is not None and second is not None and (first > second or (strictly and first == second)):
+        raise ModelError(low.span, f"the lower bound, {first:g}, must be below the upper bound, {second:g}")
+
+
+def _truncated(scope: Scope, syntax: Syntax, subject: str) -> tuple[Distribution, Outcome]:
+    require_count(syntax, TRUNCATED, 3)
+    inner, outcome = check_distribution(scope, syntax.parts[1], subject)
+    require_orderable(scope, outcome, syntax.parts[1].span, "truncated")
+    low, high = (scalar(scope, part, "a bound") for part in syntax.parts[2:])
+    for bound in (low, high):
+        refuse_parameters(scope, bound, "a bound of Truncated")
+    require_rising(low, high, strictly=outcome.support not in DISCRETE_SUPPORTS)
+    return Truncated(inner, low, high, syntax.span), outcome
+
+
+def require_orderable(scope: Scope, outcome: Outcome, span: Span, verb: str) -> None:
+    if outcome.shape:
+        raise ModelError(span, f"only a single number can be {verb}, but this is {shape_words(outcome.shape)}")
+    if outcome.labels and has_text_labels(scope, outcome.labels):
+        raise ModelError(span, f"only a number can be {verb}, but this is a label of {dim_words(outcome.labels)}")
+
+
+def unite(scope: Scope, one: Outcome, other: Outcome, span: Span) -> Outcome:
+    """The values of a variable that has one distribution or the other."""
+    if (one.support in DISCRETE_SUPPORTS) != (other.support in DISCRETE_SUPPORTS):
+        hint = "For a point mass beside a density, observe a product:  observed y[i] = on[i] * x[i]"
+        raise ModelError(span, "one of these distributions is discrete and the other continuous", hint)
+    if len(one.shape) != len(other.shape) or (one.support == "simplex") != (other.support == "simplex"):
+        kinds = [f"{shape_words(o.shape)}{' that sums to 1' * (o.support == 'simplex')}" for o in (one, other)]
+        raise ModelError(span, f"one of these distributions gives {kinds[0]}, and the other {kinds[1]}")
+    shape = meet_shapes(scope, [o.shape for o in (one, other) if UNSIZED not in o.shape], span) or one.shape
+    if one.labels and other.labels:
+        support = one.support if one.support == other.support else "label"
+        return Outcome(support, shape, meet(scope, one.labels, other.labels, span))
+    if one.support in DISCRETE_SUPPORTS:
+        dim = one.labels or other.labels
+        if dim and (has_text_labels(scope, dim) or any(int(label) < 0 for label in scope.labels(dim) or ())):
+            raise ModelError(span, f"one of these distributions gives counts, and the other labels of {dim_words(dim)}")
+        return Outcome("count", shape)
+    if one.support == other.support:
+        return Outcome(one.support, shape)
+    return Outcome(max(one.support, other.support, key=_WIDER.index), shape)
+
+
+def conform(scope: Scope, distribution: Distribution, outcome: Outcome) -> Distribution:
+    """Give the literal lists among the arguments the dimension of the variable."""
+    if isinstance(distribution, Either):
+        then, otherwise = (conform(scope, branch, outcome) for branch in (distribution.then, distribution.otherwise))
+        return replace(distribution, then=then, otherwise=otherwise)
+    if isinstance(distribution, Truncated):
+        return replace(distribution, inner=conform(scope, distribution.inner, outcome))
+    dim = outcome.shape[0] if outcome.shape else outcome.labels
+    if dim is None or distribution.name in scope.distributions or "cuts" in FAMILIES[distribution.name].arguments:
+        return distribution
+    arguments = tuple(
+        adopt(node, (dim,) * len(node.shape)) if any(map(is_implicit, node.shape)) else node
+        for node in distribution.arguments
+    )
+    return replace(distribution, arguments=arguments)

@@ -1,0 +1,57 @@
+"""Walking and rebuilding checked expressions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from emdsl.language.model import Distribution, Either, LoopIndex, Named, Node, Total, Use
+
+
+def children(node: Node) -> Iterator[Node]:
+    for value in vars(node).values():
+        yield from (part for part in (value if isinstance(value, tuple) else (value,)) if isinstance(part, Node))
+
+
+def map_children(node: Node, change: Callable[[Node], Node]) -> Node:
+    def changed(value: Any) -> Any:
+        if isinstance(value, tuple):
+            return tuple(change(part) if isinstance(part, Node) else part for part in value)
+        return change(value) if isinstance(value, Node) else value
+
+    return replace(node, **{name: changed(value) for name, value in vars(node).items()})
+
+
+def walk(*roots: Node) -> Iterator[Node]:
+    """Every node, parents first and from left to right."""
+    pending = list(reversed(roots))
+    while pending:
+        node = pending.pop()
+        yield node
+        pending.extend(reversed(list(children(node))))
+
+
+def uses(*roots: Node) -> Iterator[Use]:
+    return (node for node in walk(*roots) if isinstance(node, Use))
+
+
+def free_indices(node: Node) -> dict[str, LoopIndex]:
+    """The loop variables that no `sum` inside the node binds."""
+    if isinstance(node, LoopIndex):
+        return {node.name: node}
+    found = {name: index for child in children(node) for name, index in free_indices(child).items()}
+    if isinstance(node, Total):
+        del found[node.index.name]
+    return found
+
+
+def expressions_of(distribution: Distribution | None) -> tuple[Node, ...]:
+    """The arguments, conditions and bounds of a distribution and of those inside it."""
+    if distribution is None:
+        return ()
+    if isinstance(distribution, Named):
+        return distribution.arguments
+    if isinstance(distribution, Either):
+        return (distribution.condition, *expressions_of(distribution.then), *expressions_of(distribution.otherwise))
+    return (*expressions_of(distribution.inner), distribution.low, distribution.high)
