@@ -92,7 +92,6 @@ class ScaledSteps(ChainSteps):
         self._varies = link.shape[-1] > 1
         if self._varies:
             self._link = _moves_by_lane(lanes, link)
-            self._link[lanes.rows % lanes.length or lanes.length :, ..., -1] = 1.0
         else:
             self._link = np.ascontiguousarray(link[..., 0].transpose(2, 0, 1))
             self._transposed = np.ascontiguousarray(self._link.transpose(0, 2, 1))
@@ -108,7 +107,7 @@ class ScaledSteps(ChainSteps):
 
     def normalise(self, values: Array, axis: int | tuple[int, ...] = -2) -> Array:
         scale = self.total(values, axis)
-        values *= 1.0 / scale
+        values /= scale
         return scale
 
     def product(self, earlier: Array, later: Array) -> Array:
@@ -126,7 +125,7 @@ def moves_into_states(log_move: Array) -> tuple[Array, Array]:
 
     There are only as many slots as the busiest state needs: two, in a chain that runs from left to right.
     """
-    barred = (log_move < IMPOSSIBLE).all(axis=(2, 3))
+    barred = log_move.max(axis=(2, 3)) < IMPOSSIBLE
     slots = max(len(barred) - int(barred.sum(axis=0).min()), 1)
     sources = np.argsort(barred, axis=0, kind="stable")[:slots]
     return sources, log_move[sources, np.arange(len(barred))]

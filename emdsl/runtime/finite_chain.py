@@ -13,7 +13,7 @@ import numpy as np
 from emdsl.runtime.chain_cuts import ChainCosts, enter_lanes
 from emdsl.runtime.chain_steps import BestSteps, LogSteps, ScaledSteps, moves_into_states
 from emdsl.runtime.faults import InputError
-from emdsl.runtime.sequences import ChainAxes, Lanes, Sequences
+from emdsl.runtime.sequences import ChainAxes, Lanes, Sequences, cached_ranges, for_each_piece
 from emdsl.runtime.spec import IMPOSSIBLE, LOG_ZERO, Array
 
 MAX_CHAIN_STATES = 1024
@@ -64,7 +64,8 @@ def finite_chain(
     elif infer.hard:
         result = _best_chain(sequences, log_local, log_move)
     else:
-        result = _scaled_chain(sequences, log_local, log_move) or _log_chain(sequences, log_local, log_move)
+        scaled = _scaled_chain(sequences, log_local, log_move, getattr(infer, "threads", 1))
+        result = scaled or _log_chain(sequences, log_local, log_move)
     return ChainPosterior(*map(axes.restore, result, (core, core, core + core, core, ())))
 
 
@@ -93,52 +94,54 @@ def _invented_chain(sequences: Sequences, weights: Array, log_local: Array, log_
     return ChainPosterior(marginal, before, allowed.astype(float), marginal.copy(), (marginal * score).sum(axis=0))
 
 
-def _scaled_chain(sequences: Sequences, log_local: Array, log_move: Array) -> ChainPosterior | None:
+def _scaled_chain(sequences: Sequences, log_local: Array, log_move: Array, threads: int) -> ChainPosterior | None:
     """The forward-backward recursion on probabilities, or None where that cannot be trusted.
 
     Links weaker than `_WEAKEST_LINK` are raised to it, after which no path that matters can underflow. The posterior
     probability of taking a raised link is then exactly the error that this makes.
     """
-    size, batch, _ = log_local.shape
+    size, batch, rows = log_local.shape
     move_peak = log_move.max(axis=(0, 1))
     link = np.exp(log_move - move_peak)
     weakest = float(link.min())
     raised = not weakest >= _WEAKEST_LINK
     safe_link = np.maximum(link, _WEAKEST_LINK) if raised else link
-    peaks = []
+    log_norm = np.empty((batch, rows))
+
+    def find_peak(span: slice) -> None:
+        np.maximum.reduce(log_local[..., span], 0, out=log_norm[:, span])
 
     def build(lanes: Lanes) -> ScaledSteps:
-        local = lanes.split(log_local)
-        peak = np.empty((lanes.length, batch, 1, lanes.count))
-        stride = max(32768 // local[0].size, 1)
-        for low in range(0, lanes.length, stride):
-            piece = local[low : low + stride]
-            piece -= np.maximum.reduce(piece, 2, keepdims=True, out=peak[low : low + stride])
-            np.exp(piece, out=piece)
-        peaks.append(peak)
+        local = lanes.split(log_local, log_norm, threads)
         return ScaledSteps(lanes, local, safe_link, _WEAKEST_LINK if raised else weakest)
 
+    for_each_piece(find_peak, cached_ranges(rows, batch), threads)
     per_message = 0.5 * size + (0.04 if link.shape[-1] == 1 else 0.6) * size**2
     costs = ChainCosts(3000, per_message, size * per_message, 60 + 20 * size**2)
     steps, (forward, backward) = enter_lanes(sequences, batch, costs, build)
-    filtered = _scaled_sweeps(steps, forward, backward, peaks[-1])
-    lanes, starts = steps.lanes, sequences.starts
-    after = lanes.join(steps.local)
-    del steps
-    error = _WEAKEST_LINK * after.sum() if raised else 0.0
+    earlier = _scaled_sweeps(steps, forward, backward, log_norm)
+    error = _WEAKEST_LINK * steps.local.sum() if raised else 0.0
     if error > 1e-16:
         return None
-    before = lanes.join(filtered, lag=1)
+
+    # Fresh memory is slow to touch, so results take the place of arrays that have served their purpose.
+    before = steps.lanes.join(earlier, None, threads)
+    after = steps.lanes.join(steps.local, earlier, threads)
+    marginal = log_local if log_local.flags.carray else np.empty(log_local.shape)
+    starts = sequences.starts
     before[..., starts] = 0.0
-    marginal = _through_link(before, link, log_local if log_local.flags.carray else None)
-    marginal[..., starts] = 1.0
-    marginal *= after
+
+    def smooth(span: slice) -> None:
+        _through_link(before[..., span], link[..., span] if link.shape[-1] > 1 else link, marginal[..., span])
+        marginal[..., span] *= after[..., span]
+
+    for_each_piece(smooth, cached_ranges(rows, size * batch), threads)
+    marginal[..., starts] = after[..., starts]
     if raised:  # a state that only raised links lead to has probability 0, exactly
         real = marginal > error
         marginal *= real
         after *= real
         before[..., 1:] *= real[..., :-1]
-    log_norm = lanes.join(peaks[-1])[0]
     at_starts = log_norm[:, starts]
     log_norm += move_peak
     log_norm[:, starts] = at_starts
@@ -146,24 +149,27 @@ def _scaled_chain(sequences: Sequences, log_local: Array, log_move: Array) -> Ch
 
 
 def _scaled_sweeps(steps: ScaledSteps, forward: Array, backward: Array, log_norm: Array) -> Array:
-    """Returns the forward messages, turns `steps.local` into `after`, and adds the log scales to `log_norm`.
+    """Returns `before` in lanes, turns `steps.local` into `after`, and adds the log scales to `log_norm` [batch, rows].
 
     Each scale that the forward pass takes out is also taken out of `local`. The product of the two messages then sums
     to 1 at every step, and the backward pass needs no scaling of its own.
     """
     local, length = steps.local, steps.lanes.length
-    filtered = np.empty_like(local)
+    messages = np.empty((length + 1, *forward.shape))
+    messages[0] = forward
     for step in range(length):
-        forward = steps.cross(forward, step, False, filtered[step])
+        forward = steps.cross(forward, step, False, messages[step + 1])
         forward *= local[step]
         if (length - 1 - step) % steps.period == 0:
             scale = steps.normalise(forward)
             local[step] /= scale
-            log_norm[step] += np.log(scale)
+            logs = log_norm[:, step::length]
+            logs += np.log(scale[:, 0, : logs.shape[1]])
     end, lane = steps.lanes.inner_ends
-    scale = filtered[end, :, :, lane].sum(axis=-1, keepdims=True)
-    local[end, :, :, lane] /= scale
-    log_norm[end, :, :, lane] += np.log(scale)
+    if len(end):
+        scale = messages[end + 1, :, :, lane].sum(axis=-1, keepdims=True)
+        local[end, :, :, lane] /= scale
+        log_norm[:, lane * length + end] += np.log(scale[..., 0].T)
 
     backward /= steps.total(forward * backward, -2)
     for step in range(length - 1, -1, -1):
@@ -171,7 +177,7 @@ def _scaled_sweeps(steps: ScaledSteps, forward: Array, backward: Array, log_norm
         after *= backward
         if step:
             steps.cross(after, step, True, backward)
-    return filtered
+    return messages[:-1]
 
 
 def _log_forward(

@@ -2,18 +2,46 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
 from emdsl.runtime.spec import Array
 
-_TRANSPOSED_AT_ONCE = 32768  # elements; a larger transposition falls out of the cache
+_CACHED_ELEMENTS = 40_000
+_PIECES_FOR_A_THREAD = 8  # fewer do not repay starting it
 
 
 def previous_step(first: Array) -> Array:
     """The row before each row, or the row itself at the first step of a sequence."""
     return np.arange(len(first), dtype=np.intp) - (first == 0)
+
+
+def cached_ranges(count: int, width: int) -> list[slice]:
+    """Cuts `count` items of `width` elements each into ranges that fit the cache."""
+    stride = max(_CACHED_ELEMENTS // width, 1)
+    return [slice(low, low + stride) for low in range(0, count, stride)]
+
+
+def for_each_piece(work: Callable[[Any], None], pieces: Sequence[Any], threads: int) -> None:
+    """Does independent pieces of work, on several threads where there are many."""
+    threads = min(threads, len(pieces) // _PIECES_FOR_A_THREAD)
+    if threads <= 1:
+        for piece in pieces:
+            work(piece)
+        return
+    from concurrent.futures import ThreadPoolExecutor
+
+    def share(index: int) -> None:
+        with np.errstate(all="ignore"):
+            for_each_piece(work, pieces[index * len(pieces) // threads : (index + 1) * len(pieces) // threads], 1)
+
+    with ThreadPoolExecutor(threads - 1) as pool:
+        others = pool.map(share, range(1, threads))
+        share(0)
+        list(others)
 
 
 class Lanes:
@@ -33,33 +61,48 @@ class Lanes:
         # For each step, the lanes in which a sequence begins there.
         self.starting: dict[int, Array] = dict(zip(steps.tolist(), np.split(lane[order], bounds[1:]), strict=True))
 
-    def _pieces(self, width: int, count: int) -> list[tuple[int, int]]:
-        stride = max(_TRANSPOSED_AT_ONCE // (self.length * width), 128)
-        return [(low, min(low + stride, count)) for low in range(0, count, stride)]
+    def _pieces(self, size: int, batch: int, count: int) -> list[tuple[slice, slice]]:
+        """Ranges of the first axis and of lanes, each small enough to be transposed within the cache."""
+        lanes = max(_CACHED_ELEMENTS // (self.length * batch), 128)
+        if count <= lanes:
+            return [(part, slice(0, count)) for part in cached_ranges(size, self.length * batch * count)]
+        runs = [slice(low, min(low + lanes, count)) for low in range(0, count, lanes)]
+        return [(slice(index, index + 1), run) for run in runs for index in range(size)]
 
-    def split(self, values: Array) -> Array:
-        """From rows to lanes, with 0 in the dummy steps."""
+    def split(self, values: Array, peak: Array | None = None, threads: int = 1) -> Array:
+        """From rows to lanes, with 1 in the dummy steps. Given `peak` [batch, rows], takes `exp(values - peak)`."""
         size, batch, _ = values.shape
         whole, rest = divmod(self.rows, self.length)
         result = np.empty((self.length, batch, size, self.count))
-        source = values[..., : self.rows - rest].reshape(size, batch, whole, self.length).transpose(3, 1, 0, 2)
-        for low, high in self._pieces(size * batch, whole):
-            result[..., low:high] = source[..., low:high]
+
+        def read(part: slice, rows: slice) -> Array:
+            if peak is None:
+                return values[part, :, rows]
+            shifted = values[part, :, rows] - peak[:, rows]
+            return np.exp(shifted, out=shifted)
+
+        def transpose(piece: tuple[slice, slice]) -> None:
+            part, run = piece
+            source = read(part, slice(run.start * self.length, run.stop * self.length))
+            result[:, :, part, run] = source.reshape(len(source), batch, -1, self.length).transpose(3, 1, 0, 2)
+
+        for_each_piece(transpose, self._pieces(size, batch, whole), threads)
         if rest:
-            result[:rest, :, :, -1] = values[..., -rest:].T
-            result[rest:, :, :, -1] = 0.0
+            result[:rest, :, :, -1] = read(slice(None), slice(-rest, None)).T
+            result[rest:, :, :, -1] = 1.0
         return result
 
-    def join(self, values: Array, lag: int = 0) -> Array:
-        """From lanes to rows, in which each value comes `lag` rows later."""
+    def join(self, values: Array, spent: Array | None = None, threads: int = 1) -> Array:
+        """From lanes to rows, in the memory of `spent`: an array in lanes like `values` that is no longer needed."""
         _, batch, size, _ = values.shape
-        result = np.empty((size, batch, lag + self.count * self.length), values.dtype)
-        result[..., :lag] = 0
-        target = result[..., lag:].reshape(size, batch, self.count, self.length)
-        source = values.transpose(2, 1, 3, 0)
-        for low, high in self._pieces(size * batch, self.count):
-            target[:, :, low:high] = source[:, :, low:high]
-        return result[..., : self.rows]
+        memory = np.empty(values.shape, values.dtype) if spent is None else spent
+        target, source = memory.reshape(size, batch, self.count, self.length), values.transpose(2, 1, 3, 0)
+
+        def transpose(piece: tuple[slice, slice]) -> None:
+            target[piece[0], :, piece[1]] = source[piece[0], :, piece[1]]
+
+        for_each_piece(transpose, self._pieces(size, batch, self.count), threads)
+        return target.reshape(size, batch, -1)[..., : self.rows]
 
 
 class Sequences:
