@@ -1,1 +1,32 @@
-"""Write a model with hidden variables; get its EM algorithm, derived and compiled."""
+"""Write a model with hidden variables; get its EM algorithm, derived and compiled.
+
+mixture = emdsl.load("mixture.em")
+fit = mixture.fit(frame, K=3)
+print(fit.summary())
+"""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from emdsl.estimator import Estimator as Estimator
+    from emdsl.loading import load, loads
+    from emdsl.notebook import load_ipython_extension as load_ipython_extension
+
+__version__ = "0.1.0"
+__all__ = ["load", "loads"]
+
+# Imported on first use, so that `import emdsl` costs nothing and needs no extra.
+_HOMES = {"load": "loading", "loads": "loading", "Estimator": "estimator", "load_ipython_extension": "notebook"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'emdsl' has no attribute '{name}'")
+    return getattr(import_module(f"emdsl.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_HOMES})

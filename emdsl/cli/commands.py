@@ -1,0 +1,124 @@
+"""What each subcommand does. Each imports only what it needs, so that a cached fit starts quickly."""
+
+from __future__ import annotations
+
+import sys
+from argparse import Namespace
+from collections.abc import Sequence
+from pathlib import Path
+
+import emdsl
+from emdsl.runtime.arguments import (
+    comma_separated,
+    data_keywords,
+    fit_keywords,
+    named_arguments,
+    number_argument,
+    set_argument,
+    values_in_file,
+)
+from emdsl.runtime.command import check_fit_paths, print_warnings, run_fit_command, terminal_progress, write_fit_files
+from emdsl.runtime.faults import InputError
+from emdsl.runtime.files import check_output_paths, read_json_object, read_text_file, write_atomically
+
+DERIVATION_FORMATS = {".txt": "text", ".tex": "latex", ".html": "html", ".json": "json"}
+
+
+def check(args: Namespace) -> None:
+    """Check a model, and that its algorithm can be derived."""
+    spec = emdsl.load(args.model).SPEC
+    groups = {
+        "parameters with closed updates": [each.name for each in spec.parameters if each.update == "closed"],
+        "parameters with numeric updates": [each.name for each in spec.parameters if each.update != "closed"],
+        "latents": [each.name for each in spec.latents if each.name not in {c.name for c in spec.columns}],
+        "observations": [each.name for each in spec.columns if each.observed],
+        "inputs": [each.name for each in spec.columns if not each.observed],
+    }
+    print(f"{args.model}: ok", *(f"  {kind}: {', '.join(names)}" for kind, names in groups.items() if names), sep="\n")
+
+
+def derive(args: Namespace) -> None:
+    """Show the derivation: the E-step, Q and each update."""
+    from emdsl.notebook import Derivation
+
+    check_output_paths([args.output], [args.model])
+    chosen = args.format or DERIVATION_FORMATS.get(Path(args.output or "").suffix.lower(), "text")
+    _write(args.output, Derivation(read_text_file(args.model), args.model).render(chosen).rstrip("\n") + "\n")
+
+
+def compile_model(args: Namespace) -> None:
+    """Write a model's fitter: a Python module that needs only NumPy and SciPy."""
+    check_output_paths([args.output], [args.model])
+    _write(args.output, emdsl.load(args.model).python())
+
+
+def fit(args: Namespace) -> None:
+    """Fit a model to a table."""
+    run_fit_command(emdsl.load(args.model).fit, args)
+
+
+def select(args: Namespace) -> None:
+    """Fit a model under several settings, and choose the best by BIC."""
+    check_fit_paths(args)
+    keywords = fit_keywords(args)
+    for name, text in named_arguments("--over", args.over, "K=1..6").items():
+        if name in keywords["set"]:
+            raise InputError(f"'{name}' is in both --set and --over")
+        keywords["set"][name] = _values_to_try(name, text)
+    with terminal_progress() as progress:
+        selection = emdsl.load(args.model).select(args.data, progress=progress, **keywords)
+    known = len(selection.best.warnings)
+    if args.stderr:
+        selection.best.stderr()
+    print_warnings([*selection.warnings, *selection.best.warnings[known:]])
+    write_fit_files(selection.best, args)
+    tables = (each.summary(warnings=False) for each in (selection, selection.best))
+    print(selection.to_json() if args.json else "\n\n".join(tables))
+
+
+def predict(args: Namespace) -> None:
+    """Write the posteriors of the latents as CSV, a row for each unit."""
+    from emdsl.cli.sheets import csv_text, posterior_columns
+
+    check_output_paths([args.output], [args.model, args.fit, args.data])
+    evaluation = emdsl.load(args.model).load(args.fit).evaluate(args.data, **data_keywords(args))
+    print_warnings(evaluation.dataset.notes)
+    latents, keep = ([name for text in texts for name in comma_separated(text)] for texts in (args.latent, args.keep))
+    _write(args.output, csv_text(posterior_columns(evaluation, latents, args.data, keep)))
+
+
+def simulate(args: Namespace) -> None:
+    """Draw new data from a fit, as CSV."""
+    from emdsl.cli.sheets import csv_text, simulated_columns
+
+    check_output_paths([args.output], [args.model, args.fit, args.inputs])
+    model = emdsl.load(args.model)
+    saved = {"format", "model"} <= read_json_object(args.fit).keys()
+    params = model.load(args.fit) if saved else values_in_file(args.fit)
+    keywords = {"set": set_argument(args), "inputs": args.inputs, "seed": args.seed, **data_keywords(args)}
+    drawn, dataset = model.FITTER.draw(params, keywords)
+    print_warnings(dataset.notes)
+    _write(args.output, csv_text(simulated_columns(dataset, drawn, params.bind if saved else {})))
+
+
+def examples(args: Namespace) -> None:
+    """List the gallery, or copy a model with its data."""
+    from emdsl.cli.gallery import copy_example, list_examples
+
+    print(copy_example(args.name, Path(args.folder or args.name)) if args.name else list_examples())
+
+
+def _values_to_try(name: str, text: str) -> Sequence[float]:
+    if ".." not in text:
+        return [number_argument("--over", name, each) for each in comma_separated(text)]
+    first, last = (number_argument("--over", name, each) for each in text.split("..", 1))
+    if not (isinstance(first, int) and isinstance(last, int) and first <= last):
+        raise InputError(f"--over takes a rising range of whole numbers, such as {name}=1..6; got '{text}'")
+    return range(first, last + 1)
+
+
+def _write(path: str | None, text: str) -> None:
+    if path:
+        write_atomically(path, text)
+    else:
+        sys.stdout.buffer.write(text.encode())  # a file's content, which is UTF-8 whatever the terminal is

@@ -1,0 +1,100 @@
+"""The `emdsl` command: its subcommands, their options and their help."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Callable, Sequence
+
+from emdsl import __version__
+from emdsl.cli import commands
+from emdsl.runtime.arguments import add_data_arguments, add_fit_arguments, add_set_argument
+from emdsl.runtime.command import exit_status_of
+
+FIRST_STEPS = """\
+to begin:
+  emdsl examples                 list the gallery
+  emdsl fit model.em data.csv    fit a model
+  emdsl COMMAND --help           a command's options
+
+exit status: 0 for a result; 2 for a fault in the model, data or options; 1 when no valid fit exists"""
+MODEL_OR_FITTER = "a .em file, or a fitter written by emdsl compile"
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="emdsl",
+        description="Write a model with hidden variables; get its EM algorithm, derived and compiled.",
+        epilog=FIRST_STEPS,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"emdsl {__version__}")
+    subcommands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    def command(run: Callable[..., None], usage: str, example: str, model: str | None) -> argparse.ArgumentParser:
+        name = usage.split()[0]
+        about = run.__doc__ or ""
+        added = subcommands.add_parser(
+            name,
+            help=about[:1].lower() + about[1:-1],
+            description=about,
+            usage=f"emdsl {usage}",
+            prog=f"emdsl {name}",
+            epilog=f"example:\n  emdsl {name} {example}",
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+        added.set_defaults(run=run)
+        if model:
+            added.add_argument("model", metavar="MODEL", help=model)
+        return added
+
+    def add_output(added: argparse.ArgumentParser, metavar: str) -> None:
+        added.add_argument("-o", "--output", metavar=metavar, help="write here instead of to standard output")
+
+    command(commands.check, "check MODEL.em", "mixture.em", "a .em file")
+
+    derive = command(commands.derive, "derive MODEL.em [options]", "mixture.em -o mixture.html", "a .em file")
+    formats = list(commands.DERIVATION_FORMATS.values())
+    derive.add_argument("--format", choices=formats, help="default: by the suffix of FILE, or else text")
+    add_output(derive, "FILE")
+
+    compiling = command(
+        commands.compile_model, "compile MODEL.em [-o FITTER.py]", "mixture.em -o mixture.py", "a .em file"
+    )
+    add_output(compiling, "FITTER.py")
+
+    example = "mixture.em faithful.csv --bind y=eruptions,waiting --set K=3 -o fit.json"
+    add_fit_arguments(command(commands.fit, "fit MODEL DATA [options]", example, MODEL_OR_FITTER))
+
+    example = "mixture.em faithful.csv --over K=1..6 -o best.json"
+    select = command(commands.select, "select MODEL DATA --over K=1..6 [options]", example, MODEL_OR_FITTER)
+    about = "values to try: K=1..6 or a=0.5,1,2; repeat it for every combination"
+    select.add_argument("--over", action="append", required=True, metavar="NAME=VALUES", help=about)
+    add_fit_arguments(select)
+
+    example = "mixture.em fit.json new.csv --keep id -o classes.csv"
+    predict = command(commands.predict, "predict MODEL FIT.json DATA [options]", example, MODEL_OR_FITTER)
+    predict.add_argument("fit", metavar="FIT.json", help="from emdsl fit -o")
+    predict.add_argument("data", metavar="DATA", help="a table; by default it is read as the fit's data were")
+    predict.add_argument("--latent", action="append", default=[], metavar="NAME", help="default: every latent")
+    predict.add_argument("--keep", action="append", default=[], metavar="COLUMN", help="copy a column of the data")
+    add_output(predict, "OUT.csv")
+    add_data_arguments(predict)
+
+    example = "mixture.em fit.json --set N=1000 --seed 1 -o drawn.csv"
+    simulate = command(commands.simulate, "simulate MODEL FIT.json [options]", example, MODEL_OR_FITTER)
+    simulate.add_argument("fit", metavar="FIT.json", help="from emdsl fit -o, or values by name as for --init")
+    add_set_argument(simulate, "the size of a dim or the value of a const: --set N=1000")
+    simulate.add_argument("--inputs", metavar="DATA", help="a table of the model's inputs, which sets the rows")
+    simulate.add_argument("--seed", type=int, metavar="S", help="another seed gives other data")
+    add_output(simulate, "OUT.csv")
+    add_data_arguments(simulate)
+
+    examples = command(commands.examples, "examples [NAME [FOLDER]]", "NAME", None)
+    examples.add_argument("name", nargs="?", metavar="NAME", help="the example to copy")
+    examples.add_argument("folder", nargs="?", metavar="FOLDER", help="where to put it; default: ./NAME")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = build_parser().parse_args(argv)
+    return exit_status_of(lambda: args.run(args))

@@ -1,0 +1,149 @@
+"""The CSV that `predict` and `simulate` write."""
+
+from __future__ import annotations
+
+import csv
+import io
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+from emdsl.runtime.dataset import Dataset
+from emdsl.runtime.evaluation import Evaluation, owners_in_user_order, plate_among, spread_over
+from emdsl.runtime.faults import InputError
+from emdsl.runtime.keywords import refuse_unknown_name
+from emdsl.runtime.simulation import simulated_variables
+from emdsl.runtime.spec import Array, Latent
+
+NamedColumn = tuple[str, Array]
+
+# A spreadsheet runs a cell that begins like a formula, unless it is a plain number.
+FORMULA = re.compile(r"(?![+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?\Z)(\s*[=+\-@＝＋－＠]|[\t\r\n])")
+
+
+def csv_text(columns: Iterable[NamedColumn]) -> str:
+    names, arrays = zip(*columns)
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow(map(as_text_cell, _distinct(names)))
+    writer.writerows(zip(*map(_cells, arrays)))
+    return text.getvalue()
+
+
+def as_text_cell(text: str) -> str:
+    return f"'{text}" if FORMULA.match(text) else text
+
+
+def _distinct(names: Sequence[str]) -> list[str]:
+    taken: dict[str, None] = {}
+    for name in names:
+        while name in taken:
+            name += "_"
+        taken[name] = None
+    return list(taken)
+
+
+def _cells(values: Array) -> list[Any]:
+    if values.dtype.kind in "iub":
+        return values.tolist()
+    if values.dtype.kind == "f":
+        empty = np.isnan(values)
+        filled = np.where(empty, 0.0, values)
+        numbers = filled.astype(np.int64) if ((filled == filled.round()) & (abs(filled) < 2**53)).all() else filled
+        return (np.where(empty, np.array(None), numbers) if empty.any() else numbers).tolist()
+    cells = values.tolist()
+    safe = {cell: as_text_cell(cell) for cell in set(cells) if isinstance(cell, str)}
+    return [safe.get(cell, cell) if cell == cell else None for cell in cells]
+
+
+def _by_element(dataset: Dataset, name: str, dims: Sequence[str], values: Array) -> Iterator[NamedColumn]:
+    """`name[a]`, `name[b]`, ... from values that have the sheet's rows first, then the other `dims`."""
+    others = [dim for dim in dims if dim != plate_among(dataset.spec, dims)]
+    for index in product(*(range(dataset.givens.size[dim]) for dim in others)):
+        labels = ",".join(str(dataset.givens.labels[dim][at]) for dim, at in zip(others, index))
+        yield f"{name}[{labels}]" if others else name, values[(slice(None), *index)]
+
+
+def _on_rows_of(dataset: Dataset, plate: str | None, dims: Sequence[str], values: Array) -> Array:
+    return values[None] if plate is None else spread_over(dataset, plate, plate_among(dataset.spec, dims), dims, values)
+
+
+def _chosen_latents(evaluation: Evaluation, names: Sequence[str], available: Mapping[str, Array]) -> list[Latent]:
+    """By default the declared latents; failing those, the observations whose empty cells are hidden values."""
+    if not available:
+        raise InputError("the model has no latent to predict")
+    for name in names:
+        if name not in available:
+            raise refuse_unknown_name("latent", name, available)
+    observed = {column.name for column in evaluation.spec.columns}
+    chosen = names or [name for name in available if name not in observed] or list(available)
+    return [evaluation.latents[name] for name in dict.fromkeys(chosen)]
+
+
+def posterior_columns(
+    evaluation: Evaluation, names: Sequence[str], data: str, keep: Sequence[str]
+) -> Iterator[NamedColumn]:
+    """A row for each element of the innermost plate that has one of the latents; outer latents are repeated."""
+    dataset, means = evaluation.dataset, evaluation.posterior()
+    latents = _chosen_latents(evaluation, names, means)
+    spreads = evaluation.posterior_sd() if any(latent.labels is None for latent in latents) else {}
+    plate = plate_among(dataset.spec, [dim for latent in latents for dim in latent.loops])
+    yield from _identifying_columns(dataset, plate, data, keep)
+    for latent in latents:
+        dims = (*latent.loops, *latent.shape)
+
+        def elements(values: Array, latent: Latent = latent, dims: Sequence[str] = dims) -> Iterator[NamedColumn]:
+            return _by_element(dataset, latent.name, dims, _on_rows_of(dataset, plate, dims, values))
+
+        yield from elements(evaluation.most_probable(latent.name, means[latent.name]))
+        if latent.name in spreads:
+            yield from ((f"sd({name})", values) for name, values in elements(spreads[latent.name]))
+        if latent.labels is not None:
+            for name, chances in elements(means[latent.name]):
+                for at, label in enumerate(evaluation.labels[latent.labels]):
+                    yield f"P({name}={label})", chances[:, at]
+
+
+def _identifying_columns(dataset: Dataset, plate: str | None, data: str, keep: Sequence[str]) -> Iterator[NamedColumn]:
+    """A group's label, and the columns to keep, which must be constant within it."""
+    plates, group_column = dataset.spec.plates, None
+    if plate is not None and plate != plates[0]:
+        holder = dataset.spec.parents[plates[plates.index(plate) - 1]]
+        group_column = dataset.bind.get(holder, [holder])[0]
+        yield group_column, np.array(dataset.givens.labels[plate], dtype=object)
+    for name, cells in _kept_text(data, [name for name in keep if name != group_column]):
+        if plate is None:
+            raise InputError("--keep needs a latent that belongs to the rows, or to groups of them")
+        if group_column is not None:
+            owner = owners_in_user_order(dataset, plates[0], plate)
+            owner, row_cells = owner[owner >= 0], cells[owner >= 0]
+            cells = np.full(len(dataset.givens.labels[plate]), None)
+            cells[owner] = row_cells
+            if (cells[owner] != row_cells).any():
+                raise InputError(
+                    f"--keep {name}: there is a row for each {group_column}, and '{name}' varies within one"
+                )
+        yield name, cells
+
+
+def _kept_text(data: str, names: Sequence[str]) -> Iterator[NamedColumn]:
+    yield from ()
+
+
+def simulated_columns(
+    dataset: Dataset, drawn: Mapping[str, Array], bind: Mapping[str, Sequence[str]]
+) -> Iterator[NamedColumn]:
+    """A row for each row of the model, under the names of the columns that the fit read. Latents come last."""
+    spec, variables = dataset.spec, simulated_variables(dataset.spec)
+    read = [column.name for column in spec.columns]
+    for name in sorted(drawn, key=lambda name: name not in read):
+        dims = variables[name].dims
+        if spec.plates and dims and plate_among(spec, dims) is None:
+            continue
+        values = _on_rows_of(dataset, spec.plates[0] if spec.plates else None, dims, drawn[name])
+        columns = list(_by_element(dataset, name, dims, values))
+        names = dataset.bind.get(name) or bind.get(name, ())
+        yield from zip(names, (cells for _, cells in columns)) if len(names) == len(columns) else columns

@@ -1,0 +1,203 @@
+"""Paste the parts of `runtime/` that a model uses into its fitter, so that the fitter needs no emdsl."""
+
+from __future__ import annotations
+
+import ast
+import sys
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cache
+from graphlib import TopologicalSorter
+from pathlib import Path
+
+RUNTIME = Path(__file__).resolve().parent.parent / "runtime"
+PACKAGE = "emdsl.runtime."
+RULE = "# " + "-" * 118
+
+# With postponed annotations, `dataclass` looks its module up in `sys.modules`, and fails where it is not listed.
+LIST_MODULE = """\
+_unlisted = __name__ not in sys.modules  # so under exec or a bare loader; dataclasses look their module up by name
+if _unlisted:
+    sys.modules[__name__] = sys.modules["builtins"]"""
+UNLIST_MODULE = """\
+if _unlisted:
+    del sys.modules[__name__]"""
+
+
+@dataclass(frozen=True)
+class Import:
+    """`import item`, or `from module import item`, where the item may end in `as name`."""
+
+    name: str
+    module: str
+    item: str
+
+
+@dataclass(frozen=True, eq=False)
+class Definition:
+    """A top-level statement, with the comments above it."""
+
+    names: tuple[str, ...]  # those that it binds or changes
+    node: ast.stmt
+    text: str
+    first_line: int
+
+
+@dataclass(frozen=True)
+class Module:
+    name: str
+    about: str
+    needs: tuple[str, ...]
+    imports: tuple[Import, ...]
+    definitions: tuple[Definition, ...]
+
+
+def bundle(header: str, body: str, footer: str) -> str:
+    """A whole module: the docstring `header`, imports, `body`, what it and `footer` reach of the runtime, `footer`."""
+    used, reached = _reach(_names_read(ast.parse(f"{body}\n{footer}")))
+    imports = {Import("np", "", "numpy as np"), Import("sys", "", "sys")}
+    imports.update(each for module in runtime_modules() for each in module.imports if each.name in used)
+    sections = [_section(module, reached) for module in runtime_modules()]
+    parts = [
+        f"{header.strip()}\n\nfrom __future__ import annotations\n\n{_import_lines(imports)}",
+        body.strip(),
+        f"{_heading('The runtime: what every model shares.')}\n\n{LIST_MODULE}",
+        *filter(None, sections),
+        UNLIST_MODULE,
+        f"{_heading('The model, as the runtime sees it.')}\n\n{footer.strip()}",
+    ]
+    return "\n\n\n".join(parts) + "\n"
+
+
+@cache
+def runtime_names() -> frozenset[str]:
+    """Every name that the runtime defines or imports at its top level."""
+    imported = {each.name for module in runtime_modules() for each in module.imports}
+    return frozenset({*_definitions_by_name(), *imported, "np", "sys", "annotations", "_unlisted", "FITTER"})
+
+
+@cache
+def runtime_modules() -> tuple[Module, ...]:
+    """The runtime's modules, each after those that it imports."""
+    modules = {path.stem: _read_module(path) for path in sorted(RUNTIME.glob("[!_]*.py"))}
+    order = TopologicalSorter({name: module.needs for name, module in modules.items()}).static_order()
+    return tuple(modules[name] for name in order if name in modules)
+
+
+def _read_module(path: Path) -> Module:
+    text = path.read_text(encoding="utf-8")
+    tree, lines = ast.parse(text, path), text.split("\n")
+    about = ast.get_docstring(tree) or ""
+    needs, imports, definitions = [], [], []
+    for node in tree.body[bool(about) :]:
+        if isinstance(node, ast.ImportFrom) and (node.module or "").startswith(PACKAGE):
+            needs.append(str(node.module).removeprefix(PACKAGE))
+        elif isinstance(node, ast.Import | ast.ImportFrom):
+            imports.extend(_imports_of(node))
+        else:
+            first = min(each.lineno for each in [node, *getattr(node, "decorator_list", [])]) - 1
+            while first and lines[first - 1].startswith("#"):
+                first -= 1
+            definitions.append(Definition(_names_bound(node), node, "\n".join(lines[first : node.end_lineno]), first))
+    return Module(path.stem, about, tuple(needs), tuple(imports), tuple(definitions))
+
+
+def _imports_of(node: ast.Import | ast.ImportFrom) -> Iterator[Import]:
+    module = getattr(node, "module", "")
+    if module != "__future__":
+        for alias in node.names:
+            yield Import(alias.asname or alias.name.partition(".")[0], module, ast.unparse(alias))
+
+
+def _names_bound(node: ast.AST) -> tuple[str, ...]:
+    if isinstance(node, ast.FunctionDef | ast.ClassDef):
+        return (node.name,)
+    if isinstance(node, ast.Assign):
+        return tuple(name for target in node.targets for name in _names_bound(target))
+    if isinstance(node, ast.AnnAssign | ast.AugAssign):
+        return _names_bound(node.target)
+    if isinstance(node, ast.Attribute | ast.Subscript):
+        return _names_bound(node.value)
+    if isinstance(node, ast.Name):
+        return (node.id,)
+    if isinstance(node, ast.Import | ast.ImportFrom):
+        return tuple(each.name for each in _imports_of(node))
+    inner = [
+        each for each in ast.iter_child_nodes(node) if isinstance(node, ast.Tuple) or not isinstance(each, ast.expr)
+    ]
+    return tuple(dict.fromkeys(name for each in inner for name in _names_bound(each)))
+
+
+def _names_read(tree: ast.AST) -> set[str]:
+    """The names in a tree, local ones too. A loop of its own, since `ast.walk` takes three times as long."""
+    names: set[str] = set()
+    waiting: list[object] = [tree]
+    while waiting:
+        node = waiting.pop()
+        if type(node) is ast.Name:
+            names.add(node.id)
+        elif type(node) is list:
+            waiting += node
+        elif isinstance(node, ast.AST):
+            for field in node._fields:
+                waiting.append(getattr(node, field))
+    return names
+
+
+@cache
+def _names_needed(definition: Definition) -> set[str]:
+    return _names_read(definition.node)
+
+
+@cache
+def _definitions_by_name() -> dict[str, list[Definition]]:
+    found: dict[str, list[Definition]] = {}
+    for module in runtime_modules():
+        for definition in module.definitions:
+            for name in definition.names:
+                found.setdefault(name, []).append(definition)
+    return found
+
+
+def _reach(roots: set[str]) -> tuple[set[str], set[Definition]]:
+    """The names that `roots` lead to, and the definitions of those that are the runtime's."""
+    used, reached, waiting = set(roots), set(), list(roots)
+    while waiting:
+        for definition in _definitions_by_name().get(waiting.pop(), ()):
+            reached.add(definition)
+            new = _names_needed(definition) - used
+            used |= new
+            waiting += new
+    return used, reached
+
+
+def _section(module: Module, reached: set[Definition]) -> str:
+    text, last = "", None
+    for definition in module.definitions:
+        if definition in reached:
+            if last is None or any(
+                isinstance(each.node, ast.FunctionDef | ast.ClassDef) for each in (last, definition)
+            ):
+                text += "\n\n\n"
+            else:
+                text += "\n" if last.node.end_lineno == definition.first_line else "\n\n"
+            text, last = text + definition.text, definition
+    return text and _heading(module.about or module.name) + text
+
+
+def _heading(text: str) -> str:
+    return "\n".join([RULE, *(f"# {line}".rstrip() for line in text.splitlines()), RULE])
+
+
+def _import_lines(imports: Iterable[Import]) -> str:
+    """The standard library's, then the others; in each group, plain imports first."""
+    items: dict[tuple[bool, bool, str], set[str]] = {}
+    for each in imports:
+        origin = each.module or each.item
+        foreign = origin.split()[0].partition(".")[0] not in sys.stdlib_module_names
+        items.setdefault((foreign, bool(each.module), origin), set()).add(each.item)
+    groups: dict[bool, list[str]] = {}
+    for (foreign, selective, origin), names in sorted(items.items()):
+        line = f"from {origin} import {', '.join(sorted(names))}" if selective else f"import {origin}"
+        groups.setdefault(foreign, []).append(line)
+    return "\n\n".join("\n".join(lines) for lines in groups.values())

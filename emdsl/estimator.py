@@ -1,0 +1,159 @@
+"""A model as a scikit-learn estimator."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from emdsl.loading import Model, load
+from emdsl.runtime.evaluation import plate_among, spread_over
+from emdsl.runtime.extras import needing_extras
+from emdsl.runtime.faults import InputError
+from emdsl.runtime.keywords import refuse_unknown_name
+from emdsl.runtime.spec import Array, Column, Spec
+
+with needing_extras("emdsl.Estimator"):
+    from sklearn.base import BaseEstimator, TransformerMixin
+    from sklearn.utils.validation import check_is_fitted, validate_data
+
+FIT_OPTIONS = ("set", "bind", "init", "fixed", "restarts", "seed", "max_iter", "tol", "accelerate", "hard", "threads")
+
+
+class Estimator(TransformerMixin, BaseEstimator):
+    """`fit`, `predict`, `predict_proba`, `transform` and `score` for a model: a path, or what `emdsl.load` gave.
+
+    A frame's columns are read by name. An array's columns go to the model's variables in order of declaration, and a
+    variable with two dimensions takes those that the others leave. `target` names the observation that `y` supplies;
+    without it, `y` is ignored. `latent` names what is predicted; the default is the target, or the first finite latent.
+    The other arguments are those of a model's `fit`, whose result is `fit_`.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        *,
+        set: Mapping[str, float] | None = None,
+        bind: Mapping[str, Any] | None = None,
+        latent: str | None = None,
+        target: str | None = None,
+        init: Mapping[str, Any] | None = None,
+        fixed: Mapping[str, Any] | None = None,
+        restarts: int | None = None,
+        seed: int | None = None,
+        max_iter: int | None = None,
+        tol: float | None = None,
+        accelerate: bool = True,
+        hard: bool = False,
+        threads: int | None = None,
+    ) -> None:
+        self.model, self.set, self.bind, self.latent, self.target = model, set, bind, latent, target
+        self.init, self.fixed, self.restarts, self.seed, self.max_iter = init, fixed, restarts, seed, max_iter
+        self.tol, self.accelerate, self.hard, self.threads = tol, accelerate, hard, threads
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Estimator:
+        model = self.model if isinstance(self.model, Model) else load(self.model)
+        observed = [column.name for column in model.SPEC.columns if column.observed]
+        if self.target is not None and self.target not in observed:
+            raise refuse_unknown_name("observation", self.target, observed)
+        if self.target is not None and y is None:
+            raise InputError(f"fit needs y, which supplies '{self.target}'")
+        options = {name: getattr(self, name) for name in FIT_OPTIONS}
+        self.fit_ = model.fit(weights=sample_weight, **{**options, **self._data(model.SPEC, X, y, reset=True)})
+        self.params_, self.converged_, self.n_iter_ = self.fit_.params, self.fit_.converged, self.fit_.iterations
+        states = self._latent().labels if model.SPEC.latents else None
+        if states is not None:
+            self.classes_ = np.asarray(self.fit_.params.labels[states])
+        return self
+
+    def predict(self, X: Any) -> Array:
+        """For each row, the likeliest label of a finite latent, or the posterior mean of another."""
+        evaluation, posterior = self._posterior(X)
+        return evaluation.most_probable(self._latent().name, posterior)
+
+    def predict_proba(self, X: Any) -> Array:
+        """For each row, the probabilities of `classes_`."""
+        if self._latent().labels is None:
+            raise InputError(f"'{self._latent().name}' is not finite, so it has no probabilities; use predict")
+        return self._posterior(X)[1]
+
+    def transform(self, X: Any) -> Array:
+        """The posterior as a matrix of features."""
+        posterior = self._posterior(X)[1]
+        return posterior.reshape(len(posterior), -1)
+
+    def fit_predict(self, X: Any, y: Any = None, sample_weight: Any = None) -> Array:
+        return self.fit(X, y, sample_weight).predict(X)
+
+    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
+        """The log-likelihood for each row, on average."""
+        evaluation = self._evaluate(X, y, sample_weight)
+        return evaluation.loglik() / evaluation.dataset.n
+
+    def score_samples(self, X: Any, y: Any = None) -> Array:
+        """The log-likelihood of each unit."""
+        return self._evaluate(X, y).unit_logliks()
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.estimator_type, tags.input_tags.allow_nan = "density_estimator", True
+        return tags
+
+    def _latent(self) -> Any:
+        check_is_fitted(self)
+        spec = self.fit_.spec
+        latents, observed = {each.name: each for each in spec.latents}, {column.name for column in spec.columns}
+        if self.latent is not None:
+            if self.latent not in latents:
+                raise refuse_unknown_name("latent", self.latent, latents)
+            return latents[self.latent]
+        if not latents:
+            raise InputError("the model has no latent to predict")
+        return min(spec.latents, key=lambda each: (each.name != self.target, each.name in observed, not each.labels))
+
+    def _evaluate(self, X: Any, y: Any = None, weights: Any = None) -> Any:
+        check_is_fitted(self)
+        return self.fit_.evaluate(weights=weights, **self._data(self.fit_.spec, X, y, reset=False))
+
+    def _posterior(self, X: Any) -> tuple[Any, Array]:
+        evaluation, latent = self._evaluate(X), self._latent()
+        posterior, plate = evaluation.posterior()[latent.name], plate_among(evaluation.spec, latent.loops)
+        return evaluation, spread_over(evaluation.dataset, evaluation.spec.plates[0], plate, latent.loops, posterior)
+
+    def _data(self, spec: Spec, X: Any, y: Any, reset: bool) -> dict[str, Any]:
+        """The keywords `data` and `bind` for `X` and `y`."""
+        wanted, bind = [column for column in spec.columns if column.name != self.target], self.bind
+        if isinstance(X, Mapping):
+            data = dict(X)
+        elif hasattr(X, "columns"):
+            validate_data(self, X, reset=reset, skip_check_array=True)
+            data = {str(name): X[name] for name in X.columns}
+            if not bind and len(wanted) == 1 and len(wanted[0].dims) == 2 and wanted[0].name not in data:
+                bind = {wanted[0].name: list(data)} if reset and _has_no_named_labels(spec, wanted[0]) else None
+        else:
+            matrix = np.asarray(X)
+            matrix = matrix[:, None] if matrix.ndim == 1 else matrix
+            validate_data(self, matrix, reset=reset, skip_check_array=True)
+            data = _by_position(wanted, matrix)
+            bind = None
+        if self.target is not None:
+            data[self.target] = np.full(len(next(iter(data.values()))), np.nan) if y is None else np.asarray(y)
+        return {"data": data, "bind": bind}
+
+
+def _has_no_named_labels(spec: Spec, column: Column) -> bool:
+    return any(dim.name == column.dims[1] and (dim.labels is None or dim.settable) for dim in spec.dims)
+
+
+def _by_position(columns: list[Column], matrix: Array) -> dict[str, Array]:
+    wide = sum(len(column.dims) > 1 for column in columns)
+    spare = matrix.shape[-1] - (len(columns) - wide)
+    if matrix.ndim != 2 or wide > 1 or spare < wide or (spare and not wide):
+        names = ", ".join(f"{column.name}[{', '.join(column.dims)}]" for column in columns)
+        raise InputError(f"an array of shape {matrix.shape} cannot be shared among {names}; pass a frame or a mapping")
+    data, at = {}, 0
+    for column in columns:
+        data[column.name] = matrix[:, at : at + spare] if len(column.dims) > 1 else matrix[:, at]
+        at += spare if len(column.dims) > 1 else 1
+    return data

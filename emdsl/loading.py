@@ -1,0 +1,94 @@
+"""Models as modules, compiled in memory."""
+
+from __future__ import annotations
+
+import linecache
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from emdsl.cache import Compiled, compiled
+from emdsl.runtime.faults import InputError
+from emdsl.runtime.files import FilePath, read_text_file
+
+if TYPE_CHECKING:
+    from emdsl.notebook import Derivation
+
+
+class Model(ModuleType):
+    """A fitter: the module that `emdsl compile` writes, with `fit`, `select`, `load` and `simulate`."""
+
+    def __init__(self, text: str, filename: str, fitter: Compiled) -> None:
+        super().__init__(_module_name(fitter))
+        self.__model__, self.__filename__, self.__python__ = text, filename, fitter.python
+        # The text is for tracebacks and `inspect.getsource`.
+        self.__file__ = place = fitter.bytecode.co_filename
+        linecache.cache[place] = (len(fitter.python), None, fitter.python.splitlines(keepends=True), place)
+        exec(fitter.bytecode, vars(self))
+
+    def python(self) -> str:
+        """The fitter's source code."""
+        return self.__python__
+
+    def derivation(self) -> Derivation:
+        """The derivation of the algorithm. It prints as text, and displays itself in a notebook."""
+        from emdsl.notebook import Derivation
+
+        return Derivation(self._model_text(), self.__filename__)
+
+    def _model_text(self) -> str:
+        return self.SPEC.source if _is_python(self.__filename__) else self.__model__
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _module_for, (self.__model__, self.__filename__)
+
+    def _repr_html_(self) -> str:
+        from emdsl.notebook import model_html
+
+        return model_html(self.SPEC, self._model_text())
+
+    def __repr__(self) -> str:
+        names = ", ".join(parameter.name for parameter in self.SPEC.parameters)
+        return f"<emdsl model {self.__filename__}, with parameters {names}>"
+
+
+def load(path: FilePath) -> Model:
+    """Compile a `.em` file, or run a `.py` fitter that `emdsl compile` wrote."""
+    return _module_for(read_text_file(path), str(path))
+
+
+def loads(text: str) -> Model:
+    """Compile a model from its text."""
+    if not isinstance(text, str):
+        raise InputError(f"loads takes a model's text, not {type(text).__name__}; emdsl.load takes a path")
+    return _module_for(text, "<model>")
+
+
+def _module_for(text: str, filename: str) -> Model:
+    fitter = compiled(text, Path(filename).name, lambda: _translate(text, filename))
+    name = _module_name(fitter)
+    model = sys.modules.get(name)
+    if not isinstance(model, Model):
+        model = Model(text, filename, fitter)
+        model.FITTER.module = model  # by which its fits are pickled
+        sys.modules[name] = model
+    return model
+
+
+def _translate(text: str, filename: str) -> str:
+    if _is_python(filename):
+        if "\nFITTER = Fitter(" not in text:
+            raise InputError(f"{filename} is not a fitter written by emdsl compile")
+        return text
+    from emdsl.compiler import compile_source
+
+    return compile_source(text, filename)
+
+
+def _is_python(filename: str) -> bool:
+    return filename.endswith(".py")
+
+
+def _module_name(fitter: Compiled) -> str:
+    return f"emdsl_model_{fitter.key[:16]}"

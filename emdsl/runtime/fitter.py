@@ -1,0 +1,120 @@
+"""What a generated module offers: `fit`, `select`, `load`, `simulate` and a command line."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import fields
+from typing import Any
+
+from emdsl.runtime.binding import bind_data, givens_for
+from emdsl.runtime.command import run_fitter_script
+from emdsl.runtime.constraints import checked_params
+from emdsl.runtime.dataset import Dataset
+from emdsl.runtime.estimate import Options, estimate
+from emdsl.runtime.faults import InputError
+from emdsl.runtime.files import FilePath
+from emdsl.runtime.keywords import DATA_KEYWORDS, READING_KEYWORDS, split_keywords
+from emdsl.runtime.record import json_ready, read_fit_record
+from emdsl.runtime.result import Fit, fit_record
+from emdsl.runtime.selection import Selection, compare_settings
+from emdsl.runtime.simulation import draw_data, inputs_only, invented_design, labels_for_simulation
+from emdsl.runtime.spec import Array, Spec
+
+DRIVER_KEYWORDS = tuple(option.name for option in fields(Options))
+
+
+class Fitter:
+    def __init__(self, spec: Spec, namespace: Mapping[str, Any]) -> None:
+        self.spec, self.namespace = spec, namespace
+        self.module: Any = None  # set by `emdsl.load`, whose modules cannot be imported by name
+
+    def fit(self, data: Any, **keywords: Any) -> Fit:
+        """Fit the model to a frame, a mapping from names to arrays, or the path of a table.
+
+        K=3, set={"K": 3}    the size of a dim or the value of a const
+        bind                 the columns of a variable: {"y": ["a", "b"]}
+        weights              a column's name, or an array
+        cells                ("doc", "word") reads a matrix as a row for each nonzero cell
+        missing              further codes for an empty cell
+        drop_incomplete      drop rows with an empty input, instead of refusing them
+        init                 starting values by name, some or all
+        fixed                values held still; NaN leaves an element free
+        restarts, seed       how many starts to try, and their seed
+        max_iter, tol        max_iter=0 only evaluates; tol=0 runs every iteration
+        accelerate           False gives textbook EM
+        hard                 use the most probable hidden values instead of the expectation
+        threads              default: the cores available
+        progress             called as progress(stage, iteration, objective)
+        """
+        return self._fit(data, *split_keywords(self.spec, keywords, DATA_KEYWORDS + DRIVER_KEYWORDS))[0]
+
+    def _fit(self, data: Any, settings: dict[str, Any], given: Mapping[str, Any]) -> tuple[Fit, Dataset]:
+        options = Options(**{name: given[name] for name in DRIVER_KEYWORDS if given.get(name) is not None})
+        dataset = self.read(data, settings, given)
+        record = fit_record(self.spec, dataset, estimate(self.spec, dataset, options), options)
+        record["set"] = json_ready(settings)
+        record["reading"] = json_ready({name: given[name] for name in READING_KEYWORDS if given.get(name) is not None})
+        return Fit(self, record, dataset, options.threads), dataset
+
+    def select(self, data: Any, **keywords: Any) -> Selection:
+        """Fit under every combination of the settings that have several values, such as `K=range(1, 7)`.
+
+        The other keywords are those of `fit`. The result's `best` is the fit with the lowest BIC.
+        """
+        settings, given = split_keywords(self.spec, keywords, DATA_KEYWORDS + DRIVER_KEYWORDS)
+        return compare_settings(self, settings, lambda chosen: self._fit(data, chosen, given))
+
+    def load(self, path: FilePath) -> Fit:
+        """A fit of this model that `fit.save` or `emdsl fit -o` wrote."""
+        record = read_fit_record(self.spec, path)
+        try:
+            givens = givens_for(self.spec, record["set"], {**record["labels"], **record["dims"]})
+            record["params"] = checked_params(self.spec, givens, record["params"])
+        except InputError as fault:
+            raise InputError(f"{path}: {fault}") from None
+        return self.restore(record)
+
+    def simulate(self, params: Mapping[str, Any] | Fit, **keywords: Any) -> dict[str, Array]:
+        """Draw latents and observations, by name, from parameters or from a fit.
+
+        N=1000, set={...}    sizes and consts. Groups whose number is set are of equal size
+        inputs               a table of the model's inputs, which sets the rows; `bind` and the rest apply to it
+        seed                 the same seed, or none, gives the same data
+        """
+        return self.draw(params, keywords)[0]
+
+    def draw(self, params: Mapping[str, Any] | Fit, keywords: Mapping[str, Any]) -> tuple[dict[str, Array], Dataset]:
+        """The result of `simulate`, and the rows and groups that it lies on."""
+        spec, fitted = self.spec, params if hasattr(params, "params") else None
+        values: Any = getattr(params, "params", params)
+        if not isinstance(values, Mapping):
+            raise InputError("simulate takes a fit, or a mapping from the names of parameters to values")
+        settings, given = split_keywords(spec, keywords, ("inputs", "seed", *DATA_KEYWORDS))
+        settings = {**getattr(values, "settings", {}), **settings}
+        labels, sizes = labels_for_simulation(spec, values, settings)
+        if given.get("inputs") is None:
+            design = invented_design(spec, givens_for(spec, settings, labels), sizes)
+        else:
+            design = self.read(given["inputs"], settings, given, inputs_only(spec), labels)
+        return draw_data(spec, design, values, given.get("seed")), design
+
+    def read(
+        self, data: Any, settings: Mapping[str, Any], given: Mapping[str, Any], spec: Any = None, labels: Any = None
+    ) -> Dataset:
+        """The one place where data become a data set. Later data must agree with the `labels` of a fit."""
+        reading = {name: given[name] for name in DATA_KEYWORDS if given.get(name) is not None}
+        return bind_data(spec or self.spec, data, set=settings, labels=labels, **reading)
+
+    def main(self, argv: Sequence[str] | None = None) -> int:
+        """`python FITTER.py DATA [options]`; gives the exit status."""
+        return run_fitter_script(self.fit, argv)
+
+    # Pickles go through the fitter, since the classes of a module made in memory cannot be found by name.
+    def restore(self, record: Mapping[str, Any]) -> Fit:
+        return Fit(self, record)
+
+    def restore_selection(self, *state: Any) -> Selection:
+        return Selection(self, *state)
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        return "FITTER" if self.module is None else (getattr, (self.module, "FITTER"))

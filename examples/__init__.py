@@ -1,0 +1,1 @@
+"""The gallery: each folder holds `model.em`, `data.csv` and `example.json`."""
