@@ -22,6 +22,7 @@ _RANGES = {
     "unit": (1, "lie between 0 and 1"),
     "simplex": (1, "lie between 0 and 1"),
 }
+_ELEMENTS: dict[Need, Need] = {"simplex": "unit", "ordered": "real"}
 SUM_TOLERANCE = 1e-8
 
 
@@ -61,19 +62,19 @@ def check_argument(scope: Scope, node: Node, need: Need, what: str) -> None:
         raise ModelError(node.span, f"{what} must be {wanted}, but this is {shape_words(node.shape)}", hint)
     if need in ("limit", "trials"):
         refuse_parameters(scope, node, what)
-    _check_values(scope, node, need, what)
+    check_values(scope, node, need, what)
 
 
-def _check_values(scope: Scope, node: Node, need: Need, what: str) -> None:
+def check_values(scope: Scope, node: Node, need: Need, what: str) -> None:
     if isinstance(node, Choice):
-        _check_values(scope, node.then, need, what)
-        _check_values(scope, node.otherwise, need, what)
+        check_values(scope, node.then, need, what)
+        check_values(scope, node.otherwise, need, what)
     elif isinstance(node, Pick) and (not node.shape or node.indices[-1] is None) and need != "covariance":
-        _check_values(scope, node.of, need, what)
+        check_values(scope, node.of, need, what)
     elif isinstance(node, ListOf):
         _check_list(scope, node, need, what)
     elif isinstance(node, Operation) and node.operator == "diag" and need == "covariance":
-        _check_values(scope, node.operands[0], "rate", f"each variance in {what}")
+        check_values(scope, node.operands[0], "rate", f"each variance in {what}")
     elif isinstance(node, Use) and scope.variable(node.name).role == "param":
         _check_domain(node, scope.variable(node.name), need, what)
     else:
@@ -101,9 +102,9 @@ def _check_list(scope: Scope, node: ListOf, need: Need, what: str) -> None:
                 if None not in (constant(one), constant(other)) and constant(one) != constant(other):
                     raise ModelError(one.span, f"{what} must be symmetric")
         return
-    element: Need = need if len(node.shape) > 1 else {"simplex": "unit", "ordered": "real"}.get(need, need)  # type: ignore[assignment]
+    element = need if len(node.shape) > 1 else _ELEMENTS.get(need, need)
     for item in node.items:
-        _check_values(scope, item, element, what)
+        check_values(scope, item, element, what)
     values = [value for item in node.items if (value := constant(item)) is not None]
     if need == "simplex" and len(values) == len(node.items) and abs(sum(values) - 1) > SUM_TOLERANCE:
         raise ModelError(
@@ -115,6 +116,7 @@ def _check_list(scope: Scope, node: ListOf, need: Need, what: str) -> None:
 
 def _check_domain(node: Use, variable: Variable, need: Need, what: str) -> None:
     name, domain = variable.name, variable.domain
+    wanted: str
     if need in ("simplex", "ordered", "covariance"):
         wanted, fits = need, domain == need
         axes = 2 if need == "covariance" else 1

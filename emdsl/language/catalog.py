@@ -7,7 +7,7 @@ from typing import Literal
 
 from emdsl.language.model import Support
 
-# What an argument must be. `limit` and `trials` set the edge of the support; `mean` and `alpha` may be scalar or vector.
+# What an argument must be. `limit` and `trials` set the edge of the support; `mean` and `alpha` may be vectors.
 Need = Literal[
     "real", "positive", "rate", "unit", "limit", "trials", "mean", "alpha", "simplex", "ordered", "covariance"
 ]

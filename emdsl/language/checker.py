@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from emdsl.language import constraints, declarations, draws
 from emdsl.language.errors import ModelError, plain_lines
@@ -18,6 +18,7 @@ from emdsl.language.model import (
     LoopIndex,
     Model,
     Node,
+    Previous,
     Prior,
     Span,
     Variable,
@@ -25,7 +26,7 @@ from emdsl.language.model import (
 from emdsl.language.parser import Syntax, parse
 from emdsl.language.scope import Scope
 from emdsl.language.shapes import is_implicit
-from emdsl.language.trees import expressions_of, uses
+from emdsl.language.trees import expressions_of, uses, walk
 
 Statement = Draw | Equals | Between | Prior | Fix
 _TOP_LEVEL = {
@@ -37,7 +38,7 @@ _TOP_LEVEL = {
     "input": declarations.inputs,
     "distribution": declarations.distribution,
 }
-_ANYWHERE = {
+_ANYWHERE: dict[str, Callable[[Scope, Syntax], Statement | None]] = {
     "let": declarations.let,
     "prior": constraints.prior,
     "fix": constraints.fix,
@@ -61,8 +62,8 @@ def check_source(text: str, filename: str) -> Model:
 def _check(program: Sequence[Syntax], source: str, filename: str) -> Model:
     later = {name.text: name.span for syntax in reversed(list(_flat(program))) for name in _names_declared(syntax)}
     scope = Scope(later=later)
-    foreseen = _foresee(scope, program)
-    # A chain that starts from a list learns its labels from its later steps, so it is checked once more with them.
+    foreseen = _foresee(scope, program) if any(map(_has_initially, _flat(program))) else {}
+    # Later steps may widen a chain's support or give it labels; the model is then checked once more with those.
     for _ in range(2):
         needed = {dim for v in foreseen.values() if isinstance(v, Variable) for dim in (*v.dims, v.labels)}
         implicit = {name: d for name, d in scope.dimensions.items() if name in needed and is_implicit(name)}
@@ -109,12 +110,14 @@ def _in_scope(scope: Scope, program: Sequence[Syntax]) -> Iterator[Syntax]:
         if syntax.kind != "for_block":
             yield syntax
             continue
-        outer = scope.loops, scope.indices
+        outer = scope.loops, scope.indices, scope.blocks
+        random = set(_random_names(syntax.parts[1:]))
         for header in syntax.parts[0].parts:
             loop = _loop(scope, header)
             scope.loops, scope.indices = (*scope.loops, loop), scope.indices | {header.parts[0].text: loop.index}
+            scope.blocks = scope.blocks | {loop.index.name: random}
         yield from _in_scope(scope, syntax.parts[1:])
-        scope.loops, scope.indices = outer
+        scope.loops, scope.indices, scope.blocks = outer
 
 
 def _loop(scope: Scope, header: Syntax) -> Loop:
@@ -148,19 +151,38 @@ def _statement(scope: Scope, syntax: Syntax) -> Statement | None:
 
 def _foresee(scope: Scope, program: Sequence[Syntax]) -> dict[str, Variable | ModelError]:
     """Type each latent and observation from the first step alone, so that `[t-1]` can come before its declaration."""
-    foreseen: dict[str, Variable | ModelError] = {}
-    for syntax in _in_scope(scope, program):
-        try:
-            if syntax.kind in ("latent", "observed"):
-                draws.draw(scope, syntax, first_step_only=True)
-            else:
-                _statement(scope, syntax)
-        except ModelError as error:
-            if syntax.kind in _TOP_LEVEL:
-                raise
-            if syntax.kind in _RANDOM:
-                foreseen.setdefault(_names_declared(syntax)[0].text, error)
-    return foreseen | {name: v for name, v in scope.variables.items() if v.role in ("latent", "observed")}
+    try:
+        for syntax in _in_scope(scope, program):
+            _sketch(scope, syntax)
+    except ModelError as error:
+        # The full pass reports it, unless it finds an earlier mistake.
+        scope.failed = dict.fromkeys(scope.later, error) | scope.failed
+    return {
+        name: scope.variables.get(name) or scope.failed[name]
+        for name in _random_names(program)
+        if name in scope.variables or name in scope.failed
+    }
+
+
+def _sketch(scope: Scope, syntax: Syntax) -> None:
+    try:
+        if _has_initially(syntax):
+            draws.declare_from_first_step(scope, syntax)
+        else:
+            _statement(scope, syntax)
+    except ModelError as error:
+        if syntax.kind in _TOP_LEVEL:
+            raise
+        for name in _names_declared(syntax):
+            scope.failed.setdefault(name.text, error)
+
+
+def _has_initially(syntax: Syntax) -> bool:
+    return syntax.kind in _RANDOM and len(syntax.parts) == 3
+
+
+def _random_names(program: Sequence[Syntax]) -> list[str]:
+    return [_names_declared(syntax)[0].text for syntax in _flat(program) if syntax.kind in _RANDOM]
 
 
 def _expressions(statement: Draw | Equals | Between | Prior) -> tuple[Node, ...]:
@@ -187,11 +209,20 @@ def _require_complete(
         if f"#{name}" in variable.dims and f"#{name}" not in seen:
             hint = "Give Dirichlet a vector, with one element for each category."
             raise ModelError(variable.span, f"nothing says how many elements '{name}' has", hint)
-    for position, prior in enumerate(priors):
-        for earlier in priors[:position]:
-            if earlier.target == prior.target:
-                message = f"'{prior.target.name}' already has a prior, on line {earlier.span.line}"
-                raise ModelError(prior.target.span, message)
+    constraints.require_one_each(priors)
+    _require_same_sequences(statements)
+
+
+def _require_same_sequences(statements: Sequence[Draw | Equals | Between]) -> None:
+    """All the chains along a dimension divide it into the same sequences."""
+    first: dict[str | None, Loop] = {}
+    for statement in statements:
+        steps = {node.of for node in walk(*_expressions(statement)) if isinstance(node, Previous)}
+        for loop in (loop for loop in statement.loops if loop.index in steps):
+            earlier = first.setdefault(loop.index.labels, loop)
+            if earlier.by != loop.by:
+                message = f"this loop and the one on line {earlier.index.span.line} split '{loop.index.labels}'"
+                raise ModelError(loop.index.span, f"{message} into different sequences", "Give both the same 'by'.")
 
 
 def _derived(scope: Scope) -> Iterator[Derived]:

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 from emdsl.language.arguments import SUM_TOLERANCE, domain_range
 from emdsl.language.catalog import DISCRETE_SUPPORTS
 from emdsl.language.distributions import UNSIZED, Outcome, check_distribution, conform
+from emdsl.language.draws import refuse_steps
 from emdsl.language.errors import ModelError
 from emdsl.language.expressions import expression, literal
-from emdsl.language.model import Fix, Label, Prior, Span, Use, Variable
+from emdsl.language.model import Fix, Label, LoopIndex, Node, Prior, Span, Use, Variable
 from emdsl.language.parser import Syntax
 from emdsl.language.scope import Scope
 from emdsl.language.shapes import meet, meet_shapes, shape_words
-from emdsl.language.trees import expressions_of, free_indices
+from emdsl.language.trees import expressions_of, free_indices, uses
 
 _SUPPORT_RANGES = {"positive": (0, math.inf), "nonnegative": (0, math.inf), "open_unit": (0, 1)}
 
@@ -43,6 +44,10 @@ def prior(scope: Scope, syntax: Syntax) -> Prior:
         raise ModelError(
             random.span, f"a prior cannot depend on '{random.name}', which is {scope.describe(random.name)}"
         )
+    refuse_steps((target, *expressions_of(distribution)))
+    for used in uses(*expressions_of(distribution)):
+        if used == target:
+            raise ModelError(used.span, f"the prior of '{used.name}' cannot depend on '{used.name}' itself")
     for loop in scope.loops:
         if loop.index.name not in free_indices(target):
             message = f"this prior would be counted once for each '{loop.index.name}'"
@@ -54,6 +59,22 @@ def prior(scope: Scope, syntax: Syntax) -> Prior:
             meet_shapes(scope, (axes, outcome.shape), distribution.span)
         distribution = conform(scope, distribution, replace(outcome, shape=axes))
     return Prior(target, scope.loops, distribution, syntax.span)
+
+
+def require_one_each(priors: Sequence[Prior]) -> None:
+    """No slice has two priors, and none has its own beside one for the whole parameter."""
+    given: dict[str, dict[tuple[Node | None, ...], Prior]] = {}
+    for found in priors:
+        target = found.target
+        earlier = given.setdefault(target.name, {})
+        loops = [index for index in target.indices if isinstance(index, LoopIndex)]
+        part = tuple(None if index in loops and loops.count(index) == 1 else index for index in target.indices)
+        clash = (
+            earlier.get(part) or earlier.get((None,) * len(part)) if any(part) else next(iter(earlier.values()), None)
+        )
+        if clash:
+            raise ModelError(target.span, f"'{target.name}' already has a prior, on line {clash.span.line}")
+        earlier[part] = found
 
 
 def _require_applicable(target: Use, variable: Variable, outcome: Outcome, span: Span) -> None:

@@ -29,26 +29,28 @@ def data_dims(scope: Scope, syntax: Syntax) -> None:
 
 def _integer(scope: Scope, syntax: Syntax, what: str) -> int:
     value = literal(scope, syntax, what)
-    if not float(value).is_integer() or abs(value) > 2**53:
-        raise ModelError(syntax.span, f"{what} must be a whole number of at most 15 digits, but this is {value:g}")
+    if not float(value).is_integer():
+        raise ModelError(syntax.span, f"{what} must be a whole number, but this is {value:g}")
+    if abs(value) > 2**53:
+        raise ModelError(syntax.span, f"{what} cannot be larger than the limit of 2^53")
     return int(value)
 
 
-def _consecutive(first: int, last: int, syntax: Syntax) -> tuple[int, ...]:
+def _consecutive(scope: Scope, first: int, last: int, syntax: Syntax) -> tuple[int, ...]:
     if last < first:
         raise ModelError(syntax.span, "a dimension needs at least one label")
-    if last - first >= MAX_LABELS:
+    if last - first + sum(len(dimension.labels or ()) for dimension in scope.dimensions.values()) >= MAX_LABELS:
         hint = "A dimension declared without a size takes any number of labels from the data."
-        raise ModelError(syntax.span, f"this dimension has more labels than the limit of {MAX_LABELS:,}", hint)
+        raise ModelError(syntax.span, f"the model declares more labels than the limit of {MAX_LABELS:,}", hint)
     return tuple(range(first, last + 1))
 
 
 def sized_dim(scope: Scope, syntax: Syntax) -> None:
     name, value = syntax.parts
     if value.kind != "list":
-        _add_dimension(scope, name, _consecutive(0, _integer(scope, value, "a size") - 1, value), settable=True)
+        _add_dimension(scope, name, _consecutive(scope, 0, _integer(scope, value, "a size") - 1, value), settable=True)
         return
-    _consecutive(1, len(value.parts), value)
+    _consecutive(scope, 1, len(value.parts), value)
     labels: dict[LabelText, None] = {}
     for item in value.parts:
         if item.kind == "name":
@@ -65,7 +67,7 @@ def sized_dim(scope: Scope, syntax: Syntax) -> None:
 def range_dim(scope: Scope, syntax: Syntax) -> None:
     name, *ends = syntax.parts
     first, last = (_integer(scope, end, "the end of a range") for end in ends)
-    _add_dimension(scope, name, _consecutive(first, last, ends[1]))
+    _add_dimension(scope, name, _consecutive(scope, first, last, ends[1]))
 
 
 def const(scope: Scope, syntax: Syntax) -> None:
@@ -79,6 +81,7 @@ def const(scope: Scope, syntax: Syntax) -> None:
 
 
 def _heads(scope: Scope, heads: Syntax) -> Iterator[tuple[Syntax, tuple[str, ...]]]:
+    """Declare each name of a list, and give it with its dimensions."""
     for head in heads.parts:
         name, *axes = head.parts
         if len(axes) > MAX_AXES:

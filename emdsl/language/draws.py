@@ -17,11 +17,15 @@ from emdsl.language.distributions import (
 )
 from emdsl.language.errors import ModelError
 from emdsl.language.expressions import expression, scalar
-from emdsl.language.labels import LOOSE, is_condition, loose_strings, settle
+from emdsl.language.labels import LOOSE, ONLY_DATA_STEPS, is_condition, loose_strings, settle
 from emdsl.language.model import Between, Draw, Equals, Node, Previous, Span, Use, Variable
 from emdsl.language.parser import Syntax
+from emdsl.language.references import no_first_step
 from emdsl.language.scope import Scope
+from emdsl.language.shapes import is_implicit, is_positions
 from emdsl.language.trees import children, expressions_of, walk
+
+_NO_FIRST_STEP = "only a statement with '~' and 'initially' can refer to the previous step"
 
 
 def _subject(scope: Scope, head: Syntax) -> Syntax:
@@ -46,40 +50,64 @@ def _new_subject(scope: Scope, syntax: Syntax) -> Syntax:
     return name
 
 
-def _declare(scope: Scope, name: Syntax, role: Literal["latent", "observed"], outcome: Outcome) -> None:
+def _declare(scope: Scope, syntax: Syntax, outcome: Outcome) -> Outcome:
+    name = syntax.parts[0].parts[0]
+    if UNSIZED in outcome.shape:
+        outcome = replace(outcome, shape=(scope.implicit(f"#{name.text}", None, name.span),))
+    role: Literal["latent", "observed"] = "latent" if syntax.kind == "latent" else "observed"
     dims = (*(loop.index.labels or "" for loop in scope.loops), *outcome.shape)
     scope.variables[name.text] = Variable(
         scope.declare(name), role, dims, name.span, support=outcome.support, labels=outcome.labels
     )
+    return outcome
 
 
-def draw(scope: Scope, syntax: Syntax, first_step_only: bool = False) -> Draw:
-    """With `first_step_only`, a chain is typed by its `initially` alone, which needs no previous step."""
+def draw(scope: Scope, syntax: Syntax) -> Draw:
     name = _new_subject(scope, syntax)
-    written = syntax.parts[-1:] if first_step_only else syntax.parts[1:]
-    checked = [check_distribution(scope, part, name.text) for part in written]
-    outcome = checked[0][1] if len(checked) == 1 else unite(scope, checked[0][1], checked[1][1], written[1].span)
-    if UNSIZED in outcome.shape:
-        outcome = replace(outcome, shape=(scope.implicit(f"#{name.text}", None, name.span),))
+    checked = [check_distribution(scope, part, name.text) for part in syntax.parts[1:]]
+    outcome = checked[0][1] if len(checked) == 1 else unite(scope, checked[0][1], checked[1][1], syntax.parts[2].span)
+    outcome = _declare(scope, syntax, outcome)
     distribution, *first = (conform(scope, found, outcome) for found, _ in checked)
     initially = first[0] if first else None
-    _declare(scope, name, "latent" if syntax.kind == "latent" else "observed", outcome)
-    if initially is None:
-        refuse_steps(expressions_of(distribution), "this refers to the previous step, which the first step lacks", _ADD)
-    else:
+    if initially is not None:
         refuse_steps(expressions_of(initially), "'initially' is for the first step, which has no previous step")
         _check_steps(scope, expressions_of(distribution), initially.span)
+    elif step := _first_step(expressions_of(distribution)):
+        raise no_first_step(step.span)
     return Draw(name.text, scope.loops, distribution, initially, syntax.span)
 
 
-_ADD = "End the statement with the distribution of the first step:  initially DIST"
-_NO_FIRST_STEP = "only a statement with '~' and 'initially' can refer to the previous step"
+def declare_from_first_step(scope: Scope, syntax: Syntax) -> None:
+    """Type a chain's variable without checking the distribution of its later steps, which may refer to itself."""
+    name = _new_subject(scope, syntax)
+    outcome = check_distribution(scope, syntax.parts[2], name.text)[1]
+    dim = _evident_dimension(scope, syntax.parts[1])
+    if dim and outcome.labels and is_positions(outcome.labels):
+        outcome = Outcome("label", labels=dim)
+    elif dim and len(outcome.shape) == 1 and is_implicit(outcome.shape[0]):
+        outcome = replace(outcome, shape=(dim,))
+    _declare(scope, syntax, outcome)
 
 
-def refuse_steps(nodes: tuple[Node, ...], message: str = _NO_FIRST_STEP, hint: str = "") -> None:
-    for node in walk(*nodes):
-        if isinstance(node, Previous):
-            raise ModelError(node.span, message, hint)
+def _evident_dimension(scope: Scope, syntax: Syntax) -> str | None:
+    """The last axis of a simplex or covariance that is given whole, or by rows, as a distribution's argument."""
+    if syntax.kind == "choice":
+        return _evident_dimension(scope, syntax.parts[0]) or _evident_dimension(scope, syntax.parts[2])
+    for argument in syntax.parts[1:] if syntax.kind == "call" else ():
+        name, *indices = argument.parts if argument.kind == "index" else (argument,)
+        variable = scope.variables.get(name.text)
+        if variable and variable.domain in ("simplex", "covariance") and len(indices) < len(variable.dims):
+            return variable.dims[-1]
+    return None
+
+
+def _first_step(nodes: tuple[Node, ...]) -> Previous | None:
+    return next((node for node in walk(*nodes) if isinstance(node, Previous)), None)
+
+
+def refuse_steps(nodes: tuple[Node, ...], message: str = _NO_FIRST_STEP) -> None:
+    if step := _first_step(nodes):
+        raise ModelError(step.span, message)
 
 
 def _check_steps(scope: Scope, nodes: tuple[Node, ...], initially: Span) -> None:
@@ -90,7 +118,7 @@ def _check_steps(scope: Scope, nodes: tuple[Node, ...], initially: Span) -> None
         )
     for parent, step in steps:
         if not isinstance(parent, Use) or scope.variable(parent.name).role == "param":
-            raise ModelError(step.span, "the previous step can index only a latent, an observation or an input")
+            raise ModelError(step.span, ONLY_DATA_STEPS)
         if step.of not in (loop.index for loop in scope.loops):
             raise ModelError(step.span, f"'{step.of.name}' belongs to a sum, so it has no previous step")
         if step.of != steps[0][1].of:
@@ -110,7 +138,7 @@ def equals(scope: Scope, syntax: Syntax) -> Equals:
     if value.labels == LOOSE:
         value = settle(scope, value, scope.implicit(f"#{name.text}", loose_strings(value), name.span))
     outcome = Outcome("label" if value.labels else "binary" if is_condition(scope, value) else "real")
-    _declare(scope, name, "observed", replace(outcome, shape=value.shape, labels=value.labels))
+    _declare(scope, syntax, replace(outcome, shape=value.shape, labels=value.labels))
     return Equals(name.text, scope.loops, value, syntax.span)
 
 
@@ -122,7 +150,9 @@ def between(scope: Scope, syntax: Syntax) -> Between:
         raise scope.unknown(name, "latent", latents, "'between' bounds a latent that is declared above it.")
     variable, loops = latents[name.text], tuple(loop.index.labels for loop in scope.loops)
     if variable.dims[: len(loops)] != loops:
-        raise ModelError(head.span, f"'{name.text}' is {shape_of(variable)}, so its bounds go in loops over the same")
+        raise ModelError(
+            head.span, f"'{name.text}' is {_declared_over(variable)}, so its bounds go in loops over the same"
+        )
     require_orderable(
         scope, Outcome(variable.support, variable.dims[len(loops) :], variable.labels), head.span, "bounded"
     )
@@ -135,5 +165,5 @@ def between(scope: Scope, syntax: Syntax) -> Between:
     return Between(name.text, scope.loops, low, high, syntax.span)
 
 
-def shape_of(variable: Variable) -> str:
+def _declared_over(variable: Variable) -> str:
     return f"declared over [{', '.join(variable.dims)}]" if variable.dims else "declared outside any loop"

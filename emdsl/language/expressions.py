@@ -6,13 +6,14 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+from emdsl.language.arguments import check_values
 from emdsl.language.catalog import ELEMENTWISE_FUNCTIONS, FAMILIES, FUNCTIONS
 from emdsl.language.constants import constant, read_number
 from emdsl.language.errors import ModelError, counted
 from emdsl.language.labels import LOOSE, alike, as_condition, as_number, comparable, has_text_labels
 from emdsl.language.model import Choice, Label, ListOf, LoopIndex, Node, Number, Operation, Previous, Size, Span, Total
 from emdsl.language.parser import Syntax
-from emdsl.language.references import fresh_name, inline, pick, taken_names, use
+from emdsl.language.references import fresh_name, inline, no_first_step, pick, step_of, taken_names, use
 from emdsl.language.scope import Scope
 from emdsl.language.shapes import adopt, contract, meet, meet_shapes, shape_words
 
@@ -74,11 +75,8 @@ def _reference(scope: Scope, name: Syntax, indices: Sequence[Node | None], span:
         return inline(scope, text, indices, span)
     elif text in scope.dimensions:
         node = Size(text, span=name.span)
-    elif text in scope.foreseen and any(isinstance(index, Operation) for index in indices):
-        ahead = use(scope, scope.variable(text), indices, span)
-        if not any(isinstance(index, Previous) for index in ahead.indices):
-            raise scope.unknown(name, "name", ())
-        return ahead
+    elif text in scope.later and (steps := [i for i in indices if i and (isinstance(i, Previous) or step_of(i))]):
+        return _ahead(scope, name, indices, steps[0], span)
     elif text in _NUMBERS and not scope.knows(text):
         node = Number(_NUMBERS[text], span=name.span)
     elif text in FUNCTIONS and not scope.knows(text) and text not in scope.later:
@@ -88,6 +86,19 @@ def _reference(scope: Scope, name: Syntax, indices: Sequence[Node | None], span:
     else:
         raise scope.unknown(name, "name", (*scope.declared, *scope.indices, *scope.arguments, *_NUMBERS))
     return pick(scope, node, indices, f"'{text}'", span)
+
+
+def _ahead(scope: Scope, name: Syntax, indices: Sequence[Node | None], step: Node, span: Span) -> Node:
+    """The previous step of a variable that this statement, or a later one in the same loop, declares."""
+    if not any(name.text in names for names in scope.blocks.values()):
+        raise scope.unknown(name, "name", ())
+    if name.text not in scope.foreseen:
+        raise no_first_step(step.span)
+    ahead = use(scope, scope.variable(name.text), indices, span)
+    loops = [index.of.name for index in ahead.indices if isinstance(index, Previous)]
+    if not any(name.text in scope.blocks.get(loop, ()) for loop in loops):
+        raise scope.unknown(name, "name", ())
+    return ahead
 
 
 def _index(scope: Scope, syntax: Syntax) -> Node:
@@ -237,6 +248,7 @@ def _array_function(scope: Scope, function: str, operand: Node, span: Span) -> N
         message = f"'{function}' needs {needs.get(function, 'a vector')}, but this is {shape_words(operand.shape)}"
         raise ModelError(operand.span, message)
     if function == "stationary":
+        check_values(scope, operand, "simplex", "each row of a transition matrix")
         dim = meet(scope, operand.shape[0], operand.shape[1], operand.span)
         return Operation(function, (adopt(operand, (dim, dim)),), span=span, shape=(dim,))
     shape = {"softmax": operand.shape, "diag": operand.shape * 2}.get(function, ())

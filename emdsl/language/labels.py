@@ -19,6 +19,7 @@ from emdsl.language.model import (
     Number,
     Operation,
     Pick,
+    Previous,
     Span,
     Use,
 )
@@ -28,6 +29,7 @@ from emdsl.language.trees import walk
 
 # The `labels` of strings that have not yet met a dimension. No checked model holds it.
 LOOSE = "#?"
+ONLY_DATA_STEPS = "the previous step can index only a latent, an observation or an input"
 
 
 def label_words(value: LabelText) -> str:
@@ -40,7 +42,7 @@ def has_text_labels(scope: Scope, dim: str) -> bool:
 
 def literal_label(scope: Scope, value: LabelText, dim: str, span: Span) -> Label:
     labels = scope.labels(dim)
-    if labels is not None and value not in labels:
+    if labels is not None and value not in scope.label_set(dim):
         shown = [label_words(label) for label in (labels if len(labels) <= 8 else (*labels[:3], labels[-1]))]
         listed = ", ".join(shown if len(labels) <= 8 else [*shown[:3], "...", shown[3]])
         match = (
@@ -72,10 +74,11 @@ def settle(scope: Scope, node: Node, dim: str) -> Node:
     return node
 
 
-def look_up(node: Node, values: Sequence[LabelText], dim: str) -> Node:
+def look_up(scope: Scope, node: Node, values: Sequence[LabelText], dim: str) -> Node:
     """The label of `dim` that stands in `values` at the position of the label `node`."""
     items = tuple(Label(value, span=node.span, labels=dim) for value in values)
     table = ListOf(items, span=node.span, shape=(node.labels or "",), labels=dim)
+    scope.spend(table, node.span)
     return Pick(table, (node,), span=node.span, labels=dim)
 
 
@@ -100,14 +103,12 @@ def alike(scope: Scope, nodes: Sequence[Node]) -> list[Node]:
     dims = [kind for kind in kinds if kind and kind != LOOSE]
     if None in kinds or not any(has_text_labels(scope, kind) for kind in kinds if kind):
         if len(dims) == 1 and not is_positions(dims[0]) and LOOSE not in kinds:
-            known = scope.labels(dims[0]) or ()
+            known = scope.label_set(dims[0])
             if all(node.labels or (isinstance(node, Number) and node.value in known) for node in nodes):
                 return [node if node.labels else settle(scope, node, dims[0]) for node in nodes]
         return [as_number(scope, node) for node in nodes]
-    if len(dims) == 1:
-        labels = scope.labels(dims[0])
-        if labels is None or set(loose_strings(*nodes)) <= set(labels):
-            return [settle(scope, node, dims[0]) if node.labels == LOOSE else node for node in nodes]
+    if len(dims) == 1 and (scope.labels(dims[0]) is None or set(loose_strings(*nodes)) <= scope.label_set(dims[0])):
+        return [settle(scope, node, dims[0]) if node.labels == LOOSE else node for node in nodes]
     return [_loosened(scope, node) for node in nodes]
 
 
@@ -117,13 +118,13 @@ def _loosened(scope: Scope, node: Node) -> Node:
     dim = node.labels or ""
     if node.shape or not has_text_labels(scope, dim):
         raise ModelError(node.span, f"a label of {dim_words(dim)} cannot be mixed with these other labels")
-    return look_up(node, scope.labels(dim) or (), LOOSE)
+    return look_up(scope, node, scope.labels(dim) or (), LOOSE)
 
 
 def comparable(scope: Scope, left: Node, right: Node) -> list[Node]:
     """The two sides of `==` or `!=`."""
     for one, other, order in ((left, right, 1), (right, left, -1)):
-        if one.labels in (None, LOOSE) or one.labels is None:
+        if one.labels is None or one.labels == LOOSE:
             continue
         if other.labels == LOOSE and isinstance(other, Label):
             return [one, settle(scope, other, one.labels)][::order]
@@ -144,6 +145,8 @@ def as_index(scope: Scope, node: Node, dim: str, owner: str) -> Node:
     """A label that picks along an axis over `dim`. `owner` names the array, for messages."""
     if node.shape:
         raise ModelError(node.span, f"an index must be a single label, but this is {shape_words(node.shape)}")
+    if isinstance(node, Previous):
+        raise ModelError(node.span, ONLY_DATA_STEPS)
     if node.labels is None:
         return _computed_index(scope, node, dim, owner)
     if node.labels == LOOSE:
@@ -152,15 +155,15 @@ def as_index(scope: Scope, node: Node, dim: str, owner: str) -> Node:
         return node
     own, wanted = scope.labels(node.labels), scope.labels(dim)
     if is_implicit(node.labels) and has_text_labels(scope, node.labels) and wanted and has_text_labels(scope, dim):
-        return look_up(node, [literal_label(scope, label, dim, node.span).value for label in own or ()], dim)
+        return look_up(scope, node, [literal_label(scope, label, dim, node.span).value for label in own or ()], dim)
     if is_implicit(node.labels) or is_implicit(dim) or (own is not None and own == wanted):
         source = f"an index with {node.labels[1:]} values" if is_positions(node.labels) else dim_words(node.labels)
         require_size(scope, dim, node.labels, node.span, f"{source} must match {dim_words(dim)}")
         return node
-    if own is None or wanted is None or not set(own) <= set(wanted):
+    if own is None or wanted is None or not scope.label_set(node.labels) <= scope.label_set(dim):
         raise ModelError(node.span, f"this index is a label of '{node.labels}', but {owner} needs one of '{dim}' here")
     if has_text_labels(scope, dim):
-        return look_up(node, own, dim)
+        return look_up(scope, node, own, dim)
     return LabelOf(as_number(scope, node), span=node.span, labels=dim)
 
 
@@ -207,7 +210,7 @@ def as_condition(scope: Scope, node: Node) -> Node:
     if is_condition(scope, number):
         return number
     if node.labels is not None:
-        plainly_not = not set(scope.labels(node.labels) or ()) <= {0, 1}
+        plainly_not = not scope.label_set(node.labels) <= {0, 1}
     elif isinstance(node, Use):
         variable = scope.variable(node.name)
         plainly_not = variable.role in ("param", "latent") and variable.support not in DISCRETE_SUPPORTS

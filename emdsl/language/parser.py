@@ -131,6 +131,10 @@ def _bad_token(token: Token, expected: set[str], line: list[Token]) -> ModelErro
         hint = did_you_mean(token, ("initially", "else"), "An operator such as '*', or a comma, may be missing.")
     elif token.type == "_NEWLINE" and line.count("if") > line.count("else"):  # type: ignore[arg-type]
         return ModelError(span, "this 'if' needs an 'else'", "The form is:  A if CONDITION else B")
+    elif token == "=" and line[0] == "latent":
+        hint = "A latent has a distribution, after '~'. To name an expression, use 'let'."
+    elif token.type == "NUMBER" and line[-1] in ("[", ",") and line[0] in ("param", "input"):
+        hint = f"An axis is a named dimension. Declare one first:  dim K = {token}"
     elif token == "initially":
         hint = "'initially' comes once, after the distribution of a 'latent' or 'observed ... ~' statement."
     elif token.type == "_NEWLINE" and line[0] == "for" and "COLON" in expected:

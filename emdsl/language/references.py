@@ -11,7 +11,7 @@ from emdsl.language.labels import LOOSE, as_index, look_up
 from emdsl.language.model import LabelValue, LoopIndex, Node, Operation, Pick, Previous, Span, Total, Use, Variable
 from emdsl.language.scope import Scope
 from emdsl.language.shapes import adopt, is_positions, meet, shape_words
-from emdsl.language.trees import map_children, walk
+from emdsl.language.trees import map_children, uses, walk
 
 Indices = Sequence[Node | None]
 _DATA_ROLES = ("input", "latent", "observed")
@@ -36,8 +36,15 @@ def step_of(node: Node | None) -> tuple[LoopIndex, float] | None:
     return None
 
 
+def no_first_step(span: Span) -> ModelError:
+    hint = "End the statement with the distribution of the first step:  initially DIST"
+    return ModelError(span, "this refers to the previous step, which the first step lacks", hint)
+
+
 def _data_index(scope: Scope, node: Node, dim: str, owner: str) -> Node:
     """An index of data or of a latent, where `t-1` means the step before and not arithmetic on labels."""
+    if isinstance(node, Previous) and node.labels == dim:
+        return node
     step = step_of(node)
     if step is None or step[0].labels != dim:
         return as_index(scope, node, dim, owner)
@@ -91,6 +98,11 @@ def inline(scope: Scope, name: str, indices: Indices, span: Span) -> Node:
     """The value of a `let` at the given indices. Any beyond its own pick from that value."""
     let, owner = scope.lets[name], f"'{name}'"
     scope.spend(let.value, span)
+    for hidden in uses(let.value) if scope.arguments else ():
+        if hidden.name in scope.arguments:
+            raise ModelError(
+                span, f"{owner} uses '{hidden.name}', which an argument hides here", "Rename the argument."
+            )
     for index in let.captured:
         if scope.indices.get(index.name) != index and index not in (loop.index for loop in scope.loops):
             hint = f"Give it an index where it is declared:  let {name}[{index.name}] = ..."
@@ -111,7 +123,7 @@ def inline(scope: Scope, name: str, indices: Indices, span: Span) -> Node:
         labels = scope.labels(dim)
         # The body may use the label's own number or text, so a position in another dimension is translated.
         differs = labels is not None and labels != scope.labels(value.labels or dim)
-        values[formal.name] = look_up(value, labels or (), dim) if differs else value
+        values[formal.name] = look_up(scope, value, labels or (), dim) if differs else value
     taken = taken_names(scope) | {node.name for node in walk(*given) if isinstance(node, LoopIndex)}
     body = _substitute(let.value, values, taken | {index.name for index in let.captured}, span)
     scope.require_within_limits(body, span)

@@ -52,6 +52,9 @@ class Scope:
     later: dict[str, Span] = field(default_factory=dict)  # every name in the file, for messages
     # Latents and observations as an earlier pass typed them (or failed to), for `[t-1]` ahead of a declaration.
     foreseen: dict[str, Variable | ModelError] = field(default_factory=dict)
+    failed: dict[str, ModelError] = field(default_factory=dict)  # declarations that the first pass passed over
+    blocks: dict[str, set[str]] = field(default_factory=dict)  # for each open loop, the random variables of its block
+    _label_sets: dict[str, frozenset[LabelText]] = field(default_factory=dict)
     _measures: dict[int, tuple[Node, int, int]] = field(default_factory=dict)
     _spent: int = 0
 
@@ -84,6 +87,8 @@ class Scope:
             return ModelError(
                 name.span, f"'{name.text}' is {self.describe(name.text)}, not {article} {what}", otherwise
             )
+        if name.text in self.failed:
+            return self.failed[name.text]
         if name.text in self.later:
             line = self.later[name.text].line
             if line == name.span.line:
@@ -99,6 +104,11 @@ class Scope:
 
     def labels(self, dim: str) -> tuple[LabelText, ...] | None:
         return self.dimensions[dim].labels
+
+    def label_set(self, dim: str) -> frozenset[LabelText]:
+        if dim not in self._label_sets:
+            self._label_sets[dim] = frozenset(self.labels(dim) or ())
+        return self._label_sets[dim]
 
     def positions(self, size: int, span: Span) -> str:
         """The dimension of a list, or of a Bernoulli's values."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import Any
 
 from emdsl.language.model import Distribution, Either, LoopIndex, Named, Node, Total, Use
@@ -20,7 +19,7 @@ def map_children(node: Node, change: Callable[[Node], Node]) -> Node:
             return tuple(change(part) if isinstance(part, Node) else part for part in value)
         return change(value) if isinstance(value, Node) else value
 
-    return replace(node, **{name: changed(value) for name, value in vars(node).items()})
+    return type(node)(**{name: changed(value) for name, value in vars(node).items()})
 
 
 def walk(*roots: Node) -> Iterator[Node]:

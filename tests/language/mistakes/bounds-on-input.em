@@ -1,0 +1,4 @@
+dim N
+input x[N] : real
+for i in N:
+    observed x[i] between 0 and 1

@@ -1,0 +1,2 @@
+const c = 1
+const a = 2 * c

@@ -1,0 +1,3 @@
+dim N
+for i in N:
+    param a : real

@@ -1,0 +1,1 @@
+distribution F(t | a) on reals = -t^2

@@ -1,0 +1,2 @@
+param mu : real
+distribution F(t) on real = -abs(t - mu)

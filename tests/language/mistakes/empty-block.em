@@ -1,0 +1,2 @@
+dim N
+for i in N:

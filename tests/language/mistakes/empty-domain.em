@@ -1,0 +1,1 @@
+param a : between 1 and 0

@@ -1,0 +1,3 @@
+dim K = 2
+param m[K] : real
+fix m = [1, 2, 3]

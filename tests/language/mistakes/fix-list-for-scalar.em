@@ -1,0 +1,2 @@
+param mu : real
+fix mu = [1, 2]

@@ -1,0 +1,2 @@
+param sd : positive
+fix sd = -1

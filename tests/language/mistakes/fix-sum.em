@@ -1,0 +1,3 @@
+dim K = 2
+param w[K] : simplex
+fix w = [0.5, 0.6]

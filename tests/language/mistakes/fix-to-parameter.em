@@ -1,0 +1,4 @@
+dim K = 2
+param mu : real
+param m[K] : real
+fix m[0] = mu

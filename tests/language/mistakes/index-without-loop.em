@@ -1,0 +1,2 @@
+param mu : real
+observed y[i] ~ Normal(mu, 1)

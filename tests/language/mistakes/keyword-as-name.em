@@ -1,0 +1,1 @@
+param prior : real

@@ -1,0 +1,2 @@
+param mu : real
+let e[j] = mu * j

@@ -1,0 +1,4 @@
+dim N
+param mu : real
+for i in N
+    observed y[i] ~ Normal(mu, 1)

@@ -1,0 +1,5 @@
+dim N
+param mu : real
+param sd : positive
+for i in N:
+    observed y[i] ~ Normal(mu, sd=1)

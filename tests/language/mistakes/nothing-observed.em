@@ -1,0 +1,4 @@
+dim N
+param mu : real
+for i in N:
+    latent u[i] ~ Normal(mu, 1)

@@ -1,0 +1,1 @@
+param a[3] : real

@@ -1,0 +1,3 @@
+dim K = 2
+dim D
+param a[K, D] : covariance

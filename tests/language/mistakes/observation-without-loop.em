@@ -1,0 +1,2 @@
+param mu : real
+observed y ~ Normal(mu, 1)

@@ -1,0 +1,3 @@
+dim K = 2
+param m[K] : real
+prior m ~ Dirichlet(1)

@@ -1,0 +1,2 @@
+param sd : positive
+prior sd ~ Poisson(1)

@@ -1,0 +1,3 @@
+dim K = 2
+param w[K] : simplex
+prior w ~ Dirichlet([1, 2, 3])

@@ -1,0 +1,2 @@
+const c = 1
+prior c ~ Normal(0, 1)

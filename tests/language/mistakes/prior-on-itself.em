@@ -1,0 +1,2 @@
+param mu : real
+prior mu ~ Normal(mu, 1)

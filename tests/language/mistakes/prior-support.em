@@ -1,0 +1,2 @@
+param mu : real
+prior mu ~ Gamma(1, 1)

@@ -1,0 +1,6 @@
+dim N
+dim D
+param v[D] : real
+param cov[D, D] : covariance
+for i in N:
+    observed y[i] ~ MvNormal(v, cov + v)

@@ -1,0 +1,2 @@
+param exp : real
+let e = exp(1)

@@ -1,0 +1,2 @@
+dim N
+input a[N] : integer

@@ -1,0 +1,1 @@
+dim J = [left, right]

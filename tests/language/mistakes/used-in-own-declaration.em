@@ -1,0 +1,3 @@
+dim N
+for i in N:
+    latent u[i] ~ Normal(u[i], 1)
