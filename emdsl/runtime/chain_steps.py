@@ -125,7 +125,7 @@ def moves_into_states(log_move: Array) -> tuple[Array, Array]:
 
     There are only as many slots as the busiest state needs: two, in a chain that runs from left to right.
     """
-    barred = log_move.max(axis=(2, 3)) < IMPOSSIBLE
+    barred: Array = log_move.max(axis=(2, 3)) < IMPOSSIBLE
     slots = max(len(barred) - int(barred.sum(axis=0).min()), 1)
     sources = np.argsort(barred, axis=0, kind="stable")[:slots]
     return sources, log_move[sources, np.arange(len(barred))]

@@ -102,7 +102,8 @@ def _scaled_chain(sequences: Sequences, log_local: Array, log_move: Array, threa
     """
     size, batch, rows = log_local.shape
     move_peak = log_move.max(axis=(0, 1))
-    link = np.exp(log_move - move_peak)
+    link = log_move - move_peak
+    np.exp(link, out=link)
     weakest = float(link.min())
     raised = not weakest >= _WEAKEST_LINK
     safe_link = np.maximum(link, _WEAKEST_LINK) if raised else link
@@ -266,11 +267,11 @@ def _best_path(steps: BestSteps, entering: Array, best: Array) -> Array:
 
 def _best_chain(sequences: Sequences, log_local: Array, log_move: Array) -> ChainPosterior:
     """The most probable path, as a posterior that is certain of it."""
-    steps, (entering,), best, _ = _log_forward(BestSteps, sequences, log_local, log_move)
+    steps, (entering,), best, scales = _log_forward(BestSteps, sequences, log_local, log_move)
     path = _best_path(steps, entering, best)
     batches, rows = np.arange(log_move.shape[2])[:, None], np.arange(log_move.shape[3])
     score = log_move[np.roll(path, 1, axis=-1), path, batches, rows]
-    score[:, sequences.starts] = 0.0
+    score[:, sequences.starts] = np.nan if np.isnan(scales).any() else 0.0  # the path may avoid a NaN, but must tell
     score += np.take_along_axis(log_local, path[None], axis=0)[0]
     marginal = (path == np.arange(len(log_local))[:, None, None]).astype(float)
     return ChainPosterior(

@@ -17,8 +17,8 @@ import numpy as np
 from emdsl.runtime.sequences import ChainAxes, Sequences
 from emdsl.runtime.spec import Array
 
-_DENSE_CHAIN = 40  # a chain with no more unknowns than this is solved as one matrix
-_CHAIN_PIECE = 24576  # elements of one matrix-valued array that are worked on at a time, to stay in the cache
+_DENSE_CHAIN = 32  # a chain with no more unknowns than this is solved as one matrix
+_CHAIN_PIECE = 49152  # elements of one matrix-valued array that are worked on at a time, to stay in the cache
 
 
 class ChainMoments(NamedTuple):

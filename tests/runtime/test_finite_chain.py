@@ -210,3 +210,19 @@ def test_an_invented_posterior_respects_what_is_impossible():
     np.testing.assert_allclose(result.marginal, [[1, 0.5, 0.5], [0, 0.5, 0.5]])
     np.testing.assert_allclose(pairs(result).sum(axis=-1), [[0.75, 0.75], [0, 0.25]])
     np.testing.assert_allclose(result.log_norm, [-1, -4.5, -5.5])
+
+
+def test_threads_do_not_change_the_answer():
+    rng = np.random.default_rng(9)
+    local, move = rng.normal(size=(3, 300_000)), rng.normal(size=(3, 3, 1))
+    shared = run(SimpleNamespace(hard=False, invented=None, threads=2), [300_000], local, move)
+    for found, expected in zip(shared, run(SOFT, [300_000], local, move), strict=True):
+        np.testing.assert_array_equal(found, expected)
+
+
+@pytest.mark.parametrize("infer", [SOFT, HARD])
+def test_a_nan_reaches_the_likelihood(infer):
+    local = np.zeros((2, 50))
+    local[1, 7] = np.nan
+    with np.errstate(all="ignore"):
+        assert np.isnan(finite_chain(infer, "z", None, local, np.zeros((2, 2, 1))).log_norm.sum())
