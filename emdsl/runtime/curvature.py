@@ -1,0 +1,143 @@
+"""The observed information, by differences of the score, and the directions in which there is none."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cached_property
+
+import numpy as np
+
+from emdsl.runtime.coordinates import Chart
+from emdsl.runtime.spec import Array
+from emdsl.runtime.surface import Point, Surface
+
+# A probe of length h along a coordinate of curvature H is sized by h^2 H, which is free of units.
+_PROBE_SIZE = 1e-6
+_USABLE_PROBE_SIZES = (1e-9, 1e-4)
+_NO_INFORMATION = 1e-14
+_LONGEST_UNITLESS_PROBE = 1e-2
+_ON_THE_EDGE = 1e-4  # the objective's change on the way to an edge, if that is to count as no way at all
+# Eigenvalues of the information, once it is scaled to a unit diagonal:
+_WEAK_CURVATURE = 2e-3
+_FLAT_CURVATURE = 1e-11
+_LEAST_NEWTON_CURVATURE = 1e-7
+
+
+class Curvature:
+    """Minus the Hessian at a point, over the chart's independent coordinates, scaled to a unit diagonal."""
+
+    def __init__(self, surface: Surface, chart: Chart, point: Point, central: bool = False) -> None:
+        self.surface, self.chart, self.point, self.central = surface, chart, point, central
+        self.u = chart.coordinates(point.x)
+        self.gradient = chart.pull(self.u, surface.score(point))
+        kept = chart.independent(self.u)
+        self.probes = np.zeros(chart.size)
+        columns = np.zeros((len(kept), len(kept)))
+        for number, at in enumerate(kept):
+            columns[number] = self._column(at)[kept]
+        self.diagonal = np.zeros(chart.size)
+        self.diagonal[kept] = np.diagonal(columns)
+        informed = abs(self.diagonal * self.probes**2)[kept] > _NO_INFORMATION
+        self.kept, self.dead = kept[informed], kept[~informed]
+        self.scale = abs(self.diagonal[self.kept]) ** -0.5
+        scaled = columns[informed][:, informed] * self.scale * self.scale[:, None]
+        # Of two mirror entries, trust the one whose probe was the longer for its coordinate's curvature.
+        trust = np.minimum(self.probes[self.kept] / self.scale, _PROBE_SIZE**0.5)[:, None] ** 2
+        self.matrix = (scaled * trust + (scaled * trust).T) / (trust + trust.T)
+
+    def _slope(self, u: Array) -> Array | None:
+        point = self.surface.at(self.chart.point(u))
+        return self.chart.pull(u, self.surface.score(point)) if point.valid else None
+
+    def _difference(self, change: Array, central: bool) -> Array | None:
+        """The fall of the gradient over a change; from one side only where the other is outside the domain."""
+        ahead = self._slope(self.u + change)
+        behind = self._slope(self.u - change) if central or ahead is None else None
+        if ahead is None:
+            return None if behind is None else behind - self.gradient
+        return self.gradient - ahead if behind is None else (behind - ahead) / 2
+
+    def _column(self, at: int) -> Array:
+        value, unitless = self.u[at], self.chart.unitless[at]
+        length = (_PROBE_SIZE / max(self.surface.n, 1.0)) ** 0.5 * (1.0 if unitless else abs(value) or 1.0)
+        column, change = np.zeros(self.chart.size), np.zeros(self.chart.size)
+        for _ in range(7):
+            length = max(length, 4 * np.spacing(abs(value)))
+            change[at] = length = (value + length) - value
+            fall = self._difference(change, self.central)
+            if fall is None:
+                length *= 1e-3
+                continue
+            column, self.probes[at], size = fall / length, length, abs(fall[at]) * length
+            better = length * min(max((_PROBE_SIZE / size) ** 0.5, 1e-5), 1e4)
+            better = min(better, _LONGEST_UNITLESS_PROBE) if unitless else max(better, 4 * np.spacing(abs(value)))
+            if _USABLE_PROBE_SIZES[0] < size < _USABLE_PROBE_SIZES[1] or 0.5 < better / length < 2:
+                break
+            length = better
+        return column
+
+    def _spread(self, scaled: Array, among: Array | slice = slice(None)) -> Array:
+        """Directions given in the scaled coordinates, as columns over all of the chart's."""
+        directions = np.zeros((self.chart.size, scaled.shape[1]))
+        directions[self.kept[among]] = scaled * self.scale[among, None]
+        return directions
+
+    def newton_factor(self) -> Array:
+        """R such that R R' times the gradient is an ascent step: Newton's, where the objective is concave."""
+        roots, axes = np.linalg.eigh(self.matrix)
+        return self._spread(axes / np.sqrt(np.maximum(abs(roots), _LEAST_NEWTON_CURVATURE)))
+
+    @cached_property
+    def on_edge(self) -> Array:
+        """The coordinates that have reached an edge, as a mask."""
+        away = self.u - self.chart.edges(self.u)
+        pressed = (self.gradient * away < 0) | (abs(away) < 1e-4)
+        return (self.probes > 0) & pressed & (away**2 * abs(self.diagonal) < _ON_THE_EDGE)
+
+    @cached_property
+    def directions(self) -> tuple[Array, Array, Array]:
+        """Off the edges, as columns: a square root of the covariance, the flat directions, and those that curve up."""
+        inside = np.flatnonzero(~self.on_edge[self.kept])
+        roots, axes = np.linalg.eigh(self.matrix[inside][:, inside])
+        weak = np.flatnonzero(abs(roots) < _WEAK_CURVATURE)
+        if len(weak):  # these drown in the errors of the other entries, so probe along them directly
+            basis, matrix = self._spread(axes, inside), np.diag(roots)
+            for at in weak:
+                if (fall := self._difference(basis[:, at] * 3e-3, True)) is not None:
+                    matrix[at] = matrix[:, at] = fall @ basis / 3e-3
+            roots, turn = np.linalg.eigh(matrix)
+            axes = axes @ turn
+        basis = self._spread(axes, inside)
+        flat = np.array([self._is_flat(root, direction) for root, direction in zip(roots, basis.T)], bool)
+        firm = ~flat & (roots > 0)
+        return basis[:, firm] / np.sqrt(roots[firm]), basis[:, flat], basis[:, ~flat & ~firm]
+
+    def _is_flat(self, root: float, direction: Array) -> bool:
+        """Along a curved ridge a trace of curvature shows, but it does not predict the fall over a longer way."""
+        if not _FLAT_CURVATURE < abs(root) < _WEAK_CURVATURE:
+            return abs(root) < _WEAK_CURVATURE
+        expected = 1e-6 + 1e4 * self.point.rounding
+        change = direction * (expected / abs(root)) ** 0.5
+        heights = [self.surface.height(self.chart.point(self.u + side * change)) for side in (1, -1)]
+        return not 0.5 < (2 * self.point.objective - sum(heights)) * np.sign(root) / expected < 2
+
+    def undetermined(self, jacobian: Array) -> Array:
+        """Which of some functions, given as rows of derivatives by coordinate, change where the objective does not."""
+        unit = np.zeros(self.chart.size)
+        unit[self.kept] = np.where(self.on_edge[self.kept], 0.0, self.scale)
+        _, flat, rising = self.directions
+        along = np.linalg.norm(jacobian @ np.hstack([flat, rising]), axis=1)
+        dead = self.dead[~self.on_edge[self.dead]]
+        return (along > 2e-3 * np.linalg.norm(jacobian * unit, axis=1)) | (jacobian[:, dead] != 0).any(1)
+
+    def jacobian(self, function: Callable[[Array], Array] = np.asarray) -> Array:
+        """The derivatives by coordinate of a vector function of `x`, or of `x` itself."""
+        here = function(self.point.x)
+        rows = np.zeros((self.chart.size, len(here)))
+        for at in np.flatnonzero((self.probes > 0) & ~self.on_edge):
+            change = np.zeros(self.chart.size)
+            change[at] = self.probes[at]
+            ahead, behind = (function(self.chart.point(self.u + side * change)) for side in (1, -1))
+            rows[at] = np.where(abs(ahead - behind) <= 4e-16 * abs(here) * self.chart.unitless[at], 0.0, ahead - behind)
+            rows[at] /= 2 * change[at]
+        return rows.T

@@ -1,0 +1,182 @@
+"""What is wrong with the place where a climb ended, in the user's names."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from emdsl.runtime.climb import Climb
+from emdsl.runtime.constraints import Space, correlation_floor
+from emdsl.runtime.curvature import Curvature
+from emdsl.runtime.dataset import Dataset
+from emdsl.runtime.engine import Engine
+from emdsl.runtime.faults import FitError, InputError
+from emdsl.runtime.spec import IMPOSSIBLE, Array, Values
+from emdsl.runtime.surface import Surface
+
+_VANISHED_SCALE = 1e-7  # of its earlier value
+_EMPTY_STATE_COUNT = 1e-3
+
+
+def vanished_scales(space: Space, earlier: Array, later: Array) -> Array:
+    """The positive elements that have all but vanished, and the covariances that have become singular."""
+    mask = space.mask("positive") & ~(later > _VANISHED_SCALE * earlier)
+    for slot in space.slots.values():
+        if slot.domain == "covariance":
+            gone = np.eye(slot.shape[-1], dtype=bool) & ~(slot.of(later) > _VANISHED_SCALE**2 * slot.of(earlier))
+            singular = (correlation_floor(slot.of(later)) < 1e-11) & ~gone.any((-1, -2))
+            slot.of(mask)[...] = (gone | singular[..., None, None]) & slot.free
+    return mask
+
+
+def _is_fragile(climb: Climb) -> bool:
+    """Whether the objective hangs on the parameters' last digits, as it does when a density has become a spike."""
+    space, x = climb.surface.space, climb.point.x
+    nudged = x.copy()
+    for slot in space.slots.values():
+        values = slot.of(x)
+        if slot.domain in ("real", "ordered", "positive"):
+            slot.of(nudged)[...] += 2e-15 * (abs(values).max() if slot.domain != "positive" else values)
+        elif slot.domain == "covariance":
+            slot.of(nudged)[...] *= 1 + 1e-13 * np.eye(slot.shape[-1])
+    return not abs(climb.surface.height(nudged) - climb.objective) < 0.05 + 1e-6 * climb.surface.n
+
+
+def collapsed_elements(climb: Climb) -> Array | None:
+    """The elements to blame if the objective is growing without bound; None if it is not."""
+    space, chart, x = climb.surface.space, climb.chart, climb.point.x
+    blamed = vanished_scales(space, chart.origin, x if climb.rejected is None else climb.rejected)
+    if climb.stalled:
+        here = climb.bearing()
+        pressed = ~chart.share & (chart.edges(here.u) == 0) & (here.gradient * np.tanh(here.u) < -0.2)
+        if (blamed.any() or climb.rejected is not None) and pressed.any():
+            return blamed if blamed.any() else chart.elements(pressed)
+    exploded = space.mask("positive") & (x > chart.origin / _VANISHED_SCALE)
+    if climb.stalled and exploded.any():
+        return exploded
+    if (blamed.any() or exploded.any() or climb.stalled) and _is_fragile(climb):
+        return blamed | exploded
+    return None
+
+
+def runaway_elements(climb: Climb) -> Array | None:
+    """The elements that are on their way to infinity, where the objective nears a bound that it never attains."""
+    chart, top = climb.chart, climb.objective
+    u = chart.coordinates(climb.point.x)
+    for gap in (1e-5, 1e-2):
+        earlier = next((x for height, x in reversed(climb.milestones) if height < top - gap), None)
+        if earlier is None:
+            break
+        change = chart.between(chart.coordinates(earlier), u)
+        real = ~chart.unitless & np.isnan(chart.edges(u))
+        moving = real & (abs(change) > 0.02 * abs(u)) | chart.half_line & (change > 0.2)
+        if moving.any():
+            change = np.where(moving, change, 0.0)
+            change *= 3 / max(1.0, change[chart.half_line].max(initial=0.0))
+            if climb.surface.height(chart.point(u + change)) > top - gap / 10:
+                back = np.where(chart.half_line, np.maximum(u - 5 * change, np.minimum(u, 1.0)), u - 5 * change)
+                if climb.surface.height(chart.point(back)) < top - 0.01:
+                    return chart.elements(moving)
+    return None
+
+
+def certainty_elements(climb: Climb, runaway: Array | None) -> Array | None:
+    """Where a regression gives the data a probability of 1, which no finite parameters do: the elements to blame."""
+    surface, x = climb.surface, climb.point.x
+    if abs(climb.point.loglik) > 1e-4 or not surface.space.mask("real", "ordered").any():
+        return None
+    if runaway is not None:
+        return runaway
+    for mask, factor in ((surface.space.mask("positive"), 0.5), (surface.space.mask("real", "ordered"), 2.0)):
+        if mask.any() and surface.height(np.where(mask, factor * x, x)) >= climb.objective - 1e-9:
+            return mask
+    return None
+
+
+def _constant_columns(dataset: Dataset) -> list[str]:
+    scales, names = dataset.scales(), []
+    for column in dataset.spec.columns:
+        if column.observed and column.name in scales:
+            spread, read = np.ravel(scales[column.name][1]), dataset.bind.get(column.name, [])
+            names += [read[at] if len(read) == len(spread) else column.name for at in np.flatnonzero(spread == 0)]
+    return list(dict.fromkeys(names))
+
+
+def collapse_error(space: Space, dataset: Dataset, blamed: Array) -> FitError:
+    what = space.describe(blamed if blamed.any() else space.mask("positive", "covariance")) or "the fit"
+    if constant := _constant_columns(dataset):
+        cause = f"Column {', '.join(map(repr, constant[:5]))} is constant: leave it out"
+    else:
+        cause = "The model fits some rows exactly, or columns depend on each other: try fewer components or columns"
+    return FitError(
+        f"no maximum exists: from every start the likelihood grows without bound as {what} collapses. "
+        f"{cause}, or give the parameter a prior."
+    )
+
+
+def certainty_error(space: Space, blamed: Array) -> FitError:
+    return FitError(
+        f"no maximum exists: the probability of the data tends to 1 as {space.describe(blamed)} runs to a limit. "
+        "The inputs separate the outcomes, or all the intervals overlap. A prior would give a finite estimate."
+    )
+
+
+def impossible_data_error(engine: Engine, p: Values, given: bool) -> InputError | FitError:
+    """Names the first row that has probability 0 at `p`. The engine holds the user's rows, in the general form."""
+    spec, dataset = engine.spec, engine.dataset
+    where = "at the given starting values" if given else "under the model, whatever the start"
+    try:
+        blocks = engine.posteriors(p, spec.unit_loglik)
+    except np.linalg.LinAlgError:
+        blocks = [[]]
+    for number, (plate, _) in enumerate(blocks[0]):
+        if plate is None or plate not in spec.plates:
+            continue
+        parts = [
+            np.broadcast_to(terms[number][1], (*np.shape(terms[number][1])[:-1], raw.size[plate]))
+            for terms, raw in zip(blocks, engine.raw)
+        ]
+        values = dataset.restore(plate, parts, engine.raw, fill=0.0)
+        if len(bad := np.flatnonzero((values < IMPOSSIBLE).reshape(len(values), -1).any(1))):
+            labels = dataset.givens.labels.get(plate)
+            unit = f"row {bad[0] + 1}" if plate == spec.plates[0] or not labels else f"{plate} {labels[bad[0]]!r}"
+            others = f" (and so have {len(bad) - 1} more)" if len(bad) > 1 else ""
+            return InputError(f"{unit} of the data has probability 0 {where}{others}")
+    return (InputError if given else FitError)(f"the objective is not finite {where}")
+
+
+def curvature_warnings(curvature: Curvature) -> list[str]:
+    space, warnings = curvature.surface.space, []
+    _, flat, rising = curvature.directions
+    if flat.size or rising.size or len(curvature.dead):
+        loose = curvature.undetermined(curvature.jacobian())
+        if rising.size:
+            warnings.append(f"this is not a maximum: the objective curves upwards in {space.describe(loose)}")
+        elif loose.any():
+            warnings.append(f"not identified: other values of {space.describe(loose)} fit the data equally well")
+    scales = curvature.on_edge & ~curvature.chart.share
+    if scales.any():
+        warnings.append(
+            f"the maximum lies on the edge of the domain of {space.describe(curvature.chart.elements(scales))}"
+        )
+    return warnings
+
+
+def state_counts(surface: Surface, x: Array) -> dict[str, Array]:
+    """For each finite latent with interchangeable states, the expected number of elements in each. General form."""
+    spec = surface.engine.spec
+    interchangeable = {dim.name for dim in spec.dims if dim.exchangeable}
+    names = [latent.name for latent in spec.latents if latent.labels in interchangeable]
+    if not names:
+        return {}
+    blocks = surface.engine.posteriors(surface.space.values(x), spec.marginals, surface.hard, surface.level)
+    return {name: np.hstack([part[name].reshape(len(part[name]), -1) for part in blocks]).sum(1) for name in names}
+
+
+def empty_state_warnings(surface: Surface, x: Array) -> list[str]:
+    labels = {latent.name: latent.labels for latent in surface.engine.spec.latents}
+    return [
+        f"nothing in the data has {name} = {surface.space.givens.labels[str(labels[name])][at]}, "
+        f"so a smaller {labels[name]} fits as well"
+        for name, counts in state_counts(surface, x).items()
+        for at in np.flatnonzero(counts < _EMPTY_STATE_COUNT)
+    ]

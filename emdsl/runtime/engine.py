@@ -1,0 +1,169 @@
+"""Passes over the data: blocks that fit the cache, mapped on threads and added in a fixed order."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from functools import cache, cached_property
+from typing import Any, TypeVar
+
+import numpy as np
+
+from emdsl.runtime.blocks import Block
+from emdsl.runtime.dataset import Dataset
+from emdsl.runtime.inference import Inference
+from emdsl.runtime.spec import Array, Form, Spec, Values
+
+_BlockResult = TypeVar("_BlockResult")
+
+_BLOCK_CELLS = 1 << 18  # numbers that a pass makes for one block
+_BLOCK_ROWS = (512, 32_768)
+_SEQUENCE_BLOCK_FACTOR = 16  # sequences advance together, so a step works on a small part of its block
+_SMALL_PASS_CELLS = 1 << 17  # below this, threads cost more than they save
+_KEPT_POSTERIOR_CELLS = 1 << 23
+# Once glibc has freed an array this large, it keeps the memory of smaller ones instead of faulting it in for each block.
+_ALLOCATOR_PRIMER_CELLS = 3_000_000
+_USUAL_QUADRATURE_NODES = 32
+
+
+def named_values(spec: Spec, params: Mapping[str, Any]) -> Values:
+    """The `p` of generated code, from values by the user's names."""
+    return Values(**{attribute: np.asarray(params[name], dtype=float) for name, attribute in spec.attribute.items()})
+
+
+def available_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@cache
+def _block_workers(threads: int, process: int) -> Any:
+    """A pool for each process, since a forked one does not inherit its parent's threads."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    return ThreadPoolExecutor(threads, thread_name_prefix="emdsl")
+
+
+@cache
+def _blas_controller() -> Any:
+    try:
+        from threadpoolctl import ThreadpoolController
+    except ImportError:
+        return None
+    return ThreadpoolController()
+
+
+def add_statistics(parts: Iterable[Mapping[str, Array]]) -> Values:
+    total: dict[str, Array] = {}
+    for part in parts:
+        for name, value in part.items():
+            total[name] = total[name] + value if name in total else value
+    return Values(**total)
+
+
+class Engine:
+    """A data set in memory, prepared for one form of the model."""
+
+    def __init__(self, spec: Spec, dataset: Dataset, form: Form, threads: int | None = None) -> None:
+        self.spec, self.form, self.dataset = spec, form, dataset
+        np.empty(_ALLOCATOR_PRIMER_CELLS)
+        size = dataset.givens.size
+        width = 1 + sum(math.prod(size.get(dim, _USUAL_QUADRATURE_NODES) for dim in dims) for dims in form.widths)
+        self.cells = width * dataset.rows  # a measure of the work in one pass
+        self.threads = 1 if self.cells < _SMALL_PASS_CELLS else threads or available_cores()
+
+        rows = min(max(_BLOCK_CELLS // width, _BLOCK_ROWS[0]), _BLOCK_ROWS[1])
+        # Each block makes statistics as large as the parameters, which must not outweigh its rows.
+        elements = sum(math.prod(size[dim] for dim in parameter.dims) for parameter in spec.parameters)
+        rows = max(rows, 2 * elements // width)
+        self._rows_per_block = rows * _SEQUENCE_BLOCK_FACTOR if spec.sequence else rows
+
+        raw = dataset.blocks(self._rows_per_block)
+        with np.errstate(all="ignore"):
+            self.givens = replace(dataset.givens, centre=form.centres(raw[0], dataset.givens))
+        self.blocks = list(self._each(lambda block: form.prepare(block, self.givens), raw))
+
+    @cached_property
+    def raw(self) -> list[Block]:
+        """The blocks before they were prepared. Cut again on demand, so that a fit does not hold both."""
+        return self.dataset.blocks(self._rows_per_block)
+
+    def one_blas_thread(self) -> AbstractContextManager[Any]:
+        controller = _blas_controller() if self.cells >= _SMALL_PASS_CELLS else None
+        return controller.limit(limits=1, user_api="blas") if controller else nullcontext()
+
+    def _each(self, function: Callable[[Any], _BlockResult], items: list[Any]) -> Iterator[_BlockResult]:
+        def quietly(item: Any) -> _BlockResult:
+            with np.errstate(all="ignore"):
+                return function(item)
+
+        with self.one_blas_thread():
+            if self.threads == 1 or len(items) == 1:
+                yield from map(quietly, items)
+            else:
+                yield from _block_workers(self.threads, os.getpid()).map(quietly, items)
+
+    def map(self, function: Callable[[Values], _BlockResult]) -> list[_BlockResult]:
+        """`function(d)` for each prepared block."""
+        return list(self._each(function, self.blocks))
+
+    def _inference(self, hard: bool, level: int, invented: Any = None) -> Inference:
+        inference = Inference(hard=hard, level=level, invented=invented)
+        if len(self.blocks) == 1:
+            inference.threads = self.threads
+        return inference
+
+    def _visit(
+        self, p: Values, function: Callable[..., _BlockResult], hard: bool, level: int, invent: Any = None
+    ) -> Iterator[_BlockResult]:
+        form, g = self.form, self.givens
+        with np.errstate(all="ignore"):
+            c = form.coefficients(p, g)
+
+        def visit(number: int) -> _BlockResult:
+            d = self.blocks[number]
+            inference = self._inference(hard, level, invent(number) if invent else None)
+            return function(d, c, form.e_step(d, c, g, inference), g)
+
+        return self._each(visit, list(range(len(self.blocks))))
+
+    def posteriors(
+        self, p: Values, function: Callable[..., _BlockResult], hard: bool = False, level: int = 0
+    ) -> list[_BlockResult]:
+        """`function(d, c, post, g)` for each block, after an E-step at `p`."""
+        return list(self._visit(p, function, hard, level))
+
+    def loglik(self, p: Values, hard: bool = False, level: int = 0) -> float:
+        return sum(self._visit(p, lambda d, c, post, g: float(post.loglik), hard, level))
+
+    def expect(self, p: Values, hard: bool, level: int, invent: Any = None, keep: bool = False) -> Expectation:
+        """An E-step. `invent(number)` gives a block's invented posterior; `keep` says that a sweep will follow."""
+        keep = self.cells <= (_KEPT_POSTERIOR_CELLS if keep else _SMALL_PASS_CELLS)
+        logliks: list[float] = []
+        kept: list[tuple[Any, ...]] = []
+
+        def summarise(*state: Any) -> tuple[float, dict[str, Array], Any]:
+            return float(state[2].loglik), self.form.statistics(*state), state if keep else None
+
+        def parts() -> Iterator[dict[str, Array]]:
+            for loglik, part, state in self._visit(p, summarise, hard, level, invent):
+                logliks.append(loglik)
+                kept.append(state)
+                yield part
+
+        def sweep(function: Callable[..., dict[str, Array]], newer: Values) -> Values:
+            if keep:
+                return add_statistics(self._each(lambda state: function(*state, newer), kept))
+            return add_statistics(self._visit(p, lambda *state: function(*state, newer), hard, level, invent))
+
+        total = add_statistics(parts())
+        return Expectation(sum(logliks), total, sweep)
+
+
+class Expectation:
+    """What an E-step leaves: `sweep(function, p)` sums further statistics under the same posterior."""
+
+    def __init__(self, loglik: float, sums: Values, sweep: Callable[..., Values]) -> None:
+        self.loglik, self.sums, self.sweep = loglik, sums, sweep

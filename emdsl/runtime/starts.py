@@ -1,0 +1,139 @@
+"""Starting points: M-steps from invented posteriors of the finite latents, and random draws for the rest."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from emdsl.runtime.dataset import block_profile
+from emdsl.runtime.magnitudes import RoughPoint
+from emdsl.runtime.spec import Array, Latent
+from emdsl.runtime.surface import Surface
+
+_PARTITION_LEAK = 1e-3  # to the other states, since EM never leaves an exact 0
+
+
+def _squared_distances(profile: Array, lengths: Array, centres: Array) -> Array:
+    return np.maximum(lengths - 2 * centres.T @ profile + (centres**2).sum(0)[:, None], 0.0)
+
+
+def _seeded_partition(profile: Array, weight: Array, states: int, rng: np.random.Generator, careful: bool) -> Array:
+    """Each element's nearest seed. Careful seeds are spread out greedily, and then refined as in k-means."""
+    lengths = (profile**2).sum(0)
+    seeds: list[int] = []
+    nearest = np.ones(len(weight))
+    for number in range(states):
+        reach = np.cumsum(weight * (nearest if careful else nearest > 1e-12) + 1e-300)
+        picks = np.searchsorted(reach[:-1], rng.random(4 if careful and number else 1) * reach[-1])
+        distances = _squared_distances(profile, lengths, profile[:, picks])
+        distances = np.minimum(distances, nearest) if number else distances
+        best = (distances @ weight).argmin()
+        seeds.append(picks[best])
+        nearest = distances[best]
+    centres = profile[:, seeds]
+    for rounds_left in range(4 if careful else 0, -1, -1):
+        members = _squared_distances(profile, lengths, centres).argmin(0) == np.arange(states)[:, None]
+        if rounds_left:
+            totals = members @ weight
+            centres = np.where(totals > 0, profile @ (members * weight).T / totals, centres)
+    return members + _PARTITION_LEAK / states
+
+
+def _running_mean(profile: Array, window: int) -> Array:
+    sums = np.cumsum(np.pad(profile, ((0, 0), (window // 2 + 1, (window - 1) // 2))), axis=1)
+    return (sums[:, window:] - sums[:, :-window]) / window
+
+
+class Starts:
+    """Numbered starts on one surface. Elements held in its space, given ones included, are the same in all."""
+
+    def __init__(self, surface: Surface, seed: int, given: bool) -> None:
+        self.surface, self.seed, self.given = replace(surface, hard=False), seed, given
+        spec, data = surface.engine.spec, surface.engine.dataset
+        self.finite = {latent.name: latent for latent in spec.latents if latent.labels is not None}
+        observed = {column.name for column in spec.columns if column.observed}
+        self.finite = {name: latent for name, latent in self.finite.items() if name not in observed or data.has_gaps}
+        continuous = any(latent.labels is None and latent.name not in observed for latent in spec.latents)
+        numeric = any(parameter.update != "closed" for parameter in spec.parameters)
+        # Where the posterior is all that an M-step depends on, the point that it starts from hardly matters.
+        self.direct = bool(self.finite) and not (continuous or numeric or data.has_gaps or given)
+        self.m_steps = 4 if numeric or continuous else 2
+        self.rough = RoughPoint(self.surface)
+        self._profiles: dict[str, Array] = {}
+        if not self.direct:
+            self.look_around()
+
+    def look_around(self) -> None:
+        self.direct = False
+        self.rough.search()
+        self.rough.measure_spread(np.random.default_rng([self.seed, 1]))
+
+    def make(self, number: int) -> Array:
+        rng = np.random.default_rng([self.seed, 2, number])
+        x = self.rough.draw(rng, (0.5, 1.0, 2.0)[number % 3] if number else 0.5)
+        if not self.finite or self.given and number % 2 == 0:
+            return x
+        surface = replace(self.surface, invent=self._inventor(number))
+        point = surface.at(x)
+        if not point.valid:
+            return x
+        for _ in range(self.m_steps - 1):
+            reached = surface.em_step(point)
+            if not reached.valid:
+                return reached.x
+            point = reached
+        return surface.em_step(point).x if surface.numeric else surface.m_step(point)
+
+    def _inventor(self, number: int) -> Callable[[int], Callable[[str, tuple[int, ...]], Array | None]]:
+        """One posterior for each latent over all the data, of which each block takes its part."""
+        engine = self.surface.engine
+        made: dict[tuple[str, int], Array] = {}
+
+        def invented(block: int, name: str, shape: tuple[int, ...]) -> Array | None:
+            if name not in self.finite:
+                return None
+            latent = self.finite[name]
+            rng = np.random.default_rng([self.seed, 3, number, list(self.finite).index(name)])
+            plate = next((plate for plate in engine.spec.plates if plate in latent.loops), None)
+            if plate is None or len(shape) < 2 or engine.raw[block].size[plate] != shape[-1]:
+                return rng.exponential(size=shape) ** 2
+            if (name, shape[0]) not in made:
+                made[name, shape[0]] = self._posterior(latent, plate, shape[0], number, rng)
+            part = made[name, shape[0]][:, engine.raw[block].origin[plate]]
+            if len(shape) == 2:
+                return part.copy()
+            return (np.expand_dims(part, tuple(range(1, len(shape) - 1))) + 0.1) * rng.exponential(size=shape)
+
+        return lambda block: lambda name, shape: invented(block, name, shape)
+
+    def _posterior(self, latent: Latent, plate: str, states: int, number: int, rng: np.random.Generator) -> Array:
+        spec, whole = self.surface.engine.spec, self.surface.engine.dataset.whole
+        size, kind = whole.size[plate], number % 4
+        if kind == 1:
+            return self._random_posterior(latent, plate, states, rng)
+        if plate not in self._profiles:
+            self._profiles[plate] = block_profile(spec, whole, plate)
+        profile = self._profiles[plate]
+        if number and len(profile) > 1 and kind != 2:  # a random emphasis lets weaker structure show
+            profile = profile * rng.exponential(size=(len(profile), 1))
+        if latent.chain and spec.sequence and number and rng.random() < 0.5:
+            profile = _running_mean(profile, int(rng.integers(2, 12)))
+        weight = whole.weight if plate == spec.plates[0] else np.ones(size)
+        partition = _seeded_partition(profile, weight, states, rng, careful=kind != 3)
+        blur = 0.2 if kind == 3 or not partition.max(1).min() > 1 else 0.01 * (number > 0)
+        return partition + blur / states * rng.exponential(size=partition.shape)
+
+    def _random_posterior(self, latent: Latent, plate: str, states: int, rng: np.random.Generator) -> Array:
+        """Independent draws average out over many elements, so those with one label, or close in time, share theirs."""
+        spec, whole = self.surface.engine.spec, self.surface.engine.dataset.whole
+        size = whole.size[plate]
+        groupings = [whole.data[c.name] for c in spec.columns if c.labels and c.dims == (plate,) and not c.observed]
+        if latent.chain:
+            groupings.append(np.arange(size) // rng.integers(2, 20))
+        posterior = rng.exponential(size=(states, size)) ** 2
+        if groupings:
+            group = groupings[rng.integers(len(groupings))]
+            posterior = posterior**0.25 * (rng.exponential(size=(states, group.max() + 1)) ** 2)[:, group]
+        return posterior / posterior.sum(0) + _PARTITION_LEAK
