@@ -78,13 +78,15 @@ def select(args: Namespace) -> None:
 
 def predict(args: Namespace) -> None:
     """Write the posteriors of the latents as CSV, a row for each unit."""
-    from emdsl.cli.sheets import csv_text, posterior_columns
+    from emdsl.cli.sheets import csv_text, kept_columns, posterior_columns
 
     check_output_paths([args.output], [args.model, args.fit, args.data])
-    evaluation = emdsl.load(args.model).load(args.fit).evaluate(args.data, **data_keywords(args))
-    print_warnings(evaluation.dataset.notes)
+    fitted = emdsl.load(args.model).load(args.fit)
+    options = fitted.data_options(data_keywords(args))
+    evaluation = fitted.evaluate(args.data, every_row=True, **options)
     latents, keep = ([name for text in texts for name in comma_separated(text)] for texts in (args.latent, args.keep))
-    _write(args.output, csv_text(posterior_columns(evaluation, latents, args.data, keep)))
+    kept = kept_columns(args.data, options.get("cells"), keep, evaluation.dataset.bind)
+    _write(args.output, csv_text(posterior_columns(evaluation, latents, kept)))
 
 
 def simulate(args: Namespace) -> None:

@@ -6,17 +6,20 @@ import csv
 import io
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import product
+from itertools import chain, product
 from typing import Any
 
 import numpy as np
 
+from emdsl.runtime.cells import code_cells
 from emdsl.runtime.dataset import Dataset
 from emdsl.runtime.evaluation import Evaluation, owners_in_user_order, plate_among, spread_over
 from emdsl.runtime.faults import InputError
 from emdsl.runtime.keywords import refuse_unknown_name
+from emdsl.runtime.matrices import cell_table
 from emdsl.runtime.simulation import simulated_variables
 from emdsl.runtime.spec import Array, Latent
+from emdsl.runtime.tables import as_table
 
 NamedColumn = tuple[str, Array]
 
@@ -29,7 +32,7 @@ def csv_text(columns: Iterable[NamedColumn]) -> str:
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow(map(as_text_cell, _distinct(names)))
-    writer.writerows(zip(*map(_cells, arrays)))
+    writer.writerows(zip(*map(_cells, arrays), strict=True))
     return text.getvalue()
 
 
@@ -83,15 +86,13 @@ def _chosen_latents(evaluation: Evaluation, names: Sequence[str], available: Map
     return [evaluation.latents[name] for name in dict.fromkeys(chosen)]
 
 
-def posterior_columns(
-    evaluation: Evaluation, names: Sequence[str], data: str, keep: Sequence[str]
-) -> Iterator[NamedColumn]:
+def posterior_columns(evaluation: Evaluation, names: Sequence[str], kept: Mapping[str, Array]) -> Iterator[NamedColumn]:
     """A row for each element of the innermost plate that has one of the latents; outer latents are repeated."""
     dataset, means = evaluation.dataset, evaluation.posterior()
     latents = _chosen_latents(evaluation, names, means)
     spreads = evaluation.posterior_sd() if any(latent.labels is None for latent in latents) else {}
     plate = plate_among(dataset.spec, [dim for latent in latents for dim in latent.loops])
-    yield from _identifying_columns(dataset, plate, data, keep)
+    yield from _identifying_columns(dataset, plate, kept)
     for latent in latents:
         dims = (*latent.loops, *latent.shape)
 
@@ -107,14 +108,16 @@ def posterior_columns(
                     yield f"P({name}={label})", chances[:, at]
 
 
-def _identifying_columns(dataset: Dataset, plate: str | None, data: str, keep: Sequence[str]) -> Iterator[NamedColumn]:
+def _identifying_columns(dataset: Dataset, plate: str | None, kept: Mapping[str, Array]) -> Iterator[NamedColumn]:
     """A group's label, and the columns to keep, which must be constant within it."""
     plates, group_column = dataset.spec.plates, None
     if plate is not None and plate != plates[0]:
         holder = dataset.spec.parents[plates[plates.index(plate) - 1]]
         group_column = dataset.bind.get(holder, [holder])[0]
         yield group_column, np.array(dataset.givens.labels[plate], dtype=object)
-    for name, cells in _kept_text(data, [name for name in keep if name != group_column]):
+    for name, cells in kept.items():
+        if name == group_column:
+            continue
         if plate is None:
             raise InputError("--keep needs a latent that belongs to the rows, or to groups of them")
         if group_column is not None:
@@ -129,8 +132,18 @@ def _identifying_columns(dataset: Dataset, plate: str | None, data: str, keep: S
         yield name, cells
 
 
-def _kept_text(data: str, names: Sequence[str]) -> Iterator[NamedColumn]:
-    yield from ()
+def kept_columns(
+    path: str, cells: Sequence[str] | None, names: Sequence[str], bind: Mapping[str, Sequence[str]]
+) -> dict[str, Array]:
+    """Columns of the data, as they were written."""
+    if not names:
+        return {}
+    table = cell_table(path, cells) if cells else as_table(path, [*names, *chain(*bind.values())])
+    assert table is not None  # only a bare array gives None
+    positions = {name: table.locate(name, "which --keep names") for name in names}
+    read = table.read(dict.fromkeys(positions.values(), True), frozenset())
+    coded = {name: code_cells(read[position]) for name, position in positions.items()}
+    return {name: np.array(each.values, dtype=object)[each.codes] for name, each in coded.items()}
 
 
 def simulated_columns(

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
+from warnings import catch_warnings
 
 from emdsl.runtime.arguments import add_fit_arguments, data_keywords, fit_keywords
 from emdsl.runtime.files import check_output_paths
@@ -24,7 +25,9 @@ def exit_status_of(command: Callable[[], None]) -> int:
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        command()
+        with catch_warnings(record=True) as caught:
+            command()
+        print_warnings(dict.fromkeys(str(each.message) for each in caught))
         sys.stdout.flush()
     except BrokenPipeError:  # the reader, `head` say, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

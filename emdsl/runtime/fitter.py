@@ -6,10 +6,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from typing import Any
 
-from emdsl.runtime.binding import bind_data, givens_for
+from emdsl.runtime.binding import bind_data
 from emdsl.runtime.command import run_fitter_script
 from emdsl.runtime.constraints import checked_params
 from emdsl.runtime.dataset import Dataset
+from emdsl.runtime.dimensions import givens_for
 from emdsl.runtime.estimate import Options, estimate
 from emdsl.runtime.faults import InputError
 from emdsl.runtime.files import FilePath
@@ -17,7 +18,7 @@ from emdsl.runtime.keywords import DATA_KEYWORDS, READING_KEYWORDS, split_keywor
 from emdsl.runtime.record import json_ready, read_fit_record
 from emdsl.runtime.result import Fit, fit_record
 from emdsl.runtime.selection import Selection, compare_settings
-from emdsl.runtime.simulation import draw_data, inputs_only, invented_design, labels_for_simulation
+from emdsl.runtime.simulation import draw_data, inputs_only, invented_design, sizes_of_values
 from emdsl.runtime.spec import Array, Spec
 
 DRIVER_KEYWORDS = tuple(option.name for option in fields(Options))
@@ -85,17 +86,22 @@ class Fitter:
 
     def draw(self, params: Mapping[str, Any] | Fit, keywords: Mapping[str, Any]) -> tuple[dict[str, Array], Dataset]:
         """The result of `simulate`, and the rows and groups that it lies on."""
-        spec, fitted = self.spec, params if hasattr(params, "params") else None
+        spec = self.spec
         values: Any = getattr(params, "params", params)
         if not isinstance(values, Mapping):
             raise InputError("simulate takes a fit, or a mapping from the names of parameters to values")
         settings, given = split_keywords(spec, keywords, ("inputs", "seed", *DATA_KEYWORDS))
-        settings = {**getattr(values, "settings", {}), **settings}
-        labels, sizes = labels_for_simulation(spec, values, settings)
+        labels = getattr(values, "labels", None)
+        settings = {**sizes_of_values(spec, values), **getattr(values, "settings", {}), **settings}
         if given.get("inputs") is None:
-            design = invented_design(spec, givens_for(spec, settings, labels), sizes)
+            design = invented_design(spec, givens_for(spec, settings, labels))
         else:
-            design = self.read(given["inputs"], settings, given, inputs_only(spec), labels)
+            inputs = inputs_only(spec)
+            known = {
+                each.name: values.bind[each.name] for each in inputs.columns if each.name in getattr(values, "bind", ())
+            }
+            given["bind"] = {**known, **(given.get("bind") or {})}
+            design = self.read(given["inputs"], settings, given, inputs, labels)
         return draw_data(spec, design, values, given.get("seed")), design
 
     def read(
@@ -103,7 +109,7 @@ class Fitter:
     ) -> Dataset:
         """The one place where data become a data set. Later data must agree with the `labels` of a fit."""
         reading = {name: given[name] for name in DATA_KEYWORDS if given.get(name) is not None}
-        return bind_data(spec or self.spec, data, set=settings, labels=labels, **reading)
+        return bind_data(spec or self.spec, data, settings=settings, labels=labels, **reading)
 
     def main(self, argv: Sequence[str] | None = None) -> int:
         """`python FITTER.py DATA [options]`; gives the exit status."""

@@ -5,26 +5,27 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
+from emdsl.runtime.cells import suggest_close
 from emdsl.runtime.faults import InputError
 from emdsl.runtime.spec import Spec
 
 READING_KEYWORDS = ("cells", "missing", "drop_incomplete")  # a fit remembers these
 DATA_KEYWORDS = ("bind", "weights", *READING_KEYWORDS)
+_MAPPING_EXAMPLES = {"set": '{"K": 3}', "bind": '{"y": ["a", "b"]}'}
 
 
 def refuse_unknown_name(what: str, name: object, known: Iterable[str]) -> InputError:
-    from difflib import get_close_matches
-
-    by_lower = {each.lower(): each for each in known}
-    if close := get_close_matches(str(name).lower(), by_lower, n=1):
-        return InputError(f"unknown {what} '{name}'. Did you mean '{by_lower[close[0]]}'?")
-    return InputError(f"unknown {what} '{name}'. The choices are: {', '.join(by_lower.values()) or 'none'}")
+    choices = list(known)
+    advice = suggest_close(name, choices) or f" The choices are: {', '.join(choices) or 'none'}."
+    return InputError(f"unknown {what} '{name}'.{advice}")
 
 
-def check_keywords(keywords: Iterable[str], known: Collection[str]) -> None:
-    for name in keywords:
+def check_keywords(keywords: Mapping[str, Any], known: Collection[str]) -> None:
+    for name, value in keywords.items():
         if name not in known:
             raise refuse_unknown_name("keyword", name, known)
+        if name in _MAPPING_EXAMPLES and not (value is None or isinstance(value, Mapping)):
+            raise InputError(f"{name} takes a mapping, such as {name}={_MAPPING_EXAMPLES[name]}")
 
 
 def split_keywords(
@@ -33,10 +34,7 @@ def split_keywords(
     """Settings, from `K=3` and `set={"K": 3}`, and options. An option wins a name that both have."""
     settable = [*(dim.name for dim in spec.dims if not dim.name.startswith("#")), *spec.consts]
     check_keywords(keywords, [*settable, "set", *option_names])
-    chosen = {} if keywords.get("set") is None else keywords["set"]
-    if not isinstance(chosen, Mapping):
-        raise InputError('set takes a mapping, such as set={"K": 3}')
-    settings = dict(chosen)
+    settings = dict(keywords.get("set") or {})
     for name, value in keywords.items():
         if name != "set" and name not in option_names:
             if name in settings:

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from itertools import product
 from typing import Any
+from warnings import warn
 
 import numpy as np
 
+from emdsl.runtime.blocks import rows_are_units
 from emdsl.runtime.constraints import Space
 from emdsl.runtime.dataset import Dataset
 from emdsl.runtime.engine import named_values
@@ -27,10 +30,11 @@ from emdsl.runtime.summary import summary_html, summary_text
 
 
 class FittedValues(dict[str, Array]):
-    """Parameters by name. They remember their fit's labels and settings, which `simulate` needs."""
+    """Parameters by name. They remember their fit's labels, settings and bindings, which `simulate` needs."""
 
     labels: dict[str, list[LabelText]]
     settings: dict[str, Any]
+    bind: dict[str, list[str]]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (dict(self),)
@@ -110,30 +114,49 @@ class Fit:
         self.fitter, self.threads = fitter, threads
         self.spec: Spec = fitter.spec
         self.params = FittedValues(self.params)
-        self.params.labels, self.params.settings = {**self.labels, **self.dims}, self.set
+        self.params.labels, self.params.bind = {**self.labels, **self.dims}, self.bind
+        from_data = {dim.name for dim in self.spec.dims if dim.labels is None}  # later data have their own sizes
+        self.params.settings = {name: value for name, value in self.set.items() if name not in from_data}
         self.errors: dict[str, Array] | None = record.get("stderr")  # None until they are asked for
         self._covariance: Array | None = record.get("covariance")
         self._dataset = dataset
 
-    def evaluate(self, data: Any, **keywords: Any) -> Evaluation:
-        """Read data once for several questions. The result's `labels` name the groups, in the order of its arrays."""
+    def evaluate(self, data: Any, *, every_row: bool = False, **keywords: Any) -> Evaluation:
+        """Read data once for several questions. The result's `labels` name the groups, in the order of its arrays.
+
+        `every_row` is for posteriors: where weights have no bearing on those, it keeps the rows of weight 0.
+        """
         check_keywords(keywords, [*DATA_KEYWORDS, "threads"])
+        given = self.data_options(keywords)
+        dataset = self.fitter.read(data, self.params.settings, given, labels=self.params.labels)
+        if every_row and "weights" in given and rows_are_units(self.spec) and dataset.places:
+            with suppress(ValueError):  # a row of weight 0 may hold anything
+                unweighted = {**given, "weights": None, "bind": dataset.bind}
+                dataset = self.fitter.read(data, self.params.settings, unweighted, labels=self.params.labels)
+        for note in dataset.notes:
+            if note not in self.warnings:
+                warn(note, stacklevel=3)
+        return Evaluation(self.spec, dataset, self.params, self.quadrature_level, given.get("threads", self.threads))
+
+    def data_options(self, keywords: Mapping[str, Any]) -> dict[str, Any]:
+        """How to read later data: as the fit's were, but for the keywords given."""
         given = {name: value for name, value in keywords.items() if value is not None}
-        threads = given.pop("threads", self.threads)
-        dataset = self.fitter.read(data, self.set, {**self.reading, **given}, labels=self.params.labels)
-        return Evaluation(self.spec, dataset, self.params, self.quadrature_level, threads)
+        options = {**self.reading, **given, "bind": {**self.bind, **given.get("bind", {})}}
+        if not options.get("cells") or ("weights" in given and "cells" not in given):
+            options.pop("cells", None)
+        return options
 
     def posterior(self, data: Any, **keywords: Any) -> dict[str, Array]:
         """By latent: the probabilities of a finite one, on the last axis, and the mean of any other."""
-        return self.evaluate(data, **keywords).posterior()
+        return self.evaluate(data, every_row=True, **keywords).posterior()
 
     def posterior_sd(self, data: Any, **keywords: Any) -> dict[str, Array]:
         """The posterior standard deviation of each latent that is not finite."""
-        return self.evaluate(data, **keywords).posterior_sd()
+        return self.evaluate(data, every_row=True, **keywords).posterior_sd()
 
     def decode(self, data: Any, **keywords: Any) -> dict[str, Array]:
         """The jointly most probable values of the latents, as labels; for a chain, the Viterbi path."""
-        return self.evaluate(data, **keywords).decode()
+        return self.evaluate(data, every_row=True, **keywords).decode()
 
     def score(self, data: Any, *, each: bool = False, **keywords: Any) -> Any:
         """The log-likelihood of the data; with `each`, an array of the shares of its units."""
@@ -171,7 +194,7 @@ class Fit:
         dataset = self._dataset if data is None else self.evaluate(data, **keywords).dataset
         if dataset is None:
             raise InputError("a saved fit does not hold its data; pass the data again, as in fit.stderr(data)")
-        free = Space(self.spec, dataset.givens, self.fixed).free
+        free = {name: slot.free for name, slot in Space(self.spec, dataset.givens, self.fixed).slots.items()}
         found = uncertainty(self.spec, dataset, self.params, free, self.quadrature_level, self.threads)
         self.errors = {name: np.asarray(error) for name, error in found.stderr.items()}
         self._covariance = found.covariance

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -15,49 +14,37 @@ from emdsl.runtime.dataset import Dataset
 from emdsl.runtime.engine import named_values
 from emdsl.runtime.evaluation import as_one_block, in_user_layout, labels_at
 from emdsl.runtime.faults import InputError
-from emdsl.runtime.spec import Array, Column, Givens, LabelText, Spec
-
-MOST_SIMULATED_ELEMENTS = 10**9
+from emdsl.runtime.spec import Array, Column, Givens, Spec
 
 
-def labels_for_simulation(
-    spec: Spec, params: Mapping[str, Any], settings: dict[str, Any]
-) -> tuple[dict[str, list[LabelText]], dict[str, int]]:
-    """The labels of the dimensions that data would give, and the sizes of plates.
-
-    They come from `settings`, which loses them and gains the sizes that `params` imply; then from the fit that made
-    `params`; then from their shapes.
-    """
-    labels: dict[str, list[LabelText]] = dict(getattr(params, "labels", {}))
-    dims, sizes = {dim.name: dim for dim in spec.dims}, {}
-    for name in [name for name in settings if name in dims and dims[name].labels is None]:
-        size = settings.pop(name)
-        if isinstance(size, bool) or not isinstance(size, Integral) or not 1 <= int(size) <= MOST_SIMULATED_ELEMENTS:
-            raise InputError(f"{name} must be a whole number from 1 to {MOST_SIMULATED_ELEMENTS:,}; got {size!r}")
-        sizes[name] = int(size)
-        if name not in spec.plates[:1] and len(labels.get(name, ())) != size:
-            labels[name] = list(range(size))
+def sizes_of_values(spec: Spec, params: Mapping[str, Any]) -> dict[str, int]:
+    """The sizes that the shapes of parameters imply, of dimensions whose labels the model does not list."""
+    open_dims = {dim.name for dim in spec.dims if dim.settable or dim.labels is None}
+    sizes: dict[str, int] = {}
     for parameter in spec.parameters:
-        for name, size in zip(parameter.dims, np.array(params.get(parameter.name), dtype=object).shape):
-            if dims[name].settable:
-                settings.setdefault(name, size)
-            elif dims[name].labels is None:
-                labels.setdefault(name, list(range(size)))
-    return labels, sizes
+        if parameter.name not in params:
+            raise InputError(f"simulation needs a value for '{parameter.name}'")
+        for dim, size in zip(parameter.dims, np.array(params[parameter.name], dtype=object).shape):
+            if dim in open_dims:
+                sizes.setdefault(dim, size)
+    return sizes
 
 
 def inputs_only(spec: Spec) -> Spec:
-    """The model as it reads a table of inputs. Those that are only bounds play no part in drawing."""
-    kept = (replace(column, used_by=()) for column in spec.columns if not column.observed and not column.only_bound)
-    return replace(spec, columns=tuple(kept))
+    """The model as it reads a table of inputs."""
+    inputs = tuple(replace(column, used_by=()) for column in spec.columns if not column.observed)
+    if not inputs:
+        raise InputError("the model has no inputs; give the number of rows instead, as in N=100 or --set N=100")
+    return replace(spec, columns=inputs)
 
 
-def invented_design(spec: Spec, givens: Givens, sizes: Mapping[str, int]) -> Dataset:
-    """Rows with no inputs but their groups, which are of equal size and adjacent."""
-    if lacking := [column.name for column in inputs_only(spec).columns if column.name not in spec.parents.values()]:
+def invented_design(spec: Spec, givens: Givens) -> Dataset:
+    """Rows with no inputs but their groups, which are of equal size and adjacent. There are no bounds."""
+    inputs = [column.name for column in spec.columns if not (column.observed or column.only_bound)]
+    if lacking := [name for name in inputs if name not in spec.parents.values()]:
         raise InputError(f"simulation needs the inputs {', '.join(lacking)}: give a table with inputs= or --inputs")
-    size = {plate: sizes.get(plate, givens.size.get(plate, 0)) for plate in spec.plates}
-    check_sizes_known([plate for plate in spec.plates if not size[plate]])
+    _check_sizes_known(spec, givens)
+    size = {plate: givens.size[plate] for plate in spec.plates}
     data = {}
     for plate, outer in zip(spec.plates, spec.plates[1:]):
         if size[outer] > size[plate]:
@@ -72,8 +59,9 @@ def invented_design(spec: Spec, givens: Givens, sizes: Mapping[str, int]) -> Dat
     )
 
 
-def check_sizes_known(unknown: list[str]) -> None:
-    if unknown:
+def _check_sizes_known(spec: Spec, givens: Givens) -> None:
+    used = [dim for each in simulated_variables(spec).values() for dim in (*each.dims, each.labels) if dim]
+    if unknown := [dim for dim in dict.fromkeys([*spec.plates, *used]) if dim not in givens.size]:
         name = unknown[0]
         raise InputError(f"simulation needs the size of {', '.join(unknown)}: give {name}=100, or --set {name}=100")
 
@@ -87,10 +75,11 @@ def draw_data(spec: Spec, design: Dataset, params: Mapping[str, Any], seed: Any)
     except (TypeError, ValueError):
         raise InputError(f"seed must be a whole number, 0 or more; got {seed!r}") from None
     givens, block, variables = design.givens, as_one_block(design), simulated_variables(spec)
+    _check_sizes_known(spec, givens)
     inputs = {**givens.data, **block.data}
     for column in spec.columns:
         if column.only_bound:
-            shape = [block.size.get(dim, givens.size.get(dim, 1)) for dim in (*column.dims[1:], *column.dims[:1])]
+            shape = [givens.size[dim] for dim in (*column.dims[1:], *column.dims[:1])]
             block.data.setdefault(column.name, np.full(shape, np.nan))
     with np.errstate(all="ignore"):
         drawn = spec.simulate(named_values(spec, checked_params(spec, givens, params)), givens, block, rng)
