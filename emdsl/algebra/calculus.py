@@ -1,0 +1,158 @@
+"""Derivatives and polynomial degrees in index notation."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection, Sequence
+from fractions import Fraction
+
+from emdsl.algebra.build import (
+    ONE,
+    PI,
+    ZERO,
+    add,
+    apply,
+    delta,
+    div,
+    exp,
+    log,
+    mul,
+    neg,
+    opened,
+    power,
+    sqrt,
+    square,
+    sub,
+    total,
+    whole_number,
+)
+from emdsl.algebra.calls import map_call, operand_at, sibling
+from emdsl.algebra.expr import Add, Apply, Call, Const, Expr, Index, Mul, Output, Pow, Ref, Sum, Symbol
+from emdsl.algebra.signs import CONDITIONS, is_nonnegative
+
+
+def _log_normal_density(x: Expr) -> Expr:
+    return sub(mul(Fraction(-1, 2), square(x)), log(sqrt(mul(2, PI))))
+
+
+def _interval_slope(end: Expr, whole: Expr) -> Expr:
+    return exp(sub(_log_normal_density(end), whole))
+
+
+# For each function, its partial derivatives, from the node itself and its operands.
+PARTIALS: dict[str, Callable[..., tuple[Expr, ...]]] = {
+    "exp": lambda f, x: (f,),
+    "log": lambda f, x: (power(x, -1),),
+    "sin": lambda f, x: (apply("cos", x),),
+    "cos": lambda f, x: (neg(apply("sin", x)),),
+    "abs": lambda f, x: (apply("sign", x),),
+    # Not the true 0: with this curvature a Newton step maximises the quadratic that touches -|x| from below.
+    "sign": lambda f, x: (apply("kink_curvature", x),),
+    "sigmoid": lambda f, x: (sub(f, square(f)),),
+    "softplus": lambda f, x: (apply("sigmoid", x),),
+    "normal_cdf": lambda f, x: (exp(_log_normal_density(x)),),
+    "log_normal_cdf": lambda f, x: (_interval_slope(x, f),),
+    "log_normal_interval": lambda f, a, b: (neg(_interval_slope(a, f)), _interval_slope(b, f)),
+    "log1mexp": lambda f, x: (exp(sub(neg(x), f)),),
+    "lgamma": lambda f, x: (apply("polygamma", 0, x),),
+    "polygamma": lambda f, n, x: (ZERO, apply("polygamma", add(n, 1), x)),
+    "log_i0": lambda f, x: (apply("bessel_ratio", x),),
+    "bessel_ratio": lambda f, x: (sub(sub(1, div(f, x)), square(f)),),
+    "min": lambda f, a, b: (apply("le", a, b), apply("lt", b, a)),
+    "max": lambda f, a, b: (apply("le", b, a), apply("lt", a, b)),
+    "mod": lambda f, a, b: (ONE, neg(apply("floor", div(a, b)))),
+    "whole": lambda f, x: (ONE,),
+}
+STEPS = (*CONDITIONS, "floor", "round")
+
+
+def derivative(expr: Expr, symbol: Symbol, at: Sequence[Index]) -> Expr:
+    """The derivative by the element of `symbol` whose last subscripts are `at`.
+
+    Subscripts before those are taken to match: each term of a model touches one unit of a latent.
+    """
+    done: dict[Expr, Expr] = {}
+    calls: dict[object, tuple[Call, list[int | Index]]] = {}
+
+    def visit(node: Expr) -> Expr:
+        if symbol not in node.sources:
+            return ZERO
+        if node not in done:
+            done[node] = differentiate(node)
+        return done[node]
+
+    def differentiate(node: Expr) -> Expr:
+        if isinstance(node, Add):
+            return add(*map(visit, node.args))
+        if isinstance(node, Mul):
+            slopes = [(place, visit(factor)) for place, factor in enumerate(node.args)]
+            return add(*[mul(slope, *node.args[:place], *node.args[place + 1 :]) for place, slope in slopes])
+        if isinstance(node, Pow):
+            base, exponent = node.args
+            if isinstance(exponent, Const) or not (symbol in exponent.sources or is_nonnegative(base)):
+                return mul(exponent, power(base, sub(exponent, 1)), visit(base))
+            return mul(node, visit(mul(exponent, log(base))))
+        if isinstance(node, Sum):
+            bound, body = opened(node)
+            return total(bound, visit(body))
+        if isinstance(node, Apply):
+            if node.name in ("where", "select"):
+                return apply(node.name, node.args[0], *map(visit, node.args[1:]))
+            if node.name in STEPS:
+                return ZERO
+            return add(*map(mul, PARTIALS[node.name](node, *node.args), map(visit, node.args)))
+        assert isinstance(node, Ref)
+        if node.array == symbol:
+            return mul(*map(delta, node.args[len(node.args) - len(at) :], at))
+        if isinstance(node.array, Symbol) or symbol not in node.array.sources:
+            return ZERO
+        if node.array.call.integrand:  # an integral does not depend on where its nodes lie
+            return ZERO
+        if not node.array.call.function:
+            return map_call(node, visit, tuple(at), calls, f"{node.array.name}_slope")
+        core = [Index(index.dim) for index in node.array.call.operands[0].core]
+        return total(core, mul(_call_partial(node, node.array, core), visit(operand_at(node, 0, core))))
+
+    return visit(expr)
+
+
+def _call_partial(node: Ref, output: Output, core: list[Index]) -> Expr:
+    """The derivative of a matrix function by the element of its operand at `core`."""
+    if output.call.function == "log_sum_exp":
+        return exp(sub(operand_at(node, 0, core), node))
+    row, column = core
+    if not output.core:
+        return sibling(node, output.name.removesuffix("logdet") + "inverse", 0, (column, row))
+    batch = node.args[2:]
+    return neg(mul(Ref(output, (node.args[0], row, *batch)), Ref(output, (column, node.args[1], *batch))))
+
+
+def degree(expr: Expr, symbols: Collection[Symbol]) -> float:
+    """The joint degree of a polynomial in `symbols`; infinite for anything else."""
+    done: dict[int, float] = {}
+
+    def visit(node: Expr) -> float:
+        if node.sources.isdisjoint(symbols):
+            return 0
+        if node.form not in done:
+            done[node.form] = measure(node)
+        return done[node.form]
+
+    def measure(node: Expr) -> float:
+        if isinstance(node, Add | Sum):
+            return max(map(visit, node.args))
+        if isinstance(node, Mul):
+            return sum(map(visit, node.args))
+        if isinstance(node, Pow):
+            whole = whole_number(node.args[1])
+            return whole * visit(node.args[0]) if whole is not None and whole > 0 else math.inf
+        if isinstance(node, Apply) and node.name in ("where", "select") and not visit(node.args[0]):
+            return max(map(visit, node.args[1:]))
+        if isinstance(node, Ref) and not any(map(visit, node.args)):
+            if isinstance(node.array, Symbol):
+                return 1
+            if not node.array.call.function:
+                return visit(node.array.call.operands[0].body)
+        return math.inf
+
+    return visit(expr)

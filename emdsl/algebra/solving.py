@@ -1,0 +1,106 @@
+"""Scalar algebra by SymPy: the stationary points of c1 f1(x) + c2 f2(x) + ..., for unknown coefficients."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+from functools import lru_cache
+
+import sympy
+
+from emdsl.algebra.build import add, apply, const, exp, log, mul, power
+from emdsl.algebra.expr import Add, Apply, Const, Expr, Mul, Pow
+
+MOST_BASIS_FUNCTIONS = 5
+MOST_OPERATIONS = 60
+
+
+class Unsolved(Exception):
+    """There is no formula, for the reason given."""
+
+
+_FUNCTIONS = {
+    "exp": sympy.exp,
+    "log": sympy.log,
+    "softplus": lambda x: sympy.log(1 + sympy.exp(x)),
+    "sigmoid": lambda x: 1 / (1 + sympy.exp(-x)),
+    "log1mexp": lambda x: sympy.log(1 - sympy.exp(-x)),
+}
+
+
+def stationary_points(x: Expr, bases: Sequence[Expr], coefficients: Sequence[Expr], positive: bool) -> list[Expr]:
+    """The values of `x` at which the sum is level, less those that cannot be positive where `x` must be."""
+    if len(bases) > MOST_BASIS_FUNCTIONS:
+        raise Unsolved(f"it enters Q through {len(bases)} different functions")
+    unknown = sympy.Symbol("x", positive=True) if positive else sympy.Symbol("x", real=True)
+    atoms: dict[Expr, sympy.Expr] = {x: unknown}
+
+    def to_sympy(node: Expr) -> sympy.Expr:
+        if isinstance(node, Const) and isinstance(node.value, Fraction):
+            return sympy.Rational(node.value.numerator, node.value.denominator)
+        if node in atoms or not node.sources & x.sources:
+            return atoms.setdefault(node, sympy.Symbol(f"a{len(atoms)}", real=True))
+        if isinstance(node, Apply) and node.name not in _FUNCTIONS:
+            raise Unsolved(f"it enters Q through {node.name}, and the stationary equation has no elementary solution")
+        if not isinstance(node, Add | Mul | Pow | Apply):
+            raise Unsolved("it enters Q through a function of a whole vector or matrix")
+        operation = _FUNCTIONS[node.name] if isinstance(node, Apply) else getattr(sympy, type(node).__name__)
+        return operation(*map(to_sympy, node.args))
+
+    unknowns = [sympy.Symbol(f"c{place}") for place in range(len(bases))]
+    roots = _roots(sympy.Add(*[c * to_sympy(basis) for c, basis in zip(unknowns, bases)]), unknown)
+    values = {symbol: node for node, symbol in atoms.items()} | dict(zip(unknowns, coefficients))
+    return [_from_sympy(root, values) for root in roots]
+
+
+@lru_cache(maxsize=256)
+def _roots(objective: sympy.Expr, x: sympy.Symbol) -> list[sympy.Expr]:
+    slope = sympy.expand(sympy.numer(sympy.together(sympy.expand(x * objective.diff(x)) / x)))
+    slope = sympy.expand(sympy.factor_terms(slope))
+    # SymPy is given only what it solves quickly: a polynomial of degree 2 at most in one function of x.
+    powers = [term.as_independent(x)[1] for term in sympy.Add.make_args(slope)]
+    bases = {sympy.powsimp(each).as_base_exp()[0] for each in powers if each != 1}
+    exponents = [sympy.powsimp(each).as_base_exp()[1] if each != 1 else sympy.S.Zero for each in powers]
+    gaps = sorted({sympy.expand(each - exponents[0]) for each in exponents} - {0}, key=sympy.default_sort_key)
+    ratios = [sympy.cancel(gap / gaps[0]) for gap in gaps]
+    if len(bases) != 1 or not gaps or not all(ratio.is_Rational for ratio in ratios):
+        raise Unsolved("its stationary equation has no elementary solution")
+    steps = [sympy.S.Zero, *ratios]
+    unit = sympy.Rational(math.gcd(*[step.p for step in steps]), math.lcm(*[step.q for step in steps]))
+    if (max(steps) - min(steps)) / unit > 2:
+        raise Unsolved(f"its stationary equation is a polynomial of degree {(max(steps) - min(steps)) / unit}")
+    u, base, exponent = sympy.Symbol("u"), bases.pop(), gaps[0] * unit
+    if exponent.could_extract_minus_sign():
+        exponent = -exponent
+    orders = [sympy.cancel((each - exponents[0]) / exponent) for each in exponents]
+    terms = [term.as_independent(x)[0] for term in sympy.Add.make_args(slope)]
+    polynomial = sympy.Add(*[term * u ** (order - min(orders)) for term, order in zip(terms, orders)])
+    found = []
+    for root in sympy.solve(polynomial, u, simplify=False, check=False):
+        if base == x:
+            found.append(root ** (1 / exponent))
+            found += [-found[-1], (-root) ** (1 / exponent) * -1] if not x.is_positive and exponent != 1 else []
+        elif base == sympy.E and (rate := sympy.cancel(exponent / x)).free_symbols.isdisjoint({x}):
+            found.append(sympy.log(root) / rate)
+        else:
+            raise Unsolved("its stationary equation has no elementary solution")
+    if not found or any(sympy.count_ops(root) > MOST_OPERATIONS for root in found):
+        raise Unsolved("its stationary equation has no short solution")
+    return found
+
+
+def _from_sympy(node: sympy.Expr, values: dict[sympy.Expr, Expr]) -> Expr:
+    if node in values:
+        return values[node]
+    if node.is_Rational:
+        return const(Fraction(node.p, node.q))
+    args = [_from_sympy(arg, values) for arg in node.args]
+    builders = {sympy.Add: add, sympy.Mul: mul, sympy.Pow: power, sympy.exp: exp, sympy.log: log}
+    if node.func is sympy.log:  # the signs of the factors are not known, so they stay together
+        return Apply("log", (args[0],))
+    if node.func is sympy.Abs:
+        return apply("abs", *args)
+    if node.func not in builders:
+        raise Unsolved("its stationary equation has no elementary solution")
+    return builders[node.func](*args)  # type: ignore[operator]

@@ -1,0 +1,83 @@
+"""The whole derivation of a model: once for complete data, and once for data with empty cells."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+
+from emdsl.algebra.build import add, mul, total
+from emdsl.algebra.collect import MOST_MONOMIALS, TooLarge
+from emdsl.algebra.expr import Expr, terms_of
+from emdsl.derive.eliminate import EStep, eliminate, new_parameters
+from emdsl.derive.joint import Joint
+from emdsl.derive.maximise import MStep, maximise
+from emdsl.derive.objective import normal_form
+from emdsl.derive.plates import Plates, find_plates
+from emdsl.derive.terms import Term
+from emdsl.language.errors import ModelError
+from emdsl.language.model import Model
+
+
+@dataclass(frozen=True)
+class Algorithm:
+    joint: Joint
+    e_step: EStep
+    loglik: Expr  # at the old parameters, like `log_prior`
+    log_prior: Expr
+    expected: Expr  # Q with every constant, without the prior
+    q: tuple[Expr, ...]  # the terms of Q and of the prior that hold a parameter, in normal form
+    m_step: MStep
+
+
+@dataclass(frozen=True)
+class Derivation:
+    model: Model
+    plates: Plates
+    complete: Algorithm
+    general: Algorithm
+
+
+def weighted_total(plates: Plates, terms: tuple[Term, ...] | list[Term]) -> Expr:
+    return add(*[total(t.loops, mul(plates.weight(t.loops), part)) for t in terms for part in terms_of(t.expr)])
+
+
+def _algorithm(joint: Joint) -> Algorithm:
+    plates, model = joint.plates, joint.model
+    e_step = eliminate(joint, with_posteriors=joint.gaps)
+    log_prior = add(*[total(term.loops, term.expr) for term in joint.priors])
+    expected = weighted_total(plates, e_step.expected)
+    q = normal_form([expected, new_parameters(joint)(log_prior)], joint.translate.fixed_size)
+    domains = {
+        dataclasses.replace(symbol, role="new"): str(model.variables[name].domain)
+        for name, symbol in joint.translate.symbols.items()
+        if symbol.role == "old"
+    }
+    loglik = add(*[total(term.loops, mul(plates.weight(term.loops), term.expr)) for term in e_step.loglik])
+    return Algorithm(joint, e_step, loglik, log_prior, expected, tuple(q), maximise(q, domains, cancel=not joint.gaps))
+
+
+def _with_gaps(model: Model, plates: Plates) -> Algorithm:
+    """Allow empty cells wherever the rules can integrate them out; elsewhere they are refused when data have them."""
+    refused: dict[str, str] = {}
+    while True:
+        joint = Joint(model, plates, refused)
+        try:
+            return _algorithm(joint)
+        except (ModelError, TooLarge):
+            hidden = [name for name in joint.values if model.variables[name].role == "observed"]
+            hidden = [name for name in hidden if not model.variables[name].labels] or hidden
+            hidden = [name for name in hidden if name in joint.parents] or hidden
+            if not hidden:
+                raise
+            refused |= dict.fromkeys(hidden, "together with the model's latents, no rule covers them")
+
+
+def derive(model: Model) -> Derivation:
+    plates = find_plates(model)
+    try:
+        return Derivation(model, plates, _algorithm(Joint(model, plates)), _with_gaps(model, plates))
+    except TooLarge:
+        raise ModelError(
+            model.statements[-1].span,
+            f"multiplied out, this model has more than {MOST_MONOMIALS} terms in one sum, which is the limit",
+        ) from None

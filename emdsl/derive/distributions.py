@@ -1,0 +1,218 @@
+"""The log density of a `DIST` in a statement: named, chosen by a condition, or truncated."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from emdsl.algebra.build import (
+    HALF,
+    INFINITY,
+    MINUS_INFINITY,
+    ONE,
+    PI,
+    ZERO,
+    add,
+    apply,
+    const,
+    exp,
+    log,
+    mul,
+    neg,
+    ref,
+    sub,
+    total,
+    where,
+    whole_number,
+)
+from emdsl.algebra.calls import Element, invoke
+from emdsl.algebra.expr import Expr, Index, Operand, Symbol, is_apply, terms_of
+from emdsl.algebra.matrices import diagonal_of
+from emdsl.derive.densities import ARRAYS, RANKS, SCALARS, Scalar, in_support, independent_normals, support_limits
+from emdsl.derive.translate import Scope, Translator
+from emdsl.language import model as tree
+from emdsl.language.errors import ModelError
+
+MOST_EXCLUDED_COUNTS = 8  # a truncation that leaves out no more than this is summed term by term
+
+
+@dataclass(frozen=True)
+class Value:
+    """What a distribution is evaluated at."""
+
+    at: Element
+    dims: tuple[str, ...]  # its own axes
+    support: str
+    labels: str | None = None
+    hidden: bool = False  # a latent is kept inside its limits by the rule that eliminates it, not by its density
+    seen: Element | None = None  # for a vector of independent elements, which of them count
+
+
+def named_parts(distribution: tree.Distribution) -> Iterator[tree.Named]:
+    if isinstance(distribution, tree.Named):
+        yield distribution
+    elif isinstance(distribution, tree.Truncated):
+        yield from named_parts(distribution.inner)
+    else:
+        yield from named_parts(distribution.then)
+        yield from named_parts(distribution.otherwise)
+
+
+def masked(mask: Expr, expr: Expr) -> Expr:
+    return add(*[mul(mask, term) for term in terms_of(expr)])
+
+
+def either(condition: Expr, then: Expr, otherwise: Expr) -> Expr:
+    return add(masked(condition, then), masked(apply("not", condition), otherwise))
+
+
+class Densities:
+    def __init__(self, translate: Translator) -> None:
+        self.translate = translate
+
+    def rank(self, distribution: tree.Distribution) -> int:
+        name = next(named_parts(distribution)).name
+        return 0 if name in self.translate.model.distributions else RANKS.get(name, 0)
+
+    def scalar(self, name: str) -> Scalar | None:
+        user = self.translate.model.distributions.get(name)
+        if user is None:
+            return SCALARS.get(name)
+
+        def log_density(*values: Expr) -> Expr:
+            names = (user.variable, *user.parameters)
+            scope = {prefix + name: value for name, value in zip(names, values) for prefix in ("", "$")}
+            return _finite_logs(self.translate(user.log_density, scope))
+
+        return Scalar(user.support, log_density)
+
+    def arguments(self, distribution: tree.Named, scope: Scope) -> list[Element]:
+        return [lambda *at, node=node: self.translate(node, scope, *at) for node in distribution.arguments]
+
+    def bound(self, node: tree.Node, scope: Scope, absent: Expr) -> Expr:
+        """A bound, which is `absent` where it comes from an empty cell."""
+        value = self.translate(node, scope)
+        return where(apply("isnan", value), absent, value) if value.has("data") else value
+
+    def _bounds(self, distribution: tree.Truncated, scope: Scope) -> tuple[Expr, Expr]:
+        return self.bound(distribution.low, scope, MINUS_INFINITY), self.bound(distribution.high, scope, INFINITY)
+
+    def limits(self, distribution: tree.Distribution, scope: Scope) -> tuple[Expr, Expr]:
+        """The least and greatest value of a scalar that is not a label."""
+        if isinstance(distribution, tree.Either):
+            condition = self.translate(distribution.condition, scope)
+            (a, b), (c, d) = self.limits(distribution.then, scope), self.limits(distribution.otherwise, scope)
+            return where(condition, a, c), where(condition, b, d)
+        if isinstance(distribution, tree.Truncated):
+            (low, high), (start, end) = self._bounds(distribution, scope), self.limits(distribution.inner, scope)
+            return apply("max", low, start), apply("min", high, end)
+        scalar = self.scalar(distribution.name)
+        if scalar and scalar.limits:
+            return scalar.limits(*[argument() for argument in self.arguments(distribution, scope)])
+        if scalar and scalar.support == "angle":
+            return neg(PI), PI
+        return support_limits(scalar.support if scalar else "real")
+
+    def is_diagonal(self, normal: tree.Named, scope: Scope, dim: str) -> bool:
+        row, column = Index(dim), Index(dim)
+        return diagonal_of(self.translate(normal.arguments[1], scope, row, column), row, column) is not None
+
+    def log_density(self, distribution: tree.Distribution, scope: Scope, x: Value) -> Expr:
+        if isinstance(distribution, tree.Either):
+            branches = (self.log_density(branch, scope, x) for branch in (distribution.then, distribution.otherwise))
+            return either(self.translate(distribution.condition, scope), *branches)
+        if isinstance(distribution, tree.Truncated):
+            low, high = self._bounds(distribution, scope)
+            inside = ZERO if x.hidden else _log_between(low, self._number(x), high)
+            whole = self.log_density(distribution.inner, scope, x)
+            return sub(add(whole, inside), self.log_mass(distribution.inner, scope, low, high))
+        arguments = self.arguments(distribution, scope)
+        scalar = self.scalar(distribution.name)
+        if scalar is None:
+            if x.seen:
+                d = Index(x.dims[0])
+                return total([d], masked(x.seen(d), independent_normals(x.at, d, *arguments) or ZERO))
+            return ARRAYS[distribution.name](x.at, x.dims or distribution.arguments[-1].shape, *arguments)
+        number, values, inside = self._number(x), [argument() for argument in arguments], ZERO
+        if not x.hidden and scalar.limits and scalar.support != "count":
+            low, high = scalar.limits(*values)
+            inside = _log_between(low, number, high)
+        if not x.hidden and not _covers(scalar.support, x.support):
+            # Outside this branch's support the formula may not be a number, so it sees a harmless value instead.
+            allowed = in_support(number, scalar.support)
+            number, inside = (
+                where(allowed, number, ZERO if scalar.support in ("count", "binary") else HALF),
+                log(allowed),
+            )
+        return add(scalar.log_density(number, *values), inside)
+
+    def _number(self, x: Value) -> Expr:
+        return ref(self.translate.numbers(x.labels), x.at()) if x.labels else x.at()
+
+    def closed_log_mass(self, distribution: tree.Distribution, scope: Scope, low: Expr, high: Expr) -> Expr | None:
+        scalar = self.scalar(distribution.name) if isinstance(distribution, tree.Named) else None
+        if scalar is None or not isinstance(distribution, tree.Named):
+            return None
+        values = [argument() for argument in self.arguments(distribution, scope)]
+        if scalar.log_mass:
+            return scalar.log_mass(low, high, *values)
+        least = whole_number(low)
+        if scalar.support == "count" and high == INFINITY and least is not None and least <= MOST_EXCLUDED_COUNTS:
+            logs = [scalar.log_density(const(count), *values) for count in range(least)]
+            if not logs:
+                return ZERO
+            return apply("log1mexp", neg(logs[0] if len(logs) == 1 else log(add(*map(exp, logs)))))
+        return None
+
+    def log_mass(self, distribution: tree.Distribution, scope: Scope, low: Expr, high: Expr) -> Expr:
+        """The log probability of the closed interval from `low` to `high`."""
+        if isinstance(distribution, tree.Either):
+            masses = (self.log_mass(branch, scope, low, high) for branch in (distribution.then, distribution.otherwise))
+            return either(self.translate(distribution.condition, scope), *masses)
+        if (closed := self.closed_log_mass(distribution, scope, low, high)) is not None:
+            return closed
+        scalar = self.scalar(next(named_parts(distribution)).name)
+        if scalar is None:
+            raise ModelError(distribution.span, "only a distribution over numbers can be truncated")
+        start, end = self.limits(distribution, scope)
+        dummy, node = (
+            Symbol("value", "latent", sign="any" if scalar.support in ("real", "angle") else "nonnegative"),
+            Index("#nodes"),
+        )
+
+        def density(at: Expr) -> Expr:
+            return self.log_density(distribution, scope, Value(lambda: at, (), scalar.support, hidden=True))
+
+        nodes, log_weight = invoke(
+            "interval_nodes",
+            [density(ref(dummy)), apply("max", low, start), apply("min", high, end)],
+            {"support_nodes": ("#nodes",), "support_log_weight": ("#nodes",)},
+            integrand=dummy,
+            discrete=scalar.support in ("count", "binary"),
+        )
+        weighted = Operand((node,), add(density(nodes(node)), log_weight(node)))
+        return invoke("log_sum_exp", [weighted], {"log_mass": ()})[0]()
+
+
+def _covers(wide: str, narrow: str) -> bool:
+    """Whether every value in the support `narrow` is in `wide`."""
+    wider = {
+        "nonnegative": ("positive", "unit", "open_unit", "count", "binary"),
+        "positive": ("open_unit",),
+        "unit": ("open_unit", "binary"),
+        "count": ("binary",),
+    }
+    return wide in ("real", "angle", narrow) or narrow in wider.get(wide, ())
+
+
+def _log_between(low: Expr, x: Expr, high: Expr) -> Expr:
+    return log(mul(apply("le", low, x), apply("le", x, high)))
+
+
+def _finite_logs(density: Expr) -> Expr:
+    """Write a user's `-inf` as log 0, which stays finite in products."""
+    if density == MINUS_INFINITY:
+        return log(ZERO)
+    if is_apply(density, "where"):
+        return where(density.args[0], *map(_finite_logs, density.args[1:]))
+    return add(*map(_finite_logs, density.args)) if len(terms_of(density)) > 1 else mul(ONE, density)

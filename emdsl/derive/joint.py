@@ -1,0 +1,222 @@
+"""The joint density log p(x, y, θ) as a list of terms, and the latents that must be integrated out of it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from fractions import Fraction
+
+from emdsl.algebra.build import ONE, add, apply, delta, log, mul, ref, replace, square, total, where
+from emdsl.algebra.calls import Element, substitution
+from emdsl.algebra.expr import Expr, Index, Symbol
+from emdsl.derive.densities import LOG_TWO_PI, support_limits
+from emdsl.derive.distributions import Densities, Value, either, masked, named_parts
+from emdsl.derive.observations import add_between, add_equals, restrict
+from emdsl.derive.plates import Loops, Plates, nodes_in, uses_in
+from emdsl.derive.terms import Hidden, SeenSum, Term
+from emdsl.derive.translate import Reader, Scope, Translator, first_step, given, variable_symbol
+from emdsl.language import model as tree
+from emdsl.language.errors import ModelError
+
+DOMAIN_SUPPORTS = {"positive": "positive", "unit": "open_unit", "simplex": "open_unit"}
+
+
+class Joint:
+    """With `refused` None, no observation has an empty cell. Otherwise all may, but those that it names."""
+
+    def __init__(self, model: tree.Model, plates: Plates, refused: Mapping[str, str] | None = None) -> None:
+        self.model, self.plates = model, plates
+        self.gaps, self.refused = refused is not None, dict(refused or {})
+        self.translate = Translator(model)
+        self.densities = Densities(self.translate)
+        self.terms: list[Term] = []
+        self.hidden: dict[str, Hidden] = {}
+        self.sums: list[SeenSum] = []
+        self.determined: list[tuple[Hidden, Expr]] = []
+        self.values: dict[str, tuple[Term, tuple[Index, ...]]] = {}  # of all that has a posterior, with its own axes
+        self.parents = {use.name for statement in model.statements for use in uses_in(statement)}
+
+        draws = [statement for statement in model.statements if isinstance(statement, tree.Draw)]
+        for statement in model.statements:
+            self._decide_gaps(statement)
+        for draw in draws:
+            self._declare(draw)
+        for statement in model.statements:
+            if isinstance(statement, tree.Draw):
+                self._add_draw(statement)
+            elif isinstance(statement, tree.Equals):
+                add_equals(self, statement)
+            else:
+                add_between(self, statement)
+        for latent, value in self.determined:
+            self._substitute(latent, value)
+        self.priors = [self._prior(prior) for prior in model.priors]
+
+    def scope(self, loops: Sequence[tree.Loop]) -> tuple[Loops, Scope]:
+        indices = self.plates.loops(loops)
+        return indices, {loop.index.name: index for loop, index in zip(loops, indices)}
+
+    def seen(self, name: str, *at: Expr) -> Expr:
+        return ref(self._seen_symbol(name), *at) if self.gaps and name not in self.refused else ONE
+
+    def _seen_symbol(self, name: str) -> Symbol:
+        return Symbol(name, "seen", self.model.variables[name].dims, "unit")
+
+    def refuse_gaps(self, name: str, reason: str) -> None:
+        self.refused.setdefault(name, reason)
+
+    def _decide_gaps(self, statement: tree.Draw | tree.Equals | tree.Between) -> None:
+        variable = self.model.variables[statement.name]
+        if variable.role != "observed":
+            return
+        if not variable.dims or variable.dims[0] not in self.plates.order:
+            self.refuse_gaps(variable.name, "it is not a column of the rows")
+        elif isinstance(statement, tree.Equals) and variable.name in self.parents:
+            self.refuse_gaps(variable.name, "other statements use its value")
+        elif (
+            isinstance(statement, tree.Draw)
+            and len(variable.dims) > len(statement.loops)
+            and variable.support != "real"
+        ):
+            self.refuse_gaps(variable.name, "its elements share a total")
+
+    def _new_hidden(self, name: str, draw: tree.Draw) -> tuple[Hidden, Reader]:
+        variable, loops = self.model.variables[draw.name], self.plates.loops(draw.loops)
+        unit_axes = [axis for axis in range(len(loops)) if axis not in self.plates.joined[draw.name]]
+        order = unit_axes + [axis for axis in range(len(variable.dims)) if axis not in unit_axes]
+        dims = tuple(variable.dims[axis] for axis in order)
+        plain = variable_symbol(variable, "latent")
+        symbol = Symbol(name, "latent", dims, plain.sign, labels=plain.labels)
+        latent = Hidden(
+            name, symbol, tuple(loops[axis] for axis in unit_axes), dims[len(unit_axes) :], variable.support, draw.span
+        )
+        latent.low, latent.high = support_limits(latent.support)
+        if (axis := self.plates.lagged.get(draw.name)) is not None:
+            if axis not in unit_axes:
+                raise ModelError(
+                    draw.span,
+                    f"'{draw.name}' is a chain, so other statements can use only its present and previous step",
+                )
+            latent.before, latent.time = (
+                Symbol(f"{name}#before", "latent", dims, plain.sign, labels=plain.labels),
+                loops[axis],
+            )
+        self.hidden[name] = latent
+
+        def read(at: tuple[Expr, ...], lagged: int | None) -> Expr:
+            return ref(
+                symbol if lagged is None or latent.before is None else latent.before, *[at[axis] for axis in order]
+            )
+
+        return latent, read
+
+    def _declare(self, draw: tree.Draw) -> None:
+        """Decide what stands for the variable in terms: a latent, the data, or the data with latents in its gaps."""
+        variable, (loops, scope) = self.model.variables[draw.name], self.scope(draw.loops)
+        own = tuple(Index(dim) for dim in variable.dims[len(loops) :])
+        seen = self.seen(draw.name, *loops, *own) if variable.role == "observed" else ONE
+        if variable.role == "latent":
+            self.translate.readers[draw.name] = self._new_hidden(draw.name, draw)[1]
+        elif seen == ONE or not (draw.name in self.parents or (own and not self._has_independent_elements(draw))):
+            return
+        elif variable.support == "real":
+            self._fill_real_gaps(draw, loops, own)
+        else:
+            data = ref(self.translate.symbols[draw.name], *loops)
+            latent, read = self._new_hidden(draw.name, draw)
+            self.translate.readers[draw.name] = read
+            if latent.finite:
+                self.terms.append(Term(mul(seen, log(delta(read(loops, None), data))), loops, draw.name, False))
+            else:
+                restrict(latent, where(seen, data, latent.low), where(seen, data, latent.high))
+        self.values[draw.name] = Term(self.translate.readers[draw.name]((*loops, *own), None), loops, draw.name), own
+
+    def _has_independent_elements(self, draw: tree.Draw) -> bool:
+        scope, dim = self.scope(draw.loops)[1], self.model.variables[draw.name].dims[-1]
+        return all(
+            part.name == "MvNormal" and self.densities.is_diagonal(part, scope, dim)
+            for distribution in (draw.distribution, draw.initially or draw.distribution)
+            for part in named_parts(distribution)
+        )
+
+    def _row_counts(self, draw: tree.Draw, *loops: Expr) -> Expr:
+        """0 for a vector with nothing seen and nothing that depends on it, which drops out."""
+        dims = self.model.variables[draw.name].dims
+        if draw.name in self.parents:
+            return ONE
+        own = [Index(dim) for dim in dims[len(loops) :]]
+        return apply("lt", 0, total(own, self.seen(draw.name, *loops, *own)))
+
+    def _fill_real_gaps(self, draw: tree.Draw, loops: Loops, own: tuple[Index, ...]) -> None:
+        """Each cell has a latent. Where the cell is seen, that latent is an idle standard normal."""
+        gap = self._new_hidden(f"{draw.name}#gap", draw)[1]
+        data, seen = self.translate.readers[draw.name], given(self._seen_symbol(draw.name))
+
+        def read(at: tuple[Expr, ...], lagged: int | None) -> Expr:
+            return add(mul(seen(at, lagged), data(at, lagged)), mul(apply("not", seen(at, lagged)), gap(at, lagged)))
+
+        at = (*loops, *own)
+        idle = apply("not", mul(apply("not", seen(at, None)), self._row_counts(draw, *loops)))
+        padding = masked(idle, mul(Fraction(-1, 2), add(square(gap(at, None)), LOG_TWO_PI)))
+        self.terms.append(Term(total(own, padding), loops, draw.name, complete=False))
+        self.translate.readers[draw.name] = read
+
+    def _value(self, draw: tree.Draw, seen: Element | None = None) -> Value:
+        variable, loops = self.model.variables[draw.name], self.plates.loops(draw.loops)
+        read = self.translate.readers[draw.name]
+        latent = self.hidden.get(draw.name)
+        hidden = latent is not None and not latent.finite and not latent.event
+        return Value(
+            lambda *own: read((*loops, *own), None),
+            variable.dims[len(loops) :],
+            variable.support,
+            variable.labels,
+            hidden,
+            seen,
+        )
+
+    def _add_draw(self, draw: tree.Draw) -> None:
+        loops, scope = self.scope(draw.loops)
+        value, counts = self._value(draw), ONE
+        if f"{draw.name}#gap" in self.hidden:
+            counts = self._row_counts(draw, *loops)
+        elif draw.name not in self.hidden and self.gaps and draw.name not in self.refused:
+            if value.dims:
+                value = self._value(draw, lambda *own: self.seen(draw.name, *loops, *own))
+            else:
+                counts = self.seen(draw.name, *loops)
+        density = self.densities.log_density(draw.distribution, scope, value)
+        first = self._first_step(draw, scope)
+        if draw.initially:
+            density = either(first, self.densities.log_density(draw.initially, scope, value), density)
+        self.terms.append(Term(masked(counts, density), loops, draw.name))
+        if value.hidden:
+            limits = self.densities.limits(draw.distribution, scope)
+            at_first = self.densities.limits(draw.initially or draw.distribution, scope)
+            restrict(self.hidden[draw.name], *[where(first, *pair) for pair in zip(at_first, limits)])
+        named, latent = draw.distribution, self.hidden.get(draw.name)
+        is_normal = isinstance(named, tree.Named) and named.name in ("Normal", "MvNormal") and not draw.initially
+        if latent and is_normal and isinstance(named, tree.Named) and latent.unit == loops:
+            latent.prior_mean = self.densities.arguments(named, scope)[0]
+
+    def _first_step(self, draw: tree.Draw, scope: Scope) -> Expr:
+        if not draw.initially:
+            return ONE
+        lags = [node.of for node in nodes_in(draw.distribution) if isinstance(node, tree.Previous)]
+        time = lags[0] if lags else draw.loops[-1].index
+        return ref(first_step(str(time.labels)), scope[time.name])
+
+    def _substitute(self, latent: Hidden, value: Expr) -> None:
+        put = substitution({latent.symbol: lambda *at: replace(value, dict(zip(latent.unit, at)))})
+        del self.hidden[latent.name]
+        self.terms = [Term(put(term.expr), term.loops, term.about, term.complete) for term in self.terms]
+        self.values = {name: (Term(put(t.expr), t.loops, name), own) for name, (t, own) in self.values.items()}
+        for other in self.hidden.values():
+            other.low, other.high, other.prior_mean = put(other.low), put(other.high), None
+
+    def _prior(self, prior: tree.Prior) -> Term:
+        loops, scope = self.scope(prior.loops)
+        shape, rank = prior.target.shape, self.densities.rank(prior.distribution)
+        lead = tuple(Index(dim) for dim in shape[: len(shape) - rank])
+        support = DOMAIN_SUPPORTS.get(self.model.variables[prior.target.name].domain, "real")
+        value = Value(lambda *own: self.translate(prior.target, scope, *lead, *own), shape[len(lead) :], support)
+        return Term(self.densities.log_density(prior.distribution, scope, value), loops + lead, prior.target.name)

@@ -1,0 +1,279 @@
+"""The rules for terms that are quadratic in a latent: `conjugate`, `restrict` and `chain`, for normals.
+
+Each finds the mean m and the covariance C. The expectation of any quadratic f is then f(m) + tr(f'' C) / 2, and the
+log normaliser is the terms at m plus a log volume, so no large numbers cancel.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+from emdsl.algebra.build import (
+    HALF,
+    INFINITY,
+    MINUS_INFINITY,
+    ONE,
+    ZERO,
+    add,
+    apply,
+    div,
+    exp,
+    extent,
+    log,
+    mul,
+    neg,
+    ref,
+    replace,
+    sub,
+    total,
+    where,
+)
+from emdsl.algebra.calculus import degree, derivative
+from emdsl.algebra.calls import Element, define, invoke, substitute, substitution
+from emdsl.algebra.collect import collect, common_factor, distribute, divided
+from emdsl.algebra.expr import SOFT, Const, Expr, Index, Operand, Symbol, terms_of
+from emdsl.derive.families import power_of
+from emdsl.derive.finite import ChainLayout, Places
+from emdsl.derive.preimage import extended_log
+from emdsl.derive.terms import Conditional, Hidden, Inapplicable, Step
+from emdsl.derive.translate import previous_step
+
+
+def _require_quadratic(expr: Expr, symbols: Sequence[Symbol]) -> None:
+    if degree(expr, symbols) > 2:
+        raise Inapplicable("the terms are not quadratic in it")
+
+
+def _curvature(expr: Expr, first: Symbol, a: Sequence[Index], second: Symbol, b: Sequence[Index]) -> Expr:
+    return derivative(derivative(expr, first, a), second, b)
+
+
+def _at_zero(expr: Expr, symbols: Sequence[Symbol]) -> Expr:
+    return substitute(expr, dict.fromkeys(symbols, lambda *at: ZERO))
+
+
+def _expectation(latent: Hidden, mean: Element, covariance: Element) -> Callable[[Expr, Places], Expr]:
+    """`mean` takes the subscripts of the unit, then of the event; `covariance` takes two events, then the unit."""
+    put = substitution({latent.symbol: mean})
+
+    def expect(expr: Expr, places: Places) -> Expr:
+        _require_quadratic(expr, [latent.symbol])
+        a, b = latent.event_indices(), latent.event_indices()
+        spread = mul(HALF, covariance(*a, *b, *[places[index] for index in latent.unit]))
+        second = _curvature(expr, latent.symbol, a, latent.symbol, b)
+        return add(put(expr), *[total(a + b, mul(term, spread)) for term in terms_of(second)])
+
+    return expect
+
+
+def _scale_of(precision: Expr, slope: Expr) -> tuple[Expr, Expr, Expr]:
+    """Take out of both a factor made of other latents, such as a gamma weight, which leaves those conjugate."""
+
+    def is_latent(factor: Expr) -> bool:
+        return bool(factor.sources) and all(s.role == "latent" and not s.labels for s in factor.sources)
+
+    def spread_out(expr: Expr) -> Expr:
+        return add(*[total(*part) for part in distribute(expr, lambda factor: factor.has("latent"))])
+
+    if not any(symbol.role == "latent" and not symbol.labels for symbol in precision.sources):
+        return ONE, precision, slope
+    parts = [spread_out(precision), spread_out(slope)]
+    scale = common_factor(parts, is_latent)
+    return (ONE, precision, slope) if scale == ONE else (scale, divided(parts[0], scale), divided(parts[1], scale))
+
+
+def conjugate_normal(latent: Hidden, joint: Expr, own: Expr) -> Step:
+    """`own` is the part of `joint` that the latent's statement gave."""
+    x, name, unit = latent.symbol, latent.name, latent.unit
+    if latent.support != "real" or latent.restricted or len(latent.event) > 1:
+        raise Inapplicable("it is not a free number or vector")
+    _require_quadratic(joint, [x])
+    a, b = latent.event_indices(), latent.event_indices()
+    start = latent.prior_mean or (lambda *event: ZERO)
+
+    def shifted(by: Element) -> Element:
+        return lambda *at: add(replace(start(*at[len(unit) :]), dict(zip(unit, at))), by(*at))
+
+    # One Newton step from the prior mean, whose own term then stays exact however small the prior variance is.
+    slope = substitute(derivative(joint, x, b), {x: shifted(lambda *at: ZERO)})
+    full_precision = neg(_curvature(joint, x, a, x, b))
+    scale, precision, slope = _scale_of(full_precision, slope)
+    core = latent.event * 2
+    inverse, covariance, log_volume = invoke(
+        "normal_posterior" if a else "scalar_normal_posterior",
+        [Operand((*a, *b), precision)],
+        {f"{name}_inverse_precision": core, f"{name}_cov" if a else f"{name}_var": core, f"{name}_log_volume": ()},
+        unit[::-1],
+        infer=True,
+    )
+    shift = define(f"{name}_shift", total(b, mul(inverse(*a, *b, *unit[::-1]), slope)), (*unit, *a))
+    mean = define(f"{name}_mean", shifted(shift)(*unit, *a), (*unit, *a)) if latent.prior_mean else shift
+    if start(*a) == ZERO:
+        mean = shift = define(f"{name}_mean", total(b, mul(inverse(*a, *b, *unit[::-1]), slope)), (*unit, *a))
+
+    def spread(*at: Expr) -> Expr:
+        return div(
+            covariance(*at[: len(core)], *at[len(core) :][::-1]), replace(scale, dict(zip(unit, at[len(core) :])))
+        )
+
+    height = add(substitute(own, {x: shifted(shift)}), substitute(sub(joint, own), {x: mean}))
+    rescaled = mul(HALF, ref(SOFT), *map(extent, latent.event), log(scale))
+    conditional = Conditional(
+        (name,),
+        "conjugate",
+        "MvNormal" if a else "Normal",
+        (latent.at(*a),),
+        {"precision": full_precision, "precision × mean": _at_zero(derivative(joint, x, a), [x])},
+        {"mean": mean(*unit, *a), "covariance" if a else "variance": spread(*a, *b, *unit)},
+    )
+    return Step(add(height, log_volume(*unit[::-1]), neg(rescaled)), _expectation(latent, mean, spread), conditional)
+
+
+def restricted_normal(latent: Hidden, joint: Expr, own: Expr) -> Step:
+    x, name, unit = latent.symbol, latent.name, latent.unit[::-1]
+    if latent.support != "real" or latent.event:
+        raise Inapplicable("it is not a number on the real line")
+    _require_quadratic(joint, [x])
+    precision = neg(_curvature(joint, x, [], x, []))
+    if precision == ZERO:
+        raise Inapplicable("the terms are linear in it")
+    start = latent.prior_mean() if latent.prior_mean else ZERO
+    slope = substitute(derivative(joint, x, []), {x: lambda *at: replace(start, dict(zip(latent.unit, at)))})
+    centre = add(start, *[div(term, precision) for term in terms_of(slope)])
+    mean, variance, log_volume = invoke(
+        "truncated_normal_posterior",
+        [centre, precision, latent.low, latent.high],
+        {f"{name}_mean": (), f"{name}_var": (), f"{name}_log_volume": ()},
+        unit,
+        infer=True,
+    )
+
+    def mean_at(*at: Expr) -> Expr:
+        return mean(*at[::-1])
+
+    conditional = Conditional(
+        (name,),
+        "restrict",
+        "Truncated Normal",
+        (latent.at(),),
+        {"centre": centre, "precision": precision, "low": latent.low, "high": latent.high},
+        {"mean": mean(*unit), "variance": variance(*unit)},
+    )
+    expect = _expectation(latent, mean_at, lambda *at: variance(*at[::-1]))
+    return Step(add(substitute(joint, {x: mean_at}), log_volume(*unit)), expect, conditional)
+
+
+def log_normal(latent: Hidden, joint: Expr, own: Expr) -> Step:
+    """A positive latent whose logarithm is normal."""
+    if latent.support not in ("positive", "nonnegative") or latent.event:
+        raise Inapplicable("it is not a positive number")
+    symbol = Symbol(f"log_{latent.name}", "latent", latent.symbol.dims)
+    low, high = (MINUS_INFINITY if latent.low == ZERO else extended_log(latent.low)), extended_log(latent.high)
+    logged = dataclasses.replace(
+        latent, name=symbol.name, symbol=symbol, support="real", low=low, high=high, prior_mean=None
+    )
+    put = substitution({latent.symbol: lambda *at: exp(ref(symbol, *at))})
+
+    def tilted(by: int) -> Step:
+        # The Jacobian belongs to an integral, not to a maximum; nor to an exact value, as below.
+        terms = add(put(joint), mul(add(ref(SOFT), by), logged.at()))
+        return (restricted_normal if latent.restricted else conjugate_normal)(logged, terms, ZERO)
+
+    step = tilted(0)
+
+    def expect(expr: Expr, places: Places) -> Expr:
+        if degree(put(expr), [symbol]) <= 2:
+            return step.expect(put(expr), places)
+        at_mode = step.expect(ref(symbol, *[places[index] for index in latent.unit]), places)
+        parts = []
+        for monomial in collect(expr, lambda node: latent.symbol not in node.sources):
+            exponent = power_of(monomial.basis, latent.symbol)
+            if not isinstance(exponent, Const) or exponent.value % 1 or monomial.bound:
+                raise Inapplicable("a term is neither a power of it nor quadratic in its logarithm")
+            ratio = replace(sub(tilted(int(exponent.value)).log_normaliser, step.log_normaliser), places)
+            parts.append(mul(monomial.coefficient, exp(where(ref(SOFT), ratio, mul(exponent, at_mode)))))
+        return add(*parts)
+
+    exact = mul(ref(SOFT), apply("eq", latent.low, latent.high), log(latent.low)) if latent.high != INFINITY else ZERO
+    return Step(sub(step.log_normaliser, exact), expect, dataclasses.replace(step.conditional, names=(latent.name,)))
+
+
+def _stacked(latents: Sequence[Hidden]) -> tuple[Hidden, Callable[[Expr], Expr]]:
+    """Several scalar chains as the elements of one vector."""
+    if len(latents) == 1:
+        return latents[0], lambda expr: expr
+    if any(latent.event for latent in latents):
+        raise Inapplicable("it is coupled with another chain, and they are not all scalars; write them as one vector")
+    name, event = "_".join(latent.name for latent in latents), (f"#{len(latents)}",)
+    now, before = (Symbol(name + suffix, "latent", latents[0].symbol.dims + event) for suffix in ("", "#before"))
+    values: dict[Symbol, Element] = {
+        old: lambda *at, new=new, place=place: ref(new, *at, add(place))  # type: ignore[misc]
+        for place, latent in enumerate(latents)
+        for old, new in zip(latent.symbols, (now, before))
+    }
+    return dataclasses.replace(latents[0], name=name, symbol=now, before=before, event=event), substitution(values)
+
+
+def normal_chain(latents: Sequence[Hidden], joint: Expr, rows_are_steps: bool) -> Step:
+    if any(latent.support != "real" or latent.restricted or len(latent.event) > 1 for latent in latents):
+        raise Inapplicable("a continuous chain must be normal, and must not itself be censored")
+    latent, stack = _stacked(latents)
+    assert latent.before
+    x, before, name, layout = latent.symbol, latent.before, latent.name, ChainLayout(latent, rows_are_steps)
+    joint = stack(joint)
+    _require_quadratic(joint, [x, before])
+    layout.at_first(joint, [before])
+    later, a, b = layout.at_later(joint), latent.event_indices(), latent.event_indices()
+    matrix, vector = (*a, *b, *layout.core), (*a, *layout.core)
+    quantities = {
+        "precision of a step": Operand(matrix, neg(_curvature(joint, x, a, x, b))),
+        "precision added to the step before": Operand(matrix, neg(_curvature(later, before, a, before, b))),
+        "precision between the two": Operand(matrix, neg(_curvature(later, before, a, x, b))),
+        "linear term of a step": Operand(vector, _at_zero(derivative(joint, x, a), [x, before])),
+        "linear term added to the step before": Operand(vector, _at_zero(derivative(later, before, a), [x, before])),
+    }
+    one, two = latent.event + layout.dims, latent.event * 2 + layout.dims
+    mean, covariance, lag, log_volume = invoke(
+        "normal_chain" if a else "scalar_normal_chain",
+        list(quantities.values()),
+        {f"{name}_mean": one, f"{name}_cov": two, f"{name}_lag_cov": two, f"{name}_log_volume": layout.dims},
+        layout.unit,
+        pinned=True,
+        infer=True,
+        **layout.options,
+    )
+
+    def back(places: Places) -> Places:
+        return places | {layout.time: previous_step(places[layout.time], layout.time.dim)}
+
+    def mean_at(at: tuple[Expr, ...], move: Callable[[Places], Places]) -> Expr:
+        return mean(*at[len(latent.unit) :], *layout.located(move(dict(zip(latent.unit, at)))))
+
+    put = substitution({x: lambda *at: mean_at(at, dict), before: lambda *at: mean_at(at, back)})
+
+    def expect(expr: Expr, places: Places) -> Expr:
+        expr, here = stack(expr), layout.located(places)
+        _require_quadratic(expr, [x, before])
+        spreads = (
+            (x, x, mul(HALF, covariance(*a, *b, *here))),
+            (before, before, mul(HALF, covariance(*a, *b, *layout.located(back(places))))),
+            (before, x, lag(*a, *b, *here)),
+        )
+        parts = [
+            total(a + b, mul(term, spread))
+            for first, second, spread in spreads
+            for term in terms_of(_curvature(expr, first, a, second, b))
+        ]
+        return add(put(expr), *parts)
+
+    results = {
+        "mean": mean(*a, *layout.at),
+        "covariance": covariance(*a, *b, *layout.at),
+        "covariance with the step before": lag(*a, *b, *layout.at),
+    }
+    shown = {title: operand.body for title, operand in quantities.items()}
+    conditional = Conditional(
+        tuple(each.name for each in latents), "chain", "Normal chain", (latent.at(*a),), shown, results
+    )
+    return Step(add(put(joint), log_volume(*layout.at)), expect, conditional)

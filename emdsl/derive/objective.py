@@ -1,0 +1,131 @@
+"""Q in normal form: a list of products, each summed over its indices; and its derivatives."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from emdsl.algebra.build import (
+    ONE,
+    ZERO,
+    add,
+    apply,
+    const,
+    delta,
+    delta_sides,
+    holds_delta,
+    mul,
+    opened,
+    replace,
+    total,
+)
+from emdsl.algebra.calculus import derivative
+from emdsl.algebra.collect import distribute
+from emdsl.algebra.expr import Add, Expr, Index, Sum, Symbol, factors_of, is_apply, symbol_of, terms_of, walk
+
+MOST_CASES = 64  # for one term; beyond it, conditions stay inside and their parameters may be updated numerically
+
+
+def normal_form(exprs: Iterable[Expr], fixed_size: Callable[[str], int | None]) -> list[Expr]:
+    """Open whatever is linear around the parameters, and take each condition on them apart into its cases."""
+    products: list[Expr] = []
+    for start in (term for expr in exprs for term in terms_of(expr)):
+        pending: list[tuple[tuple[Index, ...], Expr]] = [((), start)]
+        budget = MOST_CASES
+        while pending:
+            bound, term = pending.pop()
+            holding = [factor for factor in factors_of(term) if factor.has("new")]
+            if not holding:
+                continue
+            rest = [factor for factor in factors_of(term) if factor not in holding]
+            if len(holding) == 1 and isinstance(holding[0], Add):
+                pending += [(bound, mul(*rest, part)) for part in holding[0].args]
+            elif len(holding) == 1 and isinstance(holding[0], Sum):
+                inner, body = opened(holding[0])
+                pending.append((bound + inner, mul(*rest, body)))
+            elif budget > 0 and (cases := _cases(term, holding, fixed_size)):
+                budget -= len(cases)
+                pending += [(bound, case) for case in cases]
+            else:
+                products.append(total(bound, term))
+    return list(terms_of(add(*products))) if products else []
+
+
+def _cases(term: Expr, holding: Sequence[Expr], fixed_size: Callable[[str], int | None]) -> list[Expr]:
+    def by_value(chooser: Expr, size: int) -> list[Expr]:
+        return [mul(delta(chooser, value), replace(term, {chooser: const(value)})) for value in range(size)]
+
+    for node in walk(*holding):
+        if not set(node.free) <= set(term.free):
+            continue
+        symbol = symbol_of(node)
+        if symbol and symbol.role == "numbers" and fixed_size(symbol.name) == 2 and isinstance(node.args[0], Index):
+            return by_value(node.args[0], 2)
+        if is_apply(node, "where", "select") and node.has("new") and not node.args[0].has("new"):
+            chooser = node.args[0]
+            if is_apply(node, "select"):
+                return by_value(chooser, len(node.args) - 1)
+            sides = delta_sides(chooser, chooser.free)
+            if sides and fixed_size(sides[0].dim) == 2 and not sides[1].free:
+                return by_value(sides[0], 2)
+            return [
+                mul(chooser, replace(term, {chooser: ONE})),
+                mul(apply("not", chooser), replace(term, {chooser: ZERO})),
+            ]
+    return []
+
+
+def _tidied(expr: Expr, at: tuple[Index, ...]) -> Expr:
+    """Bring deltas on the indices `at` out of sums and brackets, as far as they will come."""
+
+    def should_open(factor: Expr) -> bool:
+        return any(holds_delta(node, at) for node in walk(factor))
+
+    def opens(factor: Expr) -> bool:
+        return holds_delta(factor, at) if isinstance(factor, Add) else should_open(factor)
+
+    parts = []
+    for bound, product in distribute(expr, opens):
+        factors = list(factors_of(product))
+        for place in range(len(factors)):
+            if (sides := delta_sides(factors[place], at)) and sides[1] not in at:
+                for other, factor in enumerate(factors):
+                    if other != place and is_apply(factor, "delta") and sides[1] in factor.args:
+                        factors[other] = apply("delta", *[sides[0] if arg == sides[1] else arg for arg in factor.args])
+        parts.append(total(bound, mul(*factors)))
+    return add(*parts)
+
+
+def gradient(q: Sequence[Expr], parameter: Symbol, at: tuple[Index, ...]) -> Expr:
+    return _tidied(add(*[derivative(term, parameter, at) for term in q]), at)
+
+
+@dataclass(frozen=True)
+class Curvature:
+    """Part of minus the Hessian of Q. An index that occurs twice in `left` and `right` stands for a diagonal."""
+
+    first: str
+    second: str
+    left: tuple[Index, ...]
+    right: tuple[Index, ...]
+    value: Expr
+
+
+def curvature(slope: Expr, first: Symbol, left: tuple[Index, ...], second: Symbol) -> list[Curvature]:
+    """From `slope`, the gradient by the element `left` of `first`."""
+    right = tuple(Index(dim) for dim in second.dims)
+    both = left + right
+    by_pattern: dict[tuple[Index, ...], list[Expr]] = {}
+    for term in terms_of(_tidied(derivative(slope, second, right), both)):
+        pattern = both
+        while joins := next(
+            (f for f in factors_of(term) if is_apply(f, "delta") and all(arg in pattern for arg in f.args)), None
+        ):
+            keep, drop = sorted(joins.free, key=both.index)
+            term, pattern = replace(term, {drop: keep}), tuple(keep if index is drop else index for index in pattern)
+        by_pattern.setdefault(pattern, []).append(mul(-1, term))
+    return [
+        Curvature(first.name, second.name, pattern[: len(left)], pattern[len(left) :], add(*terms))
+        for pattern, terms in by_pattern.items()
+        if add(*terms) != ZERO
+    ]

@@ -1,0 +1,52 @@
+"""The `quadrature` rule: a latent that no exact rule fits becomes a finite one, on nodes placed for each unit."""
+
+from __future__ import annotations
+
+from emdsl.algebra.build import add, extent
+from emdsl.algebra.calls import invoke, substitution
+from emdsl.algebra.expr import Expr, Index, Operand
+from emdsl.derive.finite import Places, weighted_sum
+from emdsl.derive.terms import Conditional, Hidden, Inapplicable, Step
+
+
+def quadrature(latent: Hidden, joint: Expr, own: Expr) -> Step:
+    if latent.event and (latent.support != "real" or len(latent.event) > 1):
+        raise Inapplicable("quadrature covers numbers, and vectors of real numbers")
+    node, name, unit = Index("#nodes"), latent.name, latent.unit[::-1]
+    results = {f"{name}_nodes": (*latent.event, node.dim), f"{name}_log_weight": (node.dim,)}
+    if latent.event:
+        function, operands, options = "vector_quadrature_nodes", [joint, extent(latent.event[0])], {}
+    else:
+        function, operands, options = (
+            "quadrature_nodes",
+            [joint, latent.low, latent.high],
+            {"discrete": latent.support == "count"},
+        )
+    nodes, log_weight = invoke(
+        function, operands, results, unit, pinned=True, integrand=latent.symbol, infer=True, **options
+    )
+    depth = len(unit)
+    put = substitution({latent.symbol: lambda *at: nodes(*at[depth:], node, *at[:depth][::-1])}, [node])
+    r, log_norm = invoke(
+        "finite_posterior",
+        [Operand((node,), add(put(joint), log_weight(node, *unit)))],
+        {f"r_{name}": (node.dim,), f"log_norm_{name}": ()},
+        unit,
+        pinned=True,
+        infer=f"{name} (nodes)",
+    )
+
+    def weight(places: Places) -> Expr:
+        return r(node, *[places[index] for index in unit])
+
+    event = latent.event_indices()
+    bounds = {"low": latent.low, "high": latent.high} if latent.restricted else {}
+    conditional = Conditional(
+        (name,),
+        "quadrature",
+        "no named family",
+        (latent.at(*event),),
+        {"log density, up to a constant": joint, **bounds},
+        {"node": nodes(*event, node, *unit), "weight of a node": r(node, *unit)},
+    )
+    return Step(log_norm(*unit), weighted_sum([node], weight, put), conditional)

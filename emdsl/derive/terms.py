@@ -1,0 +1,92 @@
+"""The pieces that elimination works on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from emdsl.algebra.build import INFINITY, MINUS_INFINITY, ref
+from emdsl.algebra.expr import Expr, Index, Symbol
+from emdsl.derive.densities import support_limits
+from emdsl.derive.plates import Loops
+from emdsl.language.model import Span
+
+
+@dataclass(frozen=True)
+class Term:
+    """One summand of a log density, repeated over `loops`."""
+
+    expr: Expr
+    loops: Loops
+    about: str = ""  # the variable whose statement gave it
+    complete: bool = True  # part of the complete-data log-likelihood, rather than of how the data were reduced
+
+
+@dataclass(eq=False)
+class Hidden:
+    """Something to integrate out. Its symbol's subscripts are those of `unit`, then those of `event`."""
+
+    name: str
+    symbol: Symbol
+    unit: Loops
+    event: tuple[str, ...]
+    support: str
+    span: Span
+    low: Expr = MINUS_INFINITY
+    high: Expr = INFINITY
+    before: Symbol | None = None  # its value at the step before
+    time: Index | None = None
+    prior_mean: Callable[..., Expr] | None = None  # of a normal, by the subscripts of its event
+
+    @property
+    def finite(self) -> bool:
+        return self.symbol.labels is not None
+
+    @property
+    def restricted(self) -> bool:
+        return (self.low, self.high) != support_limits(self.support)
+
+    @property
+    def symbols(self) -> tuple[Symbol, ...]:
+        return (self.symbol, self.before) if self.before else (self.symbol,)
+
+    def at(self, *event: Expr) -> Expr:
+        return ref(self.symbol, *self.unit, *event)
+
+    def event_indices(self) -> list[Index]:
+        return [Index(dim) for dim in self.event]
+
+
+@dataclass(frozen=True)
+class SeenSum:
+    """An observation that is the sum of some count latents."""
+
+    members: tuple[Hidden, ...]
+    value: Expr
+    seen: Expr
+    span: Span
+
+
+@dataclass(frozen=True)
+class Conditional:
+    """For the report: what one rule found to be the distribution of some latents, given all that is left."""
+
+    names: tuple[str, ...]
+    rule: str  # enumerate, conjugate, restrict, split, chain or quadrature
+    family: str
+    values: tuple[Expr, ...]  # the latents themselves
+    quantities: dict[str, Expr] = field(default_factory=dict)  # its parameters, by what they are called
+    results: dict[str, Expr] = field(default_factory=dict)  # the arrays that Q refers to, by what they mean
+
+
+class Inapplicable(Exception):
+    """A rule does not fit these terms."""
+
+
+@dataclass(frozen=True)
+class Step:
+    """The elimination of some latents."""
+
+    log_normaliser: Expr  # for each element of their unit
+    expect: Callable[[Expr, dict[Index, Expr]], Expr]  # of an expression, given where it lies; may be `Inapplicable`
+    conditional: Conditional

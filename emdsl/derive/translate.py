@@ -1,0 +1,190 @@
+"""A checked model's expressions, written in index notation."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from functools import reduce
+from typing import Literal
+
+from emdsl.algebra import matrices
+from emdsl.algebra.build import add, apply, const, delta, div, mul, neg, power, ref, replace, sqrt, sub, total, where
+from emdsl.algebra.calls import invoke
+from emdsl.algebra.expr import Const, Expr, Index, Operand, Role, Symbol
+from emdsl.algebra.signs import is_unit
+from emdsl.language import model as tree
+
+Scope = Mapping[str, Expr]  # loop variables, and the arguments of a user's distribution
+Reader = Callable[[tuple[Expr, ...], int | None], Expr]  # from subscripts, and which of them means the step before
+
+NONNEGATIVE = ("positive", "nonnegative", "count")
+UNIT = ("unit", "open_unit", "binary", "simplex")
+
+
+def variable_symbol(variable: tree.Variable, role: Role) -> Symbol:
+    kind: str = variable.domain if variable.role == "param" else variable.support
+    sign: Literal["any", "nonnegative", "unit"] = "any"
+    if kind in NONNEGATIVE or (kind == "between" and variable.bounds[0] >= 0):
+        sign = "nonnegative"
+    elif kind in UNIT:
+        sign = "unit"
+    return Symbol(variable.name, role, variable.dims, sign, labels=variable.labels)
+
+
+def previous_step(time: Expr, dim: str) -> Expr:
+    return ref(Symbol(dim, "previous", (dim,), labels=dim), time)
+
+
+def first_step(dim: str) -> Symbol:
+    return Symbol(dim, "first", (dim,), "unit")
+
+
+def given(symbol: Symbol) -> Reader:
+    """Reads an array that is known at every step."""
+
+    def read(subscripts: tuple[Expr, ...], lagged: int | None) -> Expr:
+        at = [previous_step(s, symbol.dims[axis]) if axis == lagged else s for axis, s in enumerate(subscripts)]
+        return ref(symbol, *at)
+
+    return read
+
+
+class Translator:
+    def __init__(self, model: tree.Model) -> None:
+        self.model = model
+        roles: dict[str, Role] = {"const": "const", "param": "old", "input": "data", "observed": "data"}
+        self.symbols = {
+            name: variable_symbol(variable, roles[variable.role])
+            for name, variable in model.variables.items()
+            if variable.role != "latent"
+        }
+        self.readers: dict[str, Reader] = {name: given(symbol) for name, symbol in self.symbols.items()}
+
+    def fixed_size(self, dim: str) -> int | None:
+        dimension = self.model.dimensions.get(dim)
+        return None if dimension is None or dimension.labels is None or dimension.settable else len(dimension.labels)
+
+    def numbers(self, dim: str) -> Symbol:
+        dimension = self.model.dimensions[dim]
+        values = tuple(label for label in dimension.labels or () if isinstance(label, int))
+        if not values or len(values) != self.fixed_size(dim):
+            return Symbol(dim, "numbers", (dim,), "nonnegative" if dimension.settable else "any")
+        if min(values) < 0:
+            return Symbol(dim, "numbers", (dim,), "any", values)
+        return Symbol(dim, "numbers", (dim,), "unit" if max(values) <= 1 else "nonnegative", values)
+
+    def label(self, dim: str, value: tree.LabelText) -> Expr:
+        dimension = self.model.dimensions[dim]
+        if dimension.settable:
+            return const(int(value))
+        if dimension.labels is None:
+            return ref(Symbol(repr(value), "position", (), labels=dim))
+        return const(dimension.labels.index(value))
+
+    def __call__(self, node: tree.Node, scope: Scope, *at: Expr) -> Expr:
+        """The element of `node` at the subscripts `at`; a scalar broadcasts."""
+        at = at if node.shape else ()
+        match node:
+            case tree.Number():
+                return const(node.value)
+            case tree.Size():
+                size = self.fixed_size(node.dim)
+                return ref(Symbol(node.dim, "size", sign="nonnegative")) if size is None else const(size)
+            case tree.LoopIndex():
+                return scope[node.name]
+            case tree.Previous():
+                return self(node.of, scope)
+            case tree.Label():
+                return self.label(str(node.labels), node.value)
+            case tree.LabelValue():
+                return ref(self.numbers(str(node.of.labels)), self(node.of, scope, *at))
+            case tree.LabelOf():
+                return apply("label_of", ref(Symbol(str(node.labels), "labels")), self(node.of, scope, *at))
+            case tree.Use():
+                if node.name in scope and not node.indices and f"${node.name}" in scope:
+                    return scope[node.name]
+                lagged = next((axis for axis, i in enumerate(node.indices) if isinstance(i, tree.Previous)), None)
+                return self.readers[node.name](self._subscripts(node.indices, scope, at), lagged)
+            case tree.Pick():
+                return self(node.of, scope, *self._subscripts(node.indices, scope, at))
+            case tree.Choice():
+                branches = (self(branch, scope, *at) for branch in (node.then, node.otherwise))
+                return where(self(node.condition, scope, *at), *branches)
+            case tree.ListOf():
+                return apply("select", at[0], *[self(item, scope, *at[1:]) for item in node.items])
+            case tree.Total():
+                index = Index(str(node.index.labels))
+                return total([index], self(node.body, {**scope, node.index.name: index}, *at))
+        assert isinstance(node, tree.Operation)
+        return self._whole_operation(node, scope, at) or self._scalar_operation(node, scope, at)
+
+    def _subscripts(
+        self, indices: tuple[tree.Node | None, ...], scope: Scope, at: tuple[Expr, ...]
+    ) -> tuple[Expr, ...]:
+        kept = iter(at)
+        return tuple(next(kept) if index is None else self(index, scope) for index in indices)
+
+    def _whole_operation(self, node: tree.Operation, scope: Scope, at: tuple[Expr, ...]) -> Expr | None:
+        if node.operator == "eye":
+            return delta(*at)
+        first = node.operands[0]
+        if node.operator == "diag":
+            return mul(delta(*at), self(first, scope, at[0]))
+        if node.operator == "@":
+            second, inner, kept = node.operands[1], Index(first.shape[-1]), len(first.shape) - 1
+            if len(second.shape) <= 2:
+                right = (inner, *at[kept:])
+            else:  # stacks of matrices, as in NumPy
+                lead = len(second.shape) - 2
+                right = (*(at[:lead] if kept == 0 else at[-2 - lead : -2]), inner, at[-1])
+                return total(
+                    [inner], mul(self(first, scope, *at[:-1][len(at) - 1 - kept :], inner), self(second, scope, *right))
+                )
+            return total([inner], mul(self(first, scope, *at[:kept], inner), self(second, scope, *right)))
+        if node.operator == "softmax":
+            index = Index(node.shape[-1])
+            return replace(matrices.softmax(self(first, scope, *at[:-1], index), index), {index: at[-1]})
+        if node.operator == "stationary":
+            row, column = Index(node.shape[-1]), Index(node.shape[-1])
+            move = self(first, scope, *at[:-1], row, column)
+            return replace(matrices.stationary(move, row, column), {column: at[-1]})
+        if node.operator in ("min", "max") and len(node.operands) == 1:
+            index = Index(first.shape[0])
+            values = Operand((index,), self(first, scope, index))
+            (place,) = invoke(f"place_of_{node.operator}", [values], {f"{node.operator}_at": ()})
+            return replace(values.body, {index: place()})
+        return None
+
+    def _scalar_operation(self, node: tree.Operation, scope: Scope, at: tuple[Expr, ...]) -> Expr:
+        args = [self(operand, scope, *at) for operand in node.operands]
+        match node.operator:
+            case "==" | "!=":
+                same = delta(*args) if node.operands[0].labels else apply("eq", *args)
+                return same if node.operator == "==" else apply("not", same)
+            case ">" | ">=":
+                return apply("lt" if node.operator == ">" else "le", args[1], args[0])
+            case "<" | "<=":
+                return apply("lt" if node.operator == "<" else "le", *args)
+            case "and":
+                return mul(*map(_truth, args))
+            case "or":
+                return apply("not", mul(*[apply("not", arg) for arg in args]))
+            case "min" | "max":
+                return reduce(lambda a, b: apply(node.operator, a, b), args)
+            case "%":
+                if isinstance(args[0], Const) and isinstance(args[1], Const) and args[1].value:
+                    return Const(args[0].value % args[1].value)
+                return apply("mod", *args)
+        simple: dict[str, Callable[..., Expr]] = {
+            "+": add,
+            "-": sub,
+            "*": mul,
+            "/": div,
+            "^": power,
+            "neg": neg,
+            "sqrt": sqrt,
+        }
+        return simple[node.operator](*args) if node.operator in simple else apply(node.operator, *args)
+
+
+def _truth(expr: Expr) -> Expr:
+    return expr if is_unit(expr) else apply("not", apply("not", expr))
