@@ -70,13 +70,13 @@ def number_keys(keys: Array) -> tuple[Array, Array]:
     """Number the distinct values of an array in rising order: each element's number, and an element for each number."""
     ordered = np.sort(keys)
     distinct = ordered[np.concatenate([[True], ordered[1:] != ordered[:-1]])] if len(keys) else ordered
-    codes = _look_up(distinct, keys)
+    codes = look_up_keys(distinct, keys)
     example = np.empty(len(distinct), np.intp)
     example[codes] = np.arange(len(keys))
     return codes, example
 
 
-def _look_up(distinct: Array, keys: Array) -> Array:
+def look_up_keys(distinct: Array, keys: Array) -> Array:
     """Positions in a sorted array: from a hash table, and by bisection for the few keys that collide in it."""
     bits = min(24, len(distinct).bit_length() + 4)
 

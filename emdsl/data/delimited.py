@@ -1,0 +1,159 @@
+"""CSV and its kin. DuckDB reads every cell as text, so that no column's type rests on its first rows."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from emdsl.data.database import FileQueries, UnreadableFile
+from emdsl.data.layout import Layout
+from emdsl.runtime.cells import EMPTY_SPELLINGS, CodedCells, code_cells, drop_unused_values, show_cell, take_cells
+from emdsl.runtime.faults import InputError
+from emdsl.runtime.grouping import look_up_keys
+from emdsl.runtime.spec import Array, LabelText
+from emdsl.runtime.tables import Table
+
+_TEXT = -1.25e308  # stands for a cell that is neither a number nor empty
+_COMMA_NUMBER = r" *[+-]?\d*,\d+([eE][+-]?\d+)? *"
+_THOUSANDS = r" *[+-]?[1-9]\d{0,2},\d{3} *"
+_POINT_NUMBER = r" *[+-]?\d*\.\d+([eE][+-]?\d+)? *"
+
+
+def _as_number(text: str) -> str:
+    empty = f"list_contains($empty, trim(coalesce({text}, '')))"
+    return f"coalesce(TRY_CAST({text} AS DOUBLE), CASE WHEN {empty} THEN 'nan'::DOUBLE ELSE {_TEXT} END)"
+
+
+class DelimitedTable(Table):
+    def __init__(self, file: Path, names: Sequence[str]) -> None:
+        if not file.is_file():
+            raise InputError(f"{file} is not a regular file.")
+        self._layout, self._queries = Layout(file, names), FileQueries(file)
+        self._spaces: list[int] | None = None  # once the file has proved irregular: its lines of spaces
+        super().__init__(self._layout.names)
+
+    def describe_row(self, row: int) -> str:
+        return f"row {row + 1} (line {self._layout.record(row)[0]} of {self._layout.file.name})"
+
+    def _query(self, select: str, **parameters: Any) -> list[Any]:
+        """DuckDB's lenient mode would lose cells in silence, so it reads only a file whose rows have been audited."""
+        lenient = self._spaces is not None
+        source = (
+            "read_csv($path, auto_detect = false, header = false, skip = $skip, delim = $separator, quote = '\"', "
+            "escape = '\"', columns = $columns, allow_quoted_nulls = false, hive_partitioning = false, "
+            f"null_padding = {lenient}, strict_mode = {not lenient}, parallel = {not lenient})"
+        )
+        columns = {f"c{position}": "VARCHAR" for position in range(len(self.names))}
+        layout = {"skip": self._layout.skip, "separator": self._layout.separator, "columns": columns}
+        try:
+            return self._queries.fetch(f"SELECT {select} FROM {source}", **layout, **parameters)
+        except UnreadableFile:
+            if lenient:
+                raise
+        self._spaces = self._layout.audit()
+        return self._query(select, **parameters)
+
+    def _by_row(self, items: Sequence[str], **parameters: Any) -> list[Array]:
+        select = ", ".join(f"{item} AS r{index}" for index, item in enumerate(items))
+        fetched = self._query(select, **{name: value for name, value in parameters.items() if f"${name}" in select})
+        return [np.delete(values, self._spaces) for values in fetched] if self._spaces else fetched
+
+    def _texts(self, position: int) -> CodedCells:
+        return code_cells(self._by_row([f"coalesce(c{position}, '')"])[0])
+
+    def _labels(self, hashes: Mapping[int, Array]) -> dict[int, CodedCells]:
+        """Columns of text from their hashes, so that Python meets each distinct text once."""
+        cell = f"unnest([{', '.join(f'c{position}' for position in hashes)}])"
+        texts, keys = self._query(f"DISTINCT coalesce({cell}, '') AS text, hash(text) AS key")
+        order = np.argsort(keys)
+        texts, keys = texts[order].tolist(), keys[order]
+        if (keys[1:] == keys[:-1]).any():
+            return {position: self._texts(position) for position in hashes}
+        return {position: drop_unused_values(look_up_keys(keys, found), texts) for position, found in hashes.items()}
+
+    def _has_decimal_commas(self, positions: Sequence[int]) -> bool:
+        """Whether the columns of numbers write one half as 0,5. Refuses a file that can be read in two ways."""
+        tests = (
+            "regexp_full_match({0}, $comma)",
+            "regexp_full_match({0}, $comma) AND NOT regexp_full_match({0}, $thousands)",
+            "regexp_full_match({0}, $point)",
+        )
+        select = ", ".join(
+            f"coalesce(min(c{position}) FILTER ({test.format(f'c{position}')}), '') AS r{position}_{index}"
+            for index, test in enumerate(tests)
+            for position in positions
+        )
+        found = self._query(select, comma=_COMMA_NUMBER, thousands=_THOUSANDS, point=_POINT_NUMBER)
+        comma, decimal, point = (
+            next(((position, text) for position, text in zip(positions, texts) if text), None)
+            for texts in np.reshape(found, (len(tests), -1))
+        )
+        if comma is None:
+            return False
+        if point is not None:
+            raise InputError(
+                f"{self._place(*comma)} has a comma, but {self._place(*point)} has a point. "
+                "Use one decimal mark throughout, and no separator of thousands."
+            )
+        if decimal is None and (self._layout.separator != ";" or len(self.names) == 1):
+            raise InputError(
+                f"{self._place(*comma)} may have a decimal comma or a separator of thousands. "
+                "Write numbers with a decimal point, and no separator of thousands."
+            )
+        return True
+
+    def _place(self, position: int, text: str) -> str:
+        cells = self._texts(position)
+        row = int(np.argmax(cells.codes == cells.values.index(text)))
+        return f"{show_cell(text)} in {self.describe_row(row)}, column {self.names[position]!r},"
+
+    def read(self, wanted: Mapping[int, bool], missing: frozenset[LabelText]) -> dict[int, Array | CodedCells]:
+        empty = [*EMPTY_SPELLINGS, *sorted(code for code in missing if isinstance(code, str))]
+        items = [f"hash(coalesce(c{at}, ''))" if labels else _as_number(f"c{at}") for at, labels in wanted.items()]
+        fetched = dict(zip(wanted, self._by_row(items, empty=empty)))
+        numeric = [position for position, labels in wanted.items() if not labels]
+        unread = [position for position in numeric if (fetched[position] == _TEXT).any()]
+        commas = bool(unread) and self._has_decimal_commas(numeric)
+        if commas:
+            items = [_as_number(f"replace(c{position}, ',', '.')") for position in unread]
+            fetched |= zip(unread, self._by_row(items, empty=empty))
+        cells: dict[int, Array | CodedCells] = dict(fetched)
+        if hashes := {position: fetched[position] for position, labels in wanted.items() if labels}:
+            cells |= self._labels(hashes)
+        cells |= {position: self._texts(position) for position in unread if (fetched[position] == _TEXT).any()}
+        for coded in cells.values() if commas else ():
+            if isinstance(coded, CodedCells):
+                coded.values = [v.replace(",", ".") if re.fullmatch(_COMMA_NUMBER, v) else v for v in coded.values]
+        cells = self._without_blank_end(cells)
+        self._refuse_totals([values for values in cells.values() if isinstance(values, np.ndarray)])
+        return cells
+
+    def _without_blank_end(self, cells: dict[int, Array | CodedCells]) -> dict[int, Array | CodedCells]:
+        suspect = np.ones(1, bool)
+        for values in cells.values():
+            if isinstance(values, CodedCells):
+                suspect = suspect & np.array([not text.strip() for text in values.values], bool)[values.codes]
+            else:
+                suspect = suspect & np.isnan(values)
+            if not suspect.any():
+                return cells
+        everything = ", ".join(f"c{position}" for position in range(len(self.names)))
+        # In a file of one column, "" is a cell that was written to be empty.
+        blank = self._by_row([f"trim(concat({everything})) = ''" if len(self.names) > 1 else "c0 IS NULL"])[0]
+        end = 0 if blank.all() else len(blank) - int(blank[::-1].argmin())
+        self.blank = blank[:end] if blank[:end].any() else None
+        if end == len(blank):
+            return cells
+        self.notes.append(f"left out {len(blank) - end} empty row(s) at the end of {self._layout.file.name}")
+        return {position: take_cells(values, slice(end)) for position, values in cells.items()}
+
+    def _refuse_totals(self, columns: Sequence[Array]) -> None:
+        with np.errstate(all="ignore"):
+            summed = any(len(v) > 2 and abs(np.nansum(v[:-1]) - v[-1]) < 1e-3 * abs(v[-1]) for v in columns)
+        last = len(columns[0]) - 1 if summed else 0
+        if summed and any(re.search(r"\b(total|sum)", cell.casefold()) for cell in self._layout.record(last)[1]):
+            raise InputError(f"{self.describe_row(last)} holds the totals of the rows above it. Remove it.")

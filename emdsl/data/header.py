@@ -1,0 +1,29 @@
+"""Find the header among the first rows of a file, by the names that the model asks for."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from emdsl.runtime.tables import fold_name, match_pattern
+
+HEAD_ROWS = 50
+
+
+def header_merit(rows: Sequence[Sequence[str]], index: int, names: Sequence[str]) -> tuple[int, int, int]:
+    """How well a row would do as the header: the names it holds, whether it spans the table, and its earliness."""
+    cells = rows[index]
+    folded = set(map(fold_name, cells))
+    held = sum(fold_name(name) in folded or ("*" in name and bool(match_pattern(name, cells))) for name in names)
+    widest = max(sum(bool(cell.strip()) for cell in row) for row in rows)
+    filled = sum(bool(cell.strip()) for cell in cells)
+    return held, filled >= max(widest - 1, min(widest, 2)), -index
+
+
+def find_header(rows: Sequence[Sequence[str]], names: Sequence[str]) -> tuple[int, int]:
+    """The header's index among the rows, and how many of the names it holds."""
+    best = (-1, 0, 0)
+    for index in range(len(rows)):
+        best = max(best, header_merit(rows, index, names))
+        if best[:2] == (len(names), True):
+            break
+    return -best[2], best[0]

@@ -1,0 +1,224 @@
+"""From a user's data to a data set: find each variable's columns, check them, and sort the rows by unit."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from emdsl.runtime.blocks import Block
+from emdsl.runtime.cells import missing_codes, show_cell, show_some, tidy_cell
+from emdsl.runtime.dataset import Dataset
+from emdsl.runtime.dimensions import DimensionBook, givens_for
+from emdsl.runtime.faults import InputError
+from emdsl.runtime.intake import Intake, needed_empty_cells
+from emdsl.runtime.matrices import cell_table
+from emdsl.runtime.nesting import collapse_to_groups, sort_plates
+from emdsl.runtime.readings import Reading, check_support, filled_values, place_labels, spelling_notes
+from emdsl.runtime.sources import checked_bind, find_sources, header_names
+from emdsl.runtime.spec import Array, Spec
+from emdsl.runtime.tables import ArrayTable, CellTable, Table, as_table
+
+__all__ = ["bind_data", "givens_for"]
+
+
+def bind_data(
+    spec: Spec,
+    data: Any,
+    *,
+    settings: Mapping[str, Any] | None = None,
+    bind: Mapping[str, Any] | None = None,
+    weights: Any = None,
+    cells: str | Sequence[str] | None = None,
+    missing: Any = None,
+    drop_incomplete: bool = False,
+    labels: Mapping[str, Sequence[Any]] | None = None,
+) -> Dataset:
+    """Bind a file, a frame, a mapping, an array or (with `cells`) a matrix to a model. Faults raise InputError.
+
+    `settings` are sizes and consts. `labels` are a fit's labels by dimension, which later data must keep to.
+    """
+    book = DimensionBook(spec, settings or {}, labels)
+    columns = checked_bind(spec, bind)
+    weight_name = [weights] if isinstance(weights, str) else []
+    if cells is not None:
+        if weights is not None:
+            raise InputError("with --cells the values of the cells are the weights, so --weights cannot be given too.")
+        table: Table = cell_table(data, cells)
+        weight_position: int | None = 2
+    else:
+        table = as_table(data, header_names(spec, book, columns) + weight_name) or _bare_table(spec, data, columns)
+        weight_position = table.locate(weights, "which --weights names") if weight_name else None
+    sources = find_sources(spec, table, book, columns, set() if weight_position is None else {weight_position})
+    intake = Intake(table, sources, book, missing_codes(missing), weight_position)
+    intake.leave_out_blank_rows()
+    weight = intake.read_weights(weights, weight_position)
+    readings = intake.read_all(drop_incomplete)
+    _settle_dimensions(intake, readings)
+    dataset = _assemble_dataset(intake, readings, weight)
+    dataset.bind = {
+        source.column.name: readings[source.column.name].names
+        for source in sources
+        if source.shape is not None or readings[source.column.name].names != [source.column.name]
+    }
+    return dataset
+
+
+def _bare_table(spec: Spec, data: Any, bind: dict[str, list[str]]) -> Table:
+    names = [column.name for column in spec.columns]
+    if len(names) != 1:
+        raise InputError(f"the model reads {', '.join(names)}, so it needs a data frame or a mapping, not one array.")
+    bind.clear()  # a bare array has no columns to choose from
+    return ArrayTable({names[0]: data})
+
+
+def _settle_dimensions(intake: Intake, readings: Mapping[str, Reading]) -> None:
+    """Give every dimension its size and labels, and turn each variable's labels into positions."""
+    book, spec, table = intake.book, intake.spec, intake.table
+    if spec.plates:
+        book.measure(spec.plates[0], intake.rows, "the number of rows")
+    holders: dict[str, list[Reading]] = {}
+    for reading in readings.values():
+        column, shape = reading.column, reading.values.shape
+        for dim, size in zip(column.dims[1:], shape):
+            book.measure(dim, size, f"the shape of {column.name}")
+        if column.dims and not reading.by_rows:
+            book.measure(column.dims[0], shape[-1], f"the length of {column.name}")
+        if column.labels is None:
+            check_support(reading)
+        else:
+            holders.setdefault(column.labels, []).append(reading)
+    for dim, held in holders.items():
+        if dim not in book.labels:
+            values = [value for reading in held for value in reading.found if value is not None]
+            names = [name for reading in held for name in reading.names]
+            if isinstance(table, CellTable):  # a row or a column of zeros keeps its place
+                axes = [axis for name, axis in zip(table.names, table.axes) if name in names]
+                values += [label for axis in axes for label in map(tidy_cell, axis.values) if label not in (None, "")]
+            book.learn(dim, values, f"column {show_some(names)}")
+            intake.notes += spelling_notes(dim, values, book.labels[dim])
+        for reading in held:
+            place_labels(reading, book)
+
+
+def _read_only(values: Array) -> Array:
+    view = values.view()
+    view.flags.writeable = False
+    return view
+
+
+def _on_own_dimension(intake: Intake, readings: Mapping[str, Reading]) -> tuple[dict[str, Reading], dict[str, Array]]:
+    """Each variable with one element for each label of its first dimension; and the groups whose inputs are unknown."""
+    book, spec = intake.book, intake.spec
+    own, unknown = dict(readings), {}
+    for name, reading in readings.items():
+        column = reading.column
+        if not reading.by_rows or column.dims[0] == spec.plates[0]:
+            continue
+        dim = column.dims[0]
+        values, empty, rowless = collapse_to_groups(reading, readings, book)
+
+        def describe(group: int, dim: str = dim) -> str:
+            return f"{dim} {show_cell(book.labels[dim][group])}"
+
+        own[name] = replace(reading, values=values, empty=empty, by_rows=False, describe_row=describe)
+        if rowless.any() and not column.observed:
+            if dim not in spec.plates and dim not in book.saved:
+                raise InputError(
+                    f"{describe(int(rowless.argmax()))} has no rows, so no column can give its {name}. "
+                    f"Pass a mapping in which {name} is an array with one entry for each {dim}."
+                )
+            unknown[dim] = rowless
+    for name, reading in own.items():
+        column = reading.column
+        if column.observed or column.only_bound or reading.by_rows or reading.empty is None:
+            continue
+        # Rows have answered for their own observations already.
+        users = tuple(user for user in column.used_by if not (readings[name].by_rows and own[user].by_rows))
+        if users or not column.used_by:
+            needed = needed_empty_cells(replace(reading, column=replace(column, used_by=users)), own)
+            if readings[name].by_rows and column.dims[0] in unknown:
+                needed = needed & ~unknown[column.dims[0]]
+            if needed.any():
+                reading.refuse(needed, lambda _: "the cell is empty, and an input cannot be.")
+    return own, unknown
+
+
+def _count_gaps(reading: Reading, spec: Spec, gaps: dict[str, int]) -> None:
+    column = reading.column
+    if not column.observed or reading.empty is None:
+        return
+    reason = column.gaps_refused
+    if not reason and not set(column.dims[:1]) & set(spec.plates):
+        reason = "it is not repeated over the model's rows or groups"
+    if reason:
+        complaint = f"the cell is empty, and {column.name} cannot be: {reason.rstrip('.')}."
+        reading.refuse(reading.empty, lambda _: complaint)
+    counts = np.count_nonzero(reading.empty, axis=-1).reshape(-1).tolist()
+    gaps.update({name: count for name, count in zip(reading.line_names(), counts) if count})
+
+
+def _unplated_values(reading: Reading, values: Array) -> Array:
+    """A variable that is on no plate, in its declared shape."""
+    if reading.column.dims:
+        return np.array(np.moveaxis(values, -1, 0), order="C")
+    if len(values) != 1 and (reading.column.observed or len(set(values.tolist())) != 1):
+        raise InputError(f"{reading.column.name} is a single value, but {reading.names[0]!r} holds {len(values)}.")
+    return np.array(values[0])
+
+
+def _check_sequence_weights(intake: Intake, whole: Block, order: Array | None) -> None:
+    assert whole.first is not None
+    changes = (whole.weight[1:] != whole.weight[:-1]) & (whole.first[1:] == 0)
+    if changes.any():
+        step = int(changes.argmax())
+        before, after = (
+            f"{show_cell(whole.weight[at])} in {intake.describe_row(at if order is None else int(order[at]))}"
+            for at in (step, step + 1)
+        )
+        raise InputError(f"a weight counts copies of a whole sequence, so it cannot change from {before} to {after}.")
+
+
+def _assemble_dataset(intake: Intake, readings: Mapping[str, Reading], weight: Array | None) -> Dataset:
+    spec, book = intake.spec, intake.book
+    used = {dim for latent in spec.latents for dim in (*latent.loops, *latent.shape, latent.labels or "")}
+    givens = book.givens(book.indexed | used | set(spec.plates))
+    own, unknown = _on_own_dimension(intake, readings)
+    if weight is not None and intake.kept is not None:
+        weight = weight[intake.kept]
+    size = {plate: givens.size[plate] for plate in spec.plates}
+    whole = Block({}, {}, size, np.ones(intake.rows or 1) if weight is None else _read_only(weight))
+    gaps: dict[str, int] = {}
+    unplated = {}
+    for name, reading in own.items():
+        column = reading.column
+        _count_gaps(reading, spec, gaps)
+        values = filled_values(column, reading.values, reading.empty)
+        if not column.dims or column.dims[0] not in spec.plates:
+            givens.data[name] = _unplated_values(reading, values)
+            if column.observed:
+                unplated[column.dims[0] if column.dims else name] = values.shape[-1]
+            continue
+        whole.data[name] = _read_only(values)
+        if column.observed:
+            whole.seen[name] = np.ones((*values.shape[:-1], 1), bool) if reading.empty is None else ~reading.empty
+    orders = sort_plates(spec, whole, intake.pinned)
+    if spec.sequence and weight is not None:
+        _check_sequence_weights(intake, whole, orders.get(spec.plates[0]))
+    n = (intake.rows if weight is None else float(weight.sum())) + sum(unplated.values())
+    return Dataset(spec, givens, whole, n, gaps, intake.notes, places=_user_places(intake, size, orders, unknown))
+
+
+def _user_places(
+    intake: Intake, size: Mapping[str, int], orders: Mapping[str, Array], unknown: Mapping[str, Array]
+) -> dict[str, tuple[Array, int]]:
+    places = {plate: (order, len(order)) for plate, order in orders.items()}
+    for plate in size.keys() & unknown.keys():
+        order = orders.get(plate, np.arange(size[plate]))
+        places[plate] = np.where(unknown[plate][order], -1, order), size[plate]
+    if intake.kept is not None:
+        rows = intake.spec.plates[0]
+        places[rows] = intake.kept[orders.get(rows, slice(None))], intake.length
+    return places

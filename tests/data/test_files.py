@@ -1,0 +1,160 @@
+import gzip
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.io
+import scipy.sparse
+from handmade import given, make_spec, observed, restored
+from numpy.testing import assert_array_equal
+
+from emdsl.runtime.binding import bind_data
+from emdsl.runtime.faults import InputError
+
+SPEC = make_spec(given("kind", labels="Kind"), observed("y"))
+ONE = make_spec(observed("y"))
+FRAME = pd.DataFrame({"kind": ["a", "é", "a"], "y": [1.5, np.nan, -2.25]})
+FORMS = {
+    "clean": "kind,y\na,1.5\né,\na,-2.25\n",
+    "semicolons and decimal commas": "kind;y\na;1,5\né;NA\na;-2,25\n",
+    "quoted decimal commas": 'kind,y\na,"1,5"\né,\na,"-2,25"\n',
+    "tabs": "kind\ty\na\t1.5\né\tNaN\na\t-2.25",
+    "byte-order mark": "\ufeffkind,y\r\na,1.5\r\né,\r\na,-2.25\r\n",
+    "mixed line ends": "kind,y\r\na,1.5\né,\r\na,-2.25\n",
+    "title": "Results; kind, of\n\nkind,y\na,1.5\né,\na,-2.25\n",
+    "empty rows": "kind,y\n\na,1.5\n  \né,\na,-2.25\n,\n,\n\n",
+    "stray spaces and case": " Kind , Y \n a , 1.5 \ne\u0301, NA \na,-225e-2\n",
+    "row names of pandas": ",kind,y\n0,a,1.5\n1,é,\n2,a,-2.25\n",
+    "row names of R": '"kind","y"\n"1","a",1.5\n"2","é",NA\n"3","a",-2.25\n',
+    "write.table of R": '"kind" "y"\n"1" "a" 1.5\n"2" "é" NA\n"3" "a" -2.25\n',
+    "trailing separators": "kind,y\na,1.5,\né,,\na,-2.25,\n",
+    "unused columns": 'x,x,"y\nz",y,kind\n?,"a\nb",inf,1.5,a\n,,,,é\n1,2,3,-2.25,a\n',
+}
+
+
+def write(folder, text, name="data.csv"):
+    (folder / name).write_bytes(text.encode())
+    return folder / name
+
+
+def assert_is_the_frame(dataset):
+    assert dataset.givens.labels["Kind"] == ["a", "é"]
+    assert_array_equal(restored(dataset, "y"), FRAME.y)
+    assert_array_equal(restored(dataset, "kind"), [0, 1, 0])
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_form_of_a_text_file_reads_the_same(tmp_path, form):
+    assert_is_the_frame(bind_data(SPEC, write(tmp_path, FORMS[form])))
+
+
+def test_other_formats_read_the_same(tmp_path):
+    FRAME.to_parquet(tmp_path / "a.parquet")
+    with pd.ExcelWriter(tmp_path / "a.xlsx") as book:
+        pd.DataFrame({"notes": ["see the next sheet"]}).to_excel(book, sheet_name="about")
+        FRAME.to_excel(book, sheet_name="data", startrow=2)
+    (tmp_path / "a.csv.gz").write_bytes(gzip.compress(FORMS["clean"].encode()))
+    np.savez(tmp_path / "a.npz", kind=FRAME.kind.to_numpy(str), y=FRAME.y)
+    for name in ("a.parquet", "a.xlsx", "a.csv.gz", "a.npz"):
+        assert_is_the_frame(bind_data(SPEC, str(tmp_path / name)))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("kind,y\na,1\n\na,two\n", r"row 2 \(line 4 of data.csv\), column 'y': 'two' is not a number"),
+        ("kind,y\na,inf\n", r"line 2 .*column 'y': inf is infinite"),
+        ("kind,y\n,1\n", r"line 2 .*column 'kind': the cell is empty"),
+        ("kind,yy\na,1\n", "no column 'y'.*'kind', 'yy'"),
+        ("kind,y,y\na,1,2\n", "more than once"),
+        ("kind,y\na,1\na,1,5\n", "line 3: the header has 2 fields, but this row has 3"),
+        ("kind,y,z\na,1,2\na,1\n", "line 3: the header has 3 fields, but this row has 2"),
+        ('kind,y\na,1\n"b,2\nc,3\n', "line 3.*quotation mark"),
+        ('kind,y\na,"1,234"\n', "decimal comma or a separator of thousands"),
+        ("kind;y\na;1,5\na;1.234\n", "'1,5' in row 1.*'1.234' in row 2"),
+        ("kind,y\na,1\na,2\nTotal,3\n", "line 4.*totals"),
+        ("kind,y\n", "no rows"),
+        ("", "is empty"),
+    ],
+)
+def test_faults_are_named(tmp_path, text, message):
+    with pytest.raises(InputError, match=message):
+        bind_data(SPEC, write(tmp_path, text))
+
+
+@pytest.mark.parametrize("name", ["a.parquet", "a.xlsx", "a.npz", "a.mtx", "a.csv.gz", "a.csv"])
+def test_damaged_and_absent_files_are_named(tmp_path, name):
+    with pytest.raises(InputError, match="cannot read .*No such file"):
+        bind_data(SPEC, tmp_path / name)
+    (tmp_path / name).write_bytes(b"kind,y\n\xe9,1\n")
+    with pytest.raises(InputError, match=name):
+        bind_data(SPEC, tmp_path / name)
+
+
+def test_a_type_does_not_rest_on_the_first_rows(tmp_path):
+    dataset = bind_data(SPEC, write(tmp_path, "kind,y\n" + "1,1\n" * 50_000 + "x,0.5\n"))
+    assert dataset.givens.labels["Kind"] == ["1", "x"]
+    assert dataset.whole.data["y"][-1] == 0.5
+
+
+def test_a_blank_line_in_one_column_is_an_empty_cell(tmp_path):
+    dataset = bind_data(ONE, write(tmp_path, 'y\n1,5\n\n2\n""\n\n'))
+    assert_array_equal(restored(dataset, "y"), [1.5, np.nan, 2, np.nan])
+
+
+def test_a_row_of_separators_is_left_out_aloud_and_keeps_its_place(tmp_path):
+    dataset = bind_data(SPEC, write(tmp_path, "kind,y\na,1\n,\na,2\n"))
+    assert dataset.n == 2 and "line 3" in dataset.notes[0]
+    assert_array_equal(restored(dataset, "y"), [1, np.nan, 2])
+
+
+def test_codes_for_empty_cells(tmp_path):
+    dataset = bind_data(ONE, write(tmp_path, "y\n1\n-99.0\n.\n"), missing=["-99", "."])
+    assert dataset.gaps == {"y": 2}
+
+
+def test_names_and_paths_stay_text(tmp_path):
+    name = "y'); DROP TABLE t; -- $path"
+    write(tmp_path, f"{name}\n9\n", "it's1.csv")
+    dataset = bind_data(ONE, write(tmp_path, f"{name}\n4\n", "it's[1]*.csv"), bind={"y": name})
+    assert_array_equal(restored(dataset, "y"), [4])
+
+
+def test_matrices_in_every_form(tmp_path):
+    spec = make_spec(given("doc", labels="Doc"), observed("word", labels="Word"), indexed="Doc Word")
+    counts = np.array([[0, 2, 0], [0, 0, 0], [1, 3, 0]])
+    sparse = scipy.sparse.coo_array(counts)
+    scipy.sparse.save_npz(tmp_path / "m.npz", sparse)
+    scipy.io.mmwrite(tmp_path / "m.mtx", sparse)
+    frame = pd.DataFrame(counts, index=["p", "q", "r"], columns=["a", "b", "c"])
+    frame.to_csv(tmp_path / "m.csv")
+    frame.to_csv(tmp_path / "bare.csv", index=False)
+    for data in (sparse, counts, frame, *(tmp_path / name for name in ("m.npz", "m.mtx", "m.csv", "bare.csv"))):
+        dataset = bind_data(spec, data, cells=("doc", "word"))
+        rebuilt = np.zeros((dataset.givens.size["Doc"], dataset.givens.size["Word"]))
+        rebuilt[dataset.whole.data["doc"], dataset.whole.data["word"]] = dataset.whole.weight
+        assert_array_equal(rebuilt, counts)
+    assert bind_data(spec, tmp_path / "m.csv", cells="doc,word").givens.labels == {"Doc": [*"pqr"], "Word": [*"abc"]}
+    with pytest.raises(InputError, match="cell in row 0 and column 1.*-2"):
+        bind_data(spec, -sparse, cells="doc,word")
+    with pytest.raises(InputError, match="--cells"):
+        bind_data(spec, sparse)
+
+
+def test_a_missing_extra_is_named(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "openpyxl", None)
+    with pytest.raises(InputError, match=r"emdsl\[excel\]"):
+        bind_data(SPEC, write(tmp_path, "", "a.xlsx"))
+
+
+def test_reading_a_text_file_imports_nothing_heavy(tmp_path):
+    script = (
+        "import sys; from handmade import *; from emdsl.runtime.binding import bind_data;"
+        "bind_data(make_spec(given('kind', labels='Kind'), observed('y')), sys.argv[1]);"
+        "print({'pandas', 'pyarrow', 'polars', 'scipy'} & set(sys.modules))"
+    )
+    command = [sys.executable, "-c", script, write(tmp_path, FORMS["clean"])]
+    assert subprocess.check_output(command, cwd=Path(__file__).parent, text=True).strip() == "set()"
