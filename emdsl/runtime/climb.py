@@ -56,6 +56,7 @@ class _Secants:
         weights = inverse @ (steps @ bearing.gradient)
         if factor is None:
             first = bearing.em - weights @ em_falls
+            first *= min(max(products[-1, -1] / (falls[-1] @ em_falls[-1]), 1.0), 10.0)
         else:
             first = factor @ ((bearing.gradient - weights @ falls) @ factor)
         return first + ((np.diagonal(products) * weights - falls @ first) @ inverse) @ steps
@@ -76,6 +77,7 @@ class Climb:
         self.promise = np.inf  # an estimate of what is left to gain
         self.stalled = False  # no step rises, though the slope says that one should
         self.rejected: Array | None = None  # the M-step's result, where it could not be evaluated
+        self._ceiling = np.inf  # the objective plus the promise, when that was last small
         self._bearing: _Bearing | None = None
         self._previous: _Bearing | None = None
         self._stretch, self._measured_at, self._trusted = 1.0, 0, len(self.secants) > 0
@@ -100,6 +102,8 @@ class Climb:
     def accept(self, point: Point) -> None:
         self._previous, self._bearing, self.stalled = self._bearing, None, False
         self.point = point
+        if point.objective > self._ceiling + _NEGLIGIBLE_PROMISE:
+            self._ceiling = np.inf
         self.trace.append(point.objective)
         self.milestones.append((point.objective, point.x))
         if len(self.milestones) > 40:
@@ -145,7 +149,8 @@ class Climb:
 
     def _halt(self, reached: Point) -> None:
         self.rejected = None if reached.valid else reached.x
-        self.stalled = not self.promise < _NEGLIGIBLE_PROMISE + 1e3 * self.point.rounding or self._is_jammed()
+        negligible = _NEGLIGIBLE_PROMISE + 1e3 * self.point.rounding
+        self.stalled = not min(self.promise, self._ceiling - self.objective) < negligible or self._is_jammed()
         self.promise = np.inf if self.stalled else 0.0
 
     def _is_jammed(self) -> bool:
@@ -192,6 +197,8 @@ class Climb:
         # EM's own promise says nothing of slow directions, until a few steps have shown them.
         caution = 1.0 if self.factor is not None or len(self.secants) > 2 else 30.0
         self.promise = caution * max(slope, em_promise) if np.isfinite(em_promise) else np.inf
+        if self.promise < _NEGLIGIBLE_PROMISE:
+            self._ceiling = self.objective + self.promise
         if self.promise < tol:
             if self._is_jammed():
                 self.promise, self.stalled = np.inf, True

@@ -16,6 +16,7 @@ _PROBE_SIZE = 1e-6
 _USABLE_PROBE_SIZES = (1e-9, 1e-4)
 _NO_INFORMATION = 1e-14
 _LONGEST_UNITLESS_PROBE = 1e-2
+_MOST_LIFTED_SCALES = 20
 _ON_THE_EDGE = 1e-4  # the objective's change on the way to an edge, if that is to count as no way at all
 # Eigenvalues of the information, once it is scaled to a unit diagonal:
 _WEAK_CURVATURE = 2e-3
@@ -27,14 +28,12 @@ class Curvature:
     """Minus the Hessian at a point, over the chart's independent coordinates, scaled to a unit diagonal."""
 
     def __init__(self, surface: Surface, chart: Chart, point: Point, central: bool = False) -> None:
-        self.surface, self.chart, self.point, self.central = surface, chart, point, central
-        self.u = chart.coordinates(point.x)
-        self.gradient = chart.pull(self.u, surface.score(point))
+        self.surface, self.chart, self.central = surface, chart, central
+        self._stand_at(point)
+        self._lifted = np.zeros(chart.size, bool)
+        self._lift_scales()
         kept = chart.independent(self.u)
-        self.probes = np.zeros(chart.size)
-        columns = np.zeros((len(kept), len(kept)))
-        for number, at in enumerate(kept):
-            columns[number] = self._column(at)[kept]
+        columns = np.array([self._column(at)[kept] for at in kept]).reshape(len(kept), len(kept))
         self.diagonal = np.zeros(chart.size)
         self.diagonal[kept] = np.diagonal(columns)
         informed = abs(self.diagonal * self.probes**2)[kept] > _NO_INFORMATION
@@ -45,9 +44,34 @@ class Curvature:
         trust = np.minimum(self.probes[self.kept] / self.scale, _PROBE_SIZE**0.5)[:, None] ** 2
         self.matrix = (scaled * trust + (scaled * trust).T) / (trust + trust.T)
 
+    def _stand_at(self, point: Point) -> None:
+        self.point, self.u = point, self.chart.coordinates(point.x)
+        self.gradient = self.chart.pull(self.u, self.surface.score(point))
+        self.probes = np.zeros(self.chart.size)
+
+    def _lift_scales(self) -> None:
+        """A score that divides by a vanishing variance is mostly rounding, so step back from such edges a little."""
+        chart = self.chart
+        tiny = (chart.edges(self.u) == 0) & ~chart.share & (self.u < np.where(chart.half_line, 1.0, 1e-2))
+        for at in np.flatnonzero(tiny) if tiny.sum() <= _MOST_LIFTED_SCALES else ():
+            u, best = self.u.copy(), None
+            u[at] = max(u[at], 1e-8)
+            while u[at] < 1:
+                u[at] *= 3
+                point = self.surface.at(chart.point(u))
+                if abs(point.objective - self.point.objective) < _ON_THE_EDGE / 10:
+                    best = point
+                elif point.valid and (best or u[at] > 1e-4):
+                    break
+            if best:
+                self._stand_at(best)
+                self._lifted[at] = True
+
     def _slope(self, u: Array) -> Array | None:
+        """The gradient near by; None where that is outside the domain, or not near after all."""
         point = self.surface.at(self.chart.point(u))
-        return self.chart.pull(u, self.surface.score(point)) if point.valid else None
+        near = abs(point.objective - self.point.objective - self.gradient @ (u - self.u)) < 0.1
+        return self.chart.pull(u, self.surface.score(point)) if near else None
 
     def _difference(self, change: Array, central: bool) -> Array | None:
         """The fall of the gradient over a change; from one side only where the other is outside the domain."""
@@ -61,12 +85,12 @@ class Curvature:
         value, unitless = self.u[at], self.chart.unitless[at]
         length = (_PROBE_SIZE / max(self.surface.n, 1.0)) ** 0.5 * (1.0 if unitless else abs(value) or 1.0)
         column, change = np.zeros(self.chart.size), np.zeros(self.chart.size)
-        for _ in range(7):
+        for _ in range(9):
             length = max(length, 4 * np.spacing(abs(value)))
             change[at] = length = (value + length) - value
             fall = self._difference(change, self.central)
             if fall is None:
-                length *= 1e-3
+                length *= 1e-2
                 continue
             column, self.probes[at], size = fall / length, length, abs(fall[at]) * length
             better = length * min(max((_PROBE_SIZE / size) ** 0.5, 1e-5), 1e4)
@@ -92,7 +116,7 @@ class Curvature:
         """The coordinates that have reached an edge, as a mask."""
         away = self.u - self.chart.edges(self.u)
         pressed = (self.gradient * away < 0) | (abs(away) < 1e-4)
-        return (self.probes > 0) & pressed & (away**2 * abs(self.diagonal) < _ON_THE_EDGE)
+        return self._lifted | (self.probes > 0) & pressed & (away**2 * abs(self.diagonal) < _ON_THE_EDGE)
 
     @cached_property
     def directions(self) -> tuple[Array, Array, Array]:
@@ -114,9 +138,9 @@ class Curvature:
 
     def _is_flat(self, root: float, direction: Array) -> bool:
         """Along a curved ridge a trace of curvature shows, but it does not predict the fall over a longer way."""
-        if not _FLAT_CURVATURE < abs(root) < _WEAK_CURVATURE:
-            return abs(root) < _WEAK_CURVATURE
-        expected = 1e-6 + 1e4 * self.point.rounding
+        if root > _WEAK_CURVATURE or abs(root) < _FLAT_CURVATURE:
+            return root < _WEAK_CURVATURE
+        expected = 1e-4 + 1e4 * self.point.rounding
         change = direction * (expected / abs(root)) ** 0.5
         heights = [self.surface.height(self.chart.point(self.u + side * change)) for side in (1, -1)]
         return not 0.5 < (2 * self.point.objective - sum(heights)) * np.sign(root) / expected < 2

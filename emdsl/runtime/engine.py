@@ -24,7 +24,7 @@ _BLOCK_ROWS = (512, 32_768)
 _SEQUENCE_BLOCK_FACTOR = 16  # sequences advance together, so a step works on a small part of its block
 _SMALL_PASS_CELLS = 1 << 17  # below this, threads cost more than they save
 _KEPT_POSTERIOR_CELLS = 1 << 23
-# Once glibc has freed an array this large, it keeps the memory of smaller ones instead of faulting it in for each block.
+# Once glibc has freed an array this large, it keeps smaller ones instead of faulting them in for each block.
 _ALLOCATOR_PRIMER_CELLS = 3_000_000
 _USUAL_QUADRATURE_NODES = 32
 

@@ -78,7 +78,7 @@ def _check_options(options: Options) -> None:
 
 def _search_settings(options: Options, ground: Ground) -> Settings:
     # Passes over large data are worth saving; on small data further digits cost nothing.
-    tol = (1e-6 if ground.last else 1e-8) if options.tol is None else float(options.tol)
+    tol = (1e-5 if ground.last else 1e-8) if options.tol is None else float(options.tol)
     max_iter = _DEFAULT_MAX_ITER if options.max_iter is None else int(options.max_iter)
     return Settings(options.restarts, max_iter, tol, options.accelerate, options.progress)
 

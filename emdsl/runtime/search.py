@@ -169,6 +169,8 @@ class Search:
             self.scouts = [scout for scout in self.scouts if scout.objective < floor]
             suspect = self.ground.last > 0 and self._may_be_unidentified(climbs[0])
             for stage in range(1, self.ground.last + 1):
+                for climb in climbs if stage == self.ground.last else ():
+                    self._prepare_for_all_data(climb)
                 climbs = [climb for climb in (self.promote(c, stage) for c in climbs) if climb.point.valid]
                 for climb in climbs if stage < self.ground.last or len(climbs) > 1 else ():
                     self.current = climb
@@ -179,6 +181,14 @@ class Search:
                 self.current, self.converged, self.curvature = max(ends, key=lambda end: end[0].objective)
                 return self.current
         return None
+
+    def _prepare_for_all_data(self, climb: Climb) -> None:
+        """Where EM is slow, measure the curvature on the last sample, if that costs less than the passes it saves."""
+        size, surface = climb.chart.size, climb.surface
+        if climb.accelerate and size <= MOST_NEWTON_VALUES:
+            saved = 2 * (climb.iterations - 3) * self.ground.surface().cost
+            if size * surface.cost < saved:
+                climb.use(Curvature(surface, climb.chart, climb.point))
 
     def _may_be_unidentified(self, climb: Climb) -> bool:
         """Judged on the first sample, where it is cheap."""
