@@ -100,7 +100,7 @@ def simulate(args: Namespace) -> None:
     keywords = {"set": set_argument(args), "inputs": args.inputs, "seed": args.seed, **data_keywords(args)}
     drawn, dataset = model.FITTER.draw(params, keywords)
     print_warnings(dataset.notes)
-    _write(args.output, csv_text(simulated_columns(dataset, drawn, params.bind if saved else {})))
+    _write(args.output, csv_text(simulated_columns(dataset, drawn, getattr(params, "bind", {}))))
 
 
 def examples(args: Namespace) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import gc
 import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -38,9 +39,10 @@ class Definition:
     """A top-level statement, with the comments above it."""
 
     names: tuple[str, ...]  # those that it binds or changes
-    node: ast.stmt
+    needs: set[str]
     text: str
-    first_line: int
+    lines: slice
+    is_block: bool  # a function or a class
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,13 @@ def runtime_names() -> frozenset[str]:
 @cache
 def runtime_modules() -> tuple[Module, ...]:
     """The runtime's modules, each after those that it imports."""
-    modules = {path.stem: _read_module(path) for path in sorted(RUNTIME.glob("[!_]*.py"))}
+    collecting = gc.isenabled()
+    gc.disable()  # syntax trees hold no cycles, and searching them for some costs as much as parsing
+    try:
+        modules = {path.stem: _read_module(path) for path in sorted(RUNTIME.glob("[!_]*.py"))}
+    finally:
+        if collecting:
+            gc.enable()
     order = TopologicalSorter({name: module.needs for name, module in modules.items()}).static_order()
     return tuple(modules[name] for name in order if name in modules)
 
@@ -88,18 +96,24 @@ def _read_module(path: Path) -> Module:
     text = path.read_text(encoding="utf-8")
     tree, lines = ast.parse(text, path), text.split("\n")
     about = ast.get_docstring(tree) or ""
-    needs, imports, definitions = [], [], []
+    needs, definitions = [], []
+    imports: list[Import] = []
     for node in tree.body[bool(about) :]:
         if isinstance(node, ast.ImportFrom) and (node.module or "").startswith(PACKAGE):
             needs.append(str(node.module).removeprefix(PACKAGE))
         elif isinstance(node, ast.Import | ast.ImportFrom):
             imports.extend(_imports_of(node))
         else:
-            first = min(each.lineno for each in [node, *getattr(node, "decorator_list", [])]) - 1
-            while first and lines[first - 1].startswith("#"):
-                first -= 1
-            definitions.append(Definition(_names_bound(node), node, "\n".join(lines[first : node.end_lineno]), first))
+            definitions.append(_read_definition(node, lines))
     return Module(path.stem, about, tuple(needs), tuple(imports), tuple(definitions))
+
+
+def _read_definition(node: ast.stmt, lines: list[str]) -> Definition:
+    first = min(each.lineno for each in [node, *getattr(node, "decorator_list", [])]) - 1
+    while first and lines[first - 1].startswith("#"):
+        first -= 1
+    span, is_block = slice(first, node.end_lineno), isinstance(node, ast.FunctionDef | ast.ClassDef)
+    return Definition(_names_bound(node), _names_read(node), "\n".join(lines[span]), span, is_block)
 
 
 def _imports_of(node: ast.Import | ast.ImportFrom) -> Iterator[Import]:
@@ -145,11 +159,6 @@ def _names_read(tree: ast.AST) -> set[str]:
 
 
 @cache
-def _names_needed(definition: Definition) -> set[str]:
-    return _names_read(definition.node)
-
-
-@cache
 def _definitions_by_name() -> dict[str, list[Definition]]:
     found: dict[str, list[Definition]] = {}
     for module in runtime_modules():
@@ -165,7 +174,7 @@ def _reach(roots: set[str]) -> tuple[set[str], set[Definition]]:
     while waiting:
         for definition in _definitions_by_name().get(waiting.pop(), ()):
             reached.add(definition)
-            new = _names_needed(definition) - used
+            new = definition.needs - used
             used |= new
             waiting += new
     return used, reached
@@ -175,12 +184,10 @@ def _section(module: Module, reached: set[Definition]) -> str:
     text, last = "", None
     for definition in module.definitions:
         if definition in reached:
-            if last is None or any(
-                isinstance(each.node, ast.FunctionDef | ast.ClassDef) for each in (last, definition)
-            ):
+            if last is None or last.is_block or definition.is_block:
                 text += "\n\n\n"
             else:
-                text += "\n" if last.node.end_lineno == definition.first_line else "\n\n"
+                text += "\n" if last.lines.stop == definition.lines.start else "\n\n"
             text, last = text + definition.text, definition
     return text and _heading(module.about or module.name) + text
 

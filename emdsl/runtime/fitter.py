@@ -97,9 +97,8 @@ class Fitter:
             design = invented_design(spec, givens_for(spec, settings, labels))
         else:
             inputs = inputs_only(spec)
-            known = {
-                each.name: values.bind[each.name] for each in inputs.columns if each.name in getattr(values, "bind", ())
-            }
+            bound = getattr(values, "bind", {})
+            known = {each.name: bound[each.name] for each in inputs.columns if each.name in bound}
             given["bind"] = {**known, **(given.get("bind") or {})}
             design = self.read(given["inputs"], settings, given, inputs, labels)
         return draw_data(spec, design, values, given.get("seed")), design

@@ -85,7 +85,8 @@ def compare_settings(
         raise InputError("select needs values to try, such as K=range(1, 7)")
     if count > MOST_SELECTION_FITS:
         raise InputError(f"select tries at most {MOST_SELECTION_FITS} combinations of settings")
-    fits, classes, warnings = [], [], []
+    fits: list[Fit] = []
+    classes, warnings = [], []
     for values in product(*over.values()):
         chosen = dict(zip(over, values))
         try:

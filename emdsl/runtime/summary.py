@@ -14,11 +14,14 @@ from emdsl.runtime.spec import Array, LabelText
 _MOST_SUMMARY_ROWS = 40
 _MOST_SUMMARY_COLUMNS = 8
 
-SummaryGrid = tuple[list[list[str]], int]  # rows of cells, and how many columns hold labels
+SummaryGrid = list[list[str]]  # a heading, then rows that begin with a label
 
 
 def summary_text(fitted: Any, warnings: bool) -> str:
-    parts = ["\n".join(_summary_heading(fitted)), *(text_grid(*grid) for grid in _summary_grids(fitted))]
+    parts = [
+        "\n".join(_summary_heading(fitted)),
+        *(text_grid(_aligned_errors(grid)) for grid in _summary_grids(fitted)),
+    ]
     if warnings and fitted.warnings:
         parts.append("\n".join(f"warning: {printable(message)}" for message in fitted.warnings))
     return "\n\n".join(parts)
@@ -26,7 +29,7 @@ def summary_text(fitted: Any, warnings: bool) -> str:
 
 def summary_html(fitted: Any) -> str:
     heading = "<br>".join(map(html_text, _summary_heading(fitted)))
-    tables = "".join(html_grid(*grid) for grid in _summary_grids(fitted))
+    tables = "".join(html_grid(grid) for grid in _summary_grids(fitted))
     notes = "".join(f"<p><b>Warning:</b> {html_text(message)}</p>" for message in fitted.warnings)
     return f'<div class="tex2jax_ignore mathjax_ignore"><p>{heading}</p>{notes}{tables}</div>'
 
@@ -59,10 +62,17 @@ def _summary_grids(fitted: Any) -> Iterator[SummaryGrid]:
     scalars = [name for name, value in values.items() if not np.ndim(value)]
     if scalars:
         rows = [[printable(name), _estimate_cell(values[name], errors.get(name), ())] for name in scalars]
-        yield [["", "estimate"], *rows], 1
+        yield [["", "estimate"], *rows]
     for name, value in values.items():
         if name not in scalars:
             yield _array_grid(name, fitted.axes(name), value, errors.get(name))
+
+
+def _aligned_errors(grid: SummaryGrid) -> SummaryGrid:
+    """Pad the bracketed errors to one width, so that the estimates before them line up."""
+    width = max((len(cell.partition(" ")[2]) for row in grid[1:] for cell in row[1:]), default=0)
+    padded = [[row[0], *(cell + " " * (width - len(cell.partition(" ")[2])) for cell in row[1:])] for row in grid[1:]]
+    return [grid[0], *padded]
 
 
 def _estimate_cell(value: Array, error: Array | None, index: tuple[int, ...]) -> str:
@@ -90,4 +100,4 @@ def _array_grid(
         rows.append([f"  {label}", *(_estimate_cell(value, error, index) for index in indices)])
     if hidden := value.size // max(len(columns), 1) - (len(rows) - 1):
         rows.append([f"  ({hidden} more)", *[""] * len(columns)])
-    return rows, 1
+    return rows
