@@ -15,7 +15,7 @@ _OTHER_FORMATS = (".xls", ".ods", ".json", ".jsonl", ".sav", ".dta", ".rds", ".r
 
 
 def open_file(path: str, names: Sequence[str]) -> Any:
-    """A table, a mapping, an array or a sparse matrix. `names` are the columns, or patterns, that the model asks for."""
+    """A table, a mapping, an array or a sparse matrix. `names` are the columns that the model asks for."""
     file = Path(path).expanduser()
     suffix = file.suffix.lower()
     if suffix in _OTHER_FORMATS:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from emdsl.runtime.grouping import cache_runs
 from emdsl.runtime.spec import Array, Spec
 
 
@@ -98,18 +99,26 @@ def totals_by_owner(values: Array, owner: Array, size: int) -> Array:
     return np.array([np.bincount(owner, line, size) for line in lines]).reshape(*values.shape[:-1], size)
 
 
-def weighted_moments(values: Array, weight: Array) -> tuple[Array, Array]:
-    """Mean and standard deviation along the last axis, over the cells that have weight and hold a number."""
+def _run_moments(values: Array, weight: Array) -> tuple[Array, Array, Array]:
+    """Total weight, mean and variance."""
     known = np.isfinite(values)
     if not known.all():
         values, weight = np.where(known, values, 0.0), weight * known
     weight = np.broadcast_to(weight, values.shape)
-    total = np.maximum(weight.sum(-1), np.finfo(float).tiny)
-    if not values.shape[-1]:
-        return np.zeros_like(total), np.zeros_like(total)
+    total = weight.sum(-1)
+    divisor = np.where(total > 0, total, 1.0)
     # Measuring from a real cell leaves a constant column with a spread of exactly 0.
     anchor = np.take_along_axis(values, weight.argmax(-1)[..., None], -1)
     offset = values - anchor
-    mean = np.einsum("...i,...i->...", offset, weight) / total
+    mean = np.vecdot(offset, weight) / divisor
     offset -= mean[..., None]
-    return anchor[..., 0] + mean, np.sqrt(np.einsum("...i,...i,...i->...", offset, offset, weight) / total)
+    return total, anchor[..., 0] + mean, np.vecdot(offset * offset, weight) / divisor
+
+
+def weighted_moments(values: Array, weight: Array) -> tuple[Array, Array]:
+    """Mean and standard deviation along the last axis, over the cells that have weight and hold a number."""
+    weight = np.broadcast_to(weight, (*weight.shape[:-1], values.shape[-1]))
+    runs = [_run_moments(gather_last(values, run), gather_last(weight, run)) for run in cache_runs(values.shape[-1])]
+    totals, means, variances = (np.stack(parts, -1) for parts in zip(*runs))
+    _, mean, between = _run_moments(means, totals)
+    return mean, np.sqrt(between + _run_moments(variances, totals)[1])

@@ -136,7 +136,7 @@ def cells_as_labels(cells: Array | CodedCells, missing: frozenset[LabelText], de
 def cells_as_numbers(
     cells: Array | CodedCells, missing: frozenset[LabelText]
 ) -> tuple[Array, tuple[Array, CodedCells] | None]:
-    """Floats with NaN for empty cells, which may be the user's own array; and, if any cells hold text, where and what."""
+    """Floats with NaN for empty cells, which may be the user's own array; and where and what any text is."""
     if isinstance(cells, np.ndarray) and cells.dtype.kind in "biuf":
         numbers = cells.astype(float, copy=False)
         for code in missing:

@@ -90,7 +90,7 @@ class Dataset:
     def restore(
         self, plate: str, arrays_by_block: Sequence[Array], blocks: Sequence[Block], fill: float = np.nan
     ) -> Array:
-        """Join arrays that have the plate last into one that has it first, in the order of the user's rows or of labels.
+        """Join arrays that have the plate last into one that has it first, in the user's order of rows or labels.
 
         Rows that were left out (of weight 0, or dropped) hold `fill`. A last axis of length 1 broadcasts.
         """

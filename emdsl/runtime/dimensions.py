@@ -178,7 +178,7 @@ class DimensionBook:
 def givens_for(
     spec: Spec, settings: Mapping[str, Any] | None = None, labels: Mapping[str, Sequence[Any]] | None = None
 ) -> Givens:
-    """Givens without data. A setting may size any dimension that data would; one that no parameter uses may be absent."""
+    """Givens without data. Settings may size what data would; a dimension that no parameter uses may be absent."""
     book = DimensionBook(spec, settings or {}, labels)
     for name, known in (labels or {}).items():
         if name in book.dims and book.size_of(name) is None and name not in spec.plates[:1]:

@@ -9,6 +9,12 @@ import numpy as np
 from emdsl.runtime.spec import Array
 
 _EXACT_WHOLE_BITS = 52
+_CACHE_RUN_ROWS = 16384
+
+
+def cache_runs(rows: int) -> list[slice]:
+    """Runs of rows short enough that work on them stays in the cache."""
+    return [slice(start, start + _CACHE_RUN_ROWS) for start in range(0, rows, _CACHE_RUN_ROWS)]
 
 
 def stable_order(codes: Array) -> Array:
@@ -26,17 +32,16 @@ def sorting_order(codes: Array) -> Array | None:
     return None if (codes[1:] >= codes[:-1]).all() else stable_order(codes)
 
 
-def _scramble(keys: Array) -> Array:
+def _scramble(keys: Array) -> None:
     """A bijection of 64-bit words in which every bit depends on every other, in place."""
     for multiplier in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB):
         keys ^= keys >> np.uint64(31)
         keys *= np.uint64(multiplier)
     keys ^= keys >> np.uint64(31)
-    return keys
 
 
 def _hash_words(values: Array) -> Iterable[Array]:
-    """64-bit words that determine each element of the last axis. Small whole numbers share a word."""
+    """64-bit words that determine each element of the last axis."""
     lines = values.reshape(-1, values.shape[-1])
     if lines.dtype.kind == "f":
         yield from ((line + 0.0).view(np.uint64) for line in lines)  # adding 0 turns -0 into 0
@@ -60,9 +65,10 @@ def hash_rows(arrays: Iterable[Array], rows: int) -> Array:
     """A 64-bit key for each element of the arrays' last axis. Two unequal rows share one with probability 2^-64."""
     keys = np.full(rows, 0x9E3779B97F4A7C15, np.uint64)
     for values in arrays:
-        for words in _hash_words(values):
-            keys ^= words
-            _scramble(keys)
+        for run in cache_runs(rows):
+            for words in _hash_words(values[..., run]):
+                keys[run] ^= words
+                _scramble(keys[run])
     return keys
 
 
@@ -77,7 +83,7 @@ def number_keys(keys: Array) -> tuple[Array, Array]:
 
 
 def look_up_keys(distinct: Array, keys: Array) -> Array:
-    """Positions in a sorted array: from a hash table, and by bisection for the few keys that collide in it."""
+    """Positions of 64-bit keys in a sorted array: from a hash table, and by bisection for the few that collide."""
     bits = min(24, len(distinct).bit_length() + 4)
 
     def slots(values: Array) -> Array:

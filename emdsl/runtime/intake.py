@@ -16,6 +16,8 @@ from emdsl.runtime.sources import VariableSource
 from emdsl.runtime.spec import Array, Column, LabelText
 from emdsl.runtime.tables import Table, array_cells
 
+_EMPTY_INPUT = "the cell is empty, and an input cannot be. Fill it in, or use --drop-incomplete to leave such rows out."
+
 
 def _cells_shape(cells: Array | CodedCells) -> tuple[int, ...]:
     return cells.codes.shape if isinstance(cells, CodedCells) else cells.shape
@@ -180,8 +182,7 @@ class Intake:
                 continue
             needed = reading.empty if name == self.spec.sequence_by else needed_empty_cells(reading, readings)
             if needed.any() and not drop_incomplete:
-                advice = "An input cannot be empty: fill it in, or use --drop-incomplete to leave such rows out."
-                reading.refuse(needed, lambda _, advice=advice: f"the cell is empty. {advice}")  # type: ignore[misc]
+                reading.refuse(needed, lambda _: _EMPTY_INPUT)
             if needed.any():
                 incomplete |= needed.reshape(-1, self.rows).any(0)
                 culprits.append(name)

@@ -25,8 +25,8 @@ def _row_names(table: Table, first: Array | CodedCells, name: str) -> list[Any] 
     return [coded.values[code] for code in coded.codes.tolist()]
 
 
-def _table_of_counts(table: Table, index: Any, names: Sequence[str]) -> tuple[Array, list[Any], list[Any]]:
-    width = len(table.names) if index is None else table.width  # type: ignore[attr-defined]
+def _table_of_counts(table: Table, names: Sequence[str]) -> tuple[Array, list[Any], list[Any]]:
+    index, width = (table.index, table.width) if isinstance(table, FrameTable) else (None, len(table.names))
     if not width:
         raise InputError("the table of counts has no columns.")
     cells = table.read({position: position == 0 for position in range(width)}, frozenset())
@@ -61,8 +61,7 @@ def cell_table(data: Any, cells: str | Sequence[str]) -> CellTable:
     row_labels = column_labels = None
     if not hasattr(data, "tocoo"):
         if (table := as_table(data)) is not None:
-            index = table.index if isinstance(table, FrameTable) else None
-            data, row_labels, column_labels = _table_of_counts(table, index, names)
+            data, row_labels, column_labels = _table_of_counts(table, names)
         else:
             data, text = cells_as_numbers(array_cells(data, "the matrix"), frozenset())
             if text is not None:

@@ -49,7 +49,7 @@ def _group_of_rows(spec: Spec, readings: Mapping[str, Reading], dim: str, variab
 def collapse_to_groups(
     reading: Reading, readings: Mapping[str, Reading], book: DimensionBook
 ) -> tuple[Array, Array | None, Array]:
-    """One value for each group from a column that repeats it: the values, the empty ones, and the groups with no rows."""
+    """From a column that repeats them: each group's value, the empty ones, and the groups with no rows."""
     column = reading.column
     dim = column.dims[0]
     groups, size = _group_of_rows(book.spec, readings, dim, column.name), len(book.labels[dim])

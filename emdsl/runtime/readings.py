@@ -171,7 +171,7 @@ def spelling_notes(dim: str, values: Sequence[LabelText], labels: Sequence[Label
     if len(texts) <= len(labels) if merged else len(texts) > _MOST_LABELS_COMPARED:
         return []
     first: dict[LabelText, str] = {}
-    for text in texts:
+    for text in sorted(texts):
         other = first.setdefault(label_key(text) if merged else text.casefold().rstrip("."), text)
         if other != text and (merged or len(text) > 2):
             outcome = "one label, as they are the same number" if merged else "different labels"

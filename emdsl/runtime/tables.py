@@ -69,10 +69,8 @@ class Table:
             which = " and ".join(f"{position + 1} ({self.names[position]!r})" for position in found)
             raise InputError(f"column {name!r}, {purpose}, appears more than once: as columns {which}. Rename one.")
         if not found:
-            close = suggest_close(name, self.names)
-            raise InputError(
-                f"the data have no column {name!r}, {purpose}.{close} The columns are {show_some(self.names, 20)}.{advice}"
-            )
+            close, columns = suggest_close(name, self.names), show_some(self.names, 20)
+            raise InputError(f"the data have no column {name!r}, {purpose}.{close} The columns are {columns}.{advice}")
         return found[0]
 
 

@@ -21,7 +21,7 @@ def make_spec(*columns, dims=(), plates="N", indexed="", **options):
         inner: next(c.name for c in columns if c.dims == (inner,) and c.labels == outer)
         for inner, outer in zip(plates, plates[1:])
     }
-    functions = "fast general unit_loglik marginals variances expected_loglik log_prior derived".split()
+    functions = ["fast", "general", "unit_loglik", "marginals", "variances", "expected_loglik", "log_prior", "derived"]
     return Spec(
         source="",
         fingerprint="",
