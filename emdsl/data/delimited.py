@@ -11,6 +11,7 @@ import numpy as np
 
 from emdsl.data.database import FileQueries, UnreadableFile
 from emdsl.data.layout import Layout
+from emdsl.data.totals import refuse_totals
 from emdsl.runtime.cells import EMPTY_SPELLINGS, CodedCells, code_cells, drop_unused_values, show_cell, take_cells
 from emdsl.runtime.faults import InputError
 from emdsl.runtime.grouping import look_up_keys
@@ -35,6 +36,7 @@ class DelimitedTable(Table):
         self._layout, self._queries = Layout(file, names), FileQueries(file)
         self._spaces: list[int] | None = None  # once the file has proved irregular: its lines of spaces
         super().__init__(self._layout.names)
+        self.notes += self._layout.notes
 
     def describe_row(self, row: int) -> str:
         return f"row {row + 1} (line {self._layout.record(row)[0]} of {self._layout.file.name})"
@@ -129,7 +131,8 @@ class DelimitedTable(Table):
             if isinstance(coded, CodedCells):
                 coded.values = [v.replace(",", ".") if re.fullmatch(_COMMA_NUMBER, v) else v for v in coded.values]
         cells = self._without_blank_end(cells)
-        self._refuse_totals([values for values in cells.values() if isinstance(values, np.ndarray)])
+        numbers = [values for values in cells.values() if isinstance(values, np.ndarray)]
+        refuse_totals(self, numbers, lambda row: self._layout.record(row)[1])
         return cells
 
     def _without_blank_end(self, cells: dict[int, Array | CodedCells]) -> dict[int, Array | CodedCells]:
@@ -150,10 +153,3 @@ class DelimitedTable(Table):
             return cells
         self.notes.append(f"left out {len(blank) - end} empty row(s) at the end of {self._layout.file.name}")
         return {position: take_cells(values, slice(end)) for position, values in cells.items()}
-
-    def _refuse_totals(self, columns: Sequence[Array]) -> None:
-        with np.errstate(all="ignore"):
-            summed = any(len(v) > 2 and abs(np.nansum(v[:-1]) - v[-1]) < 1e-3 * abs(v[-1]) for v in columns)
-        last = len(columns[0]) - 1 if summed else 0
-        if summed and any(re.search(r"\b(total|sum)", cell.casefold()) for cell in self._layout.record(last)[1]):
-            raise InputError(f"{self.describe_row(last)} holds the totals of the rows above it. Remove it.")

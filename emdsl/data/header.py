@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from emdsl.runtime.cells import label_key
 from emdsl.runtime.tables import fold_name, match_pattern
 
 HEAD_ROWS = 50
@@ -21,9 +22,18 @@ def header_merit(rows: Sequence[Sequence[str]], index: int, names: Sequence[str]
 
 def find_header(rows: Sequence[Sequence[str]], names: Sequence[str]) -> tuple[int, int]:
     """The header's index among the rows, and how many of the names it holds."""
+    names = [name for name in names if isinstance(label_key(name), str)]  # any row of data may hold a number
     best = (-1, 0, 0)
     for index in range(len(rows)):
         best = max(best, header_merit(rows, index, names))
         if best[:2] == (len(names), True):
             break
     return -best[2], best[0]
+
+
+def header_notes(rows: Sequence[Sequence[str]], header: int) -> list[str]:
+    """A warning where what stands above the header is as wide as the table, and so may be data."""
+    widths = [sum(bool(cell.strip()) for cell in row) for row in rows[: header + 1]]
+    if max(widths[:-1], default=0) < max(2, widths[-1]):
+        return []
+    return [f"left out the {header} row(s) above the header"]

@@ -9,7 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from emdsl.data.header import HEAD_ROWS, find_header
+from emdsl.data.header import HEAD_ROWS, find_header, header_notes
 from emdsl.runtime.faults import InputError
 
 _SEPARATORS = ";,\t| "
@@ -49,6 +49,7 @@ class Layout:
         self.separator = max(found, key=lambda mark: (found[mark][1], mark != " ", len(heads[mark][found[mark][0]])))
         self.skip = found[self.separator][0] + 1
         head = heads[self.separator]
+        self.notes = header_notes(head, self.skip - 1)
         self.names, body = head[self.skip - 1], list(filter(_has_text, head[self.skip :]))
         one_longer = all(len(cells) == len(self.names) + 1 for cells in body) and _has_text([row[-1] for row in body])
         if one_longer and len({cells[0] for cells in body}) == len(body):

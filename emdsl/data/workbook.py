@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -10,9 +10,11 @@ from zipfile import BadZipFile
 
 import numpy as np
 
-from emdsl.data.header import HEAD_ROWS, find_header
+from emdsl.data.header import HEAD_ROWS, find_header, header_notes
+from emdsl.data.totals import refuse_totals
+from emdsl.runtime.cells import CodedCells, cells_as_numbers
 from emdsl.runtime.faults import InputError
-from emdsl.runtime.spec import Array
+from emdsl.runtime.spec import Array, LabelText
 from emdsl.runtime.tables import Table
 
 
@@ -24,6 +26,7 @@ class SheetTable(Table):
     def __init__(self, title: str, rows: list[Sequence[Any]], header: int) -> None:
         super().__init__(_texts(rows[header]))
         self._title, self._header, self._rows = title, header, rows[header + 1 :]
+        self.notes += header_notes([_texts(row) for row in rows[: header + 1]], header)
         blank = [not "".join(_texts(row)).strip() for row in self._rows]
         while blank and blank[-1]:
             del blank[-1], self._rows[-1]
@@ -31,6 +34,12 @@ class SheetTable(Table):
 
     def column(self, position: int) -> Array:
         return np.array([row[position] if position < len(row) else None for row in self._rows], object)
+
+    def read(self, wanted: Mapping[int, bool], missing: frozenset[LabelText]) -> dict[int, Array | CodedCells]:
+        cells = super().read(wanted, missing)
+        numbers = [cells_as_numbers(cells[position], missing)[0] for position, labels in wanted.items() if not labels]
+        refuse_totals(self, numbers, lambda row: _texts(self._rows[row]))
+        return cells
 
     def describe_row(self, row: int) -> str:
         return f"row {self._header + row + 2} of sheet {self._title!r}"

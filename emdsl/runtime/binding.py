@@ -11,7 +11,7 @@ import numpy as np
 from emdsl.runtime.blocks import Block
 from emdsl.runtime.cells import missing_codes, show_cell, show_some, tidy_cell
 from emdsl.runtime.dataset import Dataset
-from emdsl.runtime.dimensions import DimensionBook, givens_for
+from emdsl.runtime.dimensions import DimensionBook
 from emdsl.runtime.faults import InputError
 from emdsl.runtime.intake import Intake, needed_empty_cells
 from emdsl.runtime.matrices import cell_table
@@ -20,8 +20,6 @@ from emdsl.runtime.readings import Reading, check_support, filled_values, place_
 from emdsl.runtime.sources import checked_bind, find_sources, header_names
 from emdsl.runtime.spec import Array, Spec
 from emdsl.runtime.tables import ArrayTable, CellTable, Table, as_table
-
-__all__ = ["bind_data", "givens_for"]
 
 
 def bind_data(

@@ -39,7 +39,7 @@ def label_positions(values: Sequence[LabelText | None], labels: Sequence[LabelTe
     exact: dict[Any, int] = dict(zip(labels, range(len(labels))))
     found = [exact.get(value, -1) for value in values]
     if any(position < 0 and value is not None for position, value in zip(found, values)):
-        keyed = {label_key(label): position for position, label in enumerate(labels)}
+        keyed = {label_key(tidy_cell(label) or label): position for position, label in enumerate(labels)}
         for index, value in enumerate(values):
             if found[index] < 0 and value is not None:
                 found[index] = exact.get(str(value), keyed.get(label_key(value), -1))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NoReturn
+from unicodedata import normalize
 
 import numpy as np
 
@@ -122,10 +123,7 @@ def check_support(reading: Reading) -> None:
     if not column.only_bound and max(-least, most) > _LARGEST_MAGNITUDE:
         reading.refuse(
             np.abs(values) > _LARGEST_MAGNITUDE,
-            lambda at: (
-                f"{values[at]} is {'infinite' if np.isinf(values[at]) else 'too large to square'}, "
-                f"but {column.name} must be finite, and below {_LARGEST_MAGNITUDE} in size."
-            ),
+            lambda at: f"{values[at]} is {'infinite' if np.isinf(values[at]) else 'too large: the limit is 1e150'}.",
         )
     if least < low or most > high or (whole and (np.floor(values) < values).any()):
         faulty = (values < low) | (values > high) | (whole & (np.floor(values) < values))
@@ -172,7 +170,7 @@ def spelling_notes(dim: str, values: Sequence[LabelText], labels: Sequence[Label
         return []
     first: dict[LabelText, str] = {}
     for text in sorted(texts):
-        other = first.setdefault(label_key(text) if merged else text.casefold().rstrip("."), text)
+        other = first.setdefault(label_key(text) if merged else normalize("NFKC", text).casefold().rstrip("."), text)
         if other != text and (merged or len(text) > 2):
             outcome = "one label, as they are the same number" if merged else "different labels"
             return [f"{other!r} and {text!r} were read as {outcome}, in {describe_dim(dim)}"]

@@ -6,7 +6,8 @@ import pytest
 from handmade import given, make_spec, observed, restored
 from numpy.testing import assert_array_equal
 
-from emdsl.runtime.binding import bind_data, givens_for
+from emdsl.runtime.binding import bind_data
+from emdsl.runtime.dimensions import givens_for
 from emdsl.runtime.faults import InputError
 from emdsl.runtime.spec import Dim
 

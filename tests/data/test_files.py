@@ -94,6 +94,19 @@ def test_damaged_and_absent_files_are_named(tmp_path, name):
         bind_data(SPEC, tmp_path / name)
 
 
+def test_totals_in_a_workbook_are_refused(tmp_path):
+    pd.DataFrame({"y": [1, 2, 3]}, index=["a", "b", "Total"]).to_excel(tmp_path / "a.xlsx")
+    with pytest.raises(InputError, match="row 4 of sheet 'Sheet1' holds the totals"):
+        bind_data(ONE, tmp_path / "a.xlsx")
+
+
+def test_a_row_of_data_is_never_taken_for_the_header_in_silence(tmp_path):
+    spec = make_spec(observed("y", "N J", labels="C"))
+    with pytest.raises(InputError, match="no column '0'"):
+        bind_data(spec, write(tmp_path, "a,b\n0,1\n1,1\n"), bind={"y": "0,1"})
+    assert "above the header" in bind_data(spec, write(tmp_path, "a,b\np,q\nq,q\n"), bind={"y": "p,q"}).notes[0]
+
+
 def test_a_type_does_not_rest_on_the_first_rows(tmp_path):
     dataset = bind_data(SPEC, write(tmp_path, "kind,y\n" + "1,1\n" * 50_000 + "x,0.5\n"))
     assert dataset.givens.labels["Kind"] == ["1", "x"]
