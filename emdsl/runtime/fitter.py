@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
+from importlib import import_module
 from typing import Any
 
 from emdsl.runtime.binding import bind_data
@@ -12,6 +14,7 @@ from emdsl.runtime.constraints import checked_params
 from emdsl.runtime.dataset import Dataset
 from emdsl.runtime.dimensions import givens_for
 from emdsl.runtime.estimate import Options, estimate
+from emdsl.runtime.extras import needing_extras
 from emdsl.runtime.faults import InputError
 from emdsl.runtime.files import FilePath
 from emdsl.runtime.keywords import DATA_KEYWORDS, READING_KEYWORDS, split_keywords
@@ -108,7 +111,12 @@ class Fitter:
     ) -> Dataset:
         """The one place where data become a data set. Later data must agree with the `labels` of a fit."""
         reading = {name: given[name] for name in DATA_KEYWORDS if given.get(name) is not None}
-        return bind_data(spec or self.spec, data, settings=settings, labels=labels, **reading)
+        binder = bind_data
+        if isinstance(data, str | os.PathLike):
+            # emdsl's file readers give tables of its own classes, which this module's pasted copies do not recognise.
+            with needing_extras("reading a file"):
+                binder = import_module("emdsl.runtime.binding").bind_data
+        return binder(spec or self.spec, data, settings=settings, labels=labels, **reading)
 
     def main(self, argv: Sequence[str] | None = None) -> int:
         """`python FITTER.py DATA [options]`; gives the exit status."""
