@@ -55,7 +55,9 @@ def invoke(
         return at
 
     return [
-        element(Output(call, name, tuple(core), place, len(results)))
+        element(
+            Output(call, name, tuple(core), place, len(results), integrand.sign if integrand and not place else "any")
+        )
         for place, (name, core) in enumerate(results.items())
     ]
 

@@ -59,7 +59,7 @@ def named_parts(distribution: tree.Distribution) -> Iterator[tree.Named]:
 
 
 def masked(mask: Expr, expr: Expr) -> Expr:
-    return add(*[mul(mask, term) for term in terms_of(expr)])
+    return add(*[mul(mask, term) for term in terms_of(add(expr))])
 
 
 def either(condition: Expr, then: Expr, otherwise: Expr) -> Expr:

@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
 
-from emdsl.algebra.build import ONE, add, apply, delta, log, mul, ref, replace, square, total, where
+from emdsl.algebra.build import ONE, add, apply, delta, div, log, mul, ref, replace, square, total, where
 from emdsl.algebra.calls import Element, substitution
-from emdsl.algebra.expr import Expr, Index, Symbol
+from emdsl.algebra.expr import Expr, Index, Symbol, factors_of
+from emdsl.algebra.signs import is_nonnegative
 from emdsl.derive.densities import LOG_TWO_PI, support_limits
 from emdsl.derive.distributions import Densities, Value, either, masked, named_parts
 from emdsl.derive.observations import add_between, add_equals, restrict
 from emdsl.derive.plates import Loops, Plates, nodes_in, uses_in
-from emdsl.derive.terms import Hidden, SeenSum, Term
+from emdsl.derive.terms import Hidden, SeenSum, Term, is_of_continuous_latents
 from emdsl.derive.translate import Reader, Scope, Translator, first_step, given, variable_symbol
 from emdsl.language import model as tree
 from emdsl.language.errors import ModelError
@@ -30,6 +31,7 @@ class Joint:
         self.densities = Densities(self.translate)
         self.terms: list[Term] = []
         self.hidden: dict[str, Hidden] = {}
+        self.gap_readers: dict[str, Reader] = {}
         self.sums: list[SeenSum] = []
         self.determined: list[tuple[Hidden, Expr]] = []
         self.values: dict[str, tuple[Term, tuple[Index, ...]]] = {}  # of all that has a posterior, with its own axes
@@ -119,7 +121,7 @@ class Joint:
         elif seen == ONE or not (draw.name in self.parents or (own and not self._has_independent_elements(draw))):
             return
         elif variable.support == "real":
-            self._fill_real_gaps(draw, loops, own)
+            self._fill_real_gaps(draw)
         else:
             data = ref(self.translate.symbols[draw.name], *loops)
             latent, read = self._new_hidden(draw.name, draw)
@@ -146,19 +148,29 @@ class Joint:
         own = [Index(dim) for dim in dims[len(loops) :]]
         return apply("lt", 0, total(own, self.seen(draw.name, *loops, *own)))
 
-    def _fill_real_gaps(self, draw: tree.Draw, loops: Loops, own: tuple[Index, ...]) -> None:
-        """Each cell has a latent. Where the cell is seen, that latent is an idle standard normal."""
+    def _fill_real_gaps(self, draw: tree.Draw) -> None:
+        """Each cell has a latent. Where the cell is seen, that latent is an idle normal."""
         gap = self._new_hidden(f"{draw.name}#gap", draw)[1]
         data, seen = self.translate.readers[draw.name], given(self._seen_symbol(draw.name))
 
         def read(at: tuple[Expr, ...], lagged: int | None) -> Expr:
             return add(mul(seen(at, lagged), data(at, lagged)), mul(apply("not", seen(at, lagged)), gap(at, lagged)))
 
-        at = (*loops, *own)
-        idle = apply("not", mul(apply("not", seen(at, None)), self._row_counts(draw, *loops)))
-        padding = masked(idle, mul(Fraction(-1, 2), add(square(gap(at, None)), LOG_TWO_PI)))
-        self.terms.append(Term(total(own, padding), loops, draw.name, complete=False))
         self.translate.readers[draw.name] = read
+        self.gap_readers[draw.name] = gap
+
+    def _add_padding(self, draw: tree.Draw, loops: Loops, scope: Scope) -> None:
+        own = [Index(dim) for dim in self.model.variables[draw.name].dims[len(loops) :]]
+        idle = apply("not", mul(apply("not", self.seen(draw.name, *loops, *own)), self._row_counts(draw, *loops)))
+        # Any variance will do. Sharing the latent factor of the cells' own keeps that latent conjugate.
+        variance, named = ONE, draw.distribution
+        if isinstance(named, tree.Named) and named.name in ("Normal", "MvNormal") and not draw.initially:
+            spread = self.translate(named.arguments[1], scope, *own, *[Index(index.dim) for index in own])
+            factor = mul(*filter(is_of_continuous_latents, factors_of(spread if own else square(spread))))
+            variance = factor if set(factor.free) <= set(loops) and is_nonnegative(factor) else ONE
+        distance = div(square(self.gap_readers[draw.name]((*loops, *own), None)), variance)
+        padding = masked(idle, mul(Fraction(-1, 2), add(distance, log(variance), LOG_TWO_PI)))
+        self.terms.append(Term(total(own, padding), loops, draw.name, complete=False))
 
     def _value(self, draw: tree.Draw, seen: Element | None = None) -> Value:
         variable, loops = self.model.variables[draw.name], self.plates.loops(draw.loops)
@@ -177,7 +189,8 @@ class Joint:
     def _add_draw(self, draw: tree.Draw) -> None:
         loops, scope = self.scope(draw.loops)
         value, counts = self._value(draw), ONE
-        if f"{draw.name}#gap" in self.hidden:
+        if draw.name in self.gap_readers:
+            self._add_padding(draw, loops, scope)
             counts = self._row_counts(draw, *loops)
         elif draw.name not in self.hidden and self.gaps and draw.name not in self.refused:
             if value.dims:

@@ -36,7 +36,7 @@ from emdsl.algebra.expr import SOFT, Const, Expr, Index, Operand, Symbol, terms_
 from emdsl.derive.families import power_of
 from emdsl.derive.finite import ChainLayout, Places
 from emdsl.derive.preimage import extended_log
-from emdsl.derive.terms import Conditional, Hidden, Inapplicable, Step
+from emdsl.derive.terms import Conditional, Hidden, Inapplicable, Step, is_of_continuous_latents
 from emdsl.derive.translate import previous_step
 
 
@@ -70,16 +70,13 @@ def _expectation(latent: Hidden, mean: Element, covariance: Element) -> Callable
 def _scale_of(precision: Expr, slope: Expr) -> tuple[Expr, Expr, Expr]:
     """Take out of both a factor made of other latents, such as a gamma weight, which leaves those conjugate."""
 
-    def is_latent(factor: Expr) -> bool:
-        return bool(factor.sources) and all(s.role == "latent" and not s.labels for s in factor.sources)
-
     def spread_out(expr: Expr) -> Expr:
         return add(*[total(*part) for part in distribute(expr, lambda factor: factor.has("latent"))])
 
     if not any(symbol.role == "latent" and not symbol.labels for symbol in precision.sources):
         return ONE, precision, slope
     parts = [spread_out(precision), spread_out(slope)]
-    scale = common_factor(parts, is_latent)
+    scale = common_factor(parts, is_of_continuous_latents)
     return (ONE, precision, slope) if scale == ONE else (scale, divided(parts[0], scale), divided(parts[1], scale))
 
 

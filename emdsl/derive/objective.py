@@ -21,7 +21,7 @@ from emdsl.algebra.build import (
 )
 from emdsl.algebra.calculus import derivative
 from emdsl.algebra.collect import distribute
-from emdsl.algebra.expr import Add, Expr, Index, Sum, Symbol, factors_of, is_apply, symbol_of, terms_of, walk
+from emdsl.algebra.expr import Add, Expr, Index, Mul, Sum, Symbol, factors_of, is_apply, symbol_of, terms_of, walk
 
 MOST_CASES = 64  # for one term; beyond it, conditions stay inside and their parameters may be updated numerically
 
@@ -78,11 +78,8 @@ def _cases(term: Expr, holding: Sequence[Expr], fixed_size: Callable[[str], int 
 def _tidied(expr: Expr, at: tuple[Index, ...]) -> Expr:
     """Bring deltas on the indices `at` out of sums and brackets, as far as they will come."""
 
-    def should_open(factor: Expr) -> bool:
-        return any(holds_delta(node, at) for node in walk(factor))
-
-    def opens(factor: Expr) -> bool:
-        return holds_delta(factor, at) if isinstance(factor, Add) else should_open(factor)
+    def opens(node: Expr) -> bool:
+        return holds_delta(node, at) or (isinstance(node, Add | Mul | Sum) and any(map(opens, node.args)))
 
     parts = []
     for bound, product in distribute(expr, opens):

@@ -40,6 +40,7 @@ class Plates:
     parents: dict[str, Symbol]
     joined: dict[str, set[int]]  # by variable, the loop axes whose elements some term couples
     lagged: dict[str, int]  # by variable, the axis along which its previous step is used
+    times: frozenset[str]  # the dimensions along which something is lagged
     sequence: bool  # the rows are steps in time
     sequence_by: str | None
     indices: dict[tuple[str, int], Index] = field(default_factory=dict)
@@ -129,7 +130,7 @@ def find_plates(model: tree.Model) -> Plates:
     drawn = (statement for statement in model.statements if isinstance(statement, tree.Draw) and statement.initially)
     times += [str(statement.loops[-1].index.labels) for statement in drawn if statement.loops and not times]
     sequence = bool(by) or (bool(order) and order[0] in times)
-    return Plates(order, parents, joined, lagged, sequence, by.by if by else None)
+    return Plates(order, parents, joined, lagged, frozenset(times), sequence, by.by if by else None)
 
 
 def _label_path(model: tree.Model, index: tree.Node | None, enclosing: set[str]) -> list[tree.Use] | None:

@@ -90,3 +90,7 @@ class Step:
     log_normaliser: Expr  # for each element of their unit
     expect: Callable[[Expr, dict[Index, Expr]], Expr]  # of an expression, given where it lies; may be `Inapplicable`
     conditional: Conditional
+
+
+def is_of_continuous_latents(expr: Expr) -> bool:
+    return bool(expr.sources) and all(symbol.role == "latent" and not symbol.labels for symbol in expr.sources)

@@ -1,0 +1,87 @@
+"""Lowering of sums: as matrix products, or as sums by label."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from emdsl.algebra.build import base_and_exponent, const, delta_sides, mul, replace
+from emdsl.algebra.expr import Expr, Index, Sum, factors_of, free_in, symbol_of
+from emdsl.codegen.program import ATOM, literal
+from emdsl.codegen.values import Value, aligned, letters_for, slots, tuple_slots
+
+if TYPE_CHECKING:
+    from emdsl.codegen.lower import Lowering
+
+
+def by_label(factors: Sequence[Expr], outputs: Sequence[Index]) -> tuple[dict[Index, Expr], list[Expr]]:
+    """The deltas that send each element to the place its label names, and the other factors, in terms of the labels."""
+    labels: dict[Index, Expr] = {}
+    rest = []
+    for factor in factors:
+        sides = delta_sides(factor, [index for index in outputs if index not in free_in(labels.values())])
+        if (
+            sides
+            and sides[1].sources
+            and sides[1].free
+            and sides[0] not in labels
+            and not set(sides[1].free) & set(labels)
+        ):
+            labels[sides[0]] = sides[1]
+        else:
+            rest.append(factor)
+    return labels, [replace(factor, labels) for factor in rest]
+
+
+def lower_sum(lower: Lowering, expr: Sum) -> Value:
+    if totals := lower.tables.totals(expr):
+        return totals
+    labels, factors = by_label(factors_of(expr.args[0]), expr.free)
+    if not labels:
+        return _contracted(lower, factors, lower.order(expr.free), expr.bound)
+    spread = lower.order(free_in(labels.values()))
+    # An index of a label that is not summed keeps its place, as one more label.
+    labels |= {index: index for index in spread if index not in expr.bound}
+    lead = lower.order([index for index in expr.free if index not in labels])
+    kept = [index for index in lead + spread if index in free_in(factors)]
+    values = _contracted(lower, factors, tuple(kept), [index for index in expr.bound if index not in spread])
+    operands = [aligned(values, lead + spread, True, lower.scope)]
+    operands += [lower.at(label, spread) for label in labels.values()] + [lower.extent(index.dim) for index in labels]
+    count = len(labels)
+    template = (
+        "scatter({0}, {1}, {2})"
+        if count == 1
+        else f"scatter_at({{0}}, {tuple_slots(labels, 1)}, {tuple_slots(labels, 1 + count)})"
+    )
+    return Value(lower.scope.add(template, *operands), lead + tuple(labels))
+
+
+def _spans_rows(factor: Expr, row: Index) -> bool:
+    """Whether the array surely has an element for each row, rather than one that stands for all."""
+    symbol = symbol_of(factor)
+    return bool(symbol and symbol.role in ("data", "weight", "first") and row in factor.args)
+
+
+def _contracted(lower: Lowering, factors: Sequence[Expr], output: tuple[Index, ...], bound: Sequence[Index]) -> Value:
+    if not bound:
+        return lower(mul(*factors))
+    values = []
+    for factor in lower.grouped(factors, mul):
+        base, exponent = base_and_exponent(factor)
+        values += (
+            [lower(base)] * 2 if exponent == const(2) and lower.home(base.sources) is lower.scope else [lower(factor)]
+        )
+    for row in lower.separator.rows_in(bound):
+        if not any(_spans_rows(factor, row) for factor in factors):
+            values.append(Value(lower.scope.add("np.ones({0})", lower.extent(row.dim)), (row,)))
+    if len(values) == 1:
+        (value,) = values
+        axes = tuple(value.axes.index(index) for index in bound)
+        which = "" if len(axes) == len(value.axes) else str(axes[0] if len(axes) == 1 else axes)
+        return Value(
+            lower.scope.add(f"{{0}}.sum({which})", value.op, needs=ATOM), tuple(i for i in value.axes if i not in bound)
+        )
+    letters = letters_for([index for value in values for index in value.axes])
+    subscripts = ",".join("".join(letters[index] for index in value.axes) for value in values)
+    subscripts += "->" + "".join(letters[index] for index in output)
+    return Value(lower.scope.add(f"contract({literal(subscripts)}, {slots(values)})", *[v.op for v in values]), output)

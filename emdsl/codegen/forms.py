@@ -1,0 +1,238 @@
+"""The functions of one `Form` of a fitter: preparation, E-step, statistics, M-step and score."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+
+from emdsl.algebra.build import mul, ref, total
+from emdsl.algebra.calls import substitute
+from emdsl.algebra.expr import Expr, Index
+from emdsl.codegen.lower import Lowering
+from emdsl.codegen.program import Names, Op, Scope, literal
+from emdsl.codegen.references import in_full, nested_function
+from emdsl.codegen.separate import Separator
+from emdsl.codegen.statistics import Statistics
+from emdsl.codegen.values import letters_for, slots, tuple_slots
+from emdsl.derive.closed import Closed
+from emdsl.derive.derivation import Algorithm, Derivation
+from emdsl.derive.maximise import System
+from emdsl.report.formulas import update_lines
+
+STAGES = ("prepare", "coefficients", "e_step")
+
+
+def map_update(update: Closed | System, change: Callable[[Expr], Expr]) -> Closed | System:
+    if isinstance(update, System):
+        pieces = tuple(dataclasses.replace(piece, value=change(piece.value)) for piece in update.curvature)
+        return dataclasses.replace(update, curvature=pieces)
+    local = {} if update.certain else {basis: change(coefficient) for basis, coefficient in update.local.items()}
+    return dataclasses.replace(update, values=tuple(map(change, update.values)), local=local)
+
+
+def names_of(update: Closed | System) -> tuple[str, ...]:
+    return update.names if isinstance(update, System) else (update.name,)
+
+
+class FormBuilder:
+    def __init__(
+        self, derivation: Derivation, algorithm: Algorithm, attributes: dict[str, str], divisible: bool, prefix: str
+    ) -> None:
+        self.derivation, self.algorithm, self.attributes, self.prefix = derivation, algorithm, attributes, prefix
+        self.separator = Separator(
+            derivation.plates, algorithm is derivation.complete, [algorithm.loglik, *algorithm.q]
+        )
+        self.statistics = Statistics(self.separator, divisible)
+        self.scopes: list[Scope] = []
+        self.centres = self.function(
+            "centres", "d, g", "Where the data lie, so that squares are taken about that.", "g.centre"
+        )
+        stages = {
+            "prepare": self.function(
+                "prepare", "d, g", "All that needs the data alone: done once for each block.", "d"
+            ),
+            "coefficients": self.function(
+                "coefficients", "p, g", "All that needs the parameters alone: once a pass.", "c"
+            ),
+            "e_step": self.function(
+                "e_step", "d, c, g, infer", "The posterior of a block's latents, and its log-likelihood.", "post"
+            ),
+        }
+        valued = [v.labels for v in derivation.model.variables.values() if v.role == "latent" and v.labels]
+        self.lower = Lowering(self.separator, attributes, [*valued, *derivation.model.dimensions], stages)
+
+    def function(self, name: str, signature: str, doc: str, handle: str | None = None) -> Scope:
+        self.scopes.append(Scope(self.prefix + name, signature, doc, handle))
+        return self.scopes[-1]
+
+    def build(self) -> None:
+        m_step = self.algorithm.m_step
+        score = {name: self.statistics(slope) for name, slope in m_step.gradient.items()}
+        planned = []
+        for update in m_step.updates:
+            slopes = [self.statistics(m_step.gradient[name]) for name in names_of(update) if isinstance(update, System)]
+            planned.append((update, map_update(update, self.statistics), slopes, len(self.statistics.passes)))
+            self.statistics.advance(names_of(update))
+
+        self._centres()
+        self.lower.begin(self.lower.stages["e_step"], STAGES)
+        loglik = self.lower(self.separator.regrouped(self.algorithm.loglik)).op
+        self.lower.stages["e_step"].exports[self.lower.scope.add("{0}", loglik)] = "loglik"
+        sweeps = [self._pass(number) for number in range(len(self.statistics.passes))]
+        self._m_step(planned, sweeps)
+        self.lower.begin(
+            self.function("score", "p, s, g", "The gradient of the objective, which is that of Q (Fisher's identity).")
+        )
+        self.return_mapping({name: in_full(self.lower, slope, m_step.at[name]) for name, slope in score.items()})
+
+    def return_mapping(self, ops: Mapping[str, Op]) -> None:
+        pairs = ", ".join(f"{literal(name)}: {{{place}}}" for place, name in enumerate(ops))
+        self.lower.scope.returns = self.lower.scope.add("{{" + pairs + "}}", *ops.values())
+
+    def _centres(self) -> None:
+        lower, names = self.lower, Names()
+        lower.begin(self.centres)
+        for symbol, data in self.separator.centres.values():
+            own = [index for index in data.free if not self.separator.rows_in([index])]
+            name = names.new(symbol.name.partition("#")[0])
+            self.centres.exports[
+                self.centres.add("centre_of({0})", lower.at(data, own + self.separator.rows_in(data.free)))
+            ] = name
+            lower.centres[symbol] = f"g.centre.{name}", tuple(range(len(own)))
+
+    def _pass(self, number: int) -> Scope:
+        lower, ops = self.lower, {}
+        if number:
+            scope = self.function(
+                f"statistics_{number + 1}", "d, c, post, g, p", "Sums that hold parameters just updated."
+            )
+        else:
+            scope = self.function("statistics", "d, c, post, g", "A block's share of the sums that Q depends on.")
+        lower.begin(scope, STAGES)
+        for symbol, expr in self.statistics.passes[number].statistics.values():
+            value = lower(self.separator.regrouped(expr))
+            if len(value.axes) < len(expr.free):
+                value = dataclasses.replace(
+                    value, op=in_full(lower, self.separator.regrouped(expr), expr.free), axes=expr.free
+                )
+            ops[symbol.name] = value.op
+            lower.statistics[symbol] = (
+                f"s{number + 1 if number else ''}.{symbol.name}",
+                tuple(map(expr.free.index, value.axes)),
+            )
+        self.return_mapping(ops)
+        return scope
+
+    def _m_step(
+        self, planned: Sequence[tuple[Closed | System, Closed | System, list[Expr], int]], sweeps: list[Scope]
+    ) -> None:
+        lower, scope = self.lower, self.function("m_step", "p, s, g, step", "Update each parameter in turn.")
+        lower.begin(scope)
+        lower.once(scope, "old", "Values(**vars(p))", hint="before", named=True)
+        swept = 1
+        for shown, update, slopes, passes in planned:
+            scope.add("", heading=update_lines(self.derivation, self.algorithm, shown))
+            for number in range(swept, passes):
+                scope.add(f"s{number + 1} = step.sweep({sweeps[number].name}, p)", statement=True)
+            swept = passes
+            lower.exact_division = isinstance(update, Closed)
+            call, operands = self._system(update, slopes) if isinstance(update, System) else self._closed(update)
+            targets = ", ".join(f"p.{self.attributes[name]}" for name in names_of(update))
+            scope.add(f"{f'({targets},)' if len(slopes) == 1 else targets} = step.{call}", *operands, statement=True)
+            for name in names_of(update):
+                lower.forget(dataclasses.replace(self.algorithm.joint.translate.symbols[name], role="new"))
+        lower.exact_division = False
+
+    def _closed(self, update: Closed) -> tuple[str, list[Op]]:
+        lower, name = self.lower, literal(update.name)
+        if update.kind == "covariance":
+            operands = [lower.at(update.values[0], update.at), lower.at(update.values[1], update.at[:-2], False)]
+            operands[0].hint, operands[0].named = "scatter_matrix", not operands[0].cheap
+            return f"covariance({name}, {{0}}, {{1}})", operands
+        operands = [lower.at(value, update.at, full_rank=False) for value in update.values]
+        if update.certain:
+            return f"{'simplex' if update.kind == 'simplex' else 'closed'}({name}, {{0}})", operands
+        parameter = dataclasses.replace(self.algorithm.joint.translate.symbols[update.name], role="new")
+        hole = dataclasses.replace(parameter, role="nodes")
+        local = substitute(update.local_objective, {parameter: partial(ref, hole)})
+        q = nested_function(lower, f"q_of_{update.name}", hole, local, update.at)
+        return f"best({name}, [{slots(operands)}], {{{len(operands)}}})", [*operands, q]
+
+    def _system(self, update: System, slopes: list[Expr]) -> tuple[str, list[Op]]:
+        lower, operands, pieces = self.lower, [], []
+        for name, slope in zip(update.names, slopes):
+            operands.append(lower.at(slope, self.algorithm.m_step.at[name], full_rank=False))
+            operands[-1].hint, operands[-1].named = f"gradient_{name}", not operands[-1].cheap
+        for piece in update.curvature:
+            letters = letters_for(piece.left + piece.right)
+            subscripts = ",".join("".join(letters[index] for index in side) for side in (piece.left, piece.right))
+            pieces.append(
+                f"({literal(piece.first)}, {literal(piece.second)}, {literal(subscripts)}, {{{len(operands)}}})"
+            )
+            operands.append(lower.at(piece.value, list(letters)))
+            operands[-1].hint, operands[-1].named = f"curvature_{piece.first}_{piece.second}", not operands[-1].cheap
+        names = ", ".join(map(literal, update.names)) + "," * (len(slopes) == 1)
+        return f"{update.kind}(({names}), {tuple_slots(slopes)}, [{', '.join(pieces)}])", operands
+
+    def build_queries(self) -> None:
+        """What a fit is asked afterwards. None of it adds work to a pass."""
+        lower, plates, e_step = self.lower, self.derivation.plates, self.algorithm.e_step
+
+        def stored(axes: Sequence[Index]) -> list[Index]:
+            return sorted(axes, key=lambda index: index.dim in plates.order)
+
+        lower.begin(
+            self.query("unit_loglik", "", "The terms of the log-likelihood, each with its plate."), STAGES, False
+        )
+        pairs, operands = [], []
+        for term in e_step.loglik:
+            rows = self.separator.rows_in(term.loops)[:1]
+            value = total(
+                [index for index in term.loops if index not in rows], mul(plates.weight(term.loops), term.expr)
+            )
+            pairs.append(f"({literal(rows[0].dim if rows else None)}, {{{len(operands)}}})")
+            operands.append(in_full(lower, self.separator.regrouped(value), rows, always=True))
+        lower.scope.returns = lower.scope.add(f"[{', '.join(pairs)}]", *operands)
+
+        lower.begin(self.query("marginals", "", "Each latent's posterior probabilities, or its mean."), STAGES, False)
+        self.return_mapping(
+            {name: self._moment(each.mean, stored(each.axes)) for name, each in e_step.posteriors.items()}
+        )
+        lower.begin(
+            self.query("variances", "", "The posterior variance of each latent that is not finite."), STAGES, False
+        )
+        self.return_mapping(
+            {
+                name: self._moment(each.variance, stored(each.axes))
+                for name, each in e_step.posteriors.items()
+                if each.variance
+            }
+        )
+
+        lower.begin(
+            self.query("expected_loglik", ", p", "A block's share of Q at `p`, with every constant."), STAGES, False
+        )
+        lower.scope.returns = lower.scope.add("float({0})", lower(self.separator.regrouped(self.algorithm.expected)).op)
+
+        self.scopes.append(Scope("log_prior", "p, g"))
+        lower.begin(self.scopes[-1])
+        lower.scope.returns = lower.scope.add("float({0})", lower(self.algorithm.log_prior).op)
+
+        self.scopes.append(Scope("derived", "p, g", "The quantities that the model names with `let`."))
+        lower.begin(self.scopes[-1])
+        ops = {}
+        for each in self.derivation.model.derived:
+            scope = {index.name: Index(str(index.labels)) for index in each.indices}
+            own = [Index(dim) for dim in each.value.shape]
+            ops[each.name] = in_full(
+                lower, self.algorithm.joint.translate(each.value, scope, *own), [*scope.values(), *own]
+            )
+        self.return_mapping(ops)
+
+    def query(self, name: str, more: str, doc: str) -> Scope:
+        self.scopes.append(Scope(name, "d, c, post, g" + more, doc))
+        return self.scopes[-1]
+
+    def _moment(self, expr: Expr, axes: Sequence[Index]) -> Op:
+        return in_full(self.lower, self.separator.regrouped(expr), axes, always=True)

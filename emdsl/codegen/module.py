@@ -1,0 +1,119 @@
+"""The text of a standalone fitter."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+from emdsl.codegen import facts
+from emdsl.codegen.bundle import bundle, runtime_names
+from emdsl.codegen.forms import FormBuilder
+from emdsl.codegen.program import Names, Printer, comment, wrapped
+from emdsl.derive.closed import Closed
+from emdsl.derive.derivation import Derivation
+
+HEADER = '''"""An EM fitter, written by emdsl for the model below. It needs NumPy and SciPy alone.
+
+    fit(data, ...)    select(data, K=range(1, 7))    load("fit.json")    simulate(params, N=1000)
+
+In the model's own functions `p` holds the parameters, `d` a block of the data with its rows on the last axis, `g` the
+sizes and constants, `c` the coefficients, `post` a block's posterior and `s` the statistics of all the blocks.
+"""'''
+GENERAL = """# The same algorithm in its general form, for data with empty cells, and for data in which tight groups lie so far
+# apart that a square must not be multiplied out. It also answers the questions that are put to a fit."""
+ENTRY_POINTS = """FITTER = Fitter(SPEC, globals())
+fit, select, load, simulate = FITTER.fit, FITTER.select, FITTER.load, FITTER.simulate
+
+if __name__ == "__main__":
+    raise SystemExit(FITTER.main())
+"""
+FORM_FUNCTIONS = ("centres", "prepare", "coefficients", "e_step", "statistics", "m_step", "score")
+QUERIES = ("unit_loglik", "marginals", "variances", "expected_loglik", "log_prior", "derived")
+
+
+class Code(str):
+    """Text that is already Python."""
+
+
+def python_text(value: object) -> str:
+    if isinstance(value, Code):
+        return value
+    if dataclasses.is_dataclass(value):
+        given = [(f, getattr(value, f.name)) for f in dataclasses.fields(value)]
+        parts = [
+            ("" if f.default is dataclasses.MISSING else f"{f.name}=") + python_text(v)
+            for f, v in given
+            if v != f.default
+        ]
+        return f"{type(value).__name__}({', '.join(parts)})"
+    if isinstance(value, tuple | list):
+        return f"({', '.join(map(python_text, value))}{',' * (len(value) == 1)})"
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{python_text(key)}: {python_text(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, float) and math.isinf(value):
+        return "np.inf" if value > 0 else "-np.inf"
+    text = repr(value)
+    return f'"{text[1:-1]}"' if isinstance(value, str) and "'" not in value and '"' not in value else text
+
+
+def _call(function: str, arguments: dict[str, object]) -> Code:
+    return Code(f"{function}({', '.join(f'{name}={python_text(value)}' for name, value in arguments.items())})")
+
+
+def _form(builder: FormBuilder) -> Code:
+    whole = [u.name for u in builder.algorithm.m_step.updates if isinstance(u, Closed) and u.whole_rows]
+    functions: dict[str, object] = {name: Code(builder.prefix + name) for name in FORM_FUNCTIONS}
+    return _call("Form", functions | {"widths": builder.lower.widths} | ({"whole_rows": whole} if whole else {}))
+
+
+def _spec(derivation: Derivation, attributes: dict[str, str], forms: Sequence[FormBuilder]) -> Code:
+    model, plates = derivation.model, derivation.plates
+    conditionals = derivation.complete.e_step.conditionals + derivation.general.e_step.conditionals
+    lines = model.source.splitlines(keepends=True)
+    fields = {
+        "source": Code(f'"".join({python_text(lines)})'),
+        "fingerprint": model.fingerprint,
+        "dims": facts.dims(derivation),
+        "consts": {name: float(v.value) for name, v in model.variables.items() if v.role == "const"},
+        "parameters": facts.parameters(derivation),
+        "columns": facts.columns(derivation),
+        "latents": facts.latents(derivation),
+        "attribute": attributes,
+        "plates": plates.order,
+        "parents": {dim: parent.name for dim, parent in plates.parents.items()},
+        "divisible": facts.is_divisible(derivation),
+        "fast": _form(forms[0]),
+        "general": _form(forms[1]),
+        **{name: Code(name) for name in QUERIES},
+    }
+    optional = {
+        "derived_dims": {d.name: (*[index.labels for index in d.indices], *d.value.shape) for d in model.derived},
+        "size_rules": [dataclasses.astuple(rule) for rule in model.size_rules],
+        "sequence": plates.sequence,
+        "sequence_by": plates.sequence_by,
+        "has_prior": bool(model.priors),
+        "has_quadrature": any(conditional.rule == "quadrature" for conditional in conditionals),
+        "quadratic_in": facts.quadratic_columns(derivation),
+    }
+    return _call("Spec", fields | {name: value for name, value in optional.items() if value})
+
+
+def module_text(derivation: Derivation) -> str:
+    names = Names()
+    attributes = {name: names.new(name) for name, v in derivation.model.variables.items() if v.role == "param"}
+    divisible = facts.is_divisible(derivation)
+    fast = FormBuilder(derivation, derivation.complete, attributes, divisible, "")
+    general = FormBuilder(derivation, derivation.general, attributes, divisible, "general_")
+    fast.build()
+    general.build()
+    general.build_queries()
+    reserved = (
+        runtime_names()
+        | {scope.name for form in (fast, general) for scope in form.scopes}
+        | {f"s{n}" for n in range(len(attributes) + 3)}
+    )
+    model = "\n".join(comment(f"    {line}") for line in derivation.model.source.splitlines())
+    body = [model, *Printer(fast.scopes, reserved).functions, GENERAL, *Printer(general.scopes, reserved).functions]
+    footer = f"{wrapped('SPEC = ' + _spec(derivation, attributes, [fast, general]))}\n\n{ENTRY_POINTS}"
+    return bundle(HEADER, "\n\n\n".join(body), footer)

@@ -1,0 +1,226 @@
+"""Python functions as graphs of array operations, and their text.
+
+An operation that is used once is written where it is used. One that a later function needs is returned by its own
+function in a `Values`, and read from there.
+"""
+
+from __future__ import annotations
+
+import builtins
+import keyword
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+LINE = 120
+LONGEST_INLINE = 64
+SUM, PRODUCT, POWER, ATOM = range(4)  # how tightly an operation's text binds
+ARGUMENTS = (
+    "p",
+    "d",
+    "g",
+    "c",
+    "s",
+    "post",
+    "step",
+    "infer",
+    "old",
+    "value",
+    "value_2",
+    "value_3",
+    "value_4",
+    "value_5",
+)
+
+
+class Names:
+    """Turns any text into distinct Python names."""
+
+    def __init__(self, reserved: Iterable[str] = ()) -> None:
+        self.taken = {*keyword.kwlist, *reserved}
+
+    def new(self, text: str) -> str:
+        letters = unicodedata.normalize("NFKC", text)
+        stem = re.sub("_+", "_", "".join(c if f"a{c}".isidentifier() else "_" for c in letters)).strip("_")
+        stem = stem if stem.isidentifier() else f"v{stem}"
+        name = next(n for n in (stem, *(f"{stem}_{k}" for k in range(2, len(self.taken) + 3))) if n not in self.taken)
+        self.taken.add(name)
+        return name
+
+
+def comment(text: str) -> str:
+    return ("# " + "".join(c if c.isprintable() else " " for c in text)).rstrip()
+
+
+def literal(value: object) -> str:
+    """A value's Python text, safe inside an operation's template."""
+    text = repr(value)
+    if isinstance(value, str) and '"' not in value and "'" not in value:
+        text = f'"{text[1:-1]}"'
+    return text.replace("{", "{{").replace("}", "}}")
+
+
+@dataclass(eq=False)
+class Op:
+    scope: Scope
+    template: str  # with {0}, {1}, ... for the operands
+    operands: list[Op] = field(default_factory=list)
+    hint: str = "value"
+    binds: int = ATOM
+    needs: int = SUM  # operands that bind less tightly than this are bracketed
+    named: bool = False  # gets a variable even if it is used once
+    cheap: bool = False  # a name or a view: never worth a variable
+    fresh: bool = True  # a new array, which its only user may overwrite
+    consumes: bool = False  # overwrites its first operand
+    note: str = ""
+    results: list[Op] = field(default_factory=list)  # of an operation that returns a tuple
+    statement: bool = False  # run for its effect
+    heading: Sequence[str] = ()
+    body: Scope | None = None  # of a nested function, whose result is the last operand
+
+
+@dataclass(eq=False)
+class Scope:
+    """A function. `handle` is the argument by which later functions reach what it returns."""
+
+    name: str
+    signature: str
+    doc: str = ""
+    handle: str | None = None
+    outer: Scope | None = None
+    ops: list[Op] = field(default_factory=list)
+    returns: Op | None = None
+    exports: dict[Op, str | None] = field(default_factory=dict)  # with the name that each must have, if any
+
+    def add(self, template: str, *operands: Op, **traits: object) -> Op:
+        op = Op(self, template, list(operands), **traits)  # type: ignore[arg-type]
+        self.ops.append(op)
+        return op
+
+    @property
+    def top(self) -> Scope:
+        return self.outer.top if self.outer else self
+
+
+class Printer:
+    def __init__(self, scopes: Sequence[Scope], reserved: Iterable[str]) -> None:
+        self.reserved = {*reserved, *dir(builtins), *ARGUMENTS, *(scope.name for scope in scopes)}
+        self.uses: Counter[Op] = Counter()
+        self.distant: set[Op] = set()  # used from another function
+        self.variables: dict[Op, str] = {}
+        self.texts: dict[Op, str] = {}
+        pending = [op for scope in scopes for op in (*scope.exports, *scope.ops) if op.statement or op in scope.exports]
+        pending = list(dict.fromkeys(pending + [scope.returns for scope in scopes if scope.returns]))
+        self.uses.update(pending)
+        while pending:
+            user = pending.pop()
+            for op in user.operands:
+                if not self.uses[op]:
+                    pending.append(op)
+                self.uses[op] += 1
+                if op.scope is not (user.body or user.scope) and not (
+                    op.cheap and not op.operands and op.scope.top is user.scope.top
+                ):
+                    self.distant.add(op)
+                    if op.scope.top is not user.scope.top:
+                        op.scope.exports.setdefault(op, None)
+        self.functions = [self._function(scope, Names(self.reserved), "") for scope in scopes]
+
+    def _is_spare(self, op: Op) -> bool:
+        alone = self.uses[op] == 1 and op not in self.distant
+        return alone and (op.fresh or (op.cheap and bool(op.operands) and self._is_spare(op.operands[0])))
+
+    def _read(self, op: Op, user: Op, place: int) -> str:
+        if op.scope.top is not user.scope.top:
+            text = f"{op.scope.handle}.{self.variables[op]}"
+        elif op in self.variables:
+            text = self.variables[op]
+        else:
+            loosest = user.needs + (user.binds in (SUM, PRODUCT) and place > 0 and op.binds == user.binds)
+            text = self.texts[op] if op.binds >= loosest else f"({self.texts[op]})"
+        return f"np.array({text})" if user.consumes and place == 0 and not self._is_spare(op) else text
+
+    def _function(self, scope: Scope, names: Names, indent: str, result: Op | None = None) -> str:
+        inner = indent + "    "
+        lines = [f"{indent}def {scope.name}({scope.signature}):"] + [f'{inner}"""{scope.doc}"""'] * bool(scope.doc)
+        names.taken.update(name for name in scope.exports.values() if name)
+        pending_heading: list[str] = []
+        for op in scope.ops:
+            pending_heading += op.heading
+            if not self.uses[op] or op in self.variables:
+                continue
+            written = self._lines(op, names, inner)
+            if written and pending_heading:
+                lines += [""] * (len(lines) > 2) + [inner + comment(line) for line in pending_heading]
+                pending_heading = []
+            lines += written
+        if result:
+            lines.append(f"{inner}return {self._read(result.operands[0], result, 0)}")
+        elif scope.returns:
+            lines += _wrapped(inner, f"return {self.variables.get(scope.returns) or self.texts[scope.returns]}")
+        elif scope.handle:
+            pairs = [f"{self.variables[op]}={self.variables[op]}" for op in scope.ops if op in scope.exports]
+            lines += _wrapped(inner, f"return Values({', '.join(pairs)})")
+        return "\n".join(lines)
+
+    def _lines(self, op: Op, names: Names, indent: str) -> list[str]:
+        if op.body:
+            op.body.name = self.variables[op] = names.new(op.hint)
+            return ["", self._function(op.body, names, indent, Op(op.body, "", op.operands)), ""]
+        text = self.texts[op] = op.template.format(*[self._read(each, op, n) for n, each in enumerate(op.operands)])
+        if op.statement:
+            return _wrapped(indent, text)
+        if op.results:
+            for result in op.results:
+                self.variables[result] = self._name(result, names) if self.uses[result] else "_"
+            targets = ", ".join(self.variables[result] for result in op.results)
+            return _wrapped(indent, f"{targets if len(op.results) > 1 else f'({targets},)'} = {text}", op.note)
+        shared = (self.uses[op] > 1 or len(text) > LONGEST_INLINE) and not op.cheap
+        if op is op.scope.returns or not (op.named or shared or op in self.distant or op in op.scope.exports):
+            return []
+        self.variables[op] = self._name(op, names)
+        return _wrapped(indent, f"{self.variables[op]} = {text}", op.note)
+
+    def _name(self, op: Op, names: Names) -> str:
+        return op.scope.exports.get(op) or names.new(op.hint)
+
+
+def _wrapped(indent: str, text: str, note: str = "") -> list[str]:
+    """A statement, broken inside its last bracket if it is too long for a line."""
+    tail = f"  {comment(note)}" if note else ""
+    if len(indent + text) <= LINE or text[-1] not in ")]}":
+        return [indent + text + (tail if len(indent + text + tail) <= LINE else "")]
+    opening, commas = _last_bracket(text)
+    if not commas:
+        return [indent + text]
+    cuts = [opening, *commas, len(text) - 1]
+    items = [text[start + 1 : end].strip() for start, end in zip(cuts, cuts[1:])]
+    deeper = indent + "    "
+    whole = deeper + text[opening + 1 : -1]
+    inside = [whole] if len(whole) <= LINE else [line for item in items if item for line in _item(deeper, item)]
+    return [indent + text[: opening + 1], *inside, indent + text[-1] + tail]
+
+
+def _item(indent: str, text: str) -> list[str]:
+    lines = _wrapped(indent, text)
+    return [*lines[:-1], lines[-1] + ","]
+
+
+def _last_bracket(text: str) -> tuple[int, list[int]]:
+    """Where the bracket that ends `text` opens, and the commas directly inside it."""
+    stack: list[tuple[int, list[int]]] = []
+    last: tuple[int, list[int]] = (0, [])
+    for token in re.finditer(r""""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|[][(){},]""", text):
+        if token[0] in "([{":
+            stack.append((token.start(), []))
+        elif token[0] in ")]}":
+            last = stack.pop()
+        elif token[0] == "," and stack:
+            stack[-1][1].append(token.start())
+    return last
+
+
+def wrapped(text: str, indent: str = "") -> str:
+    return "\n".join(_wrapped(indent, text))

@@ -1,0 +1,244 @@
+"""Lowering of array elements: reading a symbol, making a call, and subscripting the result."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from emdsl.algebra.build import ONE, exp, ref
+from emdsl.algebra.calls import substitute
+from emdsl.algebra.expr import Call, Const, Expr, Index, Operand, Output, Ref, Symbol, free_in, is_apply, terms_of
+from emdsl.codegen.naming import shape_note
+from emdsl.codegen.program import ATOM, Op, Scope, literal
+from emdsl.codegen.values import Value, aligned, slots, tuple_slots, view
+
+if TYPE_CHECKING:
+    from emdsl.codegen.lower import Lowering
+
+Stored = tuple[Op, Sequence[int]]  # an array, and for each of its axes the place of its subscript
+MOST_PLAIN_FACTORS = 3  # a product of this many probabilities does not underflow, so it needs no logarithms
+
+
+def lower_ref(lower: Lowering, expr: Ref) -> Value:
+    op, places = _symbol(lower, expr.array) if isinstance(expr.array, Symbol) else _output(lower, expr.array)
+    return _subscripted(lower, op, [expr.args[place] for place in places])
+
+
+def _symbol(lower: Lowering, symbol: Symbol) -> Stored:
+    name, places, scope = literal(symbol.name), list(range(len(symbol.dims))), lower.scope
+    if symbol.role == "nodes":
+        return lower.holes[symbol], places
+    if symbol.role in ("statistic", "centre"):
+        text, order = (lower.statistics if symbol.role == "statistic" else lower.centres)[symbol]
+        return scope.add(text, cheap=True, fresh=False), order
+    if symbol.role == "soft":
+        return scope.add("float(not {0}.hard)", inference(lower), cheap=True, fresh=False), places
+    if symbol.role in ("old", "new"):
+        return _parameter(lower, symbol), places
+    if lower.separator.in_block(symbol):
+        prepare = lower.stages["prepare"] if "prepare" in lower.reaches else scope
+        texts = {
+            "data": f"d.data[{name}]",
+            "seen": f"d.seen[{name}]",
+            "extent": f"d.size[{name}]",
+            "previous": "previous_step(d.first)",
+        }
+        hint = {"seen": f"{symbol.name}_seen", "extent": f"n_{symbol.name}", "data": symbol.name}.get(
+            symbol.role, symbol.role
+        )
+        op = lower.once(
+            prepare,
+            symbol,
+            texts.get(symbol.role, f"d.{symbol.role}"),
+            hint=hint,
+            fresh=False,
+            cheap=symbol.role != "previous",
+        )
+        return op, places[1:] + places[:1]
+    size = f"g.size[{name}]"
+    texts = {
+        "data": f"g.data[{name}]",
+        "const": f"np.float64(g.const[{name}])",
+        "numbers": f"g.numbers({name})",
+        "position": f"g.position({literal(symbol.labels)}, {symbol.name.replace('{', '{{').replace('}', '}}')})",
+        "first": f"indicator(np.arange({size}) == 0)",
+        "previous": f"np.maximum(np.arange({size}) - 1, 0)",
+    }
+    if symbol.role in ("size", "extent") and symbol.name[1:].isdigit() and symbol.name[0] == "#":
+        size = symbol.name[1:]
+    cheap = symbol.role in ("size", "extent", "data")
+    return lower.once(
+        scope.top, symbol, texts.get(symbol.role, size), hint=symbol.name, fresh=False, cheap=cheap
+    ), places
+
+
+def _parameter(lower: Lowering, symbol: Symbol) -> Op:
+    attribute = lower.attributes[symbol.name]
+    if symbol.role == "old" and "coefficients" in lower.reaches:
+        return lower.once(
+            lower.stages["coefficients"], symbol, f"p.{attribute}", hint=attribute, cheap=True, fresh=False
+        )
+    if symbol.role == "old" and (lower.scope.top, "old") in lower.shared:
+        return view(lower.shared[lower.scope.top, "old"], f".{attribute}", lower.scope)
+    return lower.scope.add(f"p.{attribute}", hint=attribute, cheap=True, fresh=False)
+
+
+def inference(lower: Lowering) -> Op:
+    return lower.once(lower.stages["e_step"], "infer", "infer", hint="inference", cheap=True, fresh=False)
+
+
+def _subscripted(lower: Lowering, op: Op, subscripts: list[Expr]) -> Value:
+    scope = lower.scope
+    if any(isinstance(subscript, Const) for subscript in subscripts):
+        spelled = [str(int(s.value)) if isinstance(s, Const) else ":" for s in subscripts]
+        while spelled[-1] == ":":
+            spelled.pop()
+        op, subscripts = view(op, f"[{', '.join(spelled)}]", scope), [s for s in subscripts if not isinstance(s, Const)]
+    plain = [subscript for subscript in subscripts if isinstance(subscript, Index)]
+    computed = [subscript for subscript in subscripts if not isinstance(subscript, Index)]
+    if len(set(plain)) == len(plain):
+        if not computed:
+            return Value(op, tuple(plain))
+        if len(computed) == 1 and not set(computed[0].free) & set(plain):
+            labels, axis = lower(computed[0]), subscripts.index(computed[0])
+            if axis < len(plain) and lower.separator.rows_in(labels.axes):  # so that the rows come out last
+                op, axis = (
+                    op.scope.add(f"np.moveaxis({{0}}, {axis}, -1).copy()", op, hint=f"{op.hint}_by_label"),
+                    len(plain),
+                )
+            taken = scope.add(f"take({{0}}, {{1}}, {axis})", op, labels.op)
+            return Value(taken, (*plain[:axis], *labels.axes, *plain[axis:]))
+    axes = lower.order(free_in(subscripts))
+    values = [
+        Value(scope.add(f"np.arange({{0}}.shape[{axis}])", op), (s,)) if isinstance(s, Index) else lower(s)
+        for axis, s in enumerate(subscripts)
+    ]
+    positions = [aligned(value, axes, False, scope) for value in values]
+    return Value(scope.add(f"elements({slots([op, *positions])})", op, *positions), axes)
+
+
+def _output(lower: Lowering, output: Output) -> Stored:
+    call = output.call
+    if not call.function:
+        with lower.inside(lower.scope, ()):
+            value = lower(call.operands[0].body)
+        if not value.op.cheap and not value.op.named:
+            value.op.hint, value.op.named = output.name, True
+        return value.op, [call.batch.index(index) for index in value.axes]
+    loose = len(call.batch) - call.pinned
+    batch = call.batch if "sequences" in dict(call.options) else lower.order(call.batch[:loose]) + call.batch[loose:]
+    batch = tuple(sorted(batch, key=lambda index: index.dim in lower.separator.plates.order))
+    home, stage = lower.home(call.sources), lower.stage_of(call.sources)
+    scopes = [home, *([lower.stages[stage]] if stage in lower.reaches else [])]
+    scope = next((scope for scope in scopes if (scope, call.form) in lower.shared), None)
+    if scope is None:
+        scope = home
+        with lower.inside(home):
+            op = lower.shared[home, call.form] = _call(lower, call, batch)
+        lower.call_axes[call.form] = [call.batch.index(index) for index in batch]
+        if output.siblings > 1:
+            op.results = [home.add("", op, fresh=False) for _ in range(output.siblings)]
+    op = lower.shared[scope, call.form]
+    result = op.results[output.place] if op.results else op
+    result.hint, result.named = output.name, True
+    return result, [*range(len(output.core)), *[len(output.core) + place for place in lower.call_axes[call.form]]]
+
+
+def _has_known_size(index: Index) -> bool:
+    return index.dim != "#nodes" and "^" not in index.dim
+
+
+def shape_of(lower: Lowering, axes: Sequence[Index]) -> Op:
+    sizes = [lower.extent(index.dim) if _has_known_size(index) else lower(ONE).op for index in axes]
+    return lower.scope.add(tuple_slots(sizes), *sizes, cheap=True, fresh=False)
+
+
+def in_full(lower: Lowering, expr: Expr, axes: Sequence[Index], always: bool = False) -> Op:
+    op = lower.at(expr, axes)
+    if always or set(axes) - set(expr.free):
+        return lower.scope.add("filled({0}, {1})", op, shape_of(lower, axes), cheap=True, fresh=False, hint=op.hint)
+    return op
+
+
+def nested_function(lower: Lowering, name: str, hole: Symbol, body: Expr, axes: Sequence[Index]) -> Op:
+    """A function of the array `hole`, which `body` refers to."""
+    argument = f"value_{len(lower.holes) + 1}" if lower.holes else "value"
+    outer, scope = lower.scope, Scope(name, argument, outer=lower.scope)
+    lower.holes[hole] = scope.add(argument, cheap=True, fresh=False, hint=argument)
+    with lower.inside(scope):
+        result = lower.at(body, axes)
+    del lower.holes[hole]
+    return outer.add("", result, hint=name, body=scope)
+
+
+def _integrand(lower: Lowering, call: Call, batch: tuple[Index, ...]) -> list[Op]:
+    assert call.integrand
+    latent, node, depth = call.integrand, Index("#nodes"), call.pinned
+    unit, event = call.batch[len(call.batch) - depth :][::-1], latent.dims[depth:]
+    hole = Symbol(
+        f"{latent.name}#{len(lower.holes)}", "nodes", (*event, node.dim, *[i.dim for i in batch]), latent.sign
+    )
+
+    def element(*at: Expr) -> Expr:
+        here = dict(zip(unit, at))
+        return ref(hole, *at[depth:], node, *[here.get(index, index) for index in batch])
+
+    body = substitute(call.operands[0].body, {latent: element}, [node, *[i for i in batch if i not in unit]])
+    function = nested_function(lower, f"log_density_{latent.name}", hole, body, (node, *batch))
+    rest = [lower.at(operand.body, batch, full_rank=False) for operand in call.operands[1:]]
+    shape = shape_of(lower, batch)
+    if not all(map(_has_known_size, batch)):
+        lead, bounds = ("({2}, 1)", "") if event else ("(1,)", ", np.shape({2}), np.shape({3})")
+        shape = lower.scope.add(f"batch_shape({{0}}, {lead}, {{1}}{bounds})", function, shape, *rest, hint="shape")
+    return [function, *rest, shape] if event else [function, shape, *rest]
+
+
+def _as_product(lower: Lowering, operand: Operand) -> Expr | None:
+    """exp of the operand, where that is a short product of parameters picked by labels, which is cheaper than exp."""
+    terms = terms_of(operand.body)
+    logs = all(
+        is_apply(term, "log") and isinstance(term.args[0], Ref) and term.args[0].array.sign == "unit" for term in terms
+    )
+    return exp(operand.body) if logs and len(terms) <= MOST_PLAIN_FACTORS else None
+
+
+def _call(lower: Lowering, call: Call, batch: tuple[Index, ...]) -> Op:
+    function, options, scope = call.function, dict(call.options), lower.scope
+    lead: list[Op] = []
+    if name := options.pop("infer", None):
+        lead = [inference(lower)] + [scope.add(literal(name), cheap=True)] * isinstance(name, str)
+    if chain := "sequences" in options:
+        if options.pop("sequences"):
+            lead.append(lower.once(lower.stages["prepare"], "sequences", "Sequences(d.first)", hint="sequences"))
+        else:
+            lead.append(scope.add("None", cheap=True))
+    if call.integrand:
+        operands = _integrand(lower, call, batch)
+    elif function in ("finite_posterior", "finite_chain"):
+        first, axes = call.operands[0], call.operands[0].core + batch
+        plain = _as_product(lower, first) if function == "finite_posterior" else None
+        joint = in_full(lower, plain or first.body, axes, always=function == "finite_chain")
+        joint.hint, joint.note, joint.named = f"{'joint' if plain else 'log_joint'}_{name}", shape_note(axes), True
+        function = "product_posterior" if plain else function
+        operands = [scope.add("{0}", joint, consumes=True, binds=ATOM, cheap=True)]
+        operands += [in_full_core(lower, operand, batch) for operand in call.operands[1:]]
+    else:
+        operands = [in_full_core(lower, operand, batch, chain) for operand in call.operands]
+    keywords = "".join(f", {key}={literal(value)}" for key, value in options.items())
+    function = {"place_of_min": "np.argmin", "place_of_max": "np.argmax"}.get(function, function)
+    keywords += ", axis=0" * function.startswith("np.arg")
+    return scope.add(f"{function}({slots(lead + operands)}{keywords})", *lead, *operands)
+
+
+def in_full_core(lower: Lowering, operand: Operand, batch: tuple[Index, ...], full_rank: bool = True) -> Op:
+    """An operand whose own axes are complete; its batch axes, and time, may have length 1."""
+    op = lower.at(operand.body, operand.core + batch, full_rank=bool(operand.core) or full_rank)
+    missing = [index for index in operand.core if index not in operand.body.free and not _is_time(lower, index)]
+    if not missing:
+        return op
+    sizes = [lower.extent(i.dim) if i in missing else lower(ONE).op for i in operand.core + batch]
+    return lower.scope.add(f"filled({{0}}, {tuple_slots(sizes, 1)})", op, *sizes)
+
+
+def _is_time(lower: Lowering, index: Index) -> bool:
+    return index.dim in lower.separator.plates.times

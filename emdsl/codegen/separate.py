@@ -1,0 +1,215 @@
+"""Take sums over rows apart into what depends on the rows and what depends on the parameters."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from functools import partial
+
+from emdsl.algebra.build import ONE, ZERO, add, delta, delta_sides, mul, opened, ref, replace, sub, total, whole_number
+from emdsl.algebra.calls import named, rewriting, substitution
+from emdsl.algebra.collect import Monomial, TooLarge, collect, product
+from emdsl.algebra.expr import (
+    Add,
+    Apply,
+    Expr,
+    Index,
+    Mul,
+    Pow,
+    Ref,
+    Sum,
+    Symbol,
+    factors_of,
+    is_apply,
+    symbol_of,
+    walk,
+)
+from emdsl.algebra.signs import is_unit
+from emdsl.codegen.naming import describe
+from emdsl.derive.plates import Plates
+
+FITTED = ("old", "new", "soft", "nodes", "latent", "statistic")  # whatever is not known before the fit
+
+
+def with_role(symbols: Iterable[Symbol], role: str) -> Callable[[Expr], Expr]:
+    """Turns old parameters into new ones, or new into old."""
+    return substitution({symbol: partial(ref, dataclasses.replace(symbol, role=role)) for symbol in symbols})  # type: ignore[arg-type]
+
+
+def as_old(expr: Expr) -> Expr:
+    return with_role([symbol for symbol in expr.sources if symbol.role == "new"], "old")(expr)
+
+
+class Separator:
+    """With `expand`, squares are multiplied out, about centres; otherwise they stay squared residuals."""
+
+    def __init__(self, plates: Plates, expand: bool, exprs: Iterable[Expr]) -> None:
+        self.plates, self.expand = plates, expand
+        self.centres: dict[int, tuple[Symbol, Expr]] = {}  # by the form of the data that each is the centre of
+        self.regrouped = rewriting(self._regroup)
+        for node in walk(*exprs, into_calls=True) if expand else ():
+            for residual in self._squared_parts(node):
+                self._find_centres(residual)
+
+    def in_block(self, symbol: Symbol) -> bool:
+        dim = symbol.name if symbol.role == "extent" else symbol.dims[0] if symbol.dims else None
+        return symbol.role in ("data", "seen", "weight", "first", "previous", "extent") and dim in self.plates.order
+
+    def reads_block(self, expr: Expr) -> bool:
+        return any(map(self.in_block, expr.sources))
+
+    def rows_in(self, indices: Iterable[Index]) -> list[Index]:
+        return [index for index in indices if index.dim in self.plates.order]
+
+    def is_data(self, expr: Expr) -> bool:
+        return not expr.has(*FITTED)
+
+    def is_constant_over_rows(self, expr: Expr) -> bool:
+        return not (self.rows_in(expr.free) or self.reads_block(expr) or expr.has("soft", "nodes", "latent"))
+
+    def _squared_parts(self, node: Expr) -> list[Expr]:
+        if isinstance(node, Pow) and whole_number(node.args[1]) == 2:
+            parts = [node.args[0]] * 2
+        else:
+            parts = list(node.args) if isinstance(node, Mul) else []
+        mixed = [part for part in parts if isinstance(part, Add) and self.rows_in(part.free) and not self.is_data(part)]
+        return mixed if len(mixed) > 1 else []
+
+    def _find_centres(self, node: Expr) -> None:
+        if isinstance(node, Mul) or (isinstance(node, Add | Sum) and not self.is_data(node)):
+            for arg in node.args:
+                self._find_centres(arg)
+        elif (
+            self.is_data(node)
+            and len(self.rows_in(node.free)) == 1
+            and not is_unit(node)
+            and node.form not in self.centres
+        ):
+            dims = tuple(index.dim for index in node.free if not self.rows_in([index]))
+            self.centres[node.form] = Symbol(f"{describe(node)}#{len(self.centres)}", "centre", dims), node
+
+    def _data_monomials(self, node: Expr) -> list[Monomial] | None:
+        if isinstance(node, Mul):
+            return None
+        if node.form in self.centres:
+            centre = ref(self.centres[node.form][0], *[index for index in node.free if not self.rows_in([index])])
+            return [Monomial((), named(f"{describe(node)}_centred", sub(node, centre)), ONE), Monomial((), ONE, centre)]
+        if isinstance(node, Pow) and whole_number(node.args[1]) == 2 and node.args[0].form in self.centres:
+            return product([self._data_monomials(node.args[0]) or []] * 2)
+        return [Monomial((), node, ONE)]
+
+    def _by_label(self, node: Expr, is_coefficient: Callable[[Expr], bool]) -> list[Monomial] | None:
+        """f(theta[label[i]]) as the sum over l of [label[i] = l] f(theta[l])."""
+        labels = {
+            subscript: Index(dim)
+            for part in walk(node)
+            if (symbol := symbol_of(part)) and symbol.role in ("old", "new")
+            for subscript, dim in zip(part.args, symbol.dims)
+            if not is_coefficient(subscript)
+            and self.is_data(subscript)
+            and subscript.sources
+            and set(subscript.free) <= set(node.free)
+        }
+        for part in walk(node):
+            if isinstance(part, Ref) and not symbol_of(part):  # a matrix function, taken once for each label
+                labels |= {
+                    s: Index(s.array.labels)
+                    for s in part.args
+                    if isinstance(s, Ref)
+                    and s.array.labels
+                    and self.is_data(s)
+                    and not is_coefficient(s)
+                    and s not in labels
+                }
+        together = any(set(labels) <= set(part.args) for part in walk(node) if isinstance(part, Ref))
+        if not labels or not together or not is_coefficient(lifted := replace(node, labels)):
+            return None
+        return [Monomial(tuple(labels.values()), mul(*map(delta, labels, labels.values())), lifted)]
+
+    def monomials(
+        self, expr: Expr, is_coefficient: Callable[[Expr], bool], is_atom: Callable[[Expr], bool], expand: bool
+    ) -> list[Monomial] | None:
+        """None where the expression is too large, or would need a table over several unrelated labels."""
+        widest = 1
+
+        def hook(node: Expr) -> list[Monomial] | None:
+            nonlocal widest
+            if self.is_data(node):
+                return (
+                    self._data_monomials(node)
+                    if expand
+                    else None
+                    if isinstance(node, Mul)
+                    else [Monomial((), node, ONE)]
+                )
+            if not isinstance(node, Mul) and (lifted := self._by_label(node, is_coefficient)):
+                widest = max(widest, len(lifted[0].bound))
+                return lifted
+            opens = isinstance(node, Mul | Sum) or (expand and isinstance(node, Add | Pow))
+            whole = not opens or (isinstance(node, Pow) and whole_number(node.args[1]) is None)
+            return [Monomial((), node, ONE)] if whole or (is_atom(node) and not isinstance(node, Mul)) else None
+
+        try:
+            found = collect(expr, is_coefficient, hook)
+        except TooLarge:
+            return None
+        crossed = (sum(bool(delta_sides(f, m.bound)) for f in factors_of(m.basis)) for m in found)
+        return None if any(count > widest for count in crossed) else found
+
+    def features(self, expr: Expr, is_coefficient: Callable[[Expr], bool]) -> list[Monomial] | None:
+        """`expr` as coefficients times functions of the data alone, if it is so."""
+        squared = not self.expand and any(self._squared_parts(node) for node in walk(expr))
+        found = None if squared else self.monomials(expr, is_coefficient, lambda node: False, True)
+        return found if found is not None and all(self.is_data(monomial.basis) for monomial in found) else None
+
+    def _regroup(self, node: Expr) -> Expr:
+        """A sum over rows, as sums of the data alone times what is constant within a group or over all rows."""
+        if not isinstance(node, Sum) or len(self.rows_in(node.bound)) != 1 or self.is_data(node):
+            return node
+        bound, body = opened(node)
+        (row,) = self.rows_in(bound)
+        belongs, groups = ONE, []
+        if row.dim in self.plates.parents:
+            label = ref(self.plates.parents[row.dim], row)
+            belongs = next((f for f in factors_of(body) if is_apply(f, "delta") and label in f.args), ONE)
+            if belongs != ONE:
+                group = next(arg for arg in belongs.args if arg != label)
+                body = replace(mul(*[factor for factor in factors_of(body) if factor != belongs]), {label: group})
+            elif any(label in part.args and not self.is_data(part) and part.has("soft") for part in walk(body)):
+                groups = [Index(str(self.plates.parents[row.dim].labels))]
+                belongs, body = delta(label, groups[0]), replace(body, {label: groups[0]})
+        found = self.features(
+            total([index for index in bound if index is not row], body), lambda part: row not in part.free
+        )
+        if found is None:
+            return node
+        sums = [total([*m.bound, *groups], mul(m.coefficient, total([row], mul(belongs, m.basis)))) for m in found]
+        return add(*sums)
+
+    def statistics(self, node: Sum) -> list[tuple[tuple[Index, ...], Expr, Expr]]:
+        """A sum over rows that holds new parameters, as (indices to sum over, coefficient, statistic)."""
+        bound, body = opened(node)
+        rows = self.rows_in(bound)
+        others = [index for index in bound if index not in rows]
+
+        def attempt(body: Expr, expand: bool) -> list[Monomial] | None:
+            return self.monomials(
+                total(others, body), self.is_constant_over_rows, lambda part: not part.has("new"), expand
+            )
+
+        found = attempt(rewriting(self._about_old_residual)(body), True) if self.expand else None
+        if found is None or any(monomial.basis.has("new") for monomial in found):
+            found = attempt(body, False)
+        if found is None:
+            return [((), ONE, node)]
+        unwrap = rewriting(lambda part: part.args[0] if is_apply(part, "whole") else part)
+        return [(m.bound, m.coefficient, total(rows, unwrap(m.basis))) for m in found if m.basis != ZERO]
+
+    def _about_old_residual(self, node: Expr) -> Expr:
+        """A residual that holds posterior means has no fixed centre, so it is expanded about its old value."""
+        if not (isinstance(node, Add) and node.has("new") and self.rows_in(node.free)):
+            return node
+        moving = add(*[term for term in node.args if term.has("new")])
+        if not sub(node, moving).has("soft") and not moving.has("soft"):
+            return node
+        return add(Apply("whole", (as_old(node),)), moving, mul(-1, as_old(moving)))

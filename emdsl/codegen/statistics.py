@@ -1,0 +1,86 @@
+"""The sums over rows that the M-step and the score need, and the pass in which each can be taken."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from emdsl.algebra.build import ONE, add, div, mul, rebuild, ref, total
+from emdsl.algebra.expr import Expr, Ref, Sum, Symbol, factors_of
+from emdsl.codegen.naming import describe
+from emdsl.codegen.program import Names
+from emdsl.codegen.separate import Separator, with_role
+
+
+@dataclass
+class Pass:
+    updated: frozenset[str]  # the parameters that have their new values by then
+    statistics: dict[int, tuple[Symbol, Expr]] = field(default_factory=dict)  # by form
+
+
+class Statistics:
+    """Rewrites formulas in terms of statistics. `passes[0]` is the E-step's own."""
+
+    def __init__(self, separator: Separator, divisible: bool) -> None:
+        self.separator, self.divisible = separator, divisible
+        self.passes = [Pass(frozenset())]
+        self.versions: list[str] = []  # the parameters updated so far, in order
+        self.starts = [0]  # for each pass, how many updates came before it
+        self.names = Names()
+
+    def advance(self, names: tuple[str, ...]) -> None:
+        self.versions += names
+
+    def __call__(self, expr: Expr) -> Expr:
+        done: dict[Expr, Expr] = {}
+
+        def visit(node: Expr) -> Expr:
+            if node not in done:
+                done[node] = rewrite(node)
+            return done[node]
+
+        def rewrite(node: Expr) -> Expr:
+            if not self._needs_data(node):
+                return node
+            if isinstance(node, Sum) and self.separator.rows_in(node.bound):
+                parts = self.separator.statistics(node)
+                return add(
+                    *[
+                        total(bound, mul(coefficient, self._summed(statistic)))
+                        for bound, coefficient, statistic in parts
+                    ]
+                )
+            if isinstance(node, Ref) and self._needs_data(Ref(node.array, ())):
+                if self.divisible and not self.separator.reads_block(node):  # the same in every block
+                    row = self.separator.plates.index(self.separator.plates.order[0])
+                    count = total([row], self.separator.plates.weight((row,)))
+                    return div(self._statistic(mul(node, count)), self._statistic(count))
+                return self._statistic(node)
+            return rebuild(node, map(visit, node.args))
+
+        result = visit(expr)
+        unchanged = [symbol for symbol in result.sources if symbol.role == "old" and symbol.name not in self.versions]
+        return with_role(unchanged, "new")(result)
+
+    def _needs_data(self, node: Expr) -> bool:
+        return self.separator.reads_block(node) or node.has("soft")
+
+    def _summed(self, statistic: Expr) -> Expr:
+        """Factors that need no data stay outside, so that more statistics are shared."""
+        inside = [factor for factor in factors_of(statistic) if self._needs_data(factor)]
+        outside = [factor for factor in factors_of(statistic) if factor not in inside]
+        return mul(*outside, self._statistic(mul(*inside)) if inside else ONE)
+
+    def _statistic(self, expr: Expr) -> Expr:
+        held = {symbol.name for symbol in expr.sources if symbol.role == "new"}
+        place = next((n for n, start in enumerate(self.starts) if held.isdisjoint(self.versions[start:])), None)
+        if place is None:
+            self.passes.append(Pass(frozenset(self.versions)))
+            self.starts.append(len(self.versions))
+        chosen = self.passes[-1 if place is None else place]
+        expr = with_role([s for s in expr.sources if s.role == "new" and s.name not in chosen.updated], "old")(expr)
+        if expr.form not in chosen.statistics:
+            symbol = Symbol(
+                self.names.new(describe(expr).replace("sum_sum", "sum")), "statistic", tuple(i.dim for i in expr.free)
+            )
+            chosen.statistics[expr.form] = symbol, expr
+        return ref(chosen.statistics[expr.form][0], *expr.free)

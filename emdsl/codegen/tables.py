@@ -1,0 +1,152 @@
+"""Tables of data-only features, built once: a log joint is then one matrix product, and its statistics are another."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from emdsl.algebra.build import ONE, add, mul, opened, ref, total
+from emdsl.algebra.collect import Monomial, merged
+from emdsl.algebra.expr import Expr, Index, Sum, factors_of, free_in, symbol_of, terms_of
+from emdsl.codegen.contractions import by_label
+from emdsl.codegen.naming import describe, shape_note
+from emdsl.codegen.program import ATOM, Names, Op, literal
+from emdsl.codegen.values import Value, aligned, slots, tuple_slots
+
+if TYPE_CHECKING:
+    from emdsl.codegen.lower import Lowering
+
+
+@dataclass
+class Table:
+    op: Op
+    names: Names = field(default_factory=Names)
+    features: dict[int, tuple[str, tuple[int, ...]]] = field(default_factory=dict)  # by form: name, order of axes
+
+
+class Tables:
+    def __init__(self, lower: Lowering) -> None:
+        self.lower, self.separator = lower, lower.separator
+        self.tables: dict[str, Table] = {}
+        self.batches: dict[object, tuple[Op, tuple[int, ...], list[str]]] = {}
+
+    @property
+    def available(self) -> bool:
+        lower = self.lower
+        return lower.hoists and "prepare" in lower.reaches and lower.scope is not lower.stages["prepare"]
+
+    def _feature(self, basis: Expr, row: Index) -> tuple[Op, str, tuple[Index, ...]]:
+        """The table, the feature's name in it, and its axes."""
+        lower, prepare = self.lower, self.lower.stages["prepare"]
+        with lower.inside(prepare, ()):
+            if row.dim not in self.tables:
+                hint = "features" if row.dim == self.separator.plates.order[0] else f"{row.dim}_features"
+                self.tables[row.dim] = Table(prepare.add("Features({0})", lower.extent(row.dim), hint=hint))
+            table = self.tables[row.dim]
+            if basis.form not in table.features:
+                op, axes = self._built(basis, row)
+                name = table.names.new(describe(basis))
+                table.features[basis.form] = name, tuple(map(basis.free.index, axes))
+                table.op.template = f"{table.op.template[:-1]}, {name}={{{len(table.op.operands)}}})"
+                table.op.operands.append(op)
+                prepare.ops.remove(table.op)
+                prepare.ops.append(table.op)
+        name, places = table.features[basis.form]
+        return table.op, name, tuple(basis.free[place] for place in places)
+
+    def _built(self, basis: Expr, row: Index) -> tuple[Op, tuple[Index, ...]]:
+        lower, own = self.lower, [index for index in basis.free if index is not row]
+        inner, factors, group = row, list(factors_of(basis)), None
+        if isinstance(basis, Sum) and len(basis.bound) == 1 and basis.bound[0].dim in self.separator.plates.parents:
+            (summed,), body = opened(basis)
+            labels, rest = by_label(factors_of(body), [row])
+            if labels and by_label(rest, own)[0]:
+                inner, factors, group = summed, rest, labels[row]
+        labels, rest = by_label(factors, own)
+        if labels:
+            axes = lower.order([index for index in own if index not in labels])
+            operands = [lower.at(label, (*axes, inner)) for label in labels.values()]
+            operands += [lower.extent(index.dim) for index in labels]
+            template = f"Indicator({tuple_slots(labels)}, {tuple_slots(labels, len(labels))}"
+            for keyword, part, at in (("values", mul(*rest), (*axes, inner)), ("group", group, (inner,))):
+                if part and part != ONE:
+                    template += f", {keyword}={{{len(operands)}}}"
+                    operands.append(lower.at(part, at))
+            return lower.scope.add(template + ")", *operands, hint=describe(basis)), (*axes, *labels)
+        sides = [[factor for factor in factors if index in factor.free] for index in own]
+        if len(own) == 2 and not set(sides[0]) & set(sides[1]):
+            operands = [lower.at(mul(*side), (index, row)) for side, index in zip(sides, own)]
+            scale = mul(*[factor for factor in factors if factor not in sides[0] + sides[1]])
+            if mul(*sides[0]).form == mul(*sides[1]).form:
+                operands[1] = operands[0]
+                operands[0].named = True
+            operands += [lower.at(scale, (row,))] * (scale != ONE)
+            return lower.scope.add(f"Outer({slots(operands)})", *operands, hint=describe(basis)), tuple(own)
+        axes = lower.order(own)
+        return lower.at(basis, (*axes, row), full_rank=bool(basis.free)), axes
+
+    def combine(self, expr: Expr) -> Value | None:
+        """The terms of `expr` that are coefficients times features, as one product; and the other terms, added."""
+        rows, separator, lower = self.separator.rows_in(expr.free), self.separator, self.lower
+        if not self.available or len(rows) != 1 or separator.is_data(expr):
+            return None
+        (row,), found, others = rows, [], []
+        for term in terms_of(expr):
+            parts = None if term.has("soft", "nodes") else separator.features(term, separator.is_constant_over_rows)
+            if parts is not None and all(
+                set(m.basis.free) <= {row, *m.bound} and (row in m.basis.free or m.basis == ONE) for m in parts
+            ):
+                found += parts
+            else:
+                others.append(term)
+        monomials: list[Monomial] = merged(found)
+        varying = [m for m in monomials if m.basis != ONE]
+        if all(separator.is_data(m.coefficient) for m in varying) or not (len(varying) > 1 or varying[0].bound):
+            return None
+        lead = lower.order([i for i in expr.free if i is not row and i in free_in(m.coefficient for m in monomials)])
+        keywords, operands, table = [], [], None
+        for monomial in sorted(monomials, key=lambda m: (len(m.bound), len(factors_of(m.basis)), m.basis != ONE)):
+            table, name, axes = self._feature(monomial.basis, row)
+            home = lower.home(monomial.coefficient.sources | {s for s in expr.sources if s.role == "old"})
+            with lower.inside(home):
+                operands.append(lower.at(monomial.coefficient, lead + axes))
+            operands[-1].hint, operands[-1].note = f"times_{name}", shape_note(lead + axes)
+            keywords.append(f"{name}={{{len(operands)}}}")
+        assert table
+        value = Value(lower.scope.add(f"{{0}}.combine({', '.join(keywords)})", table, *operands), (*lead, row))
+        if set(value.axes) | set(free_in(others)) != set(expr.free):
+            return None
+        return lower.added([(False, value), (False, lower(add(*others)))], expr.free) if others else value
+
+    def totals(self, expr: Sum) -> Value | None:
+        """A sum over rows of one array of weights times a feature."""
+        separator, lower = self.separator, self.lower
+        rows = separator.rows_in(expr.bound)
+        if not self.available or len(rows) != 1 or separator.rows_in(expr.free) or separator.is_data(expr):
+            return None
+        (row,), factors = rows, factors_of(expr.args[0])
+        copies = [factor for factor in factors if (symbol := symbol_of(factor)) and symbol.role == "weight"]
+        data = [factor for factor in factors if separator.is_data(factor) and factor not in copies]
+        rest = [factor for factor in factors if not separator.is_data(factor)]
+        lead = [index for index in free_in(rest) if index is not row]
+        if set(lead) & set(free_in(data)) or max(len(factor.free) for factor in rest) <= len(lead):
+            return None
+        weights = total([index for index in expr.bound if index in lead], mul(*rest))
+        basis = total([index for index in expr.bound if index not in lead and index is not row], mul(*data))
+        if row not in weights.free or (basis != ONE and row not in basis.free) or (basis == ONE and not lead):
+            return None
+        table, name, axes = self._feature(basis, row)
+        key = (lower.scope, weights.form, bool(copies))
+        if key not in self.batches:
+            order = lower.order([index for index in weights.free if index is not row])
+            op = lower.at(weights, (*order, row))
+            if copies:
+                weight = lower.once(lower.stages["prepare"], "copies", "unless_all_ones(d.weight)", hint="copies")
+                op = lower.scope.add("weighted({0}, {1})", op, weight, hint=f"weighted_{op.hint}")
+            self.batches[key] = lower.scope.add("{0}.totals({1})", table, op), tuple(map(weights.free.index, order)), []
+        batch, places, names = self.batches[key]
+        if name not in names:
+            names.append(name)
+            batch.template = f"{batch.template[:-1]}, {literal(name)})"
+            batch.results.append(lower.scope.add("", batch, fresh=False))
+        return Value(batch.results[names.index(name)], (*[weights.free[place] for place in places], *axes))

@@ -1,0 +1,81 @@
+"""Small array operations that generated code uses, where NumPy's own would take several lines."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from emdsl.runtime.functions import lgamma, stack
+from emdsl.runtime.inference import Inference
+from emdsl.runtime.quadrature import quadrature_nodes
+from emdsl.runtime.spec import LOG_ZERO, Array
+
+_INTERVAL_LEVEL = 3  # of the quadrature for a truncated distribution's mass, which nothing checks later
+_KINK_WIDTH = 1e-9
+
+
+def indicator(condition: Any) -> Array:
+    return np.asarray(condition, dtype=float)
+
+
+def filled(values: Any, shape: tuple[int, ...]) -> Array:
+    """`values`, with its axes of length 1 repeated to at least `shape`."""
+    full = np.broadcast_shapes(np.shape(values), shape)
+    return (
+        np.asarray(values, dtype=float)
+        if np.shape(values) == full
+        else np.broadcast_to(values, full).astype(float, "C")
+    )
+
+
+def unless_all_ones(weight: Array) -> Array | None:
+    return None if (weight == 1).all() else weight
+
+
+def weighted(values: Array, weight: Array | None) -> Array:
+    return values if weight is None else values * weight
+
+
+def elements(array: Array, *positions: Any) -> Array:
+    """`array[positions]`, where an axis of length 1 stands for equal elements."""
+    return array[tuple(at if length > 1 else at * 0 for at, length in zip(positions, array.shape))]
+
+
+def pick(choice: Any, *options: Any) -> Array:
+    """`options[choice]`, element by element."""
+    both = stack(choice, *options)
+    return np.take_along_axis(both[1:], both[:1].astype(np.intp), 0)[0]
+
+
+def log_sum_exp(values: Array) -> Array:
+    """Over the first axis."""
+    top = values.max(0)
+    return top + np.log(np.exp(values - top).sum(0))
+
+
+def log_choose(n: Any, k: Any) -> Array:
+    possible = np.less_equal(k, n)
+    return np.where(
+        possible, lgamma(n + 1.0) - lgamma(k + 1.0) - lgamma(np.where(possible, n - k + 1.0, 1.0)), LOG_ZERO
+    )
+
+
+def kink_curvature(x: Any) -> Array:
+    """1 / |x|, the curvature of the parabola that touches |x| from above, kept finite at the kink."""
+    size = np.abs(x)
+    return 1 / np.maximum(size, _KINK_WIDTH * np.mean(size) + 1e-300)
+
+
+def batch_shape(
+    log_density: Callable[[Array], Array], lead: tuple[int, ...], *shapes: tuple[int, ...]
+) -> tuple[int, ...]:
+    """The shape of a batch of integrals, some of whose axes only the integrand knows."""
+    return np.broadcast_shapes(log_density(np.full((*lead, *shapes[0]), 0.5)).shape[1:], *shapes)
+
+
+def interval_nodes(
+    log_density: Callable[[Array], Array], shape: tuple[int, ...], low: Any, high: Any, discrete: bool
+) -> tuple[Array, Array]:
+    return quadrature_nodes(Inference(level=_INTERVAL_LEVEL), log_density, shape, low, high, discrete)
