@@ -41,7 +41,7 @@ def header_names(spec: Spec, book: DimensionBook, bind: Mapping[str, list[str]])
     names = []
     for column in spec.columns:
         if column.name in bind:
-            names += [part for item in bind[column.name] for part in dict.fromkeys([item, *item.split(",")])]
+            names += [part for item in bind[column.name] for part in item.split(",")]
         else:
             names += map(str, book.labels.get(column.dims[1], ())) if len(column.dims) == 2 else [column.name]
     return names
