@@ -1,14 +1,90 @@
-"""The formulas of one update."""
+"""The formulas of one update, for the report and for the comments of a generated fitter."""
 
 from __future__ import annotations
 
+import dataclasses
+from collections.abc import Sequence
+
+from emdsl.algebra.build import ONE, add, div, mul, neg, ref, replace, total
+from emdsl.algebra.collect import TooLarge, collect, common_factor, divided
+from emdsl.algebra.expr import Expr, Index, Symbol, terms_of
+from emdsl.algebra.signs import is_nonnegative
 from emdsl.derive.closed import Closed
 from emdsl.derive.derivation import Algorithm, Derivation
 from emdsl.derive.maximise import System
+from emdsl.report.arrays import Arrays
+from emdsl.report.layout import Math, Name, Ratio, Row, Sign, Word, commas, phrase, related
+from emdsl.report.names import Names
+from emdsl.report.notation import Notation
+from emdsl.report.print_text import text_lines
+from emdsl.report.tidy import tidy
+
+COMMENT_WIDTH = 108
+
+
+def new_symbol(algorithm: Algorithm, name: str) -> Symbol:
+    return dataclasses.replace(algorithm.joint.translate.symbols[name], role="new")
+
+
+def element_of(algorithm: Algorithm, name: str) -> Expr:
+    return ref(new_symbol(algorithm, name), *algorithm.m_step.at[name])
+
+
+def slope_sign(element: Math) -> Math:
+    return Ratio(Row((Sign("∂", False), Name("Q"))), Row((Sign("∂", False), element)))
+
+
+def closed_values(update: Closed, notation: Notation) -> list[Math]:
+    """The new value of the element, or the candidates for it."""
+    if update.kind == "simplex":
+        count, other = update.values[0], Index(update.at[-1].dim)
+        return [Ratio(notation(count), notation.total([other], replace(count, {update.at[-1]: other})))]
+    return [notation(value) for value in ([div(*update.values)] if update.kind == "covariance" else update.values)]
+
+
+def assignment(element: Math, update: Closed, *forms: Sequence[Math]) -> Math:
+    """Each of `forms` is one way to write the update's values."""
+    if update.certain:
+        return related("←", element, related("=", *[values[0] for values in forms]))
+    return related("←", element, phrase(Word("the best of"), commas(forms[-1]), Word("and the domain's edges")))
+
+
+def _reduced_slope(algorithm: Algorithm, system: System, name: str) -> Expr:
+    """The gradient, less a positive factor that all its terms share."""
+    unknowns = [new_symbol(algorithm, each) for each in system.names]
+    slope = tidy(algorithm.m_step.gradient[name])
+    return divided(slope, common_factor([slope], lambda f: is_nonnegative(f) and f.sources.isdisjoint(unknowns)))
+
+
+def normal_equation(algorithm: Algorithm, system: System, name: str, notation: Notation) -> Math:
+    """With the unknowns on the left, unless that is too large to multiply out."""
+    unknowns = [new_symbol(algorithm, each) for each in system.names]
+    slope = _reduced_slope(algorithm, system, name)
+    try:
+        monomials = collect(slope, lambda node: node.sources.isdisjoint(unknowns))
+    except TooLarge:
+        return related("=", notation(slope), Word("0"))
+    left = [total(m.bound, mul(m.basis, t)) for m in monomials if m.basis != ONE for t in terms_of(m.coefficient)]
+    right = [monomial.coefficient for monomial in monomials if monomial.basis == ONE]
+    return related("=", notation(add(neg(add(*left)))), notation(add(*right)))
 
 
 def update_lines(derivation: Derivation, algorithm: Algorithm, update: Closed | System) -> list[str]:
-    """Plain text, free of line breaks and control characters."""
+    """Plain text in the user's names, free of line breaks and control characters."""
+    base = Notation(Arrays(Names(derivation.model, greek=False), algorithm), mark_old=True)
+    formulas = []
     if isinstance(update, Closed):
-        return [f"{update.name}: closed form"]
-    return [f"{', '.join(update.names)}: {'one linear solve' if update.kind == 'solve' else 'a Newton step'}"]
+        notation = base.over(update.at)
+        element = notation(element_of(algorithm, update.name))
+        formulas.append(assignment(element, update, closed_values(update, notation)))
+    else:
+        step = "One linear solve for" if update.kind == "solve" else "A Newton step in"
+        formulas.append(phrase(Word(step), commas(map(base.arrays.names.variable, update.names))))
+        for name in update.names:
+            notation = base.over(algorithm.m_step.at[name])
+            if update.kind == "solve":
+                formulas.append(related("=", notation(_reduced_slope(algorithm, update, name)), Word("0")))
+            else:
+                sign = slope_sign(notation(element_of(algorithm, name)))
+                formulas.append(related("=", sign, notation(algorithm.m_step.gradient[name])))
+    return [line for formula in formulas for line in text_lines(formula, COMMENT_WIDTH)]

@@ -1,0 +1,201 @@
+"""The arrays that a derivation computes: a symbol for each, and a note of those that still need a definition."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from emdsl.algebra.calls import operand_at
+from emdsl.algebra.expr import Expr, Index, Output, Ref, Sum, Symbol, symbol_of, walk
+from emdsl.derive.derivation import Algorithm
+from emdsl.report.layout import (
+    CLAUSE,
+    COMMA,
+    Fenced,
+    Indexed,
+    Math,
+    Name,
+    Ratio,
+    Row,
+    Sign,
+    Word,
+    bracketed,
+    commas,
+    given,
+    indexed,
+    joined,
+    logarithm,
+    minus,
+    raised,
+)
+from emdsl.report.names import Names
+from emdsl.report.notation import Notation
+from emdsl.report.tidy import MOVE, tidy
+
+MOMENTS = ("_mean_log", "_mean", "_var", "_lag_cov", "_cov")
+NORMAL_POSTERIORS = ("normal_posterior", "scalar_normal_posterior")
+
+
+def outputs_in(exprs: Iterable[Expr]) -> list[Output]:
+    return [node.array for node in walk(*exprs) if isinstance(node, Ref) and isinstance(node.array, Output)]
+
+
+def axes_of(output: Output) -> tuple[str, ...]:
+    return (*output.core, *[index.dim for index in output.call.batch])
+
+
+class Arrays:
+    def __init__(self, names: Names, algorithm: Algorithm) -> None:
+        self.names = names
+        joint, conditionals = algorithm.joint, algorithm.e_step.conditionals
+        loops = [index.dim for term in joint.terms for index in term.loops]
+        self.repeated = list(dict.fromkeys([*reversed(joint.plates.order), *loops]))
+        self.times = {latent.time.dim for latent in joint.hidden.values() if latent.time}
+        values = [(symbol_of(value), each) for each in conditionals for value in each.values]
+        self.latents = {symbol.name: symbol for symbol, _ in values if symbol}
+        self.stacked = {s.name: each.names for s, each in values if s and len(each.names) > len(each.values)}
+        self.several = len(conditionals) > 1
+        results = [result for each in conditionals for result in each.results.values()]
+        self.whole_results = {result.array.name for result in results if isinstance(result, Ref)}
+        self.variants: dict[tuple[str, tuple[str, ...]], list[int]] = {}  # the forms of arrays that would look alike
+        self.originals: dict[str, Output] = {}  # the first array of each name
+        self.defined: set[int] = set()
+        self.pending: list[Output] = []
+        self.abbreviations: dict[int, tuple[Math, Math | None, list[int]]] = {}
+        self.statistics: dict[int, tuple[int, Sum]] = {}
+
+    def in_order(self, indices: Iterable[Index]) -> list[Index]:
+        """Groups, then rows, then the rest as they are declared."""
+        dims = [*self.repeated, *self.names.model.dimensions]
+        return sorted(indices, key=lambda index: dims.index(index.dim) if index.dim in dims else len(dims))
+
+    def statistic(self, expr: Sum, notation: Notation) -> Math:
+        number, _ = self.statistics.setdefault(expr.form, (len(self.statistics) + 1, expr))
+        letter = self.names.fresh(*[f"{each}{number}" for each in "ST"])
+        return indexed(letter, [notation.letters[index] for index in self.in_order(expr.free)])
+
+    def abbreviate(self, expr: Expr, letter: Math, tag: Math | None, order: Sequence[Index]) -> None:
+        """Where `expr` is a whole operand, show it as a letter with these subscripts."""
+        expr = tidy(expr)
+        if expr.sources:
+            self.abbreviations[expr.form] = letter, tag, [expr.free.index(i) for i in order if i in expr.free]
+
+    def operand(self, expr: Expr, notation: Notation) -> Math:
+        expr = tidy(expr)
+        if expr.form not in self.abbreviations:
+            return notation.show(expr)
+        letter, tag, places = self.abbreviations[expr.form]
+        return indexed(letter, [notation.letters[expr.free[place]] for place in places], tag)
+
+    def tag(self, latent: str) -> Math | None:
+        return self.names.variable(latent.replace("#", " ")) if self.several else None
+
+    def element(self, expr: Ref, notation: Notation) -> Math:
+        output = expr.array
+        assert isinstance(output, Output)
+        at = list(map(notation.position, expr.args, axes_of(output)))
+        if output.call.function in ("inverse_and_logdet", "inverse") or self.is_bare_inverse(output):
+            return self._of_matrix(expr, output, at, notation)
+        primes = self._register(output)
+        return self._moment(output, at, primes, notation) or self._lettered(output, at, primes)
+
+    def is_bare_inverse(self, output: Output) -> bool:
+        """The inverse of a precision from which a latent scale was taken out is not itself a covariance."""
+        return output.call.function in NORMAL_POSTERIORS and output.place < 2 and output.name not in self.whole_results
+
+    def _register(self, output: Output) -> str:
+        """Note that the array is in use. Returns the primes that tell it from others of its name."""
+        original = self.originals.setdefault(output.name, output)
+        # An array that depends on an outer latent comes back with an axis for that latent's values.
+        repeated = original.call.sources != output.sources and len(output.call.batch) > len(original.call.batch)
+        repeated = repeated and any(symbol.role == "latent" for symbol in original.sources - output.sources)
+        if output.form not in self.defined and not repeated:
+            self.defined.add(output.form)
+            self.pending.append(output)
+        forms = self.variants.setdefault((output.name, tuple(sorted(axes_of(output)))), [])
+        forms += [output.form] * (output.form not in forms)
+        return "′" * forms.index(output.form)
+
+    def _of_matrix(self, expr: Ref, output: Output, at: list[Math], notation: Notation) -> Math:
+        operand = output.call.operands[0]
+        core = [Index(index.dim) for index in operand.core]
+        body = tidy(operand_at(expr, 0, core))
+        inner = notation.over(core)
+        if not core:
+            return Ratio(Word("1"), self.operand(body, inner))
+        matrix = self.operand(body, inner)
+        if symbol := symbol_of(body):
+            if list(body.args[-2:]) == core:
+                lead = map(notation.position, body.args[:-2], symbol.dims)
+                matrix = self.names.element(symbol.name, lead, "old" * (notation.mark_old and symbol.role == "old"))
+                return _inverse_or_determinant(matrix, at[: len(output.core)])
+        whole = indexed(Fenced(matrix, "[", "]"), [inner.letters[index] for index in core])
+        return _inverse_or_determinant(whole, at[: len(output.core)])
+
+    def _moment(self, output: Output, at: list[Math], primes: str, notation: Notation) -> Math | None:
+        """As an expectation, variance or covariance, given whatever other subscripts it has."""
+        kind = next((suffix for suffix in MOMENTS if output.name.endswith(suffix)), "")
+        stem = output.name.removesuffix(kind)
+        symbol = self.latents.get(stem) or self.latents.get(stem.removeprefix("inverse_"))
+        if not kind or symbol is None:
+            return None
+        left = list(zip(axes_of(output), at))
+        core, dims = len(output.core), list(symbol.dims)
+        paired = kind.endswith("cov") and core >= 2 and output.core[0] == output.core[1]
+        second = left.pop(1)[1] if paired else None
+        if not output.call.function and any(axes_of(output).count(dim) > dims.count(dim) for dim in dims):
+            return None
+        # A call has its core axes first, and those of its unit last.
+        candidates = [*range(core - paired), *reversed(range(core - paired, len(left)))]
+        own: list[Math | None] = []
+        for dim in dims:
+            place = next((place for place in candidates if left[place][0] == dim), None)
+            candidates = [other for other in candidates if other != place]
+            own.append(None if place is None else left[place][1])
+        value = self._transformed(symbol, stem, notation.latent(symbol, own, back=kind == "_lag_cov"))
+        if 0 in candidates and core:  # a beta, as the pair of x and 1 - x
+            candidates.remove(0)
+            pair = [value, minus(Word("1"), value)]
+            value = {Word("0"): pair[0], Word("1"): pair[1]}.get(at[0]) or indexed(Fenced(commas(pair)), at[:1])  # type: ignore[call-overload]
+        if second or kind == "_lag_cov":
+            name, value = "Cov", commas([value, notation.latent(symbol, [*own[:-1], second] if second else own)])
+        else:
+            name, value = "E" if "mean" in kind else "Var", logarithm(value) if kind == "_mean_log" else value
+        return bracketed(name + primes, given(value, [left[place][1] for place in sorted(candidates)]))
+
+    @staticmethod
+    def _transformed(symbol: Symbol, stem: str, value: Math) -> Math:
+        return value if stem == symbol.name else raised(value, Word("−1"))
+
+    def _lettered(self, output: Output, at: list[Math], primes: str) -> Math:
+        call, name, dims = output.call, output.name, axes_of(output)
+        outer = range(len(output.core), len(at) - call.pinned) if call.pinned else range(0)
+        own = [place for place in range(len(at)) if place not in outer]
+        own.sort(key=lambda place: self.repeated.index(dims[place]) if dims[place] in self.repeated else len(dims) + 99)
+        subscripts = [at[place] for place in own]
+        if outer:
+            parts = [joined([at[place] for place in places], COMMA, level=CLAUSE) for places in (own, outer)]
+            subscripts = [Row((parts[0], Sign("|", False), parts[1]), CLAUSE)]
+
+        def lettered(choices: str, latent: str) -> Math:
+            return indexed(self.names.fresh(*[each + primes for each in choices]), subscripts, self.tag(latent))
+
+        if call.function and name.startswith("log_norm_"):
+            return logarithm(lettered("Z", name.removeprefix("log_norm_")))
+        if call.function and name.endswith("_log_volume"):
+            return logarithm(lettered("V", name.removesuffix("_log_volume")))
+        if call.function in ("finite_posterior", "finite_chain"):
+            return lettered("ξ" if output.place == MOVE else "rγ", name.partition("_")[2])
+        stems = [stem for stem in (*self.latents, *self.names.model.variables) if name.startswith(stem + "_")]
+        if not stems:
+            return indexed(Name(name.replace("#", "_") + primes), subscripts)
+        stem = max(stems, key=len)
+        words = (stem.partition("#")[2] + name[len(stem) :]).replace("_", " ").strip()
+        return indexed(self.names.variable(stem.partition("#")[0]), subscripts, Word(words + primes))
+
+
+def _inverse_or_determinant(matrix: Math, core: Sequence[Math]) -> Math:
+    if not core:
+        return logarithm(matrix, "log det")
+    if isinstance(matrix, Indexed) and isinstance(matrix.base, Fenced):
+        matrix = Fenced(matrix)
+    return indexed(Fenced(raised(matrix, Word("−1"))), core)

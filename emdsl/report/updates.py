@@ -1,0 +1,129 @@
+"""The M-step: each update, with the step that gave it."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from emdsl.algebra.build import add, mul, total
+from emdsl.algebra.expr import terms_of
+from emdsl.derive.closed import Closed
+from emdsl.derive.derivation import Algorithm
+from emdsl.derive.maximise import System
+from emdsl.report.arrays import Arrays
+from emdsl.report.definitions import where_list
+from emdsl.report.formulas import assignment, closed_values, element_of, normal_equation, slope_sign
+from emdsl.report.layout import (
+    Block,
+    Heading,
+    Math,
+    Name,
+    Ratio,
+    Word,
+    display,
+    listed,
+    minus,
+    noted,
+    plus,
+    related,
+    say,
+    summed,
+)
+from emdsl.report.notation import Notation
+from emdsl.report.wrapping import typeset_width
+
+LONGEST_IN_FULL = 75  # a longer update is given only in terms of the statistics
+
+
+def _closed(update: Closed, algorithm: Algorithm, arrays: Arrays) -> list[Block]:
+    in_full = Notation(arrays, mark_old=True).over(update.at)
+    notation = dataclasses.replace(in_full, name_statistics=True)
+    name, element = arrays.names.variable(update.name), notation(element_of(algorithm, update.name))
+    local = add(*[mul(basis, term) for basis, each in update.local.items() for term in terms_of(each)])
+    forms = [closed_values(update, notation), closed_values(update, in_full)]
+    if forms[0] == forms[1] or sum(map(typeset_width, forms[1])) > LONGEST_IN_FULL:
+        del forms[1]
+    result = display(assignment(element, update, *forms))
+    heading = Heading((name, ": closed form"))
+    if update.kind == "simplex":
+        multiplier, last = arrays.names.fresh("λ", "ν"), notation.letters[update.at[-1]]
+        slope = minus(Ratio(notation(update.values[0]), element), multiplier)
+        return [
+            heading,
+            say(
+                "With a Lagrange multiplier ",
+                multiplier,
+                " for ",
+                related("=", summed([last], element), Word("1")),
+                ":",
+            ),
+            display(_part_of_q(notation(local)), related("=", slope, Word("0"))),
+            say("The constraint makes ", multiplier, " the total count, so"),
+            result,
+        ]
+    if update.kind == "covariance":
+        outer = dataclasses.replace(notation, letters={i: notation.letters[i] for i in update.at[:-2]})
+        whole = add(*[total([i for i in update.at[-2:] if i in term.free], term) for term in terms_of(local)])
+        return [
+            heading,
+            say("Q holds only the inverse and the determinant of ", name, ":"),
+            display(_part_of_q(outer(whole))),
+            say("Among symmetric matrices, its derivative by the inverse vanishes at the scatter over the count:"),
+            result,
+        ]
+    if update.whole_rows:
+        intro = say(
+            "One inverse covariance multiplies all that holds ",
+            name,
+            ", and cancels from the derivative. What is left to maximise is",
+        )
+        return [heading, intro, display(notation(local)), say("Its derivative vanishes at"), result]
+    outcome = "Its derivative vanishes at" if update.certain else "Q itself chooses among the roots of its derivative:"
+    intro = say("As a function of ", element, ",")
+    return [heading, intro, display(_part_of_q(notation(local))), say(outcome), result]
+
+
+def _part_of_q(terms: Math) -> Math:
+    return related("=", Name("Q"), plus(terms, Word("const")))
+
+
+def _solve(system: System, algorithm: Algorithm, arrays: Arrays) -> list[Block]:
+    names = listed(map(arrays.names.variable, system.names))
+    equations = []
+    for name in system.names:
+        notation = Notation(arrays, mark_old=True, name_statistics=True).over(algorithm.m_step.at[name])
+        equations.append(noted(normal_equation(algorithm, system, name, notation), f"by {arrays.names.spelling(name)}"))
+    return [
+        Heading((*names, ": one linear solve")),
+        say("Q is quadratic in ", *names, ", so setting its derivatives to 0 gives linear normal equations:"),
+        display(*equations),
+    ]
+
+
+def _newton(system: System, algorithm: Algorithm, arrays: Arrays) -> list[Block]:
+    step, variable = algorithm.m_step, arrays.names.variable
+    blocks: list[Block] = [Heading((*listed(map(variable, system.names)), ": a Newton step"))]
+    for name in system.names:
+        if name in step.numeric:
+            blocks.append(say(variable(name), f" has no closed form: {step.numeric[name]}."))
+    if partners := [variable(name) for name in system.names if name not in step.numeric]:
+        blocks.append(
+            say(
+                "The step also moves ",
+                *listed(partners),
+                ", because taking turns between coupled parameters would zigzag. An exact update follows below.",
+            )
+        )
+    slopes = []
+    for name in system.names:
+        notation = Notation(arrays, mark_old=True).over(step.at[name])
+        slopes.append(related("=", slope_sign(notation(element_of(algorithm, name))), notation(step.gradient[name])))
+    rule = "The step is minus the inverse Hessian of Q times this gradient, and is kept only if the objective rises:"
+    return [*blocks, say(rule), display(*slopes)]
+
+
+def update_blocks(update: Closed | System, algorithm: Algorithm, arrays: Arrays) -> list[Block]:
+    if isinstance(update, Closed):
+        blocks = _closed(update, algorithm, arrays)
+    else:
+        blocks = (_solve if update.kind == "solve" else _newton)(update, algorithm, arrays)
+    return blocks + where_list(arrays, mark_old=True)

@@ -1,0 +1,215 @@
+"""The derivation as one document, which every format then prints."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import PurePath
+
+from emdsl.algebra.build import ZERO
+from emdsl.algebra.expr import Expr, Index, terms_of
+from emdsl.derive.derivation import Derivation
+from emdsl.derive.terms import Term
+from emdsl.language import model as tree
+from emdsl.report.arrays import Arrays
+from emdsl.report.definitions import statistic_definitions, where_list
+from emdsl.report.diagram import diagram_of
+from emdsl.report.layout import (
+    Block,
+    Document,
+    Math,
+    Name,
+    Section,
+    Word,
+    bracketed,
+    call,
+    commas,
+    display,
+    given,
+    indexed,
+    indicator,
+    listed,
+    plus,
+    printable,
+    product,
+    related,
+    say,
+    signed_sum,
+)
+from emdsl.report.names import Names
+from emdsl.report.notation import Notation
+from emdsl.report.posteriors import conditional_blocks
+from emdsl.report.statements import Statements
+from emdsl.report.tidy import tidy, under_common_sums
+from emdsl.report.updates import update_blocks
+
+
+def _log_p(what: Sequence[Math], *conditions: Math) -> Math:
+    return product(Word("log"), call(Name("p"), given(commas(what), conditions)))
+
+
+class _Writer:
+    def __init__(self, derivation: Derivation) -> None:
+        self.derivation, self.algorithm, self.model = derivation, derivation.complete, derivation.model
+        self.names = names = Names(self.model)
+        self.arrays = Arrays(names, self.algorithm)
+        self.theta, self.old = names.theta, indexed(names.theta, [], Word("old"))
+        roles = {
+            role: [n for n, v in self.model.variables.items() if v.role == role] for role in ("latent", "observed")
+        }
+        self.latents, self.observed = ([names.variable(name) for name in each] for each in roles.values())
+        bounded = any(isinstance(statement, tree.Between) for statement in self.model.statements)
+        self.data = self.observed + [Word("bounds")] * bounded or [Word("data")]
+        drawn = {term.about for term in self.algorithm.joint.terms if term.complete}
+        self.whole = [names.variable(name) for name in self.model.variables if name in drawn]
+
+    def _sums(self, parts: Sequence[tuple[Sequence[Index], Expr]], mark_old: bool = False) -> Math:
+        notation = Notation(self.arrays, mark_old)
+        return plus(*[notation.total(bound, body) for bound, body in parts if body != ZERO] or [Word("0")])
+
+    def _terms(self, terms: Sequence[Term]) -> Math:
+        return self._sums([(term.loops, term.expr) for term in terms])
+
+    def model_section(self) -> list[Block]:
+        return [
+            *Statements(self.names).blocks(),
+            say(
+                "In the diagram, arrows lead from the parameters through the hidden variables (round) to the "
+                "observations (square), and inputs enter from the right. A plate repeats what it holds."
+            ),
+            diagram_of(self.names),
+        ]
+
+    def complete_data(self) -> list[Block]:
+        joint = self.algorithm.joint
+        opening = "If the hidden variables were seen, the log-likelihood would be"
+        formula = related("=", _log_p(self.whole, self.theta), self._terms([t for t in joint.terms if t.complete]))
+        blocks: list[Block] = [say(opening if self.latents else "Nothing is hidden, so"), display(formula)]
+        if joint.priors:
+            blocks += [say("The log prior is"), display(related("=", _log_p([self.theta]), self._terms(joint.priors)))]
+        notes: list[str | Math] = [
+            "Where rows have weights, each sum over rows is weighted by them; the formulas leave the weights out. ",
+            "A condition in square brackets is 1 where it holds and 0 elsewhere.",
+        ]
+        if self.derivation.plates.lagged:
+            first = indicator(related("=", self.names.index(self._time()), Word("1")))
+            notes += [" Steps are counted within each sequence, so ", first, " marks the start of each."]
+        return [*blocks, *where_list(self.arrays), say(*notes)]
+
+    def _time(self) -> str:
+        name, axis = next(iter(self.derivation.plates.lagged.items()))
+        return self.model.variables[name].dims[axis]
+
+    def e_step(self) -> list[Block]:
+        conditionals = self.algorithm.e_step.conditionals
+        if not conditionals:
+            return []
+        intro = "Here the parameters are at their current values, and every expectation is given the data."
+        if len(conditionals) > 1:
+            intro += (
+                " The hidden variables are integrated out in the order below, each given those that come after it. "
+                "Where a result depends on a later one, an index after a bar is the value or node that it is given."
+            )
+        return [say(intro), *[b for each in conditionals for b in conditional_blocks(each, self.arrays, self.data)]]
+
+    def loglik(self) -> list[Block]:
+        if not self.algorithm.e_step.conditionals:
+            return []
+        formula = related("=", _log_p(self.data, self.theta), self._terms(self.algorithm.e_step.loglik))
+        return [
+            say("With the hidden variables integrated out, what is left is"),
+            display(formula),
+            *where_list(self.arrays),
+        ]
+
+    def objective(self) -> list[Block]:
+        algorithm, theta, old = self.algorithm, self.theta, self.old
+        prior = [_log_p([theta])] if algorithm.joint.priors else []
+        q = call(Name("Q"), given(theta, [old]))
+        terms = [term for expr in algorithm.q for term in terms_of(tidy(expr))]
+        written = plus(self._sums(under_common_sums(terms), mark_old=True), Word("const"))
+        if not self.latents:
+            whole = plus(_log_p(self.data, theta), *prior)
+            intro = say("With nothing hidden, Q is the objective itself, and the lower bound is exact:")
+            return [intro, display(related("=", Name("Q"), whole, written)), *where_list(self.arrays, True)]
+        expected = bracketed("E", given(_log_p(self.whole, theta), [*self.data, old]))
+        entropy = call(Name("H"), old)
+        posterior = bracketed("E", given(_log_p(self.latents, *self.data, old), [*self.data, old]))
+        return [
+            say(
+                "Q is the expectation of the complete-data log-likelihood under the E-step's distributions, which stay "
+                "at the current values ",
+                old,
+                "; the log prior is counted in it:" if prior else ":",
+            ),
+            display(related("=", q, plus(expected, *prior), written)),
+            *where_list(self.arrays, mark_old=True),
+            say("By Jensen's inequality, for every ", theta, ","),
+            display(
+                related("≥", plus(_log_p(self.data, theta), *prior), plus(q, entropy)),
+                related("=", entropy, signed_sum([(True, posterior)])),
+            ),
+            say(
+                "The entropy ",
+                entropy,
+                " does not depend on ",
+                theta,
+                ", and the bound touches the objective at ",
+                related("=", theta, old),
+                ". So any step that raises Q raises the objective too.",
+            ),
+        ]
+
+    def m_step(self) -> tuple[list[Block], list[Block]]:
+        """The statistics, and the updates that name them."""
+        updates = [
+            b for each in self.algorithm.m_step.updates for b in update_blocks(each, self.algorithm, self.arrays)
+        ]
+        if len(self.algorithm.m_step.updates) > 1:
+            updates.insert(0, say("The updates run in this order, and each uses the new values of those before it."))
+        lines = statistic_definitions(self.arrays)
+        if not lines:
+            return [], updates
+        intro = say(
+            "The exact updates see the data only through these sums. A parameter inside one is at its newest value."
+        )
+        return [intro, display(*lines), *where_list(self.arrays, mark_old=True)], updates
+
+    def empty_cells(self) -> list[Block]:
+        general, names = self.derivation.general, self.names
+        observed = [name for name, variable in self.model.variables.items() if variable.role == "observed"]
+        allowed = [name for name in observed if name not in general.joint.refused]
+        known = {name for each in self.algorithm.e_step.conditionals for name in each.names}
+        blocks: list[Block] = [say("The formulas above are for data in which no observation is empty.")]
+        hidden = set()
+        for each in general.e_step.conditionals:
+            stems = [name.partition("#")[0] for name in each.names if name not in known]
+            if stems := [stem for stem in stems if stem in allowed]:
+                hidden.update(stems)
+                family = "it has no named family" if each.rule == "quadrature" else f"its family is {each.family}"
+                outcome = f" is one more hidden variable. The rule “{each.rule}” integrates it out, and {family}."
+                blocks.append(say("An empty cell of ", *listed(map(names.variable, stems)), outcome))
+        if dropped := [names.variable(name) for name in allowed if name not in hidden]:
+            outcome = " integrates to 1, so its terms drop out of every sum."
+            blocks.append(say("An empty cell of ", *listed(dropped), outcome))
+        for name, reason in general.joint.refused.items():
+            blocks.append(say("Data with an empty cell of ", names.variable(name), f" are refused: {reason}."))
+        if lost := [names.variable(n) for n in general.m_step.numeric if n not in self.algorithm.m_step.numeric]:
+            blocks.append(say("With empty cells, a Newton step updates ", *listed(lost), "."))
+        if any(isinstance(statement, tree.Between) for statement in self.model.statements):
+            blocks.append(say("An empty cell in an input that is only a bound means that there is no bound."))
+        return blocks
+
+
+def write_up(derivation: Derivation) -> Document:
+    writer = _Writer(derivation)
+    sections = {
+        "The model": writer.model_section(),
+        "The complete-data log-likelihood": writer.complete_data(),
+        "The E-step": writer.e_step(),
+        "The log-likelihood": writer.loglik(),
+        "Q and the lower bound": writer.objective(),
+        **dict(zip(("The statistics", "The M-step"), writer.m_step())),
+        "Empty cells": writer.empty_cells(),
+    }
+    title = f"EM for {printable(PurePath(derivation.model.filename).name)}"
+    return Document(title, tuple(Section(title, tuple(blocks)) for title, blocks in sections.items() if blocks))
