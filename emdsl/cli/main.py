@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import atexit
+import gc
+import sys
 from collections.abc import Callable, Sequence
 
 from emdsl import __version__
@@ -96,5 +99,10 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = build_parser().parse_args(argv)
+    parser, words = build_parser(), sys.argv[1:] if argv is None else argv
+    if not words:
+        parser.print_help(sys.stderr)
+        return 2
+    args = parser.parse_args(words)
+    atexit.register(gc.freeze)  # the last search for garbage would take a tenth of a small fit's time
     return exit_status_of(lambda: args.run(args))

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import csv
-import io
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain, product
@@ -25,19 +23,23 @@ NamedColumn = tuple[str, Array]
 
 # A spreadsheet runs a cell that begins like a formula, unless it is a plain number.
 FORMULA = re.compile(r"(?![+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?\Z)(\s*[=+\-@＝＋－＠]|[\t\r\n])")
+NEEDS_QUOTES = re.compile(r'[",;\t\r\n]')  # some spreadsheets also split at semicolons and tabs
+ROWS_AT_ONCE = 20_000
 
 
 def csv_text(columns: Iterable[NamedColumn]) -> str:
     names, arrays = zip(*columns)
-    text = io.StringIO()
-    writer = csv.writer(text)
-    writer.writerow(map(as_text_cell, _distinct(names)))
-    writer.writerows(zip(*map(_cells, arrays), strict=True))
-    return text.getvalue()
+    parts = [",".join(map(_text_cell, _distinct(names)))]
+    for start in range(0, len(arrays[0]), ROWS_AT_ONCE):
+        cells = (_cells(values[start : start + ROWS_AT_ONCE]) for values in arrays)
+        parts.append("\n".join(map(",".join, zip(*cells, strict=True))))
+    return "\n".join([*parts, ""])
 
 
-def as_text_cell(text: str) -> str:
-    return f"'{text}" if FORMULA.match(text) else text
+def _text_cell(cell: Any) -> str:
+    text = "" if cell is None or cell != cell else str(cell)
+    text = f"'{text}" if FORMULA.match(text) else text
+    return '"{}"'.format(text.replace('"', '""')) if NEEDS_QUOTES.search(text) else text
 
 
 def _distinct(names: Sequence[str]) -> list[str]:
@@ -49,17 +51,12 @@ def _distinct(names: Sequence[str]) -> list[str]:
     return list(taken)
 
 
-def _cells(values: Array) -> list[Any]:
-    if values.dtype.kind in "iub":
-        return values.tolist()
+def _cells(values: Array) -> list[str]:
     if values.dtype.kind == "f":
-        empty = np.isnan(values)
-        filled = np.where(empty, 0.0, values)
-        numbers = filled.astype(np.int64) if ((filled == filled.round()) & (abs(filled) < 2**53)).all() else filled
-        return (np.where(empty, np.array(None), numbers) if empty.any() else numbers).tolist()
+        return ["" if text == "nan" else text.removesuffix(".0") for text in map(repr, values.tolist())]
     cells = values.tolist()
-    safe = {cell: as_text_cell(cell) for cell in set(cells) if isinstance(cell, str)}
-    return [safe.get(cell, cell) if cell == cell else None for cell in cells]
+    written = {cell: _text_cell(cell) for cell in set(cells)}
+    return [written[cell] for cell in cells]
 
 
 def _by_element(dataset: Dataset, name: str, dims: Sequence[str], values: Array) -> Iterator[NamedColumn]:
@@ -75,14 +72,15 @@ def _on_rows_of(dataset: Dataset, plate: str | None, dims: Sequence[str], values
 
 
 def _chosen_latents(evaluation: Evaluation, names: Sequence[str], available: Mapping[str, Array]) -> list[Latent]:
-    """By default the declared latents; failing those, the observations whose empty cells are hidden values."""
+    """By default the declared latents; failing those, observations with hidden cells, the finite ones if any."""
     if not available:
         raise InputError("the model has no latent to predict")
     for name in names:
         if name not in available:
             raise refuse_unknown_name("latent", name, available)
     observed = {column.name for column in evaluation.spec.columns}
-    chosen = names or [name for name in available if name not in observed] or list(available)
+    finite = [name for name in available if evaluation.latents[name].labels is not None]
+    chosen = names or [name for name in available if name not in observed] or finite or list(available)
     return [evaluation.latents[name] for name in dict.fromkeys(chosen)]
 
 

@@ -8,10 +8,12 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from importlib import import_module
 from typing import Any
 from warnings import catch_warnings
 
 from emdsl.runtime.arguments import add_fit_arguments, data_keywords, fit_keywords
+from emdsl.runtime.extras import needing_extras
 from emdsl.runtime.files import check_output_paths
 from emdsl.runtime.listing import printable
 
@@ -80,6 +82,9 @@ def terminal_progress() -> Iterator[Callable[[str, int, float], None] | None]:
 
 def check_fit_paths(args: argparse.Namespace) -> None:
     check_output_paths([args.output, args.report], [args.model, args.data, args.init, args.fix])
+    if args.report:
+        with needing_extras("--report"):  # found out now, not after a long fit
+            import_module("emdsl.report.page")
 
 
 def write_fit_files(fitted: Any, args: argparse.Namespace) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
@@ -56,7 +57,10 @@ class Fitter:
         options = Options(**{name: given[name] for name in DRIVER_KEYWORDS if given.get(name) is not None})
         dataset = self.read(data, settings, given)
         record = fit_record(self.spec, dataset, estimate(self.spec, dataset, options), options)
-        record["set"] = json_ready(settings)
+        record["set"] = {
+            name: str(value) if value in (-math.inf, math.inf) else json_ready(value)
+            for name, value in settings.items()
+        }
         record["reading"] = json_ready({name: given[name] for name in READING_KEYWORDS if given.get(name) is not None})
         return Fit(self, record, dataset, options.threads), dataset
 
