@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
+from emdsl.algebra.build import INFINITY, MINUS_INFINITY, ZERO
 from emdsl.algebra.calls import operand_at
 from emdsl.algebra.expr import Expr, Index, Output, Ref, Sum, Symbol, symbol_of, walk
 from emdsl.derive.derivation import Algorithm
@@ -11,14 +13,13 @@ from emdsl.report.layout import (
     CLAUSE,
     COMMA,
     Fenced,
-    Indexed,
     Math,
     Name,
-    Ratio,
     Row,
     Sign,
     Word,
     bracketed,
+    call,
     commas,
     given,
     indexed,
@@ -29,7 +30,7 @@ from emdsl.report.layout import (
 )
 from emdsl.report.names import Names
 from emdsl.report.notation import Notation
-from emdsl.report.tidy import MOVE, tidy
+from emdsl.report.tidy import MOVE, is_symmetric, tidy
 
 MOMENTS = ("_mean_log", "_mean", "_var", "_lag_cov", "_cov")
 NORMAL_POSTERIORS = ("normal_posterior", "scalar_normal_posterior")
@@ -76,15 +77,31 @@ class Arrays:
     def abbreviate(self, expr: Expr, letter: Math, tag: Math | None, order: Sequence[Index]) -> None:
         """Where `expr` is a whole operand, show it as a letter with these subscripts."""
         expr = tidy(expr)
-        if expr.sources:
+        if expr not in (ZERO, INFINITY, MINUS_INFINITY):
             self.abbreviations[expr.form] = letter, tag, [expr.free.index(i) for i in order if i in expr.free]
 
-    def operand(self, expr: Expr, notation: Notation) -> Math:
+    def operand(self, expr: Expr, notation: Notation, without: Sequence[Index] = ()) -> Math:
         expr = tidy(expr)
         if expr.form not in self.abbreviations:
             return notation.show(expr)
         letter, tag, places = self.abbreviations[expr.form]
-        return indexed(letter, [notation.letters[expr.free[place]] for place in places], tag)
+        return indexed(letter, [notation.letters[expr.free[n]] for n in places if expr.free[n] not in without], tag)
+
+    def matrix(self, element: Expr, core: Sequence[Index], notation: Notation) -> Math:
+        """The whole matrix whose rows and columns are `core`."""
+        element, inner = tidy(element), notation.over(core)
+        if element.form in self.abbreviations:
+            return self.operand(element, inner, core)
+        symbol = symbol_of(element)
+        if symbol and list(element.args[-2:]) == list(core):
+            lead = map(notation.position, element.args[:-2], symbol.dims)
+            return self.names.element(symbol.name, lead, "old" * (notation.mark_old and symbol.role == "old"))
+        return call("matrix", given(inner.show(element), [inner.letters[index] for index in core]))
+
+    def settle(self, *elements: Expr) -> None:
+        """The caller has defined these itself."""
+        forms = {output.form for output in outputs_in(elements)}
+        self.pending = [output for output in self.pending if output.form not in forms]
 
     def tag(self, latent: str) -> Math | None:
         return self.names.variable(latent.replace("#", " ")) if self.several else None
@@ -93,22 +110,28 @@ class Arrays:
         output = expr.array
         assert isinstance(output, Output)
         at = list(map(notation.position, expr.args, axes_of(output)))
+        order = [*notation.letters.values(), *at]
+        if is_symmetric(expr):
+            at[:2] = sorted(at[:2], key=order.index)
         if output.call.function in ("inverse_and_logdet", "inverse") or self.is_bare_inverse(output):
             return self._of_matrix(expr, output, at, notation)
         primes = self._register(output)
-        return self._moment(output, at, primes, notation) or self._lettered(output, at, primes)
+        moment = None if primes else self._moment(output, at, notation)
+        return moment or self._lettered(output, at, primes)
 
     def is_bare_inverse(self, output: Output) -> bool:
         """The inverse of a precision from which a latent scale was taken out is not itself a covariance."""
         return output.call.function in NORMAL_POSTERIORS and output.place < 2 and output.name not in self.whole_results
 
+    def _outer_axes(self, output: Output) -> int:
+        """An array that depends on an outer latent comes back with leading batch axes for that latent's values."""
+        original = self.originals.setdefault(output.name, output)
+        replaced = any(symbol.role == "latent" for symbol in original.sources - output.sources)
+        return (Counter(axes_of(output)) - Counter(axes_of(original))).total() if replaced else 0
+
     def _register(self, output: Output) -> str:
         """Note that the array is in use. Returns the primes that tell it from others of its name."""
-        original = self.originals.setdefault(output.name, output)
-        # An array that depends on an outer latent comes back with an axis for that latent's values.
-        repeated = original.call.sources != output.sources and len(output.call.batch) > len(original.call.batch)
-        repeated = repeated and any(symbol.role == "latent" for symbol in original.sources - output.sources)
-        if output.form not in self.defined and not repeated:
+        if output.form not in self.defined and not self._outer_axes(output):
             self.defined.add(output.form)
             self.pending.append(output)
         forms = self.variants.setdefault((output.name, tuple(sorted(axes_of(output)))), [])
@@ -116,22 +139,13 @@ class Arrays:
         return "′" * forms.index(output.form)
 
     def _of_matrix(self, expr: Ref, output: Output, at: list[Math], notation: Notation) -> Math:
-        operand = output.call.operands[0]
-        core = [Index(index.dim) for index in operand.core]
-        body = tidy(operand_at(expr, 0, core))
-        inner = notation.over(core)
+        core = [Index(index.dim) for index in output.call.operands[0].core]
         if not core:
-            return Ratio(Word("1"), self.operand(body, inner))
-        matrix = self.operand(body, inner)
-        if symbol := symbol_of(body):
-            if list(body.args[-2:]) == core:
-                lead = map(notation.position, body.args[:-2], symbol.dims)
-                matrix = self.names.element(symbol.name, lead, "old" * (notation.mark_old and symbol.role == "old"))
-                return _inverse_or_determinant(matrix, at[: len(output.core)])
-        whole = indexed(Fenced(matrix, "[", "]"), [inner.letters[index] for index in core])
-        return _inverse_or_determinant(whole, at[: len(output.core)])
+            return raised(self.operand(operand_at(expr, 0, ()), notation), Word("−1"))
+        matrix = self.matrix(operand_at(expr, 0, core), core, notation)
+        return indexed(Fenced(raised(matrix, Word("−1"))), at[:2]) if output.core else logarithm(matrix, "log det")
 
-    def _moment(self, output: Output, at: list[Math], primes: str, notation: Notation) -> Math | None:
+    def _moment(self, output: Output, at: list[Math], notation: Notation) -> Math | None:
         """As an expectation, variance or covariance, given whatever other subscripts it has."""
         kind = next((suffix for suffix in MOMENTS if output.name.endswith(suffix)), "")
         stem = output.name.removesuffix(kind)
@@ -154,36 +168,39 @@ class Arrays:
         value = self._transformed(symbol, stem, notation.latent(symbol, own, back=kind == "_lag_cov"))
         if 0 in candidates and core:  # a beta, as the pair of x and 1 - x
             candidates.remove(0)
-            pair = [value, minus(Word("1"), value)]
-            value = {Word("0"): pair[0], Word("1"): pair[1]}.get(at[0]) or indexed(Fenced(commas(pair)), at[:1])  # type: ignore[call-overload]
-        if second or kind == "_lag_cov":
+            pair: dict[Math, Math] = {Word("0"): value, Word("1"): minus(Word("1"), value)}
+            value = pair.get(at[0]) or indexed(Fenced(commas(pair.values())), at[:1])
+        if (second and second != own[-1]) or kind == "_lag_cov":
             name, value = "Cov", commas([value, notation.latent(symbol, [*own[:-1], second] if second else own)])
         else:
             name, value = "E" if "mean" in kind else "Var", logarithm(value) if kind == "_mean_log" else value
-        return bracketed(name + primes, given(value, [left[place][1] for place in sorted(candidates)]))
+        return bracketed(name, given(value, [left[place][1] for place in sorted(candidates)]))
 
     @staticmethod
     def _transformed(symbol: Symbol, stem: str, value: Math) -> Math:
         return value if stem == symbol.name else raised(value, Word("−1"))
 
     def _lettered(self, output: Output, at: list[Math], primes: str) -> Math:
-        call, name, dims = output.call, output.name, axes_of(output)
-        outer = range(len(output.core), len(at) - call.pinned) if call.pinned else range(0)
+        function, name, dims = output.call.function, output.name, axes_of(output)
+        extra = len(output.call.batch) - output.call.pinned if output.call.pinned else self._outer_axes(output)
+        outer = range(len(output.core), len(output.core) + extra)
         own = [place for place in range(len(at)) if place not in outer]
         own.sort(key=lambda place: self.repeated.index(dims[place]) if dims[place] in self.repeated else len(dims) + 99)
         subscripts = [at[place] for place in own]
-        if outer:
+        if outer and not own:
+            subscripts = [at[place] for place in outer]
+        elif outer:
             parts = [joined([at[place] for place in places], COMMA, level=CLAUSE) for places in (own, outer)]
             subscripts = [Row((parts[0], Sign("|", False), parts[1]), CLAUSE)]
 
         def lettered(choices: str, latent: str) -> Math:
             return indexed(self.names.fresh(*[each + primes for each in choices]), subscripts, self.tag(latent))
 
-        if call.function and name.startswith("log_norm_"):
+        if function and name.startswith("log_norm_"):
             return logarithm(lettered("Z", name.removeprefix("log_norm_")))
-        if call.function and name.endswith("_log_volume"):
+        if function and name.endswith("_log_volume"):
             return logarithm(lettered("V", name.removesuffix("_log_volume")))
-        if call.function in ("finite_posterior", "finite_chain"):
+        if function in ("finite_posterior", "finite_chain"):
             return lettered("ξ" if output.place == MOVE else "rγ", name.partition("_")[2])
         stems = [stem for stem in (*self.latents, *self.names.model.variables) if name.startswith(stem + "_")]
         if not stems:
@@ -191,11 +208,3 @@ class Arrays:
         stem = max(stems, key=len)
         words = (stem.partition("#")[2] + name[len(stem) :]).replace("_", " ").strip()
         return indexed(self.names.variable(stem.partition("#")[0]), subscripts, Word(words + primes))
-
-
-def _inverse_or_determinant(matrix: Math, core: Sequence[Math]) -> Math:
-    if not core:
-        return logarithm(matrix, "log det")
-    if isinstance(matrix, Indexed) and isinstance(matrix.base, Fenced):
-        matrix = Fenced(matrix)
-    return indexed(Fenced(raised(matrix, Word("−1"))), core)

@@ -37,8 +37,8 @@ from emdsl.report.notation import Notation
 
 TWO_PI = product(Word("2"), Name("π"))
 IN_WORDS = {  # for each result of a function, from the last back
-    "finite_chain": ["the log of the forward recursion's normaliser at this step"],
-    "normal_chain": ["this step's share of log det(2π C) / 2, where C is the covariance of the whole chain"],
+    "finite_chain": ["this step's share of the log of the total weight of all paths"],
+    "normal_chain": ["this step's share of half the log determinant of 2π times the whole chain's covariance"],
     "quadrature_nodes": ["the log of a node's weight in the quadrature rule", "a node of the quadrature rule"],
     "configurations": ["the value of one element in each joint configuration"],
 }
@@ -55,12 +55,11 @@ class _Definition:
 
     def __init__(self, output: Output, notation: Notation) -> None:
         indices = [Index(dim) for dim in axes_of(output)]
-        self.element = ref(output, *indices)
+        self.element = Ref(output, tuple(indices))
         self.output, self.place, self.core = output, output.place, indices[: len(output.core)]
         self.notation, self.arrays = notation.over(indices), notation.arrays
 
     def operand(self, place: int, *core: Index) -> Math:
-        assert isinstance(self.element, Ref)
         return self.arrays.operand(operand_at(self.element, place, core), self.notation.over(core))
 
     def _bound(self) -> tuple[list[Index], list[Math]]:
@@ -86,13 +85,11 @@ class _Definition:
     place_of_max = place_of_min
 
     def normal_posterior(self) -> Math:
-        indices, letters = self._bound()
-        precision = self.operand(0, *indices)
+        indices, _ = self._bound()
         if not indices:
-            variance = Ratio(TWO_PI if self.place == 2 else Word("1"), precision)
+            variance = Ratio(TWO_PI if self.place == 2 else Word("1"), self.operand(0))
             return product(number(0.5), logarithm(variance)) if self.place == 2 else variance
-        matrix = Fenced(indexed(Fenced(precision, "[", "]"), letters))
-        inverse = raised(matrix, Word("−1"))
+        inverse = raised(self.arrays.matrix(operand_at(self.element, 0, indices), indices, self.notation), Word("−1"))
         if self.place == 2:
             return product(number(0.5), logarithm(product(TWO_PI, inverse), "log det"))
         return indexed(Fenced(inverse), [self.notation.letters[index] for index in self.core])
@@ -102,7 +99,6 @@ class _Definition:
         if self.place < 2:
             normal = call("Normal", centre, raised(precision, Word("−1/2")))
             return phrase(Word(("the mean of", "the variance of")[self.place]), call("Truncated", normal, low, high))
-        assert isinstance(self.element, Ref)
         mean = Output(self.output.call, self.output.name.replace("_log_volume", "_mean"), (), 0, self.output.siblings)
         x = self.arrays.names.fresh("s", "v", "x")
         squares = [raised(minus(at, centre), Word("2")) for at in (self.notation(ref(mean, *self.element.args)), x)]
@@ -136,7 +132,6 @@ class _Definition:
     def value(self) -> Math:
         function = ALIKE.get(self.output.call.function, self.output.call.function)
         if not function:
-            assert isinstance(self.element, Ref)
             return self.notation(operand_at(self.element, 0, ()))
         if hasattr(self, function):
             formula: Math = getattr(self, function)()

@@ -13,7 +13,7 @@ from emdsl.derive.closed import Closed
 from emdsl.derive.derivation import Algorithm, Derivation
 from emdsl.derive.maximise import System
 from emdsl.report.arrays import Arrays
-from emdsl.report.layout import Math, Name, Ratio, Row, Sign, Word, commas, phrase, related
+from emdsl.report.layout import RELATION, Math, Name, Ratio, Row, Sign, Word, commas, phrase, related
 from emdsl.report.names import Names
 from emdsl.report.notation import Notation
 from emdsl.report.print_text import text_lines
@@ -45,7 +45,8 @@ def closed_values(update: Closed, notation: Notation) -> list[Math]:
 def assignment(element: Math, update: Closed, *forms: Sequence[Math]) -> Math:
     """Each of `forms` is one way to write the update's values."""
     if update.certain:
-        return related("←", element, related("=", *[values[0] for values in forms]))
+        steps = [part for values in forms for part in (Sign("="), values[0])]
+        return Row((element, Sign("←"), *steps[1:]), RELATION)
     return related("←", element, phrase(Word("the best of"), commas(forms[-1]), Word("and the domain's edges")))
 
 

@@ -19,7 +19,6 @@ from emdsl.report.layout import (
     bracketed,
     call,
     held,
-    indexed,
     logarithm,
     minus,
     raised,
@@ -31,7 +30,7 @@ def _log_of(value: Math) -> Math:
 
 
 def _bessel(order: int, x: Math) -> Math:
-    return call(indexed(Name("I"), [Word(str(order))]), x)
+    return call(Name(f"I{order}"), x)
 
 
 FORMS: dict[str, Callable[..., Math]] = {

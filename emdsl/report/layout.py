@@ -211,8 +211,12 @@ def signed_sum(terms: Sequence[tuple[bool, Math]]) -> Math:
     """From each term's size, and whether it is subtracted."""
     items: list[Math] = []
     for negative, term in terms:
-        sign = [Sign("−" if negative else "+")] if items else [MINUS] * negative
-        items += [*sign, held(term, OPEN if negative else SUM)]
+        parts = [held(term, OPEN if negative else SUM)]
+        if isinstance(parts[0], Row) and parts[0].level == SUM:  # a sum that is added joins this one
+            parts = list(parts[0].items)
+            negative = parts[0] == MINUS
+            del parts[: int(negative)]
+        items += ([Sign("−" if negative else "+")] if items else [MINUS] * negative) + parts
     return items[0] if len(items) == 1 else Row(tuple(items), SUM)
 
 
@@ -255,7 +259,7 @@ def bracketed(name: str | Math, body: Math) -> Math:
 
 
 def logarithm(of: Math, name: str = "log") -> Math:
-    if isinstance(of, Name | Word | Indexed):
+    if isinstance(of, Name | Word | Indexed) or (isinstance(of, Fenced) and of.left != "("):
         return Row((Word(name), TIMES, of), PRODUCT)
     return call(name, of)
 

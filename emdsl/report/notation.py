@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import dataclasses
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
@@ -101,7 +102,7 @@ class Notation:
         if isinstance(expr, Mul | Pow):
             return signed_sum([self._signed(expr)])
         if isinstance(expr, Sum):
-            if self.name_statistics and any(index.dim in self.arrays.repeated for index in expr.bound):
+            if self._is_statistic(expr):
                 return self.arrays.statistic(expr, self)
             return self._summed(expr.bound, expr.args[0])
         if is_condition(expr):
@@ -131,7 +132,7 @@ class Notation:
             return phrase(self.show(expr.args[0]), Word("given" if negated else "empty"))
         if isinstance(expr, Apply) and expr.name in COMPARISONS:
             sign, sides = COMPARISONS[expr.name][negated], sorted(expr.args, key=_side_order)
-            dim = next(filter(None, map(_dimension_of, sides)), None) if expr.name == "delta" else None
+            dim = next(filter(None, map(_dimension_of, sides)), None) if sign in "=≠" else None
             return related(
                 sign if sides[0] is expr.args[0] else MIRRORED[sign], *[self.position(s, dim) for s in sides]
             )
@@ -140,6 +141,10 @@ class Notation:
             parts = [Fenced(part) if _is_compound(f) else part for part, f in zip(parts, expr.args)]
             return joined(parts, Sign("or" if negated else "and"), level=CLAUSE)
         return related("=" if negated else "≠", self.show(expr), Word("0"))
+
+    def _is_statistic(self, expr: Expr) -> bool:
+        over_rows = isinstance(expr, Sum) and any(index.dim in self.arrays.repeated for index in expr.bound)
+        return over_rows and self.name_statistics
 
     def _summed(self, indices: Sequence[Index], body: Expr) -> Math:
         bound = self.arrays.in_order(indices)
@@ -151,10 +156,10 @@ class Notation:
 
     def _signed(self, term: Expr) -> tuple[bool, Math]:
         scale, powers = balanced(term)
-        size = abs(scale)
+        size = -scale if scale < 0 else scale
         top: list[Math] = []
         bottom: list[Math] = []
-        if isinstance(size, Fraction) and is_simple_fraction(size):
+        if isinstance(size, Fraction) and (is_simple_fraction(size) or size.numerator == 1):
             top += [_number(Fraction(size.numerator))] * (size.numerator != 1)
             bottom += [_number(Fraction(size.denominator))] * (size.denominator != 1)
         elif size != 1:
@@ -162,6 +167,7 @@ class Notation:
         front: list[Math] = []
         back: list[Math] = []
         divides = any(split_number(exponent)[0] < 0 for _, exponent in powers)
+        divides |= len(powers) == 1 and symbol_of(powers[0][0]) is not None
         for base, exponent in sorted(powers, key=lambda power: self._factor_order(power[0])):
             if isinstance(exponent, Const) and exponent.value < 0:
                 bottom.append(self._power(base, neg(exponent)))
@@ -172,7 +178,7 @@ class Notation:
             (front if leads and size == 1 else back if stays_out else top).append(factor)
         if not bottom:
             return scale < 0, product(*front, *top, *back)
-        if len(back) == 1 and any(level_of(factor) == OPEN for factor in bottom):
+        if any(isinstance(node, Sum) for base, exponent in powers if is_negative(exponent) for node in walk(base)):
             top, back = top + back, []
         if front and not top:
             top, front = front, []
@@ -188,14 +194,22 @@ class Notation:
         return sorted(rank.get(symbol.name, len(rank)) for symbol in expr.sources)
 
     def _term_order(self, term: Expr) -> tuple[object, ...]:
-        return is_negative(term), not term.sources, sum(1 for _ in walk(term)), self._declared(term)
+        statistics = [
+            self.arrays.statistics.get(f.form, (math.inf,))[0] for f in factors_of(term) if self._is_statistic(f)
+        ]
+        moving = sorted(self.arrays.names.rank[symbol.name] for symbol in term.sources if symbol.role == "new")
+        return is_negative(term), not term.sources, self._size(term), moving, self._declared(term), statistics
+
+    def _size(self, expr: Expr) -> int:
+        return 1 if self._is_statistic(expr) else 1 + sum(map(self._size, expr.args))
 
     def _factor_order(self, base: Expr) -> tuple[object, ...]:
         kinds = [
             is_condition(base),
             is_probability(base),
-            not base.sources and not base.args,
-            symbol_of(base) is not None and base.has("old", "new", "const", "size", "extent"),
+            not base.args and not base.has("old", "new", "const", "data", "latent"),
+            self._is_statistic(base),
+            symbol_of(base) is not None and base.has("old", "new", "const"),
             isinstance(base, Ref) and result_of(base) != ("inverse_and_logdet", 1),
             isinstance(base, Add),
             not isinstance(base, Sum),
@@ -229,6 +243,8 @@ class Notation:
         if name not in names.declared and name.removeprefix("log_") in names.declared:
             return logarithm(names.element(name.removeprefix("log_"), shown))
         if members := self.arrays.stacked.get(name):
+            if isinstance(at[-1], Word) and at[-1].text.isdecimal():
+                return names.element(members[int(at[-1].text)], shown[:-1])
             return indexed(Fenced(commas(map(names.variable, members))), shown)
         return names.element(name, shown)
 

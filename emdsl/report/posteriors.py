@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from emdsl.algebra.build import ONE, const, replace
+from emdsl.algebra.calls import operand_at, sibling
 from emdsl.algebra.expr import Expr, Index, Output, Ref, free_in, symbol_of
 from emdsl.derive.terms import Conditional
-from emdsl.report.arrays import Arrays, outputs_in
-from emdsl.report.definitions import pending_definitions
+from emdsl.report.arrays import Arrays
+from emdsl.report.definitions import TWO_PI, pending_definitions
 from emdsl.report.layout import (
     DOT,
     Block,
@@ -16,6 +18,7 @@ from emdsl.report.layout import (
     Math,
     Name,
     Ratio,
+    Root,
     Word,
     call,
     commas,
@@ -23,14 +26,19 @@ from emdsl.report.layout import (
     given,
     indexed,
     listed,
+    logarithm,
+    minus,
     noted,
+    number,
+    plus,
     product,
     raised,
     related,
     say,
+    summed,
 )
 from emdsl.report.notation import Notation
-from emdsl.report.tidy import tidy
+from emdsl.report.tidy import result_of, tidy
 
 RULES = {
     "enumerate": "It takes finitely many values, so Bayes' rule weighs each of them.",
@@ -46,6 +54,8 @@ RULES = {
 FAMILIES = {
     "Markov chain": "A path's probability is proportional to the exponential of the log weights of all its states and "
     "moves. The forward–backward recursions sum over the paths. No move leads into a first step.",
+    "Truncated Normal": "Then that value is its mean, and its variance and log V are 0. Below, φ and Φ are the "
+    "standard normal density and distribution function.",
     "Normal chain": "The whole chain is normal, with a block-tridiagonal precision and a linear term that add up the "
     "pieces below. Kalman smoothing gives its moments.",
 }
@@ -75,11 +85,9 @@ class _Posterior:
     def __init__(self, conditional: Conditional, arrays: Arrays, data: Sequence[Math]) -> None:
         self.conditional, self.arrays, self.names = conditional, arrays, arrays.names
         quantities, results = conditional.quantities.values(), conditional.results.values()
-        moves = [r for title, r in conditional.results.items() if "move" in title]
-        indices = free_in([*conditional.values, *[i for r in moves for i in tidy(r).args], *results, *quantities])
-        self.notation = Notation(arrays).over(indices)
-        self.order = list(indices)
-        self.values = [self.notation(value) for value in conditional.values]
+        self.own = free_in(conditional.values)
+        self.order = free_in([*self.own, *[tidy(result) for result in reversed(results)], *quantities])
+        self.values = list(map(self._as_vector if conditional.rule == "quadrature" else self.show, conditional.values))
         own = {symbol.name for value in conditional.values for symbol in value.sources}
         others = {s.name.removesuffix("#before") for q in quantities for s in q.sources if s.role == "latent"} - own
         outer = [self.names.element(name, []) for name in arrays.latents if name in others]
@@ -88,49 +96,80 @@ class _Posterior:
         self.letters: dict[str, Math] = {}
         self.symbols: dict[str, Math] = {}
 
+    def notation(self, expr: Expr) -> Notation:
+        return Notation(self.arrays).over([*self.own, *self._subscripts(expr)])
+
+    def show(self, expr: Expr) -> Math:
+        return self.notation(expr)(expr)
+
+    def _as_vector(self, expr: Expr) -> Math:
+        """With a dot for each of the latent's own axes."""
+        notation = self.notation(expr)
+        notation.letters.update({index: DOT for index in self.own if index.dim not in self.arrays.repeated})
+        return notation(expr)
+
     def _subscripts(self, expr: Expr) -> list[Index]:
-        free = tidy(expr).free
-        return sorted((i for i in self.order if i in free), key=lambda index: index.dim not in self.arrays.repeated)
+        free = [index for index in self.order if index in tidy(expr).free]
+        return sorted(free, key=lambda index: index.dim not in self.arrays.repeated)
+
+    def _symbol(self, title: str, choices: str, at: Sequence[Math]) -> Math:
+        letter = self.names.fresh(*choices)
+        while letter in self.letters.values() and isinstance(letter, Name):
+            letter = Name(letter.text + "′")
+        self.letters[title] = letter
+        return indexed(letter, at, self.tag)
 
     def quantities(self) -> list[Math]:
         lines = []
         for title, expr in self.conditional.quantities.items():
             choices = next((letters for start, letters in LETTERS.items() if title.startswith(start)), "κ")
-            letter = self.names.fresh(*choices)
-            while letter in self.letters.values() and isinstance(letter, Name):
-                letter = Name(letter.text + "′")
-            at = self._subscripts(expr)
-            self.letters[title] = letter
-            self.symbols[title] = indexed(letter, [self.notation.letters[index] for index in at], self.tag)
-            lines.append(noted(related("=", self.symbols[title], self.notation(expr)), title.replace("#", " ")))
-            self.arrays.abbreviate(expr, letter, self.tag, at)
+            at, notation = self._subscripts(expr), self.notation(expr)
+            symbol = self.symbols[title] = self._symbol(title, choices, [notation.letters[index] for index in at])
+            if title.startswith("log density"):
+                symbol = call(symbol, *self.values)
+            named = isinstance(expr, Ref) and result_of(expr) == ("", 0)
+            value = notation(operand_at(expr, 0, ()) if named and isinstance(expr, Ref) else expr)
+            lines.append(noted(related("=", symbol, value), title.replace("#", " ")))
+            self.arrays.abbreviate(expr, self.letters[title], self.tag, at)
         return lines
 
     def _whole(self, title: str) -> Math:
-        """A vector or matrix parameter, without the subscripts of the latent's own axes."""
-        at = [i for i in self._subscripts(self.conditional.quantities[title]) if i.dim in self.arrays.repeated]
-        return indexed(self.letters[title], [self.notation.letters[index] for index in at], self.tag)
+        """A vector or matrix parameter, without the subscripts of the latent's own axis."""
+        at = [index for index in self._subscripts(self.conditional.quantities[title]) if index in self.own[:-1]]
+        return indexed(self.letters[title], map(self.show, at), self.tag)
 
     def headline(self) -> list[Math]:
         conditional, symbols = self.conditional, self.symbols
         values, family = commas(self.values), conditional.family
-        density = call(Name("p"), given(values, self.conditions))
         if conditional.rule == "quadrature":
-            return [related("∝", density, call("exp", next(iter(symbols.values()))))]
-        if conditional.rule == "chain":
-            return []
-        if family == "Categorical":
-            probability = conditional.results["probability"]
-            event = related("=", values, self.notation(probability.args[0]))
-            return [related("=", call(Name("P"), given(event, self.conditions)), self.notation(probability))]
+            density = call(Name("p"), given(values, self.conditions))
+            return [related("∝", density, call("exp", call(next(iter(symbols.values())), values)))]
+        if conditional.rule in ("chain", "enumerate"):
+            results = [result for title, result in conditional.results.items() if "probability" in title]
+            return [related("=", self._event(result), self.show(result)) for result in results]
         bounds = [symbols[title] for title in ("low", "high") if title in symbols]
         arguments = [symbol for title, symbol in symbols.items() if title not in ("low", "high")]
         if family.endswith("Normal"):
             arguments = self._normal_arguments()
+        elif family == "Dirichlet":
+            arguments = list(map(self._whole, symbols))
         law = call(family.removeprefix("Truncated "), *arguments)
         if family in ("MvNormal", "Dirichlet") and (symbol := symbol_of(conditional.values[0])):
-            values = self.notation.latent(symbol, [*map(self.notation, conditional.values[0].args[:-1]), DOT])
+            values = self.notation(ONE).latent(symbol, list(map(self.show, conditional.values[0].args[:-1])))
         return [related("∼", given(values, self.conditions), call("Truncated", law, *bounds) if bounds else law)]
+
+    def _event(self, probability: Expr) -> Math:
+        """The probability of some states, or of a move between them."""
+        values, notation, element = self.conditional.values, self.notation(probability), tidy(probability)
+        states = [index for index in element.args if index not in self.own]
+        events = []
+        for place, state in enumerate(states):
+            value = values[place % len(values)]
+            symbol = symbol_of(value)
+            assert symbol
+            shown = notation.latent(symbol, list(map(notation, value.args)), back=place < len(states) - len(values))
+            events.append(related("=", shown, notation(state)))
+        return call(Name("P"), given(commas(events), self.conditions))
 
     def _normal_arguments(self) -> list[Math]:
         if self.conditional.family == "MvNormal":
@@ -140,55 +179,102 @@ class _Posterior:
         centre = self.symbols.get("centre") or Ratio(self.symbols["precision × mean"], precision)
         return [centre, raised(precision, Word("−1/2"))]
 
-    def _normal_result(self, title: str, result: Expr) -> Math:
+    def normaliser(self) -> Expr | None:
+        """The last result of the call that gave the others, which is what the log-likelihood holds."""
+        last = tidy(list(self.conditional.results.values())[-1])
+        if (
+            not isinstance(last, Ref)
+            or not isinstance(last.array, Output)
+            or self.conditional.rule in ("chain", "split")
+        ):
+            return None
+        if self.conditional.family.endswith("Normal"):
+            name = last.array.name.rpartition("_")[0] + "_log_volume"
+        else:
+            name = "log_norm_" + self.conditional.names[0]
+        return sibling(last, name, last.array.siblings - 1, ())
+
+    def results(self) -> list[Math]:
+        """What Q needs of the distribution. Whatever has no formula here is defined from the call that computes it."""
+        conditional, normaliser = self.conditional, self.normaliser()
+        results = [*conditional.results.values(), *[normaliser] * (normaliser is not None)]
+        shown = [self.show(result) for result in results if result]
+        formulas: list[tuple[Expr | None, Math]] = []
+        lines: list[Math] = []
+        if conditional.rule == "chain":
+            self.arrays.settle(*conditional.results.values())
+        elif conditional.rule == "quadrature":
+            formulas = self._quadrature(list(conditional.results.values()), shown[-1], normaliser)
+        elif conditional.family == "Truncated Normal":
+            lines, values = self._truncated_normal(shown[0])
+            formulas = list(zip(results, values))
+        elif conditional.family == "Beta":
+            formulas = self._beta(tidy(results[0] or ONE), normaliser)
+        elif conditional.family.endswith("Normal"):
+            formulas = [(r, self._normal(title, r)) for title, r in conditional.results.items() if isinstance(r, Ref)]
+        for result, value in formulas:
+            if result:
+                lines.append(related("=", self.show(result), value))
+                self.arrays.settle(result)
+        return lines
+
+    def _normal(self, title: str, result: Expr) -> Math:
         if self.conditional.family == "Normal":
             return Ratio(self.symbols["precision × mean"] if title == "mean" else Word("1"), self.symbols["precision"])
         mean, covariance = self._normal_arguments()
-        own = [self.notation.letters[i] for i in self._subscripts(result) if i.dim not in self.arrays.repeated]
+        own = [self.notation(result)(index) for index in self._subscripts(result) if index not in self.own[:-1]]
         return indexed(Fenced(mean if title == "mean" else covariance), own)
 
-    def results(self) -> list[Math]:
-        """What Q needs of the distribution. Most are then defined from the calls that compute them."""
-        conditional, lines = self.conditional, []
-        for title, result in conditional.results.items():
-            shown = self.notation(result)
-            whole = isinstance(result, Ref) and isinstance(result.array, Output)
-            if conditional.rule == "chain":
-                lines.append(noted(related("=", shown, self._event(result)), title) if "probability" in title else None)
-            elif whole and conditional.rule == "conjugate" and conditional.family.endswith("Normal"):
-                lines.append(related("=", shown, self._normal_result(title, result)))
-            else:
-                continue
-            done = {output.form for output in outputs_in([result])}
-            self.arrays.pending = [output for output in self.arrays.pending if output.form not in done]
-        return [line for line in lines if line]
+    def _truncated_normal(self, mean: Math) -> tuple[list[Math], list[Math]]:
+        """The standardised bounds; then the mean, the variance and the log volume."""
+        centre, precision, *bounds = self.symbols.values()
+        at = list(map(self.show, self.own))
+        low, high = ends = [self._symbol(choices, choices, at) for choices in ("αA", "βB")]
+        lines = [related("=", end, product(minus(b, centre), Root(precision))) for end, b in zip(ends, bounds)]
+        mass, half = minus(call("Φ", high), call("Φ", low)), number(0.5)
+        offset = raised(minus(mean, centre), Word("2"))
+        edges = Ratio(minus(product(low, call("φ", low)), product(high, call("φ", high))), mass)
+        volume = plus(
+            logarithm(mass), product(half, logarithm(Ratio(TWO_PI, precision))), product(half, precision, offset)
+        )
+        return lines, [
+            plus(centre, Ratio(minus(call("φ", low), call("φ", high)), product(mass, Root(precision)))),
+            minus(product(Ratio(Word("1"), precision), plus(Word("1"), edges)), offset),
+            volume,
+        ]
 
-    def _event(self, probability: Expr) -> Math:
-        """The probability of a chain's states, or of a move between them."""
-        values = self.conditional.values
-        states = [index for index in tidy(probability).args if index not in free_in(values)]
-        events = []
-        for place, state in enumerate(states):
-            value = values[place % len(values)]
-            symbol = symbol_of(value)
-            assert symbol
-            shown = self.notation.latent(
-                symbol, list(map(self.notation, value.args)), place < len(states) - len(values)
-            )
-            events.append(related("=", shown, self.notation(state)))
-        return call(Name("P"), given(commas(events), self.conditions))
+    def _beta(self, mean_log: Expr, normaliser: Expr | None) -> list[tuple[Expr | None, Math]]:
+        both = list(self.symbols.values())
+        sides = [replace(mean_log, {mean_log.args[0]: const(side)}) for side in (0, 1)]
+        logs = [minus(call("ψ", each), call("ψ", plus(*both))) for each in both]
+        return [*zip(sides, logs), (normaliser, product(Word("log"), call("B", *both)))]
+
+    def _quadrature(
+        self, results: list[Expr], log_total: Math, normaliser: Expr | None
+    ) -> list[tuple[Expr | None, Math]]:
+        node, weight = results
+        assert isinstance(node, Ref) and isinstance(node.array, Output)
+        index = weight.args[0]
+        assert isinstance(index, Index)
+        log_weight = self.show(sibling(node, node.array.name.removesuffix("nodes") + "log_weight", 1, [index]))
+        height = plus(log_weight, call(next(iter(self.symbols.values())), self._as_vector(node)))
+        return [
+            (weight, call("exp", minus(height, log_total))),
+            (normaliser, logarithm(summed([self.show(index)], call("exp", height)))),
+        ]
 
 
 def conditional_blocks(conditional: Conditional, arrays: Arrays, data: Sequence[Math]) -> list[Block]:
     posterior = _Posterior(conditional, arrays, data)
-    for output in outputs_in(conditional.results.values()):
-        arrays.originals.setdefault(output.name, output)
     quantities = posterior.quantities()
     lines = [*posterior.headline(), *quantities, *posterior.results(), *pending_definitions(arrays)]
     family = "no named family" if conditional.rule == "quadrature" else conditional.family
     latents = listed(arrays.names.element(name, []) for name in conditional.names)
+    sentences = [RULES.get(conditional.rule), FAMILIES.get(conditional.family)]
+    if conditional.names[0].endswith("#piece"):
+        sentences.insert(0, "This says which piece of the observation's preimage holds the hidden value.")
     return [
         Heading((*latents, f": {family}, by the rule “{conditional.rule}”")),
-        say(" ".join([RULES.get(conditional.rule, ""), FAMILIES.get(conditional.family, "")]).strip()),
+        say(" ".join(filter(None, sentences))),
         display(*lines),
     ]

@@ -128,7 +128,8 @@ def _svg(diagram: Diagram) -> str:
     for arrow in picture.arrows:
         start, *rest = (f"{x:.1f} {y:.1f}" for x, y in arrow)
         parts.append(
-            f"<path d='M{start}C{' '.join(rest)}' fill='none' stroke='currentColor' marker-end='url(#derivation-arrow)'/>"
+            f"<path d='M{start}C{' '.join(rest)}' fill='none' stroke='currentColor' "
+            "marker-end='url(#derivation-arrow)'/>"
         )
     return "\n".join([*parts, "</svg>"])
 

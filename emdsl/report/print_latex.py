@@ -81,7 +81,7 @@ def _character(each: str) -> str:
         return TEXT.get(each, each)
     if each in SYMBOLS:
         return f"\\ensuremath{{{SYMBOLS[each]}}}"
-    base, *marks = unicodedata.normalize("NFD", each)
+    base, *marks = list(unicodedata.normalize("NFD", each))
     if base.isascii() and base.isalpha() and len(marks) == 1 and marks[0] in ACCENTS:
         return f"\\{ACCENTS[marks[0]]}{{{base}}}"
     return f"{{[}}U+{ord(each):04X}{{]}}"

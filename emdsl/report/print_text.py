@@ -31,12 +31,12 @@ from emdsl.report.layout import (
 from emdsl.report.wrapping import INDENT, wrapped
 
 WIDTH = 100
-SUPERSCRIPTS = str.maketrans("0123456789−", "⁰¹²³⁴⁵⁶⁷⁸⁹⁻")
+SUPERSCRIPTS = str.maketrans("0123456789−⊤", "⁰¹²³⁴⁵⁶⁷⁸⁹⁻ᵀ")
 
 
-def _single(node: Math) -> str:
-    """In brackets, unless it is one symbol."""
-    return text(Fenced(node) if isinstance(node, Ratio) or "/" in text(node)[:2] else held(node, ATOM))
+def _side(node: Math, level: int) -> str:
+    """Of a fraction."""
+    return text(Fenced(node) if isinstance(node, Ratio) else held(node, level))
 
 
 def _limit(mark: str, node: Math | None) -> str:
@@ -61,11 +61,11 @@ def text(node: Math) -> str:
         case Power():
             exponent = text(node.exponent)
             whole = exponent.removeprefix("−").isdecimal() and exponent.removeprefix("−").isascii()
-            if whole:
+            if whole or exponent == "⊤":
                 return text(node.base) + exponent.translate(SUPERSCRIPTS)
             return text(node.base) + "^" + (exponent if isinstance(node.exponent, Name | Indexed) else f"({exponent})")
         case Ratio():
-            top, bottom = text(held(node.top, PRODUCT)), _single(node.bottom)
+            top, bottom = _side(node.top, PRODUCT), _side(node.bottom, ATOM)
             return top + ("/" if " " not in top + bottom else " / ") + bottom
         case Root():
             return "√" + (text(node.body) if isinstance(node.body, Name | Word | Indexed) else f"({text(node.body)})")

@@ -11,9 +11,9 @@ from emdsl.report.layout import (
     CLAUSE,
     DOT,
     GAP,
+    OPEN,
     PRODUCT,
     RELATION,
-    SUM,
     Block,
     Cases,
     Fenced,
@@ -36,6 +36,7 @@ from emdsl.report.layout import (
     noted,
     number,
     phrase,
+    plus,
     printable,
     product,
     raised,
@@ -107,16 +108,14 @@ class Statements:
         )
 
     def _operation(self, node: tree.Operation) -> Math:
-        if node.operator == "+":
-            signs = [isinstance(each, tree.Operation) and each.operator == "neg" for each in node.operands]
-            terms = [each.operands[0] if sign else each for each, sign in zip(node.operands, signs)]  # type: ignore[attr-defined]
-            return signed_sum([(sign, self.show(term)) for sign, term in zip(signs, terms)])
         parts = [self.show(operand) for operand in node.operands]
         match node.operator:
+            case "+":
+                return plus(*parts)
             case "neg":
                 return signed_sum([(True, parts[0])])
             case "*" if sum(bool(operand.shape) for operand in node.operands) > 1:
-                return joined([held(part, PRODUCT) for part in parts], Sign("⊙"), level=SUM)
+                return joined([held(part, PRODUCT) for part in parts], Sign("⊙"), level=OPEN)
             case "*" if any(isinstance(part, Word) for part in parts[1:]):
                 return joined([held(part, PRODUCT) for part in parts], Sign("×"), level=PRODUCT)
             case "@" if len(node.operands[0].shape) == 1:

@@ -2,26 +2,39 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fractions import Fraction
+from functools import lru_cache, partial
 
 from emdsl.algebra.build import (
     HALF,
+    INFINITY,
+    MINUS_INFINITY,
     ONE,
+    ZERO,
     add,
+    apply,
     base_and_exponent,
+    const,
+    log,
     mul,
+    neg,
     opened,
+    power,
     rebuild,
+    ref,
     replace,
     split_number,
     sqrt,
+    where,
     whole_number,
 )
 from emdsl.algebra.expr import (
     Add,
+    Apply,
     Const,
     Expr,
     Index,
@@ -34,9 +47,11 @@ from emdsl.algebra.expr import (
     is_apply,
     symbol_of,
     terms_of,
+    walk,
 )
-from emdsl.algebra.signs import CONDITIONS
+from emdsl.algebra.signs import CONDITIONS, is_nonnegative
 
+MOST_TRANSPOSED = 3  # symmetric matrices in one term, for which every way round is tried
 MOVE = 2  # the place of a finite chain's link, which lies between its two messages
 
 
@@ -47,19 +62,89 @@ def result_of(expr: Expr) -> tuple[str, int] | None:
     return None
 
 
-def tidy(expr: Expr) -> Expr:
-    """Leave out row weights, the switch for hard EM, and a chain's messages, for which its link then stands too."""
+def is_symmetric(expr: Expr) -> bool:
+    """Whether it is an element of a computed matrix whose first two subscripts may change places."""
+    function, place = result_of(expr) or ("", 0)
+    return place in {"inverse_and_logdet": (0,), "normal_posterior": (0, 1), "normal_chain": (1,)}.get(function, ())
+
+
+def _rewritten(expr: Expr, change: Callable[[Expr], Expr]) -> Expr:
+    """Operands first. Calls are left alone, so that each array stays recognisable."""
     done: dict[Expr, Expr] = {}
 
     def visit(node: Expr) -> Expr:
         if node not in done:
-            symbol = symbol_of(node)
-            message = result_of(node) in (("finite_chain", MOVE - 1), ("finite_chain", MOVE + 1))
-            left_out = message or (symbol is not None and symbol.role in ("weight", "soft"))
-            done[node] = ONE if left_out else _one_root(rebuild(node, map(visit, node.args)))
+            done[node] = change(rebuild(node, map(visit, node.args)))
         return done[node]
 
     return visit(expr)
+
+
+@lru_cache(maxsize=512)
+def tidy(expr: Expr) -> Expr:
+    """Leave out row weights, the switch for hard EM, the tests for empty bounds, and a chain's messages, for which its
+    link then stands too; and simplify what is left."""
+    return _rewritten(expr, _tidy_node)
+
+
+def _tidy_node(node: Expr) -> Expr:
+    symbol = symbol_of(node)
+    if result_of(node) in (("finite_chain", MOVE - 1), ("finite_chain", MOVE + 1)):
+        return ONE
+    if symbol and symbol.role in ("weight", "soft"):
+        return ONE
+    if isinstance(node, Add):
+        return _transposes_merged(node)
+    if isinstance(node, Mul):
+        return _one_root(mul(*map(_sign_outside, node.args)))
+    return _plain_function(node) if isinstance(node, Apply) else node
+
+
+def _plain_function(node: Apply) -> Expr:
+    match node.name, node.args:
+        case "isnan", _:
+            return ZERO
+        case "log", (Const(value=value),) if value > 0 and (value == INFINITY.value or 1 / value % 1 == 0):
+            return INFINITY if value == INFINITY.value else neg(log(const(1 / value)))
+        case "max", (a, b) if ZERO in (a, b) and is_nonnegative(add(a, b)):
+            return add(a, b)
+        case "le", (a, b) if b == ZERO and is_condition(a):
+            return apply("not", a)
+        case "eq" | "close" | "lt" | "le", (a, b) if ZERO in (a, b) and split_number(add(a, b))[0] < 0:
+            return apply(node.name, neg(b), neg(a))
+        case "where", (test, then, otherwise):
+            guards_log = then == MINUS_INFINITY and is_apply(test, "le") and test.args[1] == ZERO
+            if guards_log and is_nonnegative(test.args[0]) and otherwise == tidy(log(test.args[0])):
+                return otherwise
+            return where(test, then, replace(otherwise, {test: ZERO})) if is_condition(test) else node
+    return node
+
+
+def _sign_outside(factor: Expr) -> Expr:
+    """A bracket whose terms are all negative, as minus one whose terms are not."""
+    base, exponent = base_and_exponent(factor)
+    whole = whole_number(exponent)
+    if whole is None or not isinstance(base, Add) or any(split_number(term)[0] > 0 for term in base.args):
+        return factor
+    return mul(-1 if whole % 2 else 1, power(add(neg(base)), exponent))
+
+
+def _transposes_merged(expr: Add) -> Expr:
+    """Add up terms that differ only in the way round that they read a symmetric matrix."""
+    known: set[Expr] = set()
+    terms = []
+    for scale, term in map(split_number, expr.args):
+        elements = [node for node in walk(term) if is_symmetric(node)][:MOST_TRANSPOSED]
+        choices = (c for size in range(len(elements)) for c in itertools.combinations(elements, size + 1))
+        variants = (_rewritten(term, partial(_transposed, chosen)) for chosen in choices)
+        term = next((variant for variant in variants if variant in known), term)
+        known.add(term)
+        terms.append(mul(Const(scale), term))
+    return add(*terms)
+
+
+def _transposed(chosen: Sequence[Expr], node: Expr) -> Expr:
+    return ref(node.array, *node.args[1::-1], *node.args[2:]) if isinstance(node, Ref) and node in chosen else node
 
 
 def _one_root(expr: Expr) -> Expr:
@@ -87,7 +172,10 @@ def grouped(terms: Sequence[Expr]) -> list[Expr]:
     group = [factors_of(term) for term in terms if commonest in factors_of(term)]
     shared = [factor for factor in counts if all(factor in factors for factors in group)]
     inside = add(*[mul(*[factor for factor in factors if factor not in shared]) for factors in group])
-    return [mul(*shared, inside), *grouped([term for term in terms if commonest not in factors_of(term)])]
+    return [
+        mul(*shared, _sign_outside(inside)),
+        *grouped([term for term in terms if commonest not in factors_of(term)]),
+    ]
 
 
 def under_common_sums(terms: Sequence[Expr]) -> list[tuple[tuple[Index, ...], Expr]]:
@@ -102,7 +190,7 @@ def under_common_sums(terms: Sequence[Expr]) -> list[tuple[tuple[Index, ...], Ex
         bound = tuple(sorted(bound, key=lambda index: index.dim))
         shared, bodies = groups.setdefault(tuple(index.dim for index in bound), (bound, []))
         bodies.append(replace(term, dict(zip(bound, shared))))
-    return sorted(((bound, add(*bodies)) for bound, bodies in groups.values()), key=lambda group: len(group[0]))
+    return sorted(((bound, tidy(add(*bodies))) for bound, bodies in groups.values()), key=lambda group: len(group[0]))
 
 
 def _content(bracket: Expr) -> Fraction:
@@ -126,20 +214,31 @@ def balanced(expr: Expr) -> tuple[Number, list[tuple[Expr, Expr]]]:
         scale *= amount ** brackets[place]
         powers[place] = add(mul(1 / amount, powers[place][0])), powers[place][1]
 
-    def signs(place: int) -> list[int]:
-        return [-1 if split_number(term)[0] < 0 else 1 for term in terms_of(powers[place][0])]
-
     contents = {place: _content(powers[place][0]) for place in brackets}
-    if isinstance(expr, Mul) and abs(scale * math.prod(contents[n] ** brackets[n] for n in brackets)) == 1:
-        for place, content in contents.items():
+    cancels = abs(scale * math.prod(contents[place] ** brackets[place] for place in brackets)) == 1
+    for place, content in contents.items():
+        uniform = all(abs(split_number(term)[0]) == content for term in terms_of(powers[place][0]))
+        if isinstance(expr, Mul) and (cancels or (uniform and len(powers) > 1)):
             take_out(place, content)
-    for place in brackets:
-        if max(signs(place)) < 0 and not any(map(is_condition, factors_of(rest))) and isinstance(expr, Mul):
-            take_out(place, Fraction(-1))
-    for place in brackets:
-        if scale < 0 and brackets[place] % 2 and sum(signs(place)) <= 0:
-            take_out(place, Fraction(-1))
+    odd = [place for place, whole in brackets.items() if whole % 2]
+    if scale < 0 and len(odd) == 1 and _reads_better_negated(powers[odd[0]][0], alone=len(powers) == 1):
+        take_out(odd[0], Fraction(-1))
     return scale, powers
+
+
+def _reads_better_negated(bracket: Expr, alone: bool) -> bool:
+    """Data come before parameters, as in y - mu; and otherwise most terms are positive."""
+    negative = [term for term in terms_of(bracket) if split_number(term)[0] < 0]
+    positive = [term for term in terms_of(bracket) if term not in negative]
+    observed = any(term.has("data") and not term.has("new") for term in negative)
+    fitted = all(term.has("new", "old") for term in positive)
+    return bool(negative) and (alone or (observed and fitted) or (len(negative) > len(positive) and fitted))
+
+
+def signed_body(body: Expr) -> tuple[bool, Expr]:
+    """Whether to subtract a sum over `body`, and the body then."""
+    negative = all(split_number(term)[0] < 0 for term in terms_of(body))
+    return negative, add(neg(body)) if negative else body
 
 
 def is_negative(expr: Expr) -> bool:

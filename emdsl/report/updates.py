@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 
-from emdsl.algebra.build import add, mul, total
+from emdsl.algebra.build import add, total
 from emdsl.algebra.expr import terms_of
 from emdsl.derive.closed import Closed
 from emdsl.derive.derivation import Algorithm
@@ -19,6 +19,7 @@ from emdsl.report.layout import (
     Name,
     Ratio,
     Word,
+    call,
     display,
     listed,
     minus,
@@ -38,7 +39,7 @@ def _closed(update: Closed, algorithm: Algorithm, arrays: Arrays) -> list[Block]
     in_full = Notation(arrays, mark_old=True).over(update.at)
     notation = dataclasses.replace(in_full, name_statistics=True)
     name, element = arrays.names.variable(update.name), notation(element_of(algorithm, update.name))
-    local = add(*[mul(basis, term) for basis, each in update.local.items() for term in terms_of(each)])
+    local = update.local_objective
     forms = [closed_values(update, notation), closed_values(update, in_full)]
     if forms[0] == forms[1] or sum(map(typeset_width, forms[1])) > LONGEST_IN_FULL:
         del forms[1]
@@ -56,7 +57,7 @@ def _closed(update: Closed, algorithm: Algorithm, arrays: Arrays) -> list[Block]
                 related("=", summed([last], element), Word("1")),
                 ":",
             ),
-            display(_part_of_q(notation(local)), related("=", slope, Word("0"))),
+            display(_part_of_q(notation(local), arrays), related("=", slope, Word("0"))),
             say("The constraint makes ", multiplier, " the total count, so"),
             result,
         ]
@@ -66,7 +67,7 @@ def _closed(update: Closed, algorithm: Algorithm, arrays: Arrays) -> list[Block]
         return [
             heading,
             say("Q holds only the inverse and the determinant of ", name, ":"),
-            display(_part_of_q(outer(whole))),
+            display(_part_of_q(outer(whole), arrays)),
             say("Among symmetric matrices, its derivative by the inverse vanishes at the scatter over the count:"),
             result,
         ]
@@ -79,11 +80,11 @@ def _closed(update: Closed, algorithm: Algorithm, arrays: Arrays) -> list[Block]
         return [heading, intro, display(notation(local)), say("Its derivative vanishes at"), result]
     outcome = "Its derivative vanishes at" if update.certain else "Q itself chooses among the roots of its derivative:"
     intro = say("As a function of ", element, ",")
-    return [heading, intro, display(_part_of_q(notation(local))), say(outcome), result]
+    return [heading, intro, display(_part_of_q(notation(local), arrays)), say(outcome), result]
 
 
-def _part_of_q(terms: Math) -> Math:
-    return related("=", Name("Q"), plus(terms, Word("const")))
+def _part_of_q(terms: Math, arrays: Arrays) -> Math:
+    return related("=", call(Name("Q"), arrays.names.theta), plus(terms, Word("const")))
 
 
 def _solve(system: System, algorithm: Algorithm, arrays: Arrays) -> list[Block]:

@@ -7,8 +7,10 @@ from collections.abc import Callable
 
 from emdsl.report.layout import (
     ATOM,
+    GAP,
     PRODUCT,
     SPACE,
+    SUM,
     Cases,
     Fenced,
     Indexed,
@@ -27,6 +29,7 @@ from emdsl.report.layout import (
 
 Measure = Callable[[Math], float]
 INDENT = 4
+BREAK = Row(())  # asks for a new line, unless this one has hardly begun
 SCRIPT = 0.72  # the size of a subscript
 
 
@@ -92,10 +95,14 @@ def _pieces(node: Math, width: float, measure: Measure) -> list[list[Math]]:
 
 def _row_pieces(row: Row, width: float, measure: Measure) -> list[list[Math]]:
     pieces: list[list[Math]] = [[]]
+    broken = False
     for place, item in enumerate(row.items):
         if isinstance(item, Sign) and item.spaced and pieces[-1] and not isinstance(row.items[place - 1], Large):
-            pieces.append([])
+            pieces.append([BREAK] * (broken and item != GAP))
         first, *rest = _pieces(item, width - min(measure(Row(tuple(pieces[-1]))), width / 4), measure)
+        broken = bool(rest) and row.level <= SUM  # a term that takes several lines shares them with no other
+        if broken and len(pieces) > 1:
+            pieces[-1].insert(0, BREAK)
         pieces[-1] += first
         pieces += rest
     return pieces
@@ -108,8 +115,9 @@ def wrapped(formula: Math, width: float, measure: Measure = typeset_width) -> li
     lines: list[list[Math]] = [[]]
     used = 0.0
     for piece in _pieces(formula, width - INDENT, measure):
+        wanted, piece = piece[0] is BREAK and used > width / 4, [item for item in piece if item is not BREAK]
         size = measure(Row(tuple(piece)))
-        if lines[-1] and used + size > width:
+        if lines[-1] and (wanted or used + size > width):
             lines.append([])
             used = INDENT
         lines[-1] += piece

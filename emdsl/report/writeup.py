@@ -39,7 +39,7 @@ from emdsl.report.names import Names
 from emdsl.report.notation import Notation
 from emdsl.report.posteriors import conditional_blocks
 from emdsl.report.statements import Statements
-from emdsl.report.tidy import tidy, under_common_sums
+from emdsl.report.tidy import signed_body, tidy, under_common_sums
 from emdsl.report.updates import update_blocks
 
 
@@ -64,7 +64,11 @@ class _Writer:
 
     def _sums(self, parts: Sequence[tuple[Sequence[Index], Expr]], mark_old: bool = False) -> Math:
         notation = Notation(self.arrays, mark_old)
-        return plus(*[notation.total(bound, body) for bound, body in parts if body != ZERO] or [Word("0")])
+        sums = []
+        for bound, body in parts:
+            negative, size = signed_body(tidy(body)) if bound else (False, body)
+            sums += [(negative, notation.total(bound, size))] * (body != ZERO)
+        return signed_sum(sums) if sums else Word("0")
 
     def _terms(self, terms: Sequence[Term]) -> Math:
         return self._sums([(term.loops, term.expr) for term in terms])
@@ -87,7 +91,8 @@ class _Writer:
         if joint.priors:
             blocks += [say("The log prior is"), display(related("=", _log_p([self.theta]), self._terms(joint.priors)))]
         notes: list[str | Math] = [
-            "Where rows have weights, each sum over rows is weighted by them; the formulas leave the weights out. ",
+            "Where rows have weights, each sum or count of rows is weighted by them; the formulas leave the weights "
+            "out. ",
             "A condition in square brackets is 1 where it holds and 0 elsewhere.",
         ]
         if self.derivation.plates.lagged:
@@ -103,7 +108,10 @@ class _Writer:
         conditionals = self.algorithm.e_step.conditionals
         if not conditionals:
             return []
-        intro = "Here the parameters are at their current values, and every expectation is given the data."
+        intro = (
+            "Here the parameters are at their current values, and every expectation is given the data. "
+            "Distributions take their arguments as they do in a model."
+        )
         if len(conditionals) > 1:
             intro += (
                 " The hidden variables are integrated out in the order below, each given those that come after it. "
