@@ -64,7 +64,7 @@ def _by_element(dataset: Dataset, name: str, dims: Sequence[str], values: Array)
     others = [dim for dim in dims if dim != plate_among(dataset.spec, dims)]
     for index in product(*(range(dataset.givens.size[dim]) for dim in others)):
         labels = ",".join(str(dataset.givens.labels[dim][at]) for dim, at in zip(others, index))
-        yield f"{name}[{labels}]" if others else name, values[:, *index]
+        yield f"{name}[{labels}]" if others else name, np.moveaxis(values, 0, -1)[index]
 
 
 def _on_rows_of(dataset: Dataset, plate: str | None, dims: Sequence[str], values: Array) -> Array:

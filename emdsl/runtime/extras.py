@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -25,7 +26,7 @@ def needing_extras(purpose: str) -> Iterator[None]:
         yield
     except ModuleNotFoundError as fault:
         package = (fault.name or "").partition(".")[0]
-        if package == "emdsl":
+        if package == "emdsl" and not sys.modules.get("emdsl"):
             raise MissingExtra(f"{purpose} needs emdsl, which is not installed") from fault
         if package in _EXTRA_OF_PACKAGE:
             extra = _EXTRA_OF_PACKAGE[package]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from importlib import import_module
 from typing import Any
 
@@ -57,6 +57,7 @@ class Fitter:
         options = Options(**{name: given[name] for name in DRIVER_KEYWORDS if given.get(name) is not None})
         dataset = self.read(data, settings, given)
         record = fit_record(self.spec, dataset, estimate(self.spec, dataset, options), options)
+        # JSON has no infinity, but a setting may be spelled as text.
         record["set"] = {
             name: str(value) if value in (-math.inf, math.inf) else json_ready(value)
             for name, value in settings.items()
@@ -107,7 +108,7 @@ class Fitter:
             bound = getattr(values, "bind", {})
             known = {each.name: bound[each.name] for each in inputs.columns if each.name in bound}
             given["bind"] = {**known, **(given.get("bind") or {})}
-            design = self.read(given["inputs"], settings, given, inputs, labels)
+            design = replace(self.read(given["inputs"], settings, given, inputs, labels), spec=spec)
         return draw_data(spec, design, values, given.get("seed")), design
 
     def read(

@@ -130,6 +130,22 @@ def test_load_refuses(model, mixture_fit, tmp_path, change, message):
         model("mixture").load(tmp_path / "fit.json")
 
 
+def test_later_data_keep_the_reading_options(model):
+    data = {"x": [0, 1, 2, 3, np.nan], "y": [1.0, 2.5, -99, 7.5, 3.0]}
+    fit = model("line").fit(data, missing=[-99], drop_incomplete=True, init={"a": 1, "b": 2, "sd": 1}, max_iter=0)
+    with pytest.warns(UserWarning, match="left out 1 row"):
+        each = fit.score({"x": [np.nan, 1, 1], "y": [0, -99, 3]}, each=True)
+    assert_allclose(each, [0, 0, stats.norm.logpdf(0)])
+
+
+def test_an_interrupted_selection_keeps_the_fits_so_far(model, heights):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    selection = model("mixture").select(heights, K=[2, 3, 4], progress=interrupt)
+    assert len(selection.fits) == 1 and selection.best.interrupted and not selection.best.converged
+
+
 def test_a_pickled_fit_works_in_another_process(mixture_fit, heights):
     script = "import pickle, sys; fit, data = pickle.load(sys.stdin.buffer); print(fit.score(data), fit.derived['gap'])"
     done = subprocess.run(
