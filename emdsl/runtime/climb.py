@@ -18,6 +18,7 @@ from emdsl.runtime.spec import Array
 from emdsl.runtime.surface import Point, Surface
 
 MOST_NEWTON_VALUES = 400
+_ALL_BUT_INFINITE = 1e7
 _REMEMBERED_STEPS = 20
 _NEGLIGIBLE_PROMISE = 1e-4  # where nothing rises any more, a promise below this is rounding
 
@@ -30,6 +31,7 @@ class _Bearing:
     gradient: Array
     target: Array  # the M-step's result
     em: Array  # the way there
+    spent: Array  # the coordinates that are to stay where they are
 
     @property
     def em_promise(self) -> float:
@@ -126,10 +128,13 @@ class Climb:
         while self.iterations < most and not self.stalled and not self.promise < tol:
             if newton and self.iterations - self._measured_at > self.chart.size + (30 if self.factor is None else 10):
                 self.use(Curvature(self.surface, self.chart, self.point))
+            made = self.iterations
             if self.accelerate:
                 self._accelerated_iteration(tol)
             else:
                 self._plain_iteration(tol)
+            if not tol and self.iterations == made and not self.stalled:  # every iteration is wanted, even one in vain
+                self.accept(self.point)
             if watch and watch(self):
                 break
 
@@ -163,8 +168,20 @@ class Climb:
             chart, target = self.chart, self.surface.m_step(self.point)
             u = chart.coordinates(self.point.x)
             gradient = chart.pull(u, self.surface.score(self.point))
-            self._bearing = _Bearing(u, gradient, target, chart.between(u, chart.coordinates(target)))
+            em = chart.between(u, chart.coordinates(target))
+            self._bearing = _Bearing(u, gradient, target, em, self._spent(gradient, em))
+            gradient[self._bearing.spent] = 0.0
         return self._bearing
+
+    def _spent(self, gradient: Array, em: Array) -> Array:
+        """Positive parameters so far on their way to infinity that rounding would outweigh any further gain."""
+        chart = self.chart
+        x = self.point.x[chart.element]
+        huge = np.flatnonzero(chart.half_line & (x > _ALL_BUT_INFINITE))
+        if not len(huge):
+            return huge
+        idle = (abs(em) < 1e-5) & (abs(gradient) < 1e-6 * self.surface.n) & (x > 100 * chart.origin[chart.element])
+        return huge[idle[huge]]
 
     def _direction(self, here: _Bearing) -> Array | None:
         """The step to try; None for EM's own."""
@@ -216,6 +233,7 @@ class Climb:
             self._halt(reached)
 
     def _search(self, here: _Bearing, direction: Array, slope: float) -> Point | None:
+        direction[here.spent] = 0.0
         length = 1 / max(1.0, abs(direction[self.chart.unitless]).max(initial=0.0))
         for _ in range(2 if self.factor is None else 8):
             reached = self.surface.at(self.chart.point(here.u + length * direction))

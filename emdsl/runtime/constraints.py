@@ -13,6 +13,7 @@ import numpy as np
 from emdsl.runtime.faults import InputError
 from emdsl.runtime.spec import Array, Givens, Parameter, Spec, Values
 
+LEAST_POSITIVE = 1e-100  # stands in for a positive parameter of 0, by which generated code may divide
 _GIVEN_SLACK = 1e-6  # how far a user's sums and symmetries may be off, from rounding
 _DOMAIN_BOUNDS = {"positive": (0.0, np.inf), "unit": (0.0, 1.0), "simplex": (0.0, 1.0)}
 _MOST_NAMED_ELEMENTS = 6
@@ -174,6 +175,7 @@ class Space:
             self.slots[slot.name] = slot
             self.size += held.size
         self.free = self.join({name: slot.free for name, slot in self.slots.items()}) > 0
+        self.positive = self.join({name: slot.domain == "positive" for name, slot in self.slots.items()}) > 0
         self._layout = [(slot.attribute, slot.span, slot.shape) for slot in self.slots.values()]
 
     def read(self, given: Mapping[str, Any] | None, what: str) -> dict[str, Array]:
@@ -198,7 +200,8 @@ class Space:
                 raise InputError(f"{what}: '{name}' {fault}")
         return values
 
-    def values(self, x: Array) -> Values:
+    def values(self, x: Array, least_positive: float = LEAST_POSITIVE) -> Values:
+        x = np.where(self.positive & (x < least_positive), least_positive, x)
         return Values(**{attribute: x[span].reshape(shape) for attribute, span, shape in self._layout})
 
     def named(self, x: Array) -> dict[str, Array]:

@@ -28,14 +28,14 @@ def vanished_scales(space: Space, earlier: Array, later: Array) -> Array:
     return mask
 
 
-def _is_fragile(climb: Climb) -> bool:
+def _is_fragile(climb: Climb, shrunk: bool) -> bool:
     """Whether the objective hangs on the parameters' last digits, as it does when a density has become a spike."""
     space, x = climb.surface.space, climb.point.x
     nudged = x.copy()
     for slot in space.slots.values():
         values = slot.of(x)
         if slot.domain in ("real", "ordered", "positive"):
-            slot.of(nudged)[...] += 2e-15 * (abs(values).max() if slot.domain != "positive" else values)
+            slot.of(nudged)[...] += 2e-15 * (abs(values).max() if shrunk and slot.domain != "positive" else values)
         elif slot.domain == "covariance":
             slot.of(nudged)[...] *= 1 + 1e-13 * np.eye(slot.shape[-1])
     return not abs(climb.surface.height(nudged) - climb.objective) < 0.05 + 1e-6 * climb.surface.n
@@ -53,9 +53,8 @@ def collapsed_elements(climb: Climb) -> Array | None:
     exploded = space.mask("positive") & (x > chart.origin / _VANISHED_SCALE)
     if climb.stalled and exploded.any():
         return exploded
-    if (blamed.any() or exploded.any() or climb.stalled) and _is_fragile(climb):
-        return blamed | exploded
-    return None
+    scaled = space.mask("positive", "covariance").any()
+    return blamed | exploded if scaled and _is_fragile(climb, bool(blamed.any())) else None
 
 
 def runaway_elements(climb: Climb) -> Array | None:

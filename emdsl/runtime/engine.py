@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from emdsl.runtime.blocks import Block
+from emdsl.runtime.constraints import LEAST_POSITIVE
 from emdsl.runtime.dataset import Dataset
 from emdsl.runtime.inference import Inference
 from emdsl.runtime.spec import Array, Form, Spec, Values
@@ -31,7 +32,8 @@ _USUAL_QUADRATURE_NODES = 32
 
 def named_values(spec: Spec, params: Mapping[str, Any]) -> Values:
     """The `p` of generated code, from values by the user's names."""
-    return Values(**{attribute: np.asarray(params[name], dtype=float) for name, attribute in spec.attribute.items()})
+    least = {one.name: LEAST_POSITIVE if one.domain == "positive" else -np.inf for one in spec.parameters}
+    return Values(**{spec.attribute[name]: np.asarray(np.maximum(params[name], least[name])) for name in least})
 
 
 def available_cores() -> int:
@@ -55,6 +57,14 @@ def _blas_controller() -> Any:
     return ThreadpoolController()
 
 
+def _axis_length(dim: str, size: Mapping[str, int]) -> int:
+    """Besides dimensions, the axes of a pass are quadrature nodes and joint states, written `#A^B`."""
+    base, _, power = dim[1:].partition("^")
+    if dim not in size and base in size and power in size:
+        return int(size[base] ** size[power])
+    return size.get(dim, _USUAL_QUADRATURE_NODES)
+
+
 def add_statistics(parts: Iterable[Mapping[str, Array]]) -> Values:
     total: dict[str, Array] = {}
     for part in parts:
@@ -70,7 +80,7 @@ class Engine:
         self.spec, self.form, self.dataset = spec, form, dataset
         np.empty(_ALLOCATOR_PRIMER_CELLS)
         size = dataset.givens.size
-        width = 1 + sum(math.prod(size.get(dim, _USUAL_QUADRATURE_NODES) for dim in dims) for dims in form.widths)
+        width = 1 + sum(math.prod(_axis_length(dim, size) for dim in dims) for dims in form.widths)
         self.cells = width * dataset.rows  # a measure of the work in one pass
         self.threads = 1 if self.cells < _SMALL_PASS_CELLS else threads or available_cores()
 

@@ -114,7 +114,7 @@ def _run_search(search: Search, options: Options) -> Climb:
     if search.collapse is not None or search.unusable is None:
         raise collapse_error(space, ground.dataset, space.free & False if search.collapse is None else search.collapse)
     engine = Engine(ground.spec, ground.dataset, ground.spec.general, ground.threads)
-    raise impossible_data_error(engine, space.values(search.unusable), bool(options.init))
+    raise impossible_data_error(engine, space.values(search.unusable, 0.0), bool(options.init))
 
 
 def _judge(search: Search, climb: Climb) -> tuple[bool, list[str]]:

@@ -19,6 +19,11 @@ _SAMPLE_GROWTH = 8
 _LARGEST_SAMPLE_SHARE = 0.25
 
 
+def suits_fast_form(space: Space) -> bool:
+    rows = [np.atleast_1d(space.slots[name].free) for name in space.spec.fast.whole_rows]
+    return all((free.all(-1) == free.any(-1)).all() for free in rows)
+
+
 class Ground:
     """Stage 0 is the smallest sample, and stage `last` all of the data. For small data they are the same."""
 
@@ -34,7 +39,7 @@ class Ground:
             seed,
         )
         self.level = 0
-        self.has_fast = spec.fast is not spec.general and not dataset.has_gaps
+        self.has_fast = spec.fast is not spec.general and not dataset.has_gaps and suits_fast_form(space)
         self.merged = dataset.merged()
         self._plans: dict[Any, Any] = {}
         self._engines: dict[tuple[int, bool], Engine] = {}

@@ -69,12 +69,22 @@ class RoughPoint:
 
     def _take_best(self, choices: Iterable[dict[str, Array]]) -> bool:
         """Move to the best of some changes. Says whether that made a noticeable difference."""
-        before, tried = self.height, {self.x.tobytes()}
+        before, tried, better = self.height, {self.x.tobytes()}, []
         for x in [self._with(changes) for changes in choices]:
             if x.tobytes() not in tried and (height := self.surface.height(x)) > self.height:
-                self.x, self.height = x, height
+                better.append((height, x))
             tried.add(x.tobytes())
+        better.sort(key=lambda pair: -pair[0])
+        self.height, self.x = next((pair for pair in better if self._is_smooth(*pair)), (self.height, self.x))
         return self.height > before + _NOTICEABLE_PER_UNIT * self.units
+
+    def _is_smooth(self, height: float, x: Array) -> bool:
+        """At an extreme value of a positive parameter, terms may cancel and leave a height that is mere rounding."""
+        extreme = self.space.positive & ((x > 1e6) | (x < 1e-6))
+        if not extreme.any() or height == -np.inf:
+            return True
+        nearby = (self.surface.height(np.where(extreme, x * (1 + change), x)) for change in (1e-7, -3e-7))
+        return all(abs(other - height) < 1e-4 * self.units + 1e-5 * abs(height) for other in nearby)
 
     def _scale_choices(self, slot: Slot) -> Iterator[Array]:
         for mean, spread, dims in self.guides:
@@ -98,25 +108,31 @@ class RoughPoint:
         margin, values = _NOTICEABLE_PER_UNIT * self.units, slot.of(self.x)
         heights = {0: self.height}
 
+        def scaled(power: int) -> Array:
+            return self._with({slot.name: values * 10.0**power})
+
         def height(power: int) -> float:
             if power not in heights:
-                heights[power] = self.surface.height(self._with({slot.name: values * 10.0**power}))
+                heights[power] = self.surface.height(scaled(power))
             return heights[power]
+
+        def real(power: int) -> bool:
+            return self._is_smooth(height(power), scaled(power))
 
         at = 0
         for side in (1, -1):
-            while abs(at) < _MOST_DECADES and height(at + side) > height(at) + margin:
+            while abs(at) < _MOST_DECADES and height(at + side) > height(at) + margin and real(at + side):
                 at += side
         top = height(at)
         # EM hardly moves a variance that is far too small, or a shape that is far too large.
-        for side in (1, -1):
-            if height(at - side) > top - margin:
+        for side in (-1, 1) if values.max() > 1e6 else (1, -1):
+            if height(at - side) > top - margin or not real(at - side):
                 ahead = range(at + side, at + side * _MOST_DECADES, side)
                 rim = next((power for power in ahead if height(power) < top - margin), None)
-                if rim is not None:
+                if rim is not None and real(rim):
                     at = rim - side
                     break
-        self.x, self.height = self._with({slot.name: values * 10.0**at}), height(at)
+        self.x, self.height = scaled(at), height(at)
 
     def search(self) -> None:
         self.height = self.surface.height(self.x)
@@ -141,19 +157,27 @@ class RoughPoint:
         return np.where(self.space.mask("simplex", "unit", "between") | (x == 0), self.x, x)
 
     def measure_spread(self, rng: np.random.Generator) -> None:
-        target = _JITTER_COST_PER_UNIT * self.units
         self.height = self.surface.height(self.x)
         for slot in self.reals:
-            shape, length = self._spread_shape(slot), 1.0
-            change = shape * rng.standard_normal(slot.shape)
-            for _ in range(6 if self.height > -np.inf else 0):
-                cost = abs(
-                    self.height - self.surface.height(self._with({slot.name: slot.of(self.x) + length * change}))
-                )
-                if target / 5 < cost < target * 5:
-                    break
-                length *= min(max((target / cost) ** 0.5, 1e-5), 1e4) if cost else 1e4
-            slot.of(self.spread)[...] = shape * (length if 1e-23 < length < 1e23 else 1.0)
+            shape = self._spread_shape(slot)
+            slot.of(self.spread)[...] = shape * self._harmless_length(slot, shape * rng.standard_normal(slot.shape))
+
+    def _harmless_length(self, slot: Slot, change: Array) -> float:
+        """The multiple of a change that alters the objective by a set amount; 1 where none does."""
+        target, length = _JITTER_COST_PER_UNIT * self.units, 1.0
+
+        def cost(length: float) -> float:
+            return abs(self.height - self.surface.height(self._with({slot.name: slot.of(self.x) + length * change})))
+
+        for _ in range(10 if self.height > -np.inf else 0):
+            paid = cost(length)
+            if not target / 5 < paid < target * 5:
+                length *= min(max((target / paid) ** 0.5, 1e-4), 1e4) if paid else 1e4
+            elif cost(length / 10) < paid / 3:
+                return length
+            else:  # the effect has saturated
+                length /= 100
+        return length if 1e-20 < length < 1 else 1.0
 
     def _spread_shape(self, slot: Slot) -> Array:
         """Along a dimension of the data, a parameter goes with an outcome's spread and against an input's."""

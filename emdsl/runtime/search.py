@@ -12,14 +12,14 @@ from emdsl.runtime.constraints import Space
 from emdsl.runtime.curvature import Curvature
 from emdsl.runtime.diagnosis import collapsed_elements, vanished_scales
 from emdsl.runtime.edges import higher_along, release_edges, snap_to_edges
-from emdsl.runtime.ground import Ground
+from emdsl.runtime.ground import Ground, suits_fast_form
 from emdsl.runtime.spec import Array
 from emdsl.runtime.starts import Starts
 
 _SCOUT_TOL = 1e-3
 _SCOUT_ITERATIONS = 100
 _SAME_OPTIMUM = 0.02  # between the objectives of two scouts
-_MOST_STARTS = 200
+_MOST_STARTS = 120
 _SEARCH_BUDGET = 6000  # in the units of `Surface.cost`, as are the next two
 _SAMPLED_SEARCH_BUDGET = 1500
 _INSPECTION_BUDGET = 1000
@@ -77,7 +77,7 @@ class Search:
             careful.trace[:0] = np.minimum(climb.trace[:-1], careful.objective).tolist()
             climb = careful
             go_on(climb)
-        if climb.iterations or climb.stalled:
+        if self.settings.max_iter:
             blamed = collapsed_elements(climb)
             if blamed is not None:
                 self._blame(blamed)
@@ -116,21 +116,29 @@ class Search:
             return hits >= 3 and self.started >= 6
         return hits >= 5 and self.started >= 16 + 4 * optima
 
+    def _next_start(self, starts: Starts) -> Climb | None:
+        x = starts.make(self.started)
+        if climb := self._begin(x, 0):
+            return climb
+        self.unusable = x
+        if (gone := vanished_scales(self.ground.space, starts.rough.x, x)).any():
+            self._blame(gone)
+        if starts.direct:
+            starts.look_around()
+            return self._next_start(starts)
+        return None if self.scouts or self.started % 8 != 3 else self._begin(starts.rough.x, 0)
+
     def explore(self, start_space: Space, given: bool) -> None:
         """Short runs from many starts. `start_space` also holds the values that the user gave."""
         ground = self.ground
-        starts = Starts(replace(ground.surface(0), space=start_space, plans={}), ground.seed, given)
+        surface = ground.surface(0, general=not suits_fast_form(start_space))
+        starts = Starts(replace(surface, space=start_space, plans={}), ground.seed, given)
         work, failures = 0.0, 0
         while not self._has_looked_enough(work, bool(starts.finite)):
-            x = starts.make(self.started)
-            if (climb := self._begin(x, 0)) is None and starts.direct:
-                starts.look_around()
-                climb = self._begin(x := starts.make(self.started), 0)
+            climb = self._next_start(starts)
             self.started += 1
             if climb is None:
-                if (gone := vanished_scales(ground.space, starts.rough.x, x)).any():
-                    self._blame(gone)
-                self.unusable, failures = x, failures + 1
+                failures += 1
                 if failures == 2 and not self.scouts and ground.has_fast:  # perhaps its M-step lacks the digits
                     starts.surface = replace(starts.surface, engine=ground.surface(0, general=True).engine)
                 continue

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from emdsl.runtime.constraints import Space
+from emdsl.runtime.constraints import LEAST_POSITIVE, Space
 from emdsl.runtime.engine import Engine, Expectation
 from emdsl.runtime.spec import IMPOSSIBLE, Array, Values
 from emdsl.runtime.updates import Step
@@ -44,6 +44,7 @@ class Surface:
     passes: int = 0
     sweeps: bool = False  # whether the M-step has been seen to need the posterior again
     numeric: bool = False  # whether it has been seen to take a Newton step
+    _harmless_zeros: bytes = field(default=b"", init=False)
 
     @property
     def n(self) -> float:
@@ -68,7 +69,20 @@ class Surface:
             objective = loglik + float(engine.spec.log_prior(p, engine.givens)) if engine.spec.has_prior else loglik
         except np.linalg.LinAlgError:
             return Point(x)
-        return Point(x, objective, loglik, expectation) if abs(objective) < -IMPOSSIBLE else Point(x)
+        finite = abs(objective) < -IMPOSSIBLE and self._has_limit(x, loglik)
+        return Point(x, objective, loglik, expectation) if finite else Point(x)
+
+    def _has_limit(self, x: Array, loglik: float) -> bool:
+        """Positive parameters of 0 are evaluated just above it, which is right only if it is no matter how far."""
+        zeros = self.space.positive & (x <= LEAST_POSITIVE)
+        if not zeros.any() or zeros.tobytes() == self._harmless_zeros:
+            return True
+        self.passes += 1
+        further = self.engine.loglik(self.space.values(x, 1e10 * LEAST_POSITIVE), self.hard, self.level)
+        if self.invent is None and not abs(further - loglik) < 1e-6 * (1 + abs(loglik)):
+            return False
+        self._harmless_zeros = zeros.tobytes()
+        return True
 
     def at(self, x: Array) -> Point:
         return self._evaluate(x, True)
@@ -95,7 +109,8 @@ class Surface:
         self.passes += step.sweeps
         self.sweeps |= step.sweeps > 0
         self.numeric |= step.numeric
-        return self.space.flatten(p)
+        x = self.space.flatten(p)
+        return np.where(self.space.positive & (x <= LEAST_POSITIVE), 0.0, x)
 
     def em_step(self, point: Point, target: Array | None = None) -> Point:
         """The next point of plain EM, whose undamped M-step may be known. It is lower only if no damping helps."""
