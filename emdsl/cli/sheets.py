@@ -60,7 +60,7 @@ def _cells(values: Array) -> list[str]:
 
 
 def _by_element(dataset: Dataset, name: str, dims: Sequence[str], values: Array) -> Iterator[NamedColumn]:
-    """`name[a]`, `name[b]`, ... from values that have the sheet's rows first, then the other `dims`."""
+    """`name[a]`, `name[b]`, ... from values with the rows first, then the other `dims`. The rows come out last."""
     others = [dim for dim in dims if dim != plate_among(dataset.spec, dims)]
     for index in product(*(range(dataset.givens.size[dim]) for dim in others)):
         labels = ",".join(str(dataset.givens.labels[dim][at]) for dim, at in zip(others, index))
@@ -103,7 +103,7 @@ def posterior_columns(evaluation: Evaluation, names: Sequence[str], kept: Mappin
         if latent.labels is not None:
             for name, chances in elements(means[latent.name]):
                 for at, label in enumerate(evaluation.labels[latent.labels]):
-                    yield f"P({name}={label})", chances[:, at]
+                    yield f"P({name}={label})", chances[at]
 
 
 def _identifying_columns(dataset: Dataset, plate: str | None, kept: Mapping[str, Array]) -> Iterator[NamedColumn]:
