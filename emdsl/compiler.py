@@ -1,8 +1,8 @@
 """The compiler's stages, in order.
 
-    check     text        -> Model       names resolved and expressions typed (language/)
-    derive    Model       -> Derivation  the joint density, the E-step, Q and each update (derive/, on algebra/)
-    print     Derivation  -> text        array operations, in a module with the runtime that they use (codegen/)
+check     text        -> Model       names resolved and expressions typed (language/)
+derive    Model       -> Derivation  the joint density, the E-step, Q and each update (derive/, on algebra/)
+print     Derivation  -> text        array operations, in a module with the runtime that they use (codegen/)
 """
 
 from __future__ import annotations

@@ -90,11 +90,20 @@ def base_and_exponent(expr: Expr) -> tuple[Expr, Expr]:
     return (expr.args[0], expr.args[1]) if isinstance(expr, Pow) else (expr, ONE)
 
 
+def _with_content(factor: Expr) -> tuple[Expr, ...]:
+    """2a - 2b as 2 and a - b, so that the bracket is recognised wherever it recurs."""
+    if isinstance(factor, Add):
+        sizes = {abs(split_number(term)[0]) for term in factor.args}
+        if len(sizes) == 1 and (size := sizes.pop()) != 1:
+            return Const(size), add(*[_scaled(number / size, rest) for number, rest in map(split_number, factor.args)])
+    return (factor,)
+
+
 def mul(*operands: Operand) -> Expr:
     number: Number = Fraction(1)
     alike: dict[Expr, list[Expr]] = {}
     for operand in operands:
-        for factor in factors_of(_expr(operand)):
+        for factor in (part for whole in factors_of(_expr(operand)) for part in _with_content(whole)):
             if isinstance(factor, Const):
                 if factor.value == 0:
                     return ZERO
@@ -149,8 +158,8 @@ def power(base: Operand, exponent: Operand) -> Expr:
         inner, inner_exponent = base.args
         if whole is not None or is_nonnegative(inner) or whole_number(inner_exponent) is None:
             return power(inner, mul(inner_exponent, exponent))
-    if isinstance(base, Mul) and whole is not None:
-        return mul(*[power(factor, exponent) for factor in base.args])
+    if whole is not None and len(factors := base.args if isinstance(base, Mul) else _with_content(base)) > 1:
+        return mul(*[power(factor, exponent) for factor in factors])
     if is_apply(base, "exp"):
         return exp(mul(base.args[0], exponent))
     return Pow(base, exponent)
@@ -237,6 +246,8 @@ def apply(name: str, *operands: Operand) -> Expr:
         neutral = INFINITY if name == "min" else MINUS_INFINITY
         if neutral in args or args[0] == args[1]:
             return args[1] if args[0] == neutral else args[0]
+        if name == "max" and ZERO in args and all(map(is_nonnegative, args)):
+            return args[1] if args[0] == ZERO else args[0]
     if name in ("lt", "le") and (args[0] == MINUS_INFINITY or args[1] == INFINITY):
         return ONE
     if name == "not" and is_apply(args[0], "not") and is_apply(args[0].args[0], *CONDITIONS):
@@ -298,13 +309,21 @@ def total(indices: Iterable[Index], body: Expr) -> Expr:
         if isinstance(factor, Add) and (len(inside) == 1 or holds_delta(factor, bound)):
             others = inside[:place] + inside[place + 1 :]
             return add(*[total(bound, mul(*outside, *others, term)) for term in factor.args])
-    inner = mul(*inside)
+    inner = mul(*[_summed_axis_first(factor, bound) for factor in inside])
     used = tuple(index for index in inner.free if index in bound)
     counts = [extent(index.dim) for index in bound if index not in used]
     if isinstance(inner, Sum) and used:
         inner_bound, inner_body = opened(inner)
         return mul(*outside, *counts, total(used + inner_bound, inner_body))
     return mul(*outside, *counts, Sum(used, inner) if used else inner)
+
+
+def _summed_axis_first(factor: Expr, bound: tuple[Index, ...]) -> Expr:
+    """One spelling for a symmetric matrix times a vector, so that its two halves add up."""
+    symmetric = isinstance(factor, Ref) and isinstance(factor.array, Output) and factor.array.is_symmetric
+    if symmetric and factor.args[1] in bound and factor.args[0] not in bound:
+        return rebuild(factor, (factor.args[1], factor.args[0], *factor.args[2:]))
+    return factor
 
 
 def opened(expr: Sum) -> tuple[tuple[Index, ...], Expr]:

@@ -123,16 +123,17 @@ def product(polynomials: Iterable[list[Monomial]]) -> list[Monomial]:
 
 
 def _times(left: Monomial, right: Monomial) -> Monomial:
-    # Two bound indices that deltas equate with the same label are one index.
-    labels = {sides[1]: sides[0] for f in factors_of(left.basis) if (sides := delta_sides(f, left.bound))}
-    same = {
-        sides[0]: labels[sides[1]]
-        for factor in factors_of(right.basis)
-        if (sides := delta_sides(factor, right.bound)) and sides[1] in labels
-    }
-    number, basis = split_number(mul(left.basis, replace(right.basis, same)))
-    coefficient = mul(Const(number), left.coefficient, replace(right.coefficient, same))
-    return _summed(Monomial((), basis, coefficient), left.bound + tuple(i for i in right.bound if i not in same))
+    bound, basis = left.bound + right.bound, mul(left.basis, right.basis)
+    # A bound index that a delta equates with some label is the same as any other index equated with that label.
+    same: dict[Index, Expr] = {}
+    indices: dict[Expr, Index] = {}
+    deltas = [sides for factor in factors_of(basis) if (sides := delta_sides(factor, factor.free))]
+    for index, label in sorted(deltas, key=lambda sides: sides[0] in bound):
+        if indices.setdefault(label, index) is not index and index in bound:
+            same[index] = indices[label]
+    number, basis = split_number(replace(basis, same))
+    coefficient = replace(mul(Const(number), left.coefficient, right.coefficient), same)
+    return _summed(Monomial((), basis, coefficient), [index for index in bound if index not in same])
 
 
 def distribute(expr: Expr, should_open: Test) -> list[tuple[tuple[Index, ...], Expr]]:

@@ -227,6 +227,10 @@ class Output:
     labels: str | None = None
 
     @property
+    def is_symmetric(self) -> bool:
+        return len(self.core) == 2 and self.call.function in ("inverse_and_logdet", "normal_posterior")
+
+    @property
     def form(self) -> int:
         return hash((self.call.form, self.place))
 

@@ -49,5 +49,7 @@ def is_nonnegative(expr: Expr) -> bool:
     if isinstance(expr, Apply):
         if expr.name in ("where", "select"):
             return all(map(is_nonnegative, expr.args[1:]))
+        if expr.name in ("min", "max"):
+            return (any if expr.name == "max" else all)(map(is_nonnegative, expr.args))
         return expr.name in ("exp", "abs", "softplus", "pi") or is_unit(expr)
     return isinstance(expr, Add | Mul | Sum) and (all(map(is_nonnegative, expr.args)) or is_unit(expr))

@@ -76,18 +76,21 @@ def _roots(objective: sympy.Expr, x: sympy.Symbol) -> list[sympy.Expr]:
     orders = [sympy.cancel((each - exponents[0]) / exponent) for each in exponents]
     terms = [term.as_independent(x)[0] for term in sympy.Add.make_args(slope)]
     polynomial = sympy.Add(*[term * u ** (order - min(orders)) for term, order in zip(terms, orders)])
-    found = []
-    for root in sympy.solve(polynomial, u, simplify=False, check=False):
-        if base == x:
-            found.append(root ** (1 / exponent))
-            found += [-found[-1], (-root) ** (1 / exponent) * -1] if not x.is_positive and exponent != 1 else []
-        elif base == sympy.E and (rate := sympy.cancel(exponent / x)).free_symbols.isdisjoint({x}):
-            found.append(sympy.log(root) / rate)
-        else:
-            raise Unsolved("its stationary equation has no elementary solution")
-    if not found or any(sympy.count_ops(root) > MOST_OPERATIONS for root in found):
+    roots = sympy.solve(polynomial, u, simplify=False, check=False)
+    if not roots or any(sympy.count_ops(root) > MOST_OPERATIONS for root in roots):
         raise Unsolved("its stationary equation has no short solution")
-    return found
+    if base == sympy.E and x not in (rate := sympy.cancel(exponent / x)).free_symbols:
+        return [sympy.log(root, evaluate=False) / rate for root in roots]
+    if base != x or x in exponent.free_symbols:
+        raise Unsolved("its stationary equation has no elementary solution")
+    if exponent == 1:
+        return roots
+    signs = (1,) if x.is_positive else (1, -1)
+    sizes = [
+        sympy.Pow(root if x.is_positive else sympy.Abs(root, evaluate=False), 1 / exponent, evaluate=False)
+        for root in roots
+    ]
+    return [size if sign > 0 else sympy.Mul(-1, size, evaluate=False) for size in sizes for sign in signs]
 
 
 def _from_sympy(node: sympy.Expr, values: dict[sympy.Expr, Expr]) -> Expr:

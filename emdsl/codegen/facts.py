@@ -112,6 +112,12 @@ def _branches(bound: tree.Node) -> list[tree.Node]:
     return [bound]
 
 
+def _is_local(use: tree.Use, statement: tree.Draw | tree.Equals | tree.Between, model: tree.Model) -> bool:
+    loops = tuple(loop.index for loop in statement.loops)
+    by_cell = model.variables[use.name].dims == model.variables[statement.name].dims
+    return use.indices == loops if by_cell else bool(loops) and use.indices[:1] == loops[:1]
+
+
 def columns(derivation: Derivation) -> list[Column]:
     model, joint = derivation.model, derivation.general.joint
     bounds = {id(node) for statement in model.statements for node in _bounds_in(statement)}
@@ -124,6 +130,8 @@ def columns(derivation: Derivation) -> list[Column]:
         users = tuple(dict.fromkeys(statement.name for statement, _ in uses))
         lagged = any(isinstance(index, tree.Previous) for _, use in uses for index in use.indices)
         drops_out = all(model.variables[user].role == "observed" and user not in joint.parents for user in users)
+        # The data are checked row by row, or cell by cell where the input has the shape of its observation.
+        drops_out = drops_out and all(_is_local(use, statement, model) for statement, use in uses)
         is_input = variable.role == "input"
         if (
             is_input

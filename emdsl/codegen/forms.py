@@ -78,13 +78,17 @@ class FormBuilder:
         self._centres()
         self.lower.begin(self.lower.stages["e_step"], STAGES)
         loglik = self.lower(self.separator.regrouped(self.algorithm.loglik)).op
-        self.lower.stages["e_step"].exports[self.lower.scope.add("{0}", loglik)] = "loglik"
+        own = loglik.scope is self.lower.scope and not loglik.cheap and bool(loglik.template)
+        self.lower.scope.exports[loglik if own else self.lower.scope.add("{0}", loglik)] = "loglik"
         sweeps = [self._pass(number) for number in range(len(self.statistics.passes))]
         self._m_step(planned, sweeps)
         self.lower.begin(
             self.function("score", "p, s, g", "The gradient of the objective, which is that of Q (Fisher's identity).")
         )
-        self.return_mapping({name: in_full(self.lower, slope, m_step.at[name]) for name, slope in score.items()})
+        slopes_by_name = {name: in_full(self.lower, slope, m_step.at[name]) for name, slope in score.items()}
+        for name, op in slopes_by_name.items():
+            op.hint = f"by_{name}"
+        self.return_mapping(slopes_by_name)
 
     def return_mapping(self, ops: Mapping[str, Op]) -> None:
         pairs = ", ".join(f"{literal(name)}: {{{place}}}" for place, name in enumerate(ops))
@@ -151,6 +155,8 @@ class FormBuilder:
             operands[0].hint, operands[0].named = "scatter_matrix", not operands[0].cheap
             return f"covariance({name}, {{0}}, {{1}})", operands
         operands = [lower.at(value, update.at, full_rank=False) for value in update.values]
+        for op in operands:
+            op.hint = f"count_{update.name}" if update.kind == "simplex" else f"new_{update.name}"
         if update.certain:
             return f"{'simplex' if update.kind == 'simplex' else 'closed'}({name}, {{0}})", operands
         parameter = dataclasses.replace(self.algorithm.joint.translate.symbols[update.name], role="new")

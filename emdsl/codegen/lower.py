@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from fractions import Fraction
 
-from emdsl.algebra.build import ZERO, add, base_and_exponent, mul, neg, power, split_number, whole_number
+from emdsl.algebra.build import ZERO, add, base_and_exponent, log, mul, neg, power, split_number, whole_number
 from emdsl.algebra.expr import Add, Apply, Const, Expr, Index, Mul, Number, Pow, Ref, Sum, Symbol, factors_of, free_in
-from emdsl.algebra.signs import is_unit
+from emdsl.algebra.signs import is_nonnegative, is_unit
 from emdsl.codegen.contractions import lower_sum
 from emdsl.codegen.naming import describe, shape_note
 from emdsl.codegen.program import ATOM, POWER, PRODUCT, SUM, Op, Scope, literal
@@ -121,18 +121,20 @@ class Lowering:
             else self.scope.top
         )
 
-    def __call__(self, expr: Expr) -> Value:
-        if isinstance(expr, Const):
-            return Value(
-                self.scope.add(
-                    number_text(expr.value), cheap=True, fresh=False, binds=ATOM if expr.value >= 0 else PRODUCT
-                ),
-                (),
-            )
-        home, stage = self.home(expr.sources), self.stage_of(expr.sources)
-        for scope in (home, *([self.stages[stage]] if stage in self.reaches else [])):
+    def _known(self, expr: Expr) -> Value | None:
+        stage = self.stage_of(expr.sources)
+        for scope in (self.home(expr.sources), *([self.stages[stage]] if stage in self.reaches else [])):
             if entry := self.done.get(scope, {}).get(expr.form):
                 return Value(entry[0], tuple(expr.free[place] for place in entry[1]))
+        return None
+
+    def __call__(self, expr: Expr) -> Value:
+        if isinstance(expr, Const):
+            binds = ATOM if expr.value >= 0 else PRODUCT
+            return Value(self.scope.add(number_text(expr.value), cheap=True, fresh=False, binds=binds), ())
+        if known := self._known(expr):
+            return known
+        home, stage = self.home(expr.sources), self.stage_of(expr.sources)
         with self.inside(home):
             value = self._lower(expr)
         self.done.setdefault(home, {})[expr.form] = value.op, tuple(map(expr.free.index, value.axes)), expr.sources
@@ -160,7 +162,7 @@ class Lowering:
         if isinstance(expr, Sum):
             return lower_sum(self, expr)
         if isinstance(expr, Add):
-            return self.added([self._signed(term) for term in self.grouped(expr.args, add)], expr.free)
+            return self.added([self.signed(term) for term in self.grouped(expr.args, add)], expr.free)
         if isinstance(expr, Mul):
             return self._product(expr)
         if isinstance(expr, Pow):
@@ -190,9 +192,12 @@ class Lowering:
             result += [join(*members)] if hoisted and callable(join) and scope.top is not self.scope.top else members
         return sorted(result, key=lambda part: len(part.free))
 
-    def _signed(self, term: Expr) -> tuple[bool, Value]:
-        negative = split_number(term)[0] < 0
-        return negative, self(neg(term) if negative else term)
+    def signed(self, term: Expr) -> tuple[bool, Value]:
+        """Whether to subtract, and what: the term's opposite, where that is simpler or already at hand."""
+        opposite = add(neg(term))
+        known = isinstance(term, Add) and self._known(opposite) and not self._known(term)
+        negative = bool(known) or split_number(term)[0] < 0
+        return negative, self(opposite if negative else term)
 
     def added(self, terms: list[tuple[bool, Value]], free: Sequence[Index]) -> Value:
         if len(terms) == 2 or all(len(value.axes) == len(free) or not value.axes for _, value in terms):
@@ -230,6 +235,8 @@ class Lowering:
 
     def _power(self, base: Expr, exponent: Expr) -> Value:
         whole = whole_number(exponent)
+        if base.sources and not isinstance(exponent, Const) and is_nonnegative(base):
+            return self.elementwise("np.exp({0})", [self(mul(exponent, log(base)))])
         if not base.sources or not isinstance(exponent, Const):
             return self.elementwise("np.float_power({0}, {1})", [self(base), self(exponent)])
         if exponent.value < 0:
@@ -258,5 +265,10 @@ class Lowering:
             axes = self.order(others)
             options = [self.at(arg, axes, full_rank=bool(arg.free)) for arg in args[1:]]
             return Value(self.scope.add(f"stack({slots(options)})", *options), (args[0], *axes))
+        if name == "where" and isinstance(args[0], Apply) and args[0].name in COMPARISONS and not self._known(args[0]):
+            tested = len(args[0].args)
+            template = f"np.where({COMPARISONS[args[0].name]}, {slots(args[1:], tested)})"
+            if self.home(args[0].sources) is self.scope:
+                return self.elementwise(template, [self(arg) for arg in (*args[0].args, *args[1:])])
         function = {"where": "np.where", "select": "pick"}.get(name, name)
         return self.elementwise(FUNCTIONS.get(name, f"{function}({slots(args)})"), [self(arg) for arg in args])

@@ -3,56 +3,68 @@
 from __future__ import annotations
 
 from emdsl.algebra.build import whole_number
-from emdsl.algebra.expr import Add, Apply, Expr, Index, Pow, Ref, Sum, Symbol
+from emdsl.algebra.expr import Add, Apply, Expr, Index, Pow, Ref, Sum, Symbol, factors_of, is_apply
 
-LONGEST = 32
-PATTERNS = {
-    "seen": "{}_seen",
-    "numbers": "{}",
-    "weight": "",
-    "first": "first",
-    "previous": "previous",
-    "extent": "n",
-    "size": "{}",
-}
+LONGEST = 26
+BY_ROLE = {"seen": "{}_seen", "weight": "", "first": "first", "previous": "previous", "extent": "n_{}"}
+BY_EXPONENT = {2: "{}_squared", -1: "inverse_{}", -2: "inverse_{}_squared"}
+BY_FUNCTION = {"delta": "is", "eq": "is", "close": "is", "lt": "compared", "le": "compared", "where": "chosen"}
 
 
 def describe(expr: Expr) -> str:
-    name = _words(expr)
-    return name[:LONGEST].rpartition("_")[0] if len(name) > LONGEST else name or "one"
+    words = _words(expr) or ["one"]
+    return next((name for n in range(len(words), 1, -1) if len(name := "_".join(words[:n])) <= LONGEST), words[0])
 
 
-def _words(expr: Expr) -> str:
+def _words(expr: Expr) -> list[str]:
     if isinstance(expr, Ref):
-        if not isinstance(expr.array, Symbol):
-            return expr.array.name.removesuffix("_centred")
-        if expr.array.role == "numbers" and expr.args[0].sources:
-            return _words(expr.args[0])
-        return PATTERNS.get(expr.array.role, "{}").format(expr.array.name.partition("#")[0])
+        return _reference_words(expr)
     if isinstance(expr, Index) or not expr.sources:
-        return ""
+        return []
     if isinstance(expr, Pow):
-        pattern = {2: "{}_squared", -1: "inverse_{}", -2: "inverse_{}_squared"}.get(
-            whole_number(expr.args[1]) or 0, "power_of_{}"
-        )
-        return pattern.format(_words(expr.args[0]))
-    parts = [part for part in map(_words, sorted(expr.args, key=_reading_order)) if part]
-    if isinstance(expr, Apply):
-        return "_".join([{"delta": "is", "eq": "is", "close": "is"}.get(expr.name, expr.name), *parts[:1]])
-    if isinstance(expr, Sum):
-        return "_".join(["sum", *parts])
+        return [BY_EXPONENT.get(whole_number(expr.args[1]) or 0, "power").format("_".join(_words(expr.args[0])[:1]))]
     if isinstance(expr, Add):
-        fitted = expr.has("old", "new", "soft")
-        return (
-            "residual"
-            if fitted and any(isinstance(t, Ref) and t.has("data", "soft") for t in expr.args)
-            else "_".join(dict.fromkeys(parts[:2]))
-        )
-    return "_".join(parts)
+        return _sum_words(expr)
+    parts = [word for arg in sorted(expr.args, key=_reading_order) for word in _words(arg)]
+    if isinstance(expr, Apply):
+        return ["_".join([BY_FUNCTION.get(expr.name, expr.name), *parts[:1]])]
+    if isinstance(expr, Sum) and not expr.has("statistic"):
+        return ["sum", *[word for word in parts if word != "sum"]] if parts else ["count"]
+    return parts
+
+
+def _reference_words(expr: Ref) -> list[str]:
+    if not isinstance(expr.array, Symbol):
+        return [expr.array.name.removesuffix("_centred")]
+    if expr.array.role == "numbers" and expr.args[0].sources:
+        return _words(expr.args[0])
+    return [word for word in [BY_ROLE.get(expr.array.role, "{}").format(expr.array.name.partition("#")[0])] if word]
+
+
+def _sum_words(expr: Add) -> list[str]:
+    roles = {symbol.role for symbol in expr.sources}
+    if "statistic" in roles:
+        return ["total"]
+    if not roles & {"old", "new", "soft"}:
+        return [word for term in expr.args for word in _words(term)][:2]
+    factors = [factor for term in expr.args for factor in factors_of(term)]
+    if any(is_apply(factor, "log") or isinstance(factor, Pow) for factor in factors):
+        return ["terms"]
+    bare = [term for term in expr.args if isinstance(term, Ref)]
+    if any(term.has("data", "soft") and not _is_parameter(term) for term in bare):
+        return ["residual"]
+    if "data" in roles:
+        return ["predictor"]
+    names = sorted({symbol.name for symbol in expr.sources if symbol.role in ("old", "new")})
+    return ["_".join([*names[:2], "offset" if "centre" in roles else "change" if {"old", "new"} <= roles else "terms"])]
+
+
+def _is_parameter(term: Ref) -> bool:
+    return isinstance(term.array, Symbol) and term.array.role in ("old", "new")
 
 
 def _reading_order(expr: Expr) -> tuple[bool, bool]:
-    return not expr.has("soft"), not expr.has("data")
+    return not expr.has("soft", "statistic"), not expr.has("data")
 
 
 def shape_note(indices: tuple[Index, ...]) -> str:

@@ -17,6 +17,7 @@ from dataclasses import dataclass, field
 LINE = 120
 LONGEST_INLINE = 64
 SUM, PRODUCT, POWER, ATOM = range(4)  # how tightly an operation's text binds
+TOKEN = r""""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|[][(){},]| [-+] """  # strings, brackets, commas and signs
 ARGUMENTS = (
     "p",
     "d",
@@ -176,6 +177,11 @@ class Printer:
             for result in op.results:
                 self.variables[result] = self._name(result, names) if self.uses[result] else "_"
             targets = ", ".join(self.variables[result] for result in op.results)
+            if len(targets) > LONGEST_INLINE:
+                *first, last = _wrapped(indent, f"({targets})")
+                return (
+                    first + _wrapped(indent, f"{last.strip()} = {text}") if not first else [*first, f"{last} = {text}"]
+                )
             return _wrapped(indent, f"{targets if len(op.results) > 1 else f'({targets},)'} = {text}", op.note)
         shared = (self.uses[op] > 1 or len(text) > LONGEST_INLINE) and not op.cheap
         if op is op.scope.returns or not (op.named or shared or op in self.distant or op in op.scope.exports):
@@ -188,18 +194,30 @@ class Printer:
 
 
 def _wrapped(indent: str, text: str, note: str = "") -> list[str]:
-    """A statement, broken inside its last bracket if it is too long for a line."""
+    """A statement, broken between its terms or inside its last bracket if it is too long for a line."""
     tail = f"  {comment(note)}" if note else ""
-    if len(indent + text) <= LINE or text[-1] not in ")]}":
+    if len(indent + text) <= LINE:
         return [indent + text + (tail if len(indent + text + tail) <= LINE else "")]
-    opening, commas = _last_bracket(text)
-    if not commas:
+    deeper = indent + "    "
+    opening, commas, signs = _structure(text)
+    target, equals, value = text.partition(" = ")
+    if signs and equals and signs[0] > len(target):
+        cuts = [len(target + equals), *signs, len(text)]
+        terms = [line for start, end in zip(cuts, cuts[1:]) for line in _wrapped(deeper, text[start:end].strip())]
+        return [
+            f"{indent}{target} = (",
+            *([deeper + value] if len(deeper + value) <= LINE else terms),
+            f"{indent}){tail}",
+        ]
+    if text[-1] not in ")]}":
         return [indent + text]
     cuts = [opening, *commas, len(text) - 1]
     items = [text[start + 1 : end].strip() for start, end in zip(cuts, cuts[1:])]
-    deeper = indent + "    "
     whole = deeper + text[opening + 1 : -1]
-    inside = [whole] if len(whole) <= LINE else [line for item in items if item for line in _item(deeper, item)]
+    if len(whole) <= LINE or not commas:
+        inside = _wrapped(deeper, whole.strip())
+    else:
+        inside = [line for item in items if item for line in _item(deeper, item)]
     return [indent + text[: opening + 1], *inside, indent + text[-1] + tail]
 
 
@@ -208,18 +226,21 @@ def _item(indent: str, text: str) -> list[str]:
     return [*lines[:-1], lines[-1] + ","]
 
 
-def _last_bracket(text: str) -> tuple[int, list[int]]:
-    """Where the bracket that ends `text` opens, and the commas directly inside it."""
+def _structure(text: str) -> tuple[int, list[int], list[int]]:
+    """Where the last bracket opens, the commas directly inside it, and the signs between terms outside all brackets."""
     stack: list[tuple[int, list[int]]] = []
     last: tuple[int, list[int]] = (0, [])
-    for token in re.finditer(r""""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|[][(){},]""", text):
+    signs = []
+    for token in re.finditer(TOKEN, text):
         if token[0] in "([{":
             stack.append((token.start(), []))
         elif token[0] in ")]}":
             last = stack.pop()
         elif token[0] == "," and stack:
             stack[-1][1].append(token.start())
-    return last
+        elif token[0] in (" + ", " - ") and not stack:
+            signs.append(token.start())
+    return *last, signs
 
 
 def wrapped(text: str, indent: str = "") -> str:

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Callable, Iterable
 from functools import partial
 
-from emdsl.algebra.build import ONE, ZERO, add, delta, delta_sides, mul, opened, ref, replace, sub, total, whole_number
+from emdsl.algebra.build import ONE, add, delta, delta_sides, mul, opened, ref, replace, sub, total, whole_number
 from emdsl.algebra.calls import named, rewriting, substitution
 from emdsl.algebra.collect import Monomial, TooLarge, collect, product
 from emdsl.algebra.expr import (
@@ -194,7 +194,10 @@ class Separator:
 
         def attempt(body: Expr, expand: bool) -> list[Monomial] | None:
             return self.monomials(
-                total(others, body), self.is_constant_over_rows, lambda part: not part.has("new"), expand
+                total(others, body),
+                self.is_constant_over_rows,
+                lambda part: part.has("soft") and not part.has("new"),
+                expand,
             )
 
         found = attempt(rewriting(self._about_old_residual)(body), True) if self.expand else None
@@ -203,7 +206,12 @@ class Separator:
         if found is None:
             return [((), ONE, node)]
         unwrap = rewriting(lambda part: part.args[0] if is_apply(part, "whole") else part)
-        return [(m.bound, m.coefficient, total(rows, unwrap(m.basis))) for m in found if m.basis != ZERO]
+        parts = []
+        for monomial in found:
+            shared = tuple(index for index in monomial.bound if index in monomial.coefficient.free)
+            own = [index for index in monomial.bound if index not in shared]
+            parts.append((shared, monomial.coefficient, total(rows + own, unwrap(monomial.basis))))
+        return parts
 
     def _about_old_residual(self, node: Expr) -> Expr:
         """A residual that holds posterior means has no fixed centre, so it is expanded about its old value."""

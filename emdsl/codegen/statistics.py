@@ -5,10 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from emdsl.algebra.build import ONE, add, div, mul, rebuild, ref, total
-from emdsl.algebra.expr import Expr, Ref, Sum, Symbol, factors_of
+from emdsl.algebra.expr import Expr, Ref, Sum, Symbol, factors_of, terms_of
 from emdsl.codegen.naming import describe
 from emdsl.codegen.program import Names
 from emdsl.codegen.separate import Separator, with_role
+
+WIDEST_BRACKET = 3  # a coefficient with more axes is multiplied out, so that it is never formed
 
 
 @dataclass
@@ -45,8 +47,9 @@ class Statistics:
                 parts = self.separator.statistics(node)
                 return add(
                     *[
-                        total(bound, mul(coefficient, self._summed(statistic)))
+                        total(bound, mul(term, self._summed(statistic)))
                         for bound, coefficient, statistic in parts
+                        for term in (terms_of(coefficient) if len(coefficient.free) > WIDEST_BRACKET else [coefficient])
                     ]
                 )
             if isinstance(node, Ref) and self._needs_data(Ref(node.array, ())):
@@ -79,8 +82,6 @@ class Statistics:
         chosen = self.passes[-1 if place is None else place]
         expr = with_role([s for s in expr.sources if s.role == "new" and s.name not in chosen.updated], "old")(expr)
         if expr.form not in chosen.statistics:
-            symbol = Symbol(
-                self.names.new(describe(expr).replace("sum_sum", "sum")), "statistic", tuple(i.dim for i in expr.free)
-            )
+            symbol = Symbol(self.names.new(describe(expr)), "statistic", tuple(i.dim for i in expr.free))
             chosen.statistics[expr.form] = symbol, expr
         return ref(chosen.statistics[expr.form][0], *expr.free)

@@ -5,13 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from emdsl.algebra.build import ONE, add, mul, opened, ref, total
+from emdsl.algebra.build import ONE, add, mul, opened, total
 from emdsl.algebra.collect import Monomial, merged
 from emdsl.algebra.expr import Expr, Index, Sum, factors_of, free_in, symbol_of, terms_of
 from emdsl.codegen.contractions import by_label
 from emdsl.codegen.naming import describe, shape_note
-from emdsl.codegen.program import ATOM, Names, Op, literal
-from emdsl.codegen.values import Value, aligned, slots, tuple_slots
+from emdsl.codegen.program import Names, Op, literal
+from emdsl.codegen.values import Value, slots, tuple_slots
 
 if TYPE_CHECKING:
     from emdsl.codegen.lower import Lowering
@@ -103,6 +103,11 @@ class Tables:
         varying = [m for m in monomials if m.basis != ONE]
         if all(separator.is_data(m.coefficient) for m in varying) or not (len(varying) > 1 or varying[0].bound):
             return None
+        if not set(expr.free) <= {row, *free_in([*others, *[m.coefficient for m in monomials]])}:
+            return None
+        if others:
+            tabled = lower.signed(add(*[term for term in terms_of(expr) if term not in others]))
+            return lower.added([tabled, lower.signed(add(*others))], expr.free)
         lead = lower.order([i for i in expr.free if i is not row and i in free_in(m.coefficient for m in monomials)])
         keywords, operands, table = [], [], None
         for monomial in sorted(monomials, key=lambda m: (len(m.bound), len(factors_of(m.basis)), m.basis != ONE)):
@@ -113,10 +118,7 @@ class Tables:
             operands[-1].hint, operands[-1].note = f"times_{name}", shape_note(lead + axes)
             keywords.append(f"{name}={{{len(operands)}}}")
         assert table
-        value = Value(lower.scope.add(f"{{0}}.combine({', '.join(keywords)})", table, *operands), (*lead, row))
-        if set(value.axes) | set(free_in(others)) != set(expr.free):
-            return None
-        return lower.added([(False, value), (False, lower(add(*others)))], expr.free) if others else value
+        return Value(lower.scope.add(f"{{0}}.combine({', '.join(keywords)})", table, *operands), (*lead, row))
 
     def totals(self, expr: Sum) -> Value | None:
         """A sum over rows of one array of weights times a feature."""
@@ -133,7 +135,9 @@ class Tables:
             return None
         weights = total([index for index in expr.bound if index in lead], mul(*rest))
         basis = total([index for index in expr.bound if index not in lead and index is not row], mul(*data))
-        if row not in weights.free or (basis != ONE and row not in basis.free) or (basis == ONE and not lead):
+        if row not in weights.free or (
+            row not in basis.free if basis != ONE else len(rest) > 1 or len(weights.free) == 1
+        ):
             return None
         table, name, axes = self._feature(basis, row)
         key = (lower.scope, weights.form, bool(copies))

@@ -56,6 +56,17 @@ def _algorithm(joint: Joint) -> Algorithm:
     return Algorithm(joint, e_step, loglik, log_prior, expected, tuple(q), maximise(q, domains, cancel=not joint.gaps))
 
 
+def _complete(model: Model, plates: Plates) -> Algorithm:
+    """Where a distribution function can stand in for quadrature, and no closed update is lost by it, it does."""
+    algorithm, joint = _algorithm(Joint(model, plates)), Joint(model, plates)
+    integrated = [each.names[0] for each in algorithm.e_step.conditionals if each.rule == "quadrature"]
+    if sum(map(joint.collapse, integrated)):
+        collapsed = _algorithm(joint)
+        if set(collapsed.m_step.numeric) <= set(algorithm.m_step.numeric):
+            return collapsed
+    return algorithm
+
+
 def _with_gaps(model: Model, plates: Plates) -> Algorithm:
     """Allow empty cells wherever the rules can integrate them out; elsewhere they are refused when data have them."""
     refused: dict[str, str] = {}
@@ -75,7 +86,7 @@ def _with_gaps(model: Model, plates: Plates) -> Algorithm:
 def derive(model: Model) -> Derivation:
     plates = find_plates(model)
     try:
-        return Derivation(model, plates, _algorithm(Joint(model, plates)), _with_gaps(model, plates))
+        return Derivation(model, plates, _complete(model, plates), _with_gaps(model, plates))
     except TooLarge:
         raise ModelError(
             model.statements[-1].span,

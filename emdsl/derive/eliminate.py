@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from emdsl.algebra.build import ZERO, add, delta, ref, replace, square, sub
+from emdsl.algebra.build import ZERO, add, delta, ref, square, sub
 from emdsl.algebra.calls import define, substitute, substitution
 from emdsl.algebra.expr import Expr, Index, Symbol, terms_of
 from emdsl.derive.families import conjugate_gamma, conjugate_inverse_gamma, conjugate_proportions, split

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable, Sequence
 
 from emdsl.algebra.build import (
@@ -31,7 +30,7 @@ from emdsl.algebra.build import (
 from emdsl.algebra.calculus import degree, derivative
 from emdsl.algebra.calls import Element, define, invoke, named, rewriting, substitute, substitution
 from emdsl.algebra.collect import Monomial, collect
-from emdsl.algebra.expr import SOFT, Const, Expr, Index, Operand, Symbol, is_apply, symbol_of, terms_of, walk
+from emdsl.algebra.expr import SOFT, Expr, Index, Operand, Symbol, is_apply, symbol_of, terms_of
 from emdsl.derive.densities import in_support
 from emdsl.derive.finite import Places
 from emdsl.derive.terms import Conditional, Hidden, Inapplicable, SeenSum, Step

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
 
-from emdsl.algebra.build import ONE, add, apply, delta, div, log, mul, ref, replace, square, total, where
-from emdsl.algebra.calls import Element, substitution
-from emdsl.algebra.expr import Expr, Index, Symbol, factors_of
+from emdsl.algebra.build import INFINITY, ONE, add, apply, delta, div, log, mul, ref, replace, square, sub, total, where
+from emdsl.algebra.calls import Element, named, substitute, substitution
+from emdsl.algebra.expr import Expr, Index, Symbol, factors_of, terms_of
 from emdsl.algebra.signs import is_nonnegative
 from emdsl.derive.densities import LOG_TWO_PI, support_limits
 from emdsl.derive.distributions import Densities, Value, either, masked, named_parts
@@ -163,9 +163,9 @@ class Joint:
         own = [Index(dim) for dim in self.model.variables[draw.name].dims[len(loops) :]]
         idle = apply("not", mul(apply("not", self.seen(draw.name, *loops, *own)), self._row_counts(draw, *loops)))
         # Any variance will do. Sharing the latent factor of the cells' own keeps that latent conjugate.
-        variance, named = ONE, draw.distribution
-        if isinstance(named, tree.Named) and named.name in ("Normal", "MvNormal") and not draw.initially:
-            spread = self.translate(named.arguments[1], scope, *own, *[Index(index.dim) for index in own])
+        variance, normal = ONE, draw.distribution
+        if isinstance(normal, tree.Named) and normal.name in ("Normal", "MvNormal") and not draw.initially:
+            spread = self.translate(normal.arguments[1], scope, *own, *[Index(index.dim) for index in own])
             factor = mul(*filter(is_of_continuous_latents, factors_of(spread if own else square(spread))))
             variance = factor if set(factor.free) <= set(loops) and is_nonnegative(factor) else ONE
         distance = div(square(self.gap_readers[draw.name]((*loops, *own), None)), variance)
@@ -206,10 +206,10 @@ class Joint:
             limits = self.densities.limits(draw.distribution, scope)
             at_first = self.densities.limits(draw.initially or draw.distribution, scope)
             restrict(self.hidden[draw.name], *[where(first, *pair) for pair in zip(at_first, limits)])
-        named, latent = draw.distribution, self.hidden.get(draw.name)
-        is_normal = isinstance(named, tree.Named) and named.name in ("Normal", "MvNormal") and not draw.initially
-        if latent and is_normal and isinstance(named, tree.Named) and latent.unit == loops:
-            latent.prior_mean = self.densities.arguments(named, scope)[0]
+        normal, latent = draw.distribution, self.hidden.get(draw.name)
+        is_normal = isinstance(normal, tree.Named) and normal.name in ("Normal", "MvNormal") and not draw.initially
+        if latent and is_normal and isinstance(normal, tree.Named) and latent.unit == loops:
+            latent.prior_mean = self.densities.arguments(normal, scope)[0]
 
     def _first_step(self, draw: tree.Draw, scope: Scope) -> Expr:
         if not draw.initially:
@@ -217,6 +217,35 @@ class Joint:
         lags = [node.of for node in nodes_in(draw.distribution) if isinstance(node, tree.Previous)]
         time = lags[0] if lags else draw.loops[-1].index
         return ref(first_step(str(time.labels)), scope[time.name])
+
+    def collapse(self, name: str) -> bool:
+        """Replace a censored latent on which nothing depends by the probability of its interval, if that is known."""
+        latent = self.hidden.get(name)
+        draw = next((s for s in self.model.statements if isinstance(s, tree.Draw) and s.name == name), None)
+        holding = [term for term in self.terms if latent and latent.symbol in term.expr.sources]
+        if (
+            not (latent and draw and latent.restricted and len(holding) == 1)
+            or draw.initially
+            or latent.support == "count"
+        ):
+            return False
+        loops, scope = self.scope(draw.loops)
+        low, high = named(f"{name}_low", latent.low), named(f"{name}_high", latent.high)
+        exact = named(f"{name}_exact", apply("eq", low, high))
+        upper = INFINITY if latent.exact_or_unbounded_above else where(exact, INFINITY, high)
+        mass = self.densities.closed_log_mass(draw.distribution, scope, low, upper)
+        if mass is None:
+            return False
+        density = substitute(holding[0].expr, {latent.symbol: lambda *at: low})
+        shared = add(*[term for term in terms_of(density) if term in terms_of(mass)])
+        marginal = add(
+            shared,
+            either(exact, sub(density, shared), sub(mass, shared)),
+            named(f"{name}_log_possible", log(apply("le", low, high))),
+        )
+        self.terms = [Term(marginal, loops, name) if term is holding[0] else term for term in self.terms]
+        del self.hidden[name], self.values[name]
+        return True
 
     def _substitute(self, latent: Hidden, value: Expr) -> None:
         put = substitution({latent.symbol: lambda *at: replace(value, dict(zip(latent.unit, at)))})

@@ -26,8 +26,7 @@ from emdsl.algebra.build import (
 )
 from emdsl.algebra.calculus import degree, derivative
 from emdsl.algebra.calls import named, substitute
-from emdsl.algebra.expr import Expr, Index, Symbol
-from emdsl.derive.distributions import masked
+from emdsl.algebra.expr import Expr, Index, Symbol, is_apply
 from emdsl.derive.plates import Loops
 from emdsl.derive.preimage import Box, Interval, Preimage, exclusive_sets
 from emdsl.derive.terms import Hidden, Inapplicable, SeenSum, Term
@@ -50,10 +49,15 @@ def add_between(joint: Joint, statement: tree.Between) -> None:
     _require_own_unit(latent, loops, statement.span)
     if latent.support == "count":
         low, high = neg(apply("floor", neg(low))), apply("floor", high)
-    restrict(latent, low, high)
+    restrict(latent, low, high, isinstance(statement.low, tree.Use) and _options(high) <= {INFINITY, *_options(low)})
 
 
-def restrict(latent: Hidden, low: Expr, high: Expr) -> None:
+def _options(bound: Expr) -> set[Expr]:
+    return set().union(*map(_options, bound.args[1:])) if is_apply(bound, "where") else {bound}
+
+
+def restrict(latent: Hidden, low: Expr, high: Expr, exact_or_unbounded: bool = False) -> None:
+    latent.exact_or_unbounded_above &= high == INFINITY or (exact_or_unbounded and latent.high == INFINITY)
     latent.low, latent.high = apply("max", latent.low, low), apply("min", latent.high, high)
 
 
@@ -146,6 +150,8 @@ def _add_boxes(
 
     for symbol, latent in latents.items():
         whole = Interval(latent.low, latent.high)
+        sides = [box.sides.get(symbol, whole) for box in boxes]
+        latent.exact_or_unbounded_above &= all(side.point or side.high == INFINITY for side in sides)
         latent.low = chosen(
             f"{latent.name}_low", lambda b, s=symbol, w=whole: b.sides.get(s, w).low, whole.low, whole.low
         )  # type: ignore[misc]
@@ -153,7 +159,7 @@ def _add_boxes(
             f"{latent.name}_high", lambda b, s=symbol, w=whole: b.sides.get(s, w).high, whole.high, whole.high
         )  # type: ignore[misc]
     log_weight = chosen(f"{statement.name}_log_jacobian", lambda box: box.log_jacobian, log(ZERO), log(delta(piece, 0)))
-    joint.terms.append(Term(masked(ONE, log_weight), loops, statement.name, complete=False))
+    joint.terms.append(Term(log_weight, loops, statement.name, complete=False))
 
 
 def _for_some_finite_value(joint: Joint, condition: Expr, loops: Loops) -> Expr:

@@ -34,6 +34,7 @@ class Hidden:
     span: Span
     low: Expr = MINUS_INFINITY
     high: Expr = INFINITY
+    exact_or_unbounded_above: bool = True  # each row has low == high, or no upper bound
     before: Symbol | None = None  # its value at the step before
     time: Index | None = None
     prior_mean: Callable[..., Expr] | None = None  # of a normal, by the subscripts of its event
