@@ -62,6 +62,8 @@ class Arrays:
         self.defined: set[int] = set()
         self.pending: list[Output] = []
         self.abbreviations: dict[int, tuple[Math, Math | None, list[int]]] = {}
+        numbered = {name.rstrip("0123456789") for name in names.declared}
+        self.statistic_letter = names.fresh(*[letter for letter in "STW" if letter not in numbered] or "S")
         self.statistics: dict[int, tuple[int, Sum]] = {}
 
     def in_order(self, indices: Iterable[Index]) -> list[Index]:
@@ -71,8 +73,8 @@ class Arrays:
 
     def statistic(self, expr: Sum, notation: Notation) -> Math:
         number, _ = self.statistics.setdefault(expr.form, (len(self.statistics) + 1, expr))
-        letter = self.names.fresh(*[f"{each}{number}" for each in "ST"])
-        return indexed(letter, [notation.letters[index] for index in self.in_order(expr.free)])
+        at = [notation.letters[index] for index in self.in_order(expr.free)]
+        return indexed(self.statistic_letter, at, Fenced(Word(str(number))))
 
     def abbreviate(self, expr: Expr, letter: Math, tag: Math | None, order: Sequence[Index]) -> None:
         """Where `expr` is a whole operand, show it as a letter with these subscripts."""

@@ -60,7 +60,7 @@ def _reduced_slope(algorithm: Algorithm, system: System, name: str) -> Expr:
 def normal_equation(algorithm: Algorithm, system: System, name: str, notation: Notation) -> Math:
     """With the unknowns on the left, unless that is too large to multiply out."""
     unknowns = [new_symbol(algorithm, each) for each in system.names]
-    slope = _reduced_slope(algorithm, system, name)
+    slope, notation = _reduced_slope(algorithm, system, name), dataclasses.replace(notation, unknowns=tuple(unknowns))
     try:
         monomials = collect(slope, lambda node: node.sources.isdisjoint(unknowns))
     except TooLarge:

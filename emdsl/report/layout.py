@@ -59,6 +59,11 @@ class Ratio:
     top: Math
     bottom: Math
 
+    def sides(self) -> tuple[Math, Math]:
+        """With the brackets that they need on either side of a slash."""
+        top, bottom = (Fenced(side) if isinstance(side, Ratio) else side for side in (self.top, self.bottom))
+        return held(top, PRODUCT), held(bottom, ATOM)
+
 
 @dataclass(frozen=True)
 class Root:

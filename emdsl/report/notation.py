@@ -33,6 +33,7 @@ from emdsl.derive.densities import FAR
 from emdsl.report.functions import applied
 from emdsl.report.layout import (
     CLAUSE,
+    DOT,
     OPEN,
     Cases,
     Fenced,
@@ -76,6 +77,7 @@ class Notation:
     arrays: Arrays
     mark_old: bool = False  # the formula also holds the parameters as the argument of Q
     name_statistics: bool = False
+    unknowns: tuple[Symbol, ...] = ()  # of an equation; a sum that holds one is no statistic
     letters: dict[Index, Math] = field(default_factory=dict)
 
     def over(self, indices: Iterable[Index]) -> Notation:
@@ -128,8 +130,13 @@ class Notation:
         if symbol and symbol.role == "seen":
             cell = self.arrays.names.element(symbol.name, map(self.position, expr.args, symbol.dims))
             return phrase(cell, Word("empty" if negated else "seen"))
-        if is_apply(expr, "isnan"):
-            return phrase(self.show(expr.args[0]), Word("given" if negated else "empty"))
+        if is_apply(expr, "lt") and expr.args[0] == ZERO and isinstance(count := expr.args[1], Sum):
+            seen = symbol_of(count.args[0])
+            if seen and seen.role == "seen":
+                at = [DOT if each in count.bound else self.show(each) for each in count.args[0].args]
+                return phrase(
+                    self.arrays.names.element(seen.name, at), Word("all empty" if negated else "not all empty")
+                )
         if isinstance(expr, Apply) and expr.name in COMPARISONS:
             sign, sides = COMPARISONS[expr.name][negated], sorted(expr.args, key=_side_order)
             dim = next(filter(None, map(_dimension_of, sides)), None) if sign in "=≠" else None
@@ -144,7 +151,7 @@ class Notation:
 
     def _is_statistic(self, expr: Expr) -> bool:
         over_rows = isinstance(expr, Sum) and any(index.dim in self.arrays.repeated for index in expr.bound)
-        return over_rows and self.name_statistics
+        return over_rows and self.name_statistics and expr.sources.isdisjoint(self.unknowns)
 
     def _summed(self, indices: Sequence[Index], body: Expr) -> Math:
         bound = self.arrays.in_order(indices)

@@ -55,7 +55,7 @@ def _scripted(base: Math, below: Math | None, above: Math | None, names: str = "
 def _letters(node: Name | Word) -> str:
     stem, italic = node.text.rstrip("′∗"), isinstance(node, Name)
     if stem and stem != node.text:
-        return f"<msup>{_letters(type(node)(stem))}<mo lspace='0' rspace='0'>{node.text[len(stem) :]}</mo></msup>"
+        return _tag("mrow", type(node)(stem), Sign(node.text[len(stem) :], False))
     if italic and (numbered := re.fullmatch(r"([^\W\d_])([0-9]+)", stem)):
         return _tag("msub", Name(numbered[1]), Word(numbered[2]))
     if italic:
@@ -71,6 +71,8 @@ def mathml(node: Math) -> str:
             return f"<mspace width='{SPACES[node.text]}'></mspace>"
         case Sign() if node.text in "∑∫":
             return f"<mo>{node.text}</mo>"
+        case Sign() if node.text in "()[]{}":  # one of a pair that a line break has parted
+            return f"<mo lspace='0' rspace='0' stretchy='false' mathsize='160%'>{node.text}</mo>"
         case Sign():
             space = "0.25em" if node.spaced else "0"
             return f"<mo lspace='{space}' rspace='{space}' stretchy='false'>{escape(node.text)}</mo>"

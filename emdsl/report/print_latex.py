@@ -28,7 +28,7 @@ from emdsl.report.layout import (
 from emdsl.report.names import GREEK
 from emdsl.report.wrapping import is_tall, wrapped
 
-WIDTH = 80  # in characters, which a line of 6.5 inches holds with room to spare
+WIDTH = 86  # in characters, which a line of 6.5 inches holds with room to spare
 PAGE = (440, 600)  # the largest picture, in points
 PREAMBLE = r"""\documentclass{article}
 \usepackage[margin=1in]{geometry}

@@ -6,8 +6,6 @@ import textwrap
 
 from emdsl.report.diagram import plate_changes
 from emdsl.report.layout import (
-    ATOM,
-    PRODUCT,
     TIMES,
     Block,
     Diagram,
@@ -26,17 +24,11 @@ from emdsl.report.layout import (
     Row,
     Sign,
     Word,
-    held,
 )
 from emdsl.report.wrapping import INDENT, wrapped
 
 WIDTH = 100
 SUPERSCRIPTS = str.maketrans("0123456789−⊤", "⁰¹²³⁴⁵⁶⁷⁸⁹⁻ᵀ")
-
-
-def _side(node: Math, level: int) -> str:
-    """Of a fraction."""
-    return text(Fenced(node) if isinstance(node, Ratio) else held(node, level))
 
 
 def _limit(mark: str, node: Math | None) -> str:
@@ -56,6 +48,8 @@ def text(node: Math) -> str:
             return "".join(map(text, items))
         case Indexed():
             tag = "" if node.tag is None else "_" + text(node.tag).replace(" ", "_")
+            if isinstance(node.tag, Fenced):  # a serial number
+                tag = text(node.tag.body)
             at = "" if node.subscript is None else f"[{text(node.subscript)}]"
             return text(node.base) + tag + at.replace(" − 1", "−1")
         case Power():
@@ -65,7 +59,7 @@ def text(node: Math) -> str:
                 return text(node.base) + exponent.translate(SUPERSCRIPTS)
             return text(node.base) + "^" + (exponent if isinstance(node.exponent, Name | Indexed) else f"({exponent})")
         case Ratio():
-            top, bottom = _side(node.top, PRODUCT), _side(node.bottom, ATOM)
+            top, bottom = map(text, node.sides())
             return top + ("/" if " " not in top + bottom else " / ") + bottom
         case Root():
             return "√" + (text(node.body) if isinstance(node.body, Name | Word | Indexed) else f"({text(node.body)})")

@@ -6,7 +6,6 @@ import dataclasses
 from collections.abc import Callable
 
 from emdsl.report.layout import (
-    ATOM,
     GAP,
     PRODUCT,
     SPACE,
@@ -23,7 +22,7 @@ from emdsl.report.layout import (
     Row,
     Sign,
     Word,
-    held,
+    joined,
     raised,
 )
 
@@ -77,8 +76,7 @@ def _pieces(node: Math, width: float, measure: Measure) -> list[list[Math]]:
         case Root():
             return _pieces(raised(node.body, Word("1/2")), width, measure)
         case Ratio():
-            line = Row((held(node.top, PRODUCT), Sign("/"), held(node.bottom, ATOM)))
-            return _pieces(line, width, measure)
+            return _pieces(joined(node.sides(), Sign("/"), level=PRODUCT), width, measure)
         case Fenced():
             pieces = _pieces(node.body, width - 2, measure)
             pieces[0].insert(0, Sign(node.left, False))
