@@ -16,6 +16,7 @@ from typing import Literal
 
 Number = Fraction | float  # a float only for the infinities
 
+Sign = Literal["any", "nonnegative", "unit", "binary"]  # what is known of an array's values
 Role = Literal[
     "old",  # a parameter at its current value
     "new",  # a parameter as the argument of Q
@@ -51,7 +52,7 @@ class Symbol:
     name: str
     role: Role
     dims: tuple[str, ...] = ()
-    sign: Literal["any", "nonnegative", "unit"] = "any"
+    sign: Sign = "any"
     values: tuple[int, ...] | None = None  # of a vector that the text fixes
     labels: str | None = None  # the dimension in which its values are positions
 
@@ -223,7 +224,7 @@ class Output:
     core: tuple[str, ...] = ()
     place: int = 0
     siblings: int = 1  # how many results the call has
-    sign: Literal["any", "nonnegative", "unit"] = "any"
+    sign: Sign = "any"
     labels: str | None = None
 
     @property

@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
-from emdsl.algebra.expr import Add, Apply, Const, Expr, Mul, Pow, Ref, Sum
+from emdsl.algebra.expr import Add, Apply, Const, Expr, Mul, Pow, Ref, Sum, is_apply
 
 CONDITIONS = ("delta", "eq", "close", "lt", "le", "not", "isnan")
+
+
+def is_condition(expr: Expr) -> bool:
+    """Whether it is surely 0 or 1."""
+    return expr.array.sign == "binary" if isinstance(expr, Ref) else is_apply(expr, *CONDITIONS)
 
 
 def is_unit(expr: Expr) -> bool:
@@ -12,7 +17,7 @@ def is_unit(expr: Expr) -> bool:
     if isinstance(expr, Const):
         return 0 <= expr.value <= 1
     if isinstance(expr, Ref):
-        return expr.array.sign == "unit"
+        return expr.array.sign in ("unit", "binary")
     if isinstance(expr, Mul):
         return all(map(is_unit, expr.args))
     if isinstance(expr, Pow):

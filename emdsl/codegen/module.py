@@ -10,6 +10,7 @@ from emdsl.codegen import facts
 from emdsl.codegen.bundle import bundle, runtime_names
 from emdsl.codegen.forms import FormBuilder
 from emdsl.codegen.program import Names, Printer, comment, wrapped
+from emdsl.codegen.simulation import simulation_text
 from emdsl.derive.closed import Closed
 from emdsl.derive.derivation import Derivation
 
@@ -86,6 +87,7 @@ def _spec(derivation: Derivation, attributes: dict[str, str], forms: Sequence[Fo
         "fast": _form(forms[0]),
         "general": _form(forms[1]),
         **{name: Code(name) for name in QUERIES},
+        "simulate": Code("draw_sample"),
     }
     optional = {
         "derived_dims": {d.name: (*[index.labels for index in d.indices], *d.value.shape) for d in model.derived},
@@ -115,5 +117,6 @@ def module_text(derivation: Derivation) -> str:
     )
     model = "\n".join(comment(f"    {line}") for line in derivation.model.source.splitlines())
     body = [model, *Printer(fast.scopes, reserved).functions, GENERAL, *Printer(general.scopes, reserved).functions]
+    body.append(simulation_text(derivation, attributes, reserved))
     footer = f"{wrapped('SPEC = ' + _spec(derivation, attributes, [fast, general]))}\n\n{ENTRY_POINTS}"
     return bundle(HEADER, "\n\n\n".join(body), footer)

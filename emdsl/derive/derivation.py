@@ -59,12 +59,16 @@ def _algorithm(joint: Joint) -> Algorithm:
 def _complete(model: Model, plates: Plates) -> Algorithm:
     """Where a distribution function can stand in for quadrature, and no closed update is lost by it, it does."""
     algorithm, joint = _algorithm(Joint(model, plates)), Joint(model, plates)
-    integrated = [each.names[0] for each in algorithm.e_step.conditionals if each.rule == "quadrature"]
-    if sum(map(joint.collapse, integrated)):
+    if _integrals(algorithm) and sum(map(joint.collapse, list(joint.hidden))):
         collapsed = _algorithm(joint)
-        if set(collapsed.m_step.numeric) <= set(algorithm.m_step.numeric):
+        keeps_closed = set(collapsed.m_step.numeric) <= set(algorithm.m_step.numeric)
+        if keeps_closed and _integrals(collapsed) < _integrals(algorithm):
             return collapsed
     return algorithm
+
+
+def _integrals(algorithm: Algorithm) -> int:
+    return sum(conditional.rule == "quadrature" for conditional in algorithm.e_step.conditionals)
 
 
 def _with_gaps(model: Model, plates: Plates) -> Algorithm:

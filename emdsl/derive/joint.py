@@ -5,7 +5,23 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
 
-from emdsl.algebra.build import INFINITY, ONE, add, apply, delta, div, log, mul, ref, replace, square, sub, total, where
+from emdsl.algebra.build import (
+    INFINITY,
+    ONE,
+    ZERO,
+    add,
+    apply,
+    delta,
+    div,
+    log,
+    mul,
+    ref,
+    replace,
+    square,
+    sub,
+    total,
+    where,
+)
 from emdsl.algebra.calls import Element, named, substitute, substitution
 from emdsl.algebra.expr import Expr, Index, Symbol, factors_of, terms_of
 from emdsl.algebra.signs import is_nonnegative
@@ -13,6 +29,7 @@ from emdsl.derive.densities import LOG_TWO_PI, support_limits
 from emdsl.derive.distributions import Densities, Value, either, masked, named_parts
 from emdsl.derive.observations import add_between, add_equals, restrict
 from emdsl.derive.plates import Loops, Plates, nodes_in, uses_in
+from emdsl.derive.sides import split_at_kinks
 from emdsl.derive.terms import Hidden, SeenSum, Term, is_of_continuous_latents
 from emdsl.derive.translate import Reader, Scope, Translator, first_step, given, variable_symbol
 from emdsl.language import model as tree
@@ -51,6 +68,7 @@ class Joint:
                 add_between(self, statement)
         for latent, value in self.determined:
             self._substitute(latent, value)
+        split_at_kinks(self)
         self.priors = [self._prior(prior) for prior in model.priors]
 
     def scope(self, loops: Sequence[tree.Loop]) -> tuple[Loops, Scope]:
@@ -62,6 +80,28 @@ class Joint:
 
     def _seen_symbol(self, name: str) -> Symbol:
         return Symbol(name, "seen", self.model.variables[name].dims, "unit")
+
+    def add_choice(self, name: str, unit: Loops, options: int, span: tree.Span) -> Expr:
+        """A finite latent of the compiler's own: which of several pieces holds the truth."""
+        if options == 1:
+            return ZERO
+        symbol = Symbol(name, "latent", tuple(index.dim for index in unit), labels=f"#{options}")
+        self.hidden[name] = Hidden(name, symbol, unit, (), "label", span)
+        return self.hidden[name].at()
+
+    def add_constraint(self, log_weight: Expr, loops: Loops, about: str) -> None:
+        """A term that ties the latents to the data, and is no part of the complete-data log-likelihood."""
+        self.terms.append(Term(log_weight, loops, about, complete=False))
+
+    def uses_of(self, name: str) -> int:
+        """How many statements depend on a variable, or bound it."""
+        return sum(
+            any(use.name == name for use in uses_in(s)) or (isinstance(s, tree.Between) and s.name == name)
+            for s in self.model.statements
+        )
+
+    def draw_of(self, name: str) -> tree.Draw | None:
+        return next((s for s in self.model.statements if isinstance(s, tree.Draw) and s.name == name), None)
 
     def refuse_gaps(self, name: str, reason: str) -> None:
         self.refused.setdefault(name, reason)
@@ -127,7 +167,7 @@ class Joint:
             latent, read = self._new_hidden(draw.name, draw)
             self.translate.readers[draw.name] = read
             if latent.finite:
-                self.terms.append(Term(mul(seen, log(delta(read(loops, None), data))), loops, draw.name, False))
+                self.add_constraint(mul(seen, log(delta(read(loops, None), data))), loops, draw.name)
             else:
                 restrict(latent, where(seen, data, latent.low), where(seen, data, latent.high))
         self.values[draw.name] = Term(self.translate.readers[draw.name]((*loops, *own), None), loops, draw.name), own
@@ -170,7 +210,7 @@ class Joint:
             variance = factor if set(factor.free) <= set(loops) and is_nonnegative(factor) else ONE
         distance = div(square(self.gap_readers[draw.name]((*loops, *own), None)), variance)
         padding = masked(idle, mul(Fraction(-1, 2), add(distance, log(variance), LOG_TWO_PI)))
-        self.terms.append(Term(total(own, padding), loops, draw.name, complete=False))
+        self.add_constraint(total(own, padding), loops, draw.name)
 
     def _value(self, draw: tree.Draw, seen: Element | None = None) -> Value:
         variable, loops = self.model.variables[draw.name], self.plates.loops(draw.loops)
@@ -221,7 +261,7 @@ class Joint:
     def collapse(self, name: str) -> bool:
         """Replace a censored latent on which nothing depends by the probability of its interval, if that is known."""
         latent = self.hidden.get(name)
-        draw = next((s for s in self.model.statements if isinstance(s, tree.Draw) and s.name == name), None)
+        draw = self.draw_of(name)
         holding = [term for term in self.terms if latent and latent.symbol in term.expr.sources]
         if (
             not (latent and draw and latent.restricted and len(holding) == 1)

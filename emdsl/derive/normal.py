@@ -129,8 +129,8 @@ def conjugate_normal(latent: Hidden, joint: Expr, own: Expr) -> Step:
 
 def restricted_normal(latent: Hidden, joint: Expr, own: Expr) -> Step:
     x, name, unit = latent.symbol, latent.name, latent.unit[::-1]
-    if latent.support != "real" or latent.event:
-        raise Inapplicable("it is not a number on the real line")
+    if latent.support == "count" or latent.event:
+        raise Inapplicable("it is not a continuous number")
     _require_quadratic(joint, [x])
     precision = neg(_curvature(joint, x, [], x, []))
     if precision == ZERO:

@@ -17,11 +17,13 @@ from emdsl.algebra.build import (
     mul,
     opened,
     replace,
+    split_number,
     total,
 )
 from emdsl.algebra.calculus import derivative
 from emdsl.algebra.collect import distribute
-from emdsl.algebra.expr import Add, Expr, Index, Mul, Sum, Symbol, factors_of, is_apply, symbol_of, terms_of, walk
+from emdsl.algebra.expr import Add, Expr, Index, Mul, Pow, Sum, Symbol, factors_of, is_apply, symbol_of, terms_of, walk
+from emdsl.algebra.signs import is_condition
 
 MOST_CASES = 64  # for one term; beyond it, conditions stay inside and their parameters may be updated numerically
 
@@ -55,6 +57,10 @@ def _cases(term: Expr, holding: Sequence[Expr], fixed_size: Callable[[str], int 
     def by_value(chooser: Expr, size: int) -> list[Expr]:
         return [mul(delta(chooser, value), replace(term, {chooser: const(value)})) for value in range(size)]
 
+    def by_truth(condition: Expr) -> list[Expr]:
+        cases = ((condition, ONE), (apply("not", condition), ZERO))
+        return [mul(holds, replace(term, {condition: value})) for holds, value in cases]
+
     for node in walk(*holding):
         if not set(node.free) <= set(term.free):
             continue
@@ -68,11 +74,18 @@ def _cases(term: Expr, holding: Sequence[Expr], fixed_size: Callable[[str], int 
             sides = delta_sides(chooser, chooser.free)
             if sides and fixed_size(sides[0].dim) == 2 and not sides[1].free:
                 return by_value(sides[0], 2)
-            return [
-                mul(chooser, replace(term, {chooser: ONE})),
-                mul(apply("not", chooser), replace(term, {chooser: ZERO})),
-            ]
+            return by_truth(chooser)
+    # A condition that mixes two values under a logarithm or a division, as in log(a [c] + b (1 - [c])).
+    for node in walk(*holding):
+        if node.has("new") and (is_apply(node, "log") or (isinstance(node, Pow) and split_number(node.args[1])[0] < 0)):
+            for part in _outside_functions(node.args[0]):
+                if not part.has("new") and is_condition(part) and set(part.free) <= set(term.free):
+                    return by_truth(part)
     return []
+
+
+def _outside_functions(expr: Expr) -> list[Expr]:
+    return [part for arg in expr.args for part in _outside_functions(arg)] if isinstance(expr, Add | Mul) else [expr]
 
 
 def _tidied(expr: Expr, at: tuple[Index, ...]) -> Expr:

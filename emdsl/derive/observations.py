@@ -27,9 +27,10 @@ from emdsl.algebra.build import (
 from emdsl.algebra.calculus import degree, derivative
 from emdsl.algebra.calls import named, substitute
 from emdsl.algebra.expr import Expr, Index, Symbol, is_apply
-from emdsl.derive.plates import Loops
+from emdsl.derive.distributions import named_parts
+from emdsl.derive.plates import Loops, uses_in
 from emdsl.derive.preimage import Box, Interval, Preimage, exclusive_sets
-from emdsl.derive.terms import Hidden, Inapplicable, SeenSum, Term
+from emdsl.derive.terms import Hidden, Inapplicable, SeenSum
 from emdsl.language import model as tree
 from emdsl.language.errors import ModelError
 
@@ -44,7 +45,7 @@ def add_between(joint: Joint, statement: tree.Between) -> None:
     high = joint.densities.bound(statement.high, scope, INFINITY)
     if latent.symbol.labels:
         value = ref(joint.translate.numbers(latent.symbol.labels), joint.translate.readers[latent.name](loops, None))
-        joint.terms.append(Term(log(Interval(low, high).holds(value)), loops, latent.name, complete=False))
+        joint.add_constraint(log(Interval(low, high).holds(value)), loops, latent.name)
         return
     _require_own_unit(latent, loops, statement.span)
     if latent.support == "count":
@@ -82,8 +83,8 @@ def add_equals(joint: Joint, statement: tree.Equals) -> None:
     continuous = {symbol: latent for symbol, latent in continuous.items() if symbol in value.sources}
     if not continuous:
         same = delta(value, observed) if statement.value.labels else apply("close", value, observed)
-        joint.terms.append(Term(total(own, mul(seen, log(same))), loops, statement.name, complete=False))
-    elif (offset := _offset_of_count_sum(value, continuous, loops)) is not None:
+        joint.add_constraint(total(own, mul(seen, log(same))), loops, statement.name)
+    elif (offset := _offset_of_poisson_sum(joint, value, continuous, loops)) is not None:
         joint.sums.append(SeenSum(tuple(continuous.values()), sub(observed, offset), seen, statement.span))
     elif not (len(continuous) > 1 and _solve_for_one(joint, statement, loops, value, observed, continuous)):
         for latent in continuous.values():
@@ -99,33 +100,65 @@ def add_equals(joint: Joint, statement: tree.Equals) -> None:
         _add_boxes(joint, statement, loops, boxes, seen, continuous)
 
 
-def _offset_of_count_sum(value: Expr, latents: dict[Symbol, Hidden], loops: Loops) -> Expr | None:
-    """If `value` adds up several count latents: whatever else it adds."""
+def _offset_of_poisson_sum(joint: Joint, value: Expr, latents: dict[Symbol, Hidden], loops: Loops) -> Expr | None:
+    """If `value` adds up several Poisson latents that nothing else uses: whatever else it adds."""
     members = list(latents.values())
-    if len(members) == 1 and not members[0].event:
+    if (len(members) == 1 and not members[0].event) or degree(value, latents) != 1:
         return None
-    if any(x.support != "count" or set(x.unit) != set(loops) or x.restricted for x in members):
-        return None
-    if degree(value, latents) != 1 or any(derivative(value, x.symbol, x.event_indices()) != ONE for x in members):
-        return None
+    for member in members:
+        draw = joint.draw_of(member.name)
+        if not draw or any(part.name != "Poisson" for part in named_parts(draw.distribution)) or member.restricted:
+            return None
+        if joint.uses_of(member.name) > 1 or set(member.unit) != set(loops):
+            return None
+        if derivative(value, member.symbol, member.event_indices()) != ONE:
+            return None
     return substitute(value, dict.fromkeys(latents, lambda *at: ZERO))
 
 
 def _solve_for_one(
     joint: Joint, statement: tree.Equals, loops: Loops, value: Expr, observed: Expr, latents: dict[Symbol, Hidden]
 ) -> bool:
-    """Where `value` is linear in a latent that may be any number, the others and the observation determine it."""
-    for symbol, latent in reversed(latents.items()):
-        unbound = latent.support == "real" and not (latent.restricted or latent.event or latent.before)
-        if unbound and set(latent.unit) == set(loops) and degree(value, [symbol]) == 1:
-            slope = derivative(value, symbol, [])
-            if not slope.has("latent"):
-                rest = substitute(value, {symbol: lambda *at: ZERO})
-                joint.determined.append((latent, div(sub(observed, rest), slope)))
-                joint.terms.append(Term(neg(log(apply("abs", slope))), loops, statement.name, complete=False))
-                joint.refuse_gaps(statement.name, "it ties several continuous latents together")
-                return True
+    """Where `value` is linear in a latent, the other latents and the observation determine that one."""
+    others = [s for s in joint.model.statements if s is not statement and not isinstance(s, tree.Draw)]
+    taken = {use.name for use in uses_in(tuple(others))} | {s.name for s in others}
+    for latent in sorted(reversed(latents.values()), key=lambda x: (x.low, x.high) != (MINUS_INFINITY, INFINITY)):
+        if latent.name in taken or latent.event or latent.before or set(latent.unit) != set(loops):
+            continue
+        slope = derivative(value, latent.symbol, [])
+        counts = [x.support == "count" for x in latents.values()]
+        if degree(value, [latent.symbol]) != 1 or slope.has("latent"):
+            continue
+        if latent.support == "count" and not (all(counts) and apply("abs", slope) == ONE):
+            continue
+        solved = div(sub(observed, substitute(value, {latent.symbol: lambda *at: ZERO})), slope)
+        rest = {symbol: other for symbol, other in latents.items() if other is not latent}
+        if _keep_within(joint, solved, Interval(latent.low, latent.high), rest, loops, statement.name):
+            if latent.support == "count":
+                joint.add_constraint(log(apply("eq", observed, apply("floor", observed))), loops, statement.name)
+            joint.determined.append((latent, solved))
+            joint.add_constraint(neg(log(apply("abs", slope))), loops, statement.name)
+            joint.refuse_gaps(statement.name, "it ties several latents together")
+            return True
     return False
+
+
+def _keep_within(
+    joint: Joint, value: Expr, limits: Interval, latents: dict[Symbol, Hidden], loops: Loops, about: str
+) -> bool:
+    """Bound `latents` so that `value` stays within `limits`, if one box does that."""
+    if (limits.low, limits.high) == (MINUS_INFINITY, INFINITY):
+        return True
+    try:
+        boxes = Preimage(latents).solve(value, limits)
+    except Inapplicable:
+        return False
+    if len(boxes) != 1 or any(x.event or set(x.unit) != set(loops) for x in latents.values()):
+        return False
+    for symbol, side in boxes[0].sides.items():
+        restrict(latents[symbol], side.low, side.high)
+    joint.add_constraint(log(boxes[0].valid), loops, about)
+    return True
 
 
 def _add_boxes(
@@ -137,12 +170,7 @@ def _add_boxes(
         has_mass = _for_some_finite_value(joint, add(*[box.valid for box in boxes if not box.density]), loops)
         boxes = [dataclasses.replace(b, valid=mul(b.valid, apply("not", has_mass))) if b.density else b for b in boxes]
     sets = exclusive_sets(boxes)
-    piece: Expr = ZERO
-    if len(sets) > 1:
-        name = f"{statement.name}#piece"
-        symbol = Symbol(name, "latent", tuple(index.dim for index in loops), labels=f"#{len(sets)}")
-        joint.hidden[name] = Hidden(name, symbol, loops, (), "label", statement.span)
-        piece = joint.hidden[name].at()
+    piece = joint.add_choice(f"{statement.name}#piece", loops, len(sets), statement.span)
 
     def chosen(name: str, read: Callable[[Box], Expr], otherwise: Expr, unseen: Expr) -> Expr:
         options = [reduce(lambda rest, box: where(box.valid, read(box), rest), members, otherwise) for members in sets]
@@ -159,7 +187,7 @@ def _add_boxes(
             f"{latent.name}_high", lambda b, s=symbol, w=whole: b.sides.get(s, w).high, whole.high, whole.high
         )  # type: ignore[misc]
     log_weight = chosen(f"{statement.name}_log_jacobian", lambda box: box.log_jacobian, log(ZERO), log(delta(piece, 0)))
-    joint.terms.append(Term(log_weight, loops, statement.name, complete=False))
+    joint.add_constraint(log_weight, loops, statement.name)
 
 
 def _for_some_finite_value(joint: Joint, condition: Expr, loops: Loops) -> Expr:

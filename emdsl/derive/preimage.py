@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 
 from emdsl.algebra.build import (
     HALF,
@@ -23,6 +24,7 @@ from emdsl.algebra.build import (
     neg,
     power,
     replace,
+    split_number,
     sub,
     where,
     whole_number,
@@ -93,6 +95,18 @@ def _crossed(first: list[Box], second: list[Box]) -> list[Box]:
     return [box for box in (_both(a, b) for a in first for b in second) if box.valid != ZERO]
 
 
+def branches_of(fork: Apply) -> tuple[Expr, tuple[Expr, Expr]]:
+    """What decides a comparison or a kink by its sign, and the fork's values where that is negative and positive."""
+    a, b = fork.args if fork.name != "abs" else (fork.args[0], ZERO)
+    return sub(a, b), {"abs": (neg(a), a), "min": (a, b), "max": (b, a), "eq": (ZERO, ZERO)}.get(fork.name, (ONE, ZERO))
+
+
+def _whole_ends(target: Interval) -> tuple[Expr, Expr]:
+    """The least and greatest whole number in an interval."""
+    low = add(apply("floor", target.low), 1) if target.open_low else _ceiling(target.low)
+    return low, sub(_ceiling(target.high), 1) if target.open_high else apply("floor", target.high)
+
+
 def _ceiling(x: Expr) -> Expr:
     return neg(apply("floor", neg(x)))
 
@@ -107,9 +121,10 @@ class Preimage:
     def boxes(self, expr: Expr, value: Expr) -> list[Box]:
         found = []
         for box in self.solve(expr, Interval(value, value)):
-            valid, sides = box.valid, {}
+            known = {value: box.facts[value]} if value in box.facts else {}
+            valid, sides = mul(replace(box.valid, known), *map(partial(apply, "close", value), known.values())), {}
             for symbol, side in box.sides.items():
-                latent = self.latents[symbol]
+                latent, side = self.latents[symbol], side.rising(partial(replace, changes=known))
                 if side.point:
                     inside = mul(
                         in_support(side.low, latent.support), Interval(latent.low, latent.high).holds(side.low)
@@ -124,7 +139,8 @@ class Preimage:
 
     def solve(self, expr: Expr, target: Interval) -> list[Box]:
         if not self.varies(expr):
-            facts = {target.low: expr} if target.point and isinstance(expr, Const) else {}
+            scale, seen = split_number(target.low)
+            facts = {seen: div(expr, Const(scale))} if target.point and isinstance(expr, Const) and scale else {}
             return _crossed([Box()], [Box(target.holds(expr), facts=facts)])
         if (symbol := symbol_of(expr)) in self.latents and symbol:
             return [self._side(symbol, target)]
@@ -140,9 +156,7 @@ class Preimage:
             return Box(sides={symbol: target}, density=target.point)
         if target.point:
             return Box(sides={symbol: target})
-        low = add(apply("floor", target.low), 1) if target.open_low else _ceiling(target.low)
-        high = sub(_ceiling(target.high), 1) if target.open_high else apply("floor", target.high)
-        return Box(sides={symbol: Interval(low, high)})
+        return Box(sides={symbol: Interval(*_whole_ends(target))})
 
     def _least(self, a: Expr, b: Expr, target: Interval) -> list[Box] | None:
         """min(a, b) is y where one of them is y and the other is no less."""
@@ -174,11 +188,9 @@ class Preimage:
             )
             cases = [([Box(test, facts={chooser: const(n)})], options[n]) for n, test in enumerate(tests)]
         else:
-            a, b = fork.args if fork.name != "abs" else (fork.args[0], ZERO)
-            gap, tie_below = sub(a, b), fork.name == "le"
+            (gap, values), tie_below = branches_of(fork), fork.name == "le"
             below = self.solve(gap, Interval(MINUS_INFINITY, ZERO, open_high=not tie_below))
             above = self.solve(gap, Interval(ZERO, INFINITY, open_low=tie_below or fork.name == "eq"))
-            values = {"abs": (neg(a), a), "min": (a, b), "max": (b, a), "eq": (ZERO, ZERO)}.get(fork.name, (ONE, ZERO))
             cases = [(below, values[0]), (above, values[1])]
             if fork.name == "eq":
                 cases.append(([box for box in self.solve(gap, Interval(ZERO, ZERO)) if not box.density], ONE))
@@ -215,8 +227,7 @@ class Preimage:
             return [_both(box, Box(facts={scale: const(n)})) for n, boxes in enumerate(cases) for box in boxes]
         if is_apply(expr, "floor", "round"):
             start = HALF if is_apply(expr, "round") else ZERO
-            least = add(apply("floor", target.low), 1) if target.open_low else _ceiling(target.low)
-            most = sub(_ceiling(target.high), 1) if target.open_high else apply("floor", target.high)
+            least, most = _whole_ends(target)
             return through(Interval(sub(least, start), add(sub(most, start), 1), open_high=True))
         if is_apply(expr, "log"):
             return through(target.rising(lambda end: ZERO if end == MINUS_INFINITY else _unless_infinite(exp, end)), y)

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from functools import reduce
-from typing import Literal
 
 from emdsl.algebra import matrices
 from emdsl.algebra.build import add, apply, const, delta, div, mul, neg, power, ref, replace, sqrt, sub, total, where
 from emdsl.algebra.calls import invoke
-from emdsl.algebra.expr import Const, Expr, Index, Operand, Role, Symbol
+from emdsl.algebra.expr import Const, Expr, Index, Operand, Role, Sign, Symbol
 from emdsl.algebra.signs import is_unit
 from emdsl.language import model as tree
 
@@ -22,11 +21,11 @@ UNIT = ("unit", "open_unit", "binary", "simplex")
 
 def variable_symbol(variable: tree.Variable, role: Role) -> Symbol:
     kind: str = variable.domain if variable.role == "param" else variable.support
-    sign: Literal["any", "nonnegative", "unit"] = "any"
+    sign: Sign = "any"
     if kind in NONNEGATIVE or (kind == "between" and variable.bounds[0] >= 0):
         sign = "nonnegative"
     elif kind in UNIT:
-        sign = "unit"
+        sign = "binary" if kind == "binary" else "unit"
     return Symbol(variable.name, role, variable.dims, sign, labels=variable.labels)
 
 
@@ -70,7 +69,7 @@ class Translator:
             return Symbol(dim, "numbers", (dim,), "nonnegative" if dimension.settable else "any")
         if min(values) < 0:
             return Symbol(dim, "numbers", (dim,), "any", values)
-        return Symbol(dim, "numbers", (dim,), "unit" if max(values) <= 1 else "nonnegative", values)
+        return Symbol(dim, "numbers", (dim,), "binary" if max(values) <= 1 else "nonnegative", values)
 
     def label(self, dim: str, value: tree.LabelText) -> Expr:
         dimension = self.model.dimensions[dim]

@@ -1,0 +1,85 @@
+"""Kinks and steps in a continuous latent. Which side it lies on becomes a finite latent, and each side is smooth."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import TYPE_CHECKING
+
+from emdsl.algebra.build import INFINITY, MINUS_INFINITY, ZERO, add, apply, log, mul
+from emdsl.algebra.calls import named, rewriting
+from emdsl.algebra.expr import Apply, walk
+from emdsl.derive.observations import restrict
+from emdsl.derive.preimage import Interval, Preimage, branches_of
+from emdsl.derive.terms import Hidden, Inapplicable
+from emdsl.language.errors import ModelError
+
+if TYPE_CHECKING:
+    from emdsl.derive.joint import Joint
+
+KINKS = ("abs", "min", "max")
+STEPS = ("lt", "le", "eq", "floor", "round", "mod")
+MOST_SIDES = 4  # for one latent; each doubles its work
+
+
+def split_at_kinks(joint: Joint) -> None:
+    for latent in [x for x in joint.hidden.values() if not x.finite and x.support != "count"]:
+        for count in range(MOST_SIDES):
+            if not any(_split(joint, latent, fork, count) for fork in _forks(joint, latent, KINKS + STEPS)):
+                break
+        if steps := _forks(joint, latent, STEPS):
+            cause = (
+                "a parameter sets the threshold, and EM cannot move it"
+                if steps[0].has("old")
+                else "no rule covers that"
+            )
+            raise ModelError(
+                latent.span,
+                f"a distribution jumps as '{latent.name.partition('#')[0]}' crosses a threshold; {cause}",
+                "Compare one scalar latent with constants or inputs of its own row, and put parameters in its mean.",
+            )
+
+
+def _forks(joint: Joint, latent: Hidden, names: tuple[str, ...]) -> list[Apply]:
+    """Innermost first."""
+    nodes = reversed(list(walk(*[term.expr for term in joint.terms if term.complete], into_calls=True)))
+    return [n for n in nodes if isinstance(n, Apply) and n.name in names and not n.sources.isdisjoint(latent.symbols)]
+
+
+def _split(joint: Joint, latent: Hidden, fork: Apply, count: int) -> bool:
+    others = {s for s in fork.sources if s.role in ("old", "latent") and s != latent.symbol and not s.labels}
+    if (
+        fork.name not in (*KINKS, "lt", "le")
+        or others
+        or latent.event
+        or latent.before
+        or not set(fork.free) <= set(latent.unit)
+    ):
+        return False
+    gap, values = branches_of(fork)
+    solver = Preimage({latent.symbol: latent})
+    try:
+        found = [solver.solve(gap, half) for half in (Interval(MINUS_INFINITY, ZERO), Interval(ZERO, INFINITY, True))]
+    except Inapplicable:
+        return False
+    cases = [(box, value) for boxes, value in zip(found, values) for box in boxes]
+    side = joint.add_choice(f"{latent.name}#side{count + 1}", latent.unit, len(cases), latent.span)
+    whole = Interval(latent.low, latent.high)
+    parts = [box.sides.get(latent.symbol, whole) for box, _ in cases]
+    restrict(latent, *[apply("select", side, *ends) for ends in zip(*[(part.low, part.high) for part in parts])])
+    # An interval that the cut has shrunk to a point has no probability, unlike a value that was seen exactly.
+    exact = apply("eq", whole.low, whole.high) if latent.restricted and whole.high != INFINITY else ZERO
+    holds = [
+        mul(
+            box.valid,
+            add(mul(exact, part.holds(whole.low)), mul(apply("not", exact), apply("lt", latent.low, latent.high))),
+        )
+        for (box, _), part in zip(cases, parts)
+    ]
+    joint.add_constraint(
+        named(f"{latent.name}_log_possible", log(apply("select", side, *holds))), latent.unit, latent.name
+    )
+    chosen = apply("select", side, *[value for _, value in cases])
+    put = rewriting(lambda node: chosen if node == fork else node)
+    joint.terms = [dataclasses.replace(term, expr=put(term.expr)) for term in joint.terms]
+    latent.prior_mean = None
+    return True
