@@ -70,6 +70,7 @@ class Climb:
         self.accelerate = accelerate and not surface.hard
         self.secants = _Secants(self.chart.size)
         self.factor: Array | None = None  # of the inverse curvature, once that has been measured
+        self._borrowed = False  # it was measured on other data, and may mislead
         self._begin(surface, point)
 
     def _begin(self, surface: Surface, point: Point) -> None:
@@ -99,6 +100,7 @@ class Climb:
         other.secants.rows = self.secants.rows * np.array([1, growth, 1])[:, None, None]
         other.factor = None if self.factor is None else self.factor / growth**0.5
         other._begin(surface, surface.at(self.point.x if x is None else x))
+        other._borrowed = True
         return other
 
     def accept(self, point: Point) -> None:
@@ -119,6 +121,7 @@ class Climb:
     def use(self, curvature: Curvature) -> None:
         self.factor, self.secants, self._previous = curvature.newton_factor(), _Secants(self.chart.size), None
         self._measured_at, self._stretch, self.stalled, self.promise = self.iterations, 1.0, False, np.inf
+        self._borrowed = False
 
     def advance(
         self, tol: float, most: int, newton: bool = False, watch: Callable[[Climb], object] | None = None
@@ -225,6 +228,8 @@ class Climb:
             self._stretch = 1.0
             if direction is not None:
                 self.secants = _Secants(self.chart.size)
+            if self._borrowed:
+                self.factor = None
             reached = self.surface.em_step(self.point, here.target)
         if reached.objective > self.objective:
             self.accept(reached)

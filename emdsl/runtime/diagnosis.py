@@ -14,6 +14,7 @@ from emdsl.runtime.spec import IMPOSSIBLE, Array, Values
 from emdsl.runtime.surface import Surface
 
 _VANISHED_SCALE = 1e-7  # of its earlier value
+_RUNAWAY_GAPS = (1e-5, 1e-2)  # below the final objective, from where the last strides are measured
 _EMPTY_STATE_COUNT = 1e-3
 
 
@@ -41,7 +42,7 @@ def _is_fragile(climb: Climb, shrunk: bool) -> bool:
     return not abs(climb.surface.height(nudged) - climb.objective) < 0.05 + 1e-6 * climb.surface.n
 
 
-def collapsed_elements(climb: Climb) -> Array | None:
+def collapsed_elements(climb: Climb, thorough: bool = True) -> Array | None:
     """The elements to blame if the objective is growing without bound; None if it is not."""
     space, chart, x = climb.surface.space, climb.chart, climb.point.x
     blamed = vanished_scales(space, chart.origin, x if climb.rejected is None else climb.rejected)
@@ -53,28 +54,35 @@ def collapsed_elements(climb: Climb) -> Array | None:
     exploded = space.mask("positive") & (x > chart.origin / _VANISHED_SCALE)
     if climb.stalled and exploded.any():
         return exploded
-    scaled = space.mask("positive", "covariance").any()
-    return blamed | exploded if scaled and _is_fragile(climb, bool(blamed.any())) else None
+    suspect = (blamed | exploded).any() or thorough and space.mask("positive", "covariance").any()
+    return blamed | exploded if suspect and _is_fragile(climb, bool(blamed.any())) else None
 
 
-def runaway_elements(climb: Climb) -> Array | None:
-    """The elements that are on their way to infinity, where the objective nears a bound that it never attains."""
+def runs_away(climb: Climb, change: Array) -> bool:
+    """Whether the objective stays level far ahead along a change of coordinates, though it falls behind."""
     chart, top = climb.chart, climb.objective
     u = chart.coordinates(climb.point.x)
-    for gap in (1e-5, 1e-2):
-        earlier = next((x for height, x in reversed(climb.milestones) if height < top - gap), None)
+    if not climb.surface.height(chart.point(u + change)) > top - 1e-3 * _RUNAWAY_GAPS[-1]:
+        return False
+    back = np.where(chart.half_line, np.maximum(u - 5 * change, np.minimum(u, 1.0)), u - 5 * change)
+    return climb.surface.height(chart.point(back)) < top - _RUNAWAY_GAPS[-1]
+
+
+def runaway_direction(climb: Climb) -> Array | None:
+    """The way in which coordinates are going to infinity, where the objective nears a bound that it never attains."""
+    chart = climb.chart
+    u = chart.coordinates(climb.point.x)
+    real = ~chart.unitless & np.isnan(chart.edges(u))
+    for gap in _RUNAWAY_GAPS:
+        earlier = next((x for height, x in reversed(climb.milestones) if height < climb.objective - gap), None)
         if earlier is None:
             break
         change = chart.between(chart.coordinates(earlier), u)
-        real = ~chart.unitless & np.isnan(chart.edges(u))
-        moving = real & (abs(change) > 0.02 * abs(u)) | chart.half_line & (change > 0.2)
-        if moving.any():
-            change = np.where(moving, change, 0.0)
-            change *= 3 / max(1.0, change[chart.half_line].max(initial=0.0))
-            if climb.surface.height(chart.point(u + change)) > top - gap / 10:
-                back = np.where(chart.half_line, np.maximum(u - 5 * change, np.minimum(u, 1.0)), u - 5 * change)
-                if climb.surface.height(chart.point(back)) < top - 0.01:
-                    return chart.elements(moving)
+        change = np.where(real & (abs(change) > 0.02 * abs(u)) | chart.half_line & (change > 0.2), change, 0.0)
+        # The strides that gained the last of the objective, thrice over; but no huge factor on a positive parameter.
+        change *= 3 / max(1.0, 3 * change[chart.half_line].max(initial=0.0))
+        if change.any() and runs_away(climb, change):
+            return change
     return None
 
 

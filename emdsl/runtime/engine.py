@@ -22,6 +22,8 @@ _BlockResult = TypeVar("_BlockResult")
 
 _BLOCK_CELLS = 1 << 18  # numbers that a pass makes for one block
 _BLOCK_ROWS = (512, 32_768)
+_SHORT_BLOCK_ROWS = 4096
+_FEATURES_PER_CELL = 3
 _SEQUENCE_BLOCK_FACTOR = 16  # sequences advance together, so a step works on a small part of its block
 _SMALL_PASS_CELLS = 1 << 17  # below this, threads cost more than they save
 _KEPT_POSTERIOR_CELLS = 1 << 23
@@ -57,12 +59,23 @@ def _blas_controller() -> Any:
     return ThreadpoolController()
 
 
+def one_blas_thread(worthwhile: bool) -> AbstractContextManager[Any]:
+    """BLAS's own threads only slow down products of this size. Finding the library takes as long as a small fit."""
+    controller = _blas_controller() if worthwhile else None
+    return controller.limit(limits=1, user_api="blas") if controller else nullcontext()
+
+
 def _axis_length(dim: str, size: Mapping[str, int]) -> int:
     """Besides dimensions, the axes of a pass are quadrature nodes and joint states, written `#A^B`."""
     base, _, power = dim[1:].partition("^")
     if dim not in size and base in size and power in size:
         return int(size[base] ** size[power])
     return size.get(dim, _USUAL_QUADRATURE_NODES)
+
+
+def row_width(dataset: Dataset) -> int:
+    """The cells of data for each row."""
+    return sum(values.size for values in dataset.whole.data.values()) // max(dataset.rows, 1)
 
 
 def add_statistics(parts: Iterable[Mapping[str, Array]]) -> Values:
@@ -81,10 +94,12 @@ class Engine:
         np.empty(_ALLOCATOR_PRIMER_CELLS)
         size = dataset.givens.size
         width = 1 + sum(math.prod(_axis_length(dim, size) for dim in dims) for dims in form.widths)
-        self.cells = width * dataset.rows  # a measure of the work in one pass
+        self.cells = (width + row_width(dataset)) * dataset.rows  # a measure of the work in one pass
         self.threads = 1 if self.cells < _SMALL_PASS_CELLS else threads or available_cores()
 
-        rows = min(max(_BLOCK_CELLS // width, _BLOCK_ROWS[0]), _BLOCK_ROWS[1])
+        # The data's features should stay in the cache too, but are not worth very short blocks.
+        rows = max(_BLOCK_CELLS // (width + _FEATURES_PER_CELL * row_width(dataset)), _SHORT_BLOCK_ROWS)
+        rows = min(max(min(rows, _BLOCK_CELLS // width), _BLOCK_ROWS[0]), _BLOCK_ROWS[1])
         # Each block makes statistics as large as the parameters, which must not outweigh its rows.
         elements = sum(math.prod(size[dim] for dim in parameter.dims) for parameter in spec.parameters)
         rows = max(rows, 2 * elements // width)
@@ -100,16 +115,12 @@ class Engine:
         """The blocks before they were prepared. Cut again on demand, so that a fit does not hold both."""
         return self.dataset.blocks(self._rows_per_block)
 
-    def one_blas_thread(self) -> AbstractContextManager[Any]:
-        controller = _blas_controller() if self.cells >= _SMALL_PASS_CELLS else None
-        return controller.limit(limits=1, user_api="blas") if controller else nullcontext()
-
     def _each(self, function: Callable[[Any], _BlockResult], items: list[Any]) -> Iterator[_BlockResult]:
         def quietly(item: Any) -> _BlockResult:
             with np.errstate(all="ignore"):
                 return function(item)
 
-        with self.one_blas_thread():
+        with one_blas_thread(self.cells >= _SMALL_PASS_CELLS):
             if self.threads == 1 or len(items) == 1:
                 yield from map(quietly, items)
             else:

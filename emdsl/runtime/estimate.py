@@ -19,11 +19,10 @@ from emdsl.runtime.diagnosis import (
     curvature_warnings,
     empty_state_warnings,
     impossible_data_error,
-    runaway_elements,
 )
 from emdsl.runtime.engine import Engine
 from emdsl.runtime.faults import InputError
-from emdsl.runtime.ground import Ground
+from emdsl.runtime.ground import Ground, fitting_environment
 from emdsl.runtime.presentation import count_parameters, ordered_components, wrapped_angles
 from emdsl.runtime.search import Search, Settings
 from emdsl.runtime.spec import Array, Spec
@@ -78,7 +77,7 @@ def _check_options(options: Options) -> None:
 
 def _search_settings(options: Options, ground: Ground) -> Settings:
     # Passes over large data are worth saving; on small data further digits cost nothing.
-    tol = (1e-5 if ground.last else 1e-8) if options.tol is None else float(options.tol)
+    tol = (1e-4 if ground.last else 1e-8) if options.tol is None else float(options.tol)
     max_iter = _DEFAULT_MAX_ITER if options.max_iter is None else int(options.max_iter)
     return Settings(options.restarts, max_iter, tol, options.accelerate, options.progress)
 
@@ -126,7 +125,7 @@ def _judge(search: Search, climb: Climb) -> tuple[bool, list[str]]:
         return False, []
     if not search.converged and climb.iterations >= settings.max_iter:
         return False, [f"not converged after {climb.iterations} iterations; raise max_iter"]
-    runaway = None if climb.surface.hard else runaway_elements(climb)
+    runaway = search.runaway_elements(climb)
     if (blamed := certainty_elements(climb, runaway)) is not None:
         raise certainty_error(space, blamed)
     if runaway is not None:
@@ -179,8 +178,8 @@ def _estimate_from(search: Search, climb: Climb, options: Options, interrupted: 
 def estimate(spec: Spec, dataset: Dataset, options: Options) -> Estimate:
     """Maximise the objective. Raises `InputError` for bad options or data, and `FitError` where no maximum exists."""
     _check_options(options)
-    with np.errstate(all="ignore"):
-        space = Space(spec, dataset.givens, options.fixed)
+    space = Space(spec, dataset.givens, options.fixed)
+    with fitting_environment(dataset, space):
         ground = Ground(spec, dataset, space, options.threads, options.hard, int(options.seed or 0))
         search = Search(ground, _search_settings(options, ground))
         try:

@@ -2,21 +2,31 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
 from emdsl.runtime.constraints import Space
 from emdsl.runtime.dataset import Dataset
-from emdsl.runtime.engine import Engine
+from emdsl.runtime.engine import Engine, one_blas_thread, row_width
 from emdsl.runtime.spec import Array, Spec
 from emdsl.runtime.surface import Surface
 
 _FIRST_SAMPLE_ROWS = 2000
 _FEWEST_SAMPLED_UNITS = 200
 _ROWS_PER_VALUE = 20  # of the parameters, in the first sample
+_SMALL_MATRIX = 25  # BLAS starts no threads for one of this order
 _SAMPLE_GROWTH = 8
 _LARGEST_SAMPLE_SHARE = 0.25
+
+
+@contextmanager
+def fitting_environment(dataset: Dataset, space: Space) -> Iterator[None]:
+    """Trial points overflow as a matter of course, so NumPy's warnings are off."""
+    with np.errstate(all="ignore"), one_blas_thread(dataset.rows > _FIRST_SAMPLE_ROWS or space.size > _SMALL_MATRIX):
+        yield
 
 
 def suits_fast_form(space: Space) -> bool:
@@ -51,8 +61,7 @@ class Ground:
         spec, data = self.spec, self.merged
         if not spec.plates or not spec.divisible:
             return []
-        cells = sum(values.size for values in data.whole.data.values()) / max(data.rows, 1)
-        size = max(_FIRST_SAMPLE_ROWS, _ROWS_PER_VALUE * self.space.free.sum() / max(cells, 1) ** 0.5)
+        size = max(_FIRST_SAMPLE_ROWS, _ROWS_PER_VALUE * self.space.free.sum() / max(row_width(data), 1) ** 0.5)
         total = data.rows if spec.sequence else data.units
         if spec.sequence:
             size = max(2 * size, min(data.units, 30) * data.rows / data.units if data.units > 1 and self._owned else 0)
@@ -102,6 +111,8 @@ class Ground:
         """Whether expanding squares has cost the log-likelihood no digits that matter."""
         if not self.has_fast:
             return True
-        probe = self.probe()
-        fast, general = self.surface(0).height(x), probe.height(x)
-        return fast == general or abs(fast - general) / probe.n < strictness * (1e-10 + 1e-7 / self.dataset.n)
+        surface = self.surface(0)
+        height, allowed = surface.height(x), strictness * surface.n * (1e-10 + 1e-7 / self.dataset.n)
+        if self.spec.has_quadrature:  # the general form has errors of its own, so look for rounding noise directly
+            return all(abs(surface.height(x * (1 + nudge)) - height) < allowed for nudge in (1e-15, -3e-15))
+        return abs(self.probe().height(x) - height) < allowed

@@ -13,7 +13,7 @@ from emdsl.runtime.curvature import Curvature
 from emdsl.runtime.dataset import Dataset
 from emdsl.runtime.diagnosis import curvature_warnings
 from emdsl.runtime.faults import FitError, InputError
-from emdsl.runtime.ground import Ground
+from emdsl.runtime.ground import Ground, fitting_environment
 from emdsl.runtime.spec import Array, Spec
 
 MOST_VALUES_WITH_ERRORS = 4000
@@ -41,7 +41,7 @@ def uncertainty(
     if space.size > MOST_VALUES_WITH_ERRORS:
         raise InputError(f"standard errors are limited to {MOST_VALUES_WITH_ERRORS} values; this fit has {space.size}")
     x = space.join(params)
-    with np.errstate(all="ignore"):
+    with fitting_environment(dataset, space):
         ground = Ground(spec, dataset, space, threads)
         ground.level = level
         surface = ground.surface(general=not ground.fast_is_accurate(x, 1e-2))

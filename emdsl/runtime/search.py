@@ -10,7 +10,7 @@ import numpy as np
 from emdsl.runtime.climb import MOST_NEWTON_VALUES, Climb
 from emdsl.runtime.constraints import Space
 from emdsl.runtime.curvature import Curvature
-from emdsl.runtime.diagnosis import collapsed_elements, vanished_scales
+from emdsl.runtime.diagnosis import collapsed_elements, runaway_direction, runs_away, vanished_scales
 from emdsl.runtime.edges import higher_along, release_edges, snap_to_edges
 from emdsl.runtime.ground import Ground, suits_fast_form
 from emdsl.runtime.spec import Array
@@ -24,6 +24,7 @@ _SEARCH_BUDGET = 6000  # in the units of `Surface.cost`, as are the next two
 _SAMPLED_SEARCH_BUDGET = 1500
 _INSPECTION_BUDGET = 1000
 _MOST_FINALISTS = 3
+_RUNAWAY_ITERATIONS = 8
 _HIGHEST_LEVEL = 4
 
 
@@ -48,6 +49,7 @@ class Search:
         self.curvature: Curvature | None = None  # at the winner, where it was measured
         self.converged = False
         self.level_settled = True
+        self._sample_runaway: Array | None = None
 
     def _report(self, stage: str, climb: Climb) -> None:
         if self.settings.progress:
@@ -78,7 +80,7 @@ class Search:
             climb = careful
             go_on(climb)
         if self.settings.max_iter:
-            blamed = collapsed_elements(climb)
+            blamed = collapsed_elements(climb, thorough=stage == 0 or climb.stalled)
             if blamed is not None:
                 self._blame(blamed)
                 return None
@@ -92,7 +94,7 @@ class Search:
         def hopeless(climb: Climb) -> bool:
             self._report(stage, climb)
             recent = climb.objective - climb.trace[-4] if climb.iterations > 5 else np.inf
-            return climb.objective + 20 * max(recent, climb.promise) < leader
+            return climb.objective + (6 if self.ground.last else 20) * max(recent, climb.promise) < leader
 
         climb.advance(_SCOUT_TOL, min(_SCOUT_ITERATIONS, self.settings.max_iter), watch=hopeless)
 
@@ -108,12 +110,12 @@ class Search:
         if self.started >= _MOST_STARTS or work > (_SAMPLED_SEARCH_BUDGET if sampled else _SEARCH_BUDGET):
             return self.started >= (3 if finite else 1)
         if hits == self.started:
-            return hits >= ((4 if sampled else 8) if finite else 2)
+            return hits >= ((3 if sampled else 8) if finite else 2)
         # Each further optimum is a sign of more, which may be better and harder to find.
         heights = np.array([scout.objective for scout in self.scouts if scout.promise < _SCOUT_TOL])
         optima = 1 + int((-np.diff(heights) > _SAME_OPTIMUM).sum())
         if sampled or not finite:
-            return hits >= 3 and self.started >= 6
+            return hits >= 3 and self.started >= 5
         return hits >= 5 and self.started >= 16 + 4 * optima
 
     def _next_start(self, starts: Starts) -> Climb | None:
@@ -203,8 +205,17 @@ class Search:
         if not climb.accelerate or climb.chart.size * climb.surface.cost > _INSPECTION_BUDGET / 10:
             return False
         climb.advance(1e-6, min(climb.iterations + 30, self.settings.max_iter))
+        self._sample_runaway = runaway_direction(climb)
         curvature = Curvature(climb.surface, climb.chart, climb.point)
         return bool(curvature.directions[1].size or len(curvature.dead) or curvature.on_edge[~climb.chart.share].any())
+
+    def runaway_elements(self, climb: Climb) -> Array | None:
+        """The elements of the winner that have no finite best value. On large data, only given a reason to look."""
+        change = self._sample_runaway
+        if change is None or not runs_away(climb, change):
+            looks = climb.iterations > _RUNAWAY_ITERATIONS or not self.ground.last or abs(climb.point.loglik) < 1
+            change = runaway_direction(climb) if looks and not climb.surface.hard else None
+        return None if change is None else climb.chart.elements(change != 0)
 
     def from_given(self, x: Array) -> Climb | None:
         self.started, climb = 1, self._begin(x, self.ground.last)
@@ -216,6 +227,10 @@ class Search:
         """Raise the level of quadrature until a further rise leaves the log-likelihood as it is."""
         ground, surface, height = self.ground, climb.surface, climb.objective
         ground.level = surface.level
+        if ground.spec.has_quadrature and ground.last:
+            sample = ground.surface(0, general=not ground.is_fast(surface))
+            if sample.height(climb.point.x) == replace(sample, level=ground.level + 1).height(climb.point.x):
+                return False  # this form has no nodes
         while ground.spec.has_quadrature and ground.level < _HIGHEST_LEVEL:
             finer = replace(surface, level=ground.level + 1).height(climb.point.x)
             surface.passes += 1
@@ -246,7 +261,8 @@ class Search:
         settings, surface = self.settings, climb.surface
         self.current, self.converged, self.curvature = climb, False, None
         size = climb.chart.size
-        inspect = size <= MOST_NEWTON_VALUES and (inspect or size * surface.cost < _INSPECTION_BUDGET)
+        cheap = size * surface.cost < _INSPECTION_BUDGET and not self.ground.last
+        inspect = size <= MOST_NEWTON_VALUES and (inspect or cheap)
         tol = settings.tol and max(settings.tol, 10 * climb.point.rounding)
 
         def advance() -> None:
