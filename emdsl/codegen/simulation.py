@@ -90,8 +90,24 @@ class Simulation:
                     self._assign(statement)
             if time:
                 self._stepped(inside, str(time.labels))
-        pairs = ", ".join(f"{literal(each.name)}: {self._with_plate_last(each.name)}" for each in statements)
-        self.scope.returns = self.scope.add("{{" + pairs + "}}")
+        bounds = self._bounds()
+        pairs = [f"{literal(each.name)}: {self._with_plate_last(each.name)}" for each in statements]
+        pairs += [f"{literal(name)}: {{{place}}}" for place, name in enumerate(bounds)]
+        self.scope.returns = self.scope.add("{{" + ", ".join(pairs) + "}}", *bounds.values())
+
+    def _bounds(self) -> dict[str, Op]:
+        """What the inputs say of each censored latent, as NAME#low and NAME#high, to set beside its draws."""
+        self.translate.readers = {name: given(symbol) for name, symbol in self.symbols.items()}
+        found = {}
+        for each in self.model.statements:
+            roles = {self.model.variables[use.name].role for use in uses_in(each)}
+            if isinstance(each, tree.Between) and roles <= {"input", "const"} and self._in_block(each.name):
+                scope = {loop.index.name: Index(str(loop.index.labels)) for loop in each.loops}
+                axes = self._stored(each.name, list(scope.values()))
+                for side, node, absent in (("low", each.low, MINUS_INFINITY), ("high", each.high, INFINITY)):
+                    op = self.lower.at(self.densities.bound(node, scope, absent), axes)
+                    found[f"{each.name}#{side}"] = op
+        return found
 
     @staticmethod
     def trials(variable: tree.Variable) -> Symbol:

@@ -85,6 +85,8 @@ def draw_data(spec: Spec, design: Dataset, params: Mapping[str, Any], seed: Any)
         drawn = spec.simulate(named_values(spec, checked_params(spec, givens, params)), givens, block, rng)
     found = {}
     for name, values in {**inputs, **drawn}.items():
+        if name not in variables:  # a censored latent's bounds, which only plots use
+            continue
         column = variables[name]
         if column.labels in design.places:
             values = design.places[column.labels][0][values]

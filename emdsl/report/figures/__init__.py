@@ -1,0 +1,1 @@
+"""What the plots of a fit are made of."""
