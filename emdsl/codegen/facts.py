@@ -153,6 +153,7 @@ def columns(derivation: Derivation) -> list[Column]:
                 and all(id(use) in bounds for _, use in uses),
                 used_by=users if is_input and drops_out and not lagged and name not in structural else (),
                 gaps_refused=joint.refused.get(name, ""),
+                all_or_nothing=joint.is_all_or_nothing(name),
             )
         )
     return found

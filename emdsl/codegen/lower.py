@@ -8,12 +8,28 @@ from contextlib import contextmanager
 from fractions import Fraction
 
 from emdsl.algebra.build import ZERO, add, base_and_exponent, log, mul, neg, power, split_number, whole_number
-from emdsl.algebra.expr import Add, Apply, Const, Expr, Index, Mul, Number, Pow, Ref, Sum, Symbol, factors_of, free_in
+from emdsl.algebra.expr import (
+    SOFT,
+    Add,
+    Apply,
+    Const,
+    Expr,
+    Index,
+    Mul,
+    Number,
+    Pow,
+    Ref,
+    Sum,
+    Symbol,
+    factors_of,
+    free_in,
+    symbol_of,
+)
 from emdsl.algebra.signs import is_nonnegative, is_unit
 from emdsl.codegen.contractions import lower_sum
 from emdsl.codegen.naming import describe, shape_note
 from emdsl.codegen.program import ATOM, POWER, PRODUCT, SUM, Op, Scope, literal
-from emdsl.codegen.references import lower_ref
+from emdsl.codegen.references import in_full, inference, lower_ref
 from emdsl.codegen.separate import Separator
 from emdsl.codegen.tables import Tables
 from emdsl.codegen.values import Value, aligned, slots
@@ -265,6 +281,10 @@ class Lowering:
             axes = self.order(others)
             options = [self.at(arg, axes, full_rank=bool(arg.free)) for arg in args[1:]]
             return Value(self.scope.add(f"stack({slots(options)})", *options), (args[0], *axes))
+        if name == "where" and symbol_of(args[0]) == SOFT:
+            axes = self.order(expr.free)
+            soft, hard = (in_full(self, branch, axes) for branch in args[1:])
+            return Value(self.scope.add("({2} if {0}.hard else {1})", inference(self), soft, hard, fresh=False), axes)
         if name == "where" and isinstance(args[0], Apply) and args[0].name in COMPARISONS and not self._known(args[0]):
             tested = len(args[0].args)
             template = f"np.where({COMPARISONS[args[0].name]}, {slots(args[1:], tested)})"

@@ -156,7 +156,7 @@ def shape_of(lower: Lowering, axes: Sequence[Index]) -> Op:
 def in_full(lower: Lowering, expr: Expr, axes: Sequence[Index], always: bool = False) -> Op:
     op = lower.at(expr, axes)
     if always or set(axes) - set(expr.free):
-        return lower.scope.add("filled({0}, {1})", op, shape_of(lower, axes), cheap=True, fresh=False, hint=op.hint)
+        return lower.scope.add("filled_out({0}, {1})", op, shape_of(lower, axes), cheap=True, fresh=False, hint=op.hint)
     return op
 
 
@@ -223,7 +223,7 @@ def _call(lower: Lowering, call: Call, batch: tuple[Index, ...]) -> Op:
         operands = [scope.add("{0}", joint, consumes=True, binds=ATOM, cheap=True)]
         operands += [in_full_core(lower, operand, batch) for operand in call.operands[1:]]
     else:
-        operands = [in_full_core(lower, operand, batch, chain) for operand in call.operands]
+        operands = [in_full_core(lower, operand, batch, chain or "vectors" in options) for operand in call.operands]
     keywords = "".join(f", {key}={literal(value)}" for key, value in options.items())
     function = {"place_of_min": "np.argmin", "place_of_max": "np.argmax"}.get(function, function)
     keywords += ", axis=0" * function.startswith("np.arg")
@@ -237,7 +237,7 @@ def in_full_core(lower: Lowering, operand: Operand, batch: tuple[Index, ...], fu
     if not missing:
         return op
     sizes = [lower.extent(i.dim) if i in missing else lower(ONE).op for i in operand.core + batch]
-    return lower.scope.add(f"filled({{0}}, {tuple_slots(sizes, 1)})", op, *sizes)
+    return lower.scope.add(f"filled_out({{0}}, {tuple_slots(sizes, 1)})", op, *sizes)
 
 
 def _is_time(lower: Lowering, index: Index) -> bool:

@@ -11,6 +11,7 @@ from functools import partial
 from emdsl.algebra.build import ZERO, add, delta, ref, square, sub
 from emdsl.algebra.calls import define, substitute, substitution
 from emdsl.algebra.expr import Expr, Index, Symbol, terms_of
+from emdsl.derive.distributions import masked
 from emdsl.derive.families import conjugate_gamma, conjugate_inverse_gamma, conjugate_proportions, split
 from emdsl.derive.finite import enumerate_values, finite_chain
 from emdsl.derive.joint import Joint
@@ -67,7 +68,9 @@ class _Elimination:
         self.pool = [dataclasses.replace(term, expr=part) for term in joint.terms for part in terms_of(term.expr)]
         as_new = new_parameters(joint)
         # What must have its expectation taken: the terms of Q, then the moments that users can ask for.
-        self.wanted = {n: Term(as_new(t.expr), t.loops, t.about) for n, t in enumerate(joint.terms) if t.complete}
+        self.wanted = {
+            n: Term(masked(t.counts, as_new(t.expr)), t.loops, t.about) for n, t in enumerate(joint.terms) if t.complete
+        }
         self.q_keys = list(self.wanted)
         self.axes: dict[str, tuple[Index, ...]] = {}
         self.moments: dict[tuple[str, int], int] = {}

@@ -211,9 +211,13 @@ def split(observed: SeenSum, joint: Expr) -> Step:
     name, y, seen = "_".join(member.name for member in members), observed.value, observed.seen
     whole = named(f"{name}_total_rate", add(*map(total, events, rates)))
     ratio = named(f"{name}_ratio", where(seen, div(y, whole), 1))
+    results = {f"{name}_log_peak": (), **{f"{member.name}_mode": member.event for member in members}}
+    operands = [y, seen, *[Operand(tuple(at), rate) for at, rate in zip(events, rates)]]
+    vectors = tuple(bool(at) for at in events)
+    peak, *modes = invoke("most_probable_split", operands, results, unit[::-1], infer=True, vectors=vectors)
     means = {
-        m.symbol: define(f"{m.name}_mean", mul(rate, ratio), (*unit, *at))
-        for m, rate, at in zip(members, rates, events)
+        m.symbol: define(f"{m.name}_mean", where(ref(SOFT), mul(rate, ratio), mode(*at, *unit[::-1])), (*unit, *at))
+        for m, rate, at, mode in zip(members, rates, events, modes)
     }
     shares = {
         m.symbol: define(f"{m.name}_share", div(rate, whole), (*unit, *at))
@@ -226,7 +230,8 @@ def split(observed: SeenSum, joint: Expr) -> Step:
         if (symbol := symbol_of(count)) not in shares or symbol is None:
             return node
         at = dict(zip(unit, count.args))
-        return mul(replace(seen, at), apply("binomial_log_factorial", replace(y, at), shares[symbol](*count.args)))
+        given_sum = apply("binomial_log_factorial", replace(y, at), shares[symbol](*count.args))
+        return where(replace(seen, at), given_sum, apply("poisson_log_factorial", means[symbol](*count.args)))
 
     def expect(expr: Expr, places: Places) -> Expr:
         expr, parts = rewriting(log_factorial)(expr), []
@@ -240,8 +245,12 @@ def split(observed: SeenSum, joint: Expr) -> Step:
             parts.append(total(at, mul(HALF, second, variance)))
         return add(put(expr), *parts)
 
-    given = add(mul(y, log(whole)), neg(apply("lgamma", add(apply("abs", y), 1))), log(in_support(y, "count")))
-    log_norm = add(substitute(linear, dict.fromkeys(symbols, lambda *at: ZERO)), where(seen, given, whole))
+    given = sub(mul(y, log(whole)), apply("lgamma", add(apply("abs", y), 1)))
+    log_norm = add(
+        substitute(linear, dict.fromkeys(symbols, lambda *at: ZERO)),
+        where(ref(SOFT), where(seen, given, whole), peak(*unit[::-1])),
+        mul(seen, log(in_support(y, "count"))),
+    )
     conditional = Conditional(
         tuple(member.name for member in members),
         "split",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
 
@@ -114,12 +115,13 @@ class Joint:
             self.refuse_gaps(variable.name, "it is not a column of the rows")
         elif isinstance(statement, tree.Equals) and variable.name in self.parents:
             self.refuse_gaps(variable.name, "other statements use its value")
-        elif (
-            isinstance(statement, tree.Draw)
-            and len(variable.dims) > len(statement.loops)
-            and variable.support != "real"
-        ):
-            self.refuse_gaps(variable.name, "its elements share a total")
+        elif self.is_all_or_nothing(variable.name) and variable.name in self.parents:
+            self.refuse_gaps(variable.name, "its elements share a total, and other statements use them")
+
+    def is_all_or_nothing(self, name: str) -> bool:
+        """A vector whose elements share a total can be empty as a whole, but not in part."""
+        variable, draw = self.model.variables[name], self.draw_of(name)
+        return draw is not None and len(variable.dims) > len(draw.loops) and variable.support != "real"
 
     def _new_hidden(self, name: str, draw: tree.Draw) -> tuple[Hidden, Reader]:
         variable, loops = self.model.variables[draw.name], self.plates.loops(draw.loops)
@@ -158,7 +160,9 @@ class Joint:
         seen = self.seen(draw.name, *loops, *own) if variable.role == "observed" else ONE
         if variable.role == "latent":
             self.translate.readers[draw.name] = self._new_hidden(draw.name, draw)[1]
-        elif seen == ONE or not (draw.name in self.parents or (own and not self._has_independent_elements(draw))):
+        elif seen == ONE or self.is_all_or_nothing(draw.name):
+            return
+        elif not (draw.name in self.parents or (own and not self._has_independent_elements(draw))):
             return
         elif variable.support == "real":
             self._fill_real_gaps(draw)
@@ -180,13 +184,27 @@ class Joint:
             for part in named_parts(distribution)
         )
 
-    def _row_counts(self, draw: tree.Draw, *loops: Expr) -> Expr:
-        """0 for a vector with nothing seen and nothing that depends on it, which drops out."""
-        dims = self.model.variables[draw.name].dims
-        if draw.name in self.parents:
+    def _any_seen(self, name: str, loops: Loops) -> Expr:
+        own = [Index(dim) for dim in self.model.variables[name].dims[len(loops) :]]
+        seen = self.seen(name, *loops, *own)
+        return apply("lt", 0, total(own, seen)) if own and seen != ONE else seen
+
+    def _matters(self, statement: tree.Draw | tree.Equals | tree.Between, loops: Loops) -> Expr:
+        """1 where an observation is seen, or something seen depends on it; elsewhere it is no part of Q."""
+        if self.model.variables[statement.name].role != "observed" or statement.name in self.plates.lagged:
             return ONE
-        own = [Index(dim) for dim in dims[len(loops) :]]
-        return apply("lt", 0, total(own, self.seen(draw.name, *loops, *own)))
+        if self.plates.loops(statement.loops)[: len(loops)] != loops:
+            return ONE
+        inner = self.plates.loops(statement.loops)
+        children = [s for s in self.model.statements if any(use.name == statement.name for use in uses_in(s))]
+        reasons = [self._any_seen(statement.name, inner), *[self._matters(child, inner) for child in children]]
+        if ONE in reasons or self.plates.joined[statement.name]:
+            return ONE
+        return (
+            reasons[0]
+            if len(reasons) == 1 and inner == loops
+            else apply("lt", 0, total(inner[len(loops) :], add(*reasons)))
+        )
 
     def _fill_real_gaps(self, draw: tree.Draw) -> None:
         """Each cell has a latent. Where the cell is seen, that latent is an idle normal."""
@@ -201,7 +219,7 @@ class Joint:
 
     def _add_padding(self, draw: tree.Draw, loops: Loops, scope: Scope) -> None:
         own = [Index(dim) for dim in self.model.variables[draw.name].dims[len(loops) :]]
-        idle = apply("not", mul(apply("not", self.seen(draw.name, *loops, *own)), self._row_counts(draw, *loops)))
+        idle = self.seen(draw.name, *loops, *own)
         # Any variance will do. Sharing the latent factor of the cells' own keeps that latent conjugate.
         variance, normal = ONE, draw.distribution
         if isinstance(normal, tree.Named) and normal.name in ("Normal", "MvNormal") and not draw.initially:
@@ -231,17 +249,19 @@ class Joint:
         value, counts = self._value(draw), ONE
         if draw.name in self.gap_readers:
             self._add_padding(draw, loops, scope)
-            counts = self._row_counts(draw, *loops)
         elif draw.name not in self.hidden and self.gaps and draw.name not in self.refused:
-            if value.dims:
+            if value.dims and not self.is_all_or_nothing(draw.name):
                 value = self._value(draw, lambda *own: self.seen(draw.name, *loops, *own))
             else:
-                counts = self.seen(draw.name, *loops)
+                counts = self._any_seen(draw.name, loops)
         density = self.densities.log_density(draw.distribution, scope, value)
         first = self._first_step(draw, scope)
         if draw.initially:
             density = either(first, self.densities.log_density(draw.initially, scope, value), density)
-        self.terms.append(Term(masked(counts, density), loops, draw.name))
+        hidden = draw.name in self.values
+        self.terms.append(
+            Term(masked(counts, density), loops, draw.name, self._matters(draw, loops) if hidden else ONE)
+        )
         if value.hidden:
             limits = self.densities.limits(draw.distribution, scope)
             at_first = self.densities.limits(draw.initially or draw.distribution, scope)
@@ -290,7 +310,7 @@ class Joint:
     def _substitute(self, latent: Hidden, value: Expr) -> None:
         put = substitution({latent.symbol: lambda *at: replace(value, dict(zip(latent.unit, at)))})
         del self.hidden[latent.name]
-        self.terms = [Term(put(term.expr), term.loops, term.about, term.complete) for term in self.terms]
+        self.terms = [dataclasses.replace(term, expr=put(term.expr)) for term in self.terms]
         self.values = {name: (Term(put(t.expr), t.loops, name), own) for name, (t, own) in self.values.items()}
         for other in self.hidden.values():
             other.low, other.high, other.prior_mean = put(other.low), put(other.high), None

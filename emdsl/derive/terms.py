@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from emdsl.algebra.build import INFINITY, MINUS_INFINITY, ref
+from emdsl.algebra.build import INFINITY, MINUS_INFINITY, ONE, ref
 from emdsl.algebra.expr import Expr, Index, Symbol
 from emdsl.derive.densities import support_limits
 from emdsl.derive.plates import Loops
@@ -19,6 +19,7 @@ class Term:
     expr: Expr
     loops: Loops
     about: str = ""  # the variable whose statement gave it
+    counts: Expr = ONE  # 0 where it is left out of Q, as an empty cell is when nothing seen depends on it
     complete: bool = True  # part of the complete-data log-likelihood, rather than of how the data were reduced
 
 

@@ -49,6 +49,7 @@ FORMS: dict[str, Callable[..., Math]] = {
     "log_choose": lambda n, x: _log_of(call("choose", n, x)),
     "kink_curvature": lambda x: Ratio(Word("1"), Fenced(x, "|", "|")),
     "binomial_log_factorial": lambda n, p: bracketed("E", _log_of(Row((call("Binomial", n, p), Sign("!", False))))),
+    "poisson_log_factorial": lambda rate: bracketed("E", _log_of(Row((call("Poisson", rate), Sign("!", False))))),
     "place": lambda x: call("position", x),
 }
 

@@ -20,7 +20,7 @@ def indicator(condition: Any) -> Array:
     return np.asarray(condition, dtype=float)
 
 
-def filled(values: Any, shape: tuple[int, ...]) -> Array:
+def filled_out(values: Any, shape: tuple[int, ...]) -> Array:
     """`values`, with its axes of length 1 repeated to at least `shape`."""
     full = np.broadcast_shapes(np.shape(values), shape)
     return (

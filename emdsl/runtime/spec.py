@@ -69,6 +69,7 @@ class Column:
     only_bound: bool = False  # an input that is only a bound: an empty cell means no bound
     used_by: tuple[str, ...] = ()  # an input may be empty where all of these observations are; () means never
     gaps_refused: str = ""  # of an observation: why its empty cells cannot be integrated out
+    all_or_nothing: bool = False  # its last axis may be empty as a whole, but not in part
 
 
 @dataclass(frozen=True)
