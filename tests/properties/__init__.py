@@ -1,0 +1,1 @@
+"""Random models, checked against an oracle that shares nothing with the compiler."""

@@ -1,0 +1,67 @@
+"""The values at which the oracle tries a hidden variable, with the weights of numerical integration."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+from scipy import special
+
+LARGEST_COUNT = 90
+
+
+@dataclass
+class Grid:
+    values: np.ndarray  # the points are on the last axis
+    weights: np.ndarray
+    discrete: bool = False
+
+
+def interval(low, high, step=0.04):
+    """The trapezoid rule, after a change of variable that makes the integrand die quickly at both ends."""
+    if np.isfinite(low) and np.isfinite(high):
+        step = step * 3 / max(1, (high - low) / 2)
+        t = np.arange(-3, 3, step)
+        share = special.expit(np.pi * np.sinh(t))
+        values, slopes = low + (high - low) * share, (high - low) * share * (1 - share) * np.pi * np.cosh(t)
+    elif np.isfinite(low) or np.isfinite(high):
+        t = np.arange(-4.5, 5, step)
+        gap = np.exp(t - np.exp(-t - 1) + np.exp(2 * t - 8))
+        slopes = gap * (1 + np.exp(-t - 1) + 2 * np.exp(2 * t - 8))
+        values = low + gap if np.isfinite(low) else high - gap
+    else:
+        t = np.arange(-3.6, 3.6, step)
+        warped = t + (t / 3) ** 7
+        values, slopes = 3 * np.sinh(warped), 3 * np.cosh(warped) * (1 + 7 / 3 * (t / 3) ** 6)
+    inside = (values > low) & (values < high)
+    return values[inside], slopes[inside] * step
+
+
+def scalar_grid(law, points, intervals):
+    """`points` have the weights of a density's change of variable."""
+    pieces = [([point], [weight]) for point, weight in points]
+    kinks = np.unique(np.concatenate([[], *law.kinks]))
+    for low, high in intervals:
+        low, high = max(low, law.support[0]), min(high, law.support[1])
+        if low < high:
+            pieces += [interval(*ends) for ends in pairwise([low, *kinks[(kinks > low) & (kinks < high)], high])]
+    return Grid(*map(np.concatenate, zip(*pieces)))
+
+
+def product_grid(values, weights, rank):
+    return np.reshape(np.meshgrid(*[values] * rank), (rank, -1)), np.prod(np.meshgrid(*[weights] * rank), 0).ravel()
+
+
+def grid_for(law, points=(), intervals=((-np.inf, np.inf),)):
+    if law.kind in ("finite", "count"):
+        values = np.arange(law.size or LARGEST_COUNT, dtype=float)
+        if law.kind == "count":
+            inside = [(values >= low) & (values <= high) for low, high in intervals]
+            values = values[np.any([*inside, *(values == point for point, _ in points)], 0)]
+        return Grid(values, np.ones(len(values)), discrete=True)
+    if law.kind == "normal vector":
+        return Grid(*product_grid(*interval(-np.inf, np.inf, 0.09), law.size))
+    if law.kind == "simplex":
+        shares, weights = product_grid(*interval(0, 1), law.size - 1)
+        left = np.cumprod(np.vstack([np.ones_like(weights), 1 - shares]), 0)
+        return Grid(np.vstack([shares * left[:-1], left[-1]]), weights * left[:-1].prod(0))
+    return scalar_grid(law, points, intervals)

@@ -1,0 +1,243 @@
+"""The posterior of a small model, with every loop unrolled.
+
+Each cell of each variable is one factor. Hidden cells are summed over grids, one after another; those that are jointly
+normal are integrated as one dense vector instead.
+"""
+
+from dataclasses import dataclass
+from functools import reduce
+from itertools import combinations
+
+import numpy as np
+from scipy import special
+
+from .expressions import Evaluator
+from .grids import Grid, grid_for
+from .laws import expected_with_gaps
+
+
+@dataclass
+class Factor:
+    key: tuple  # a variable's name and place
+    loops: dict
+    text: str
+    scope: tuple = ()  # the hidden cells that it depends on
+    points: dict | None = None  # their values, with the posterior probability of each
+    posterior: np.ndarray | None = None
+
+
+def aligned(scope, table, target):
+    """A table over `scope`, with an axis for each cell of `target`."""
+    table = table.transpose([scope.index(key) for key in target if key in scope])
+    return np.expand_dims(table, [axis for axis, key in enumerate(target) if key not in scope])
+
+
+class Oracle:
+    def __init__(self, model, params):
+        self.model, self.params = model, params
+        self.grids, self.normal, self.moments, self.probabilities = {}, {}, {}, {}
+        with np.errstate(all="ignore"):
+            self.factors = self._unroll()
+            self.units = self._connected()
+            self.loglik = sum(map(self._integrate, self.units))
+
+    def seen(self, key):
+        name, place = key
+        return (
+            self.model.observations[name][place][..., None] if name in self.model.observations else np.array([np.nan])
+        )
+
+    def _evaluate(self, factor, params, points):
+        def read(*key):
+            return points[key] if key in points else self.seen(key)
+
+        return Evaluator(self.model, params, factor.loops, read)(factor.text)
+
+    def _unroll(self):
+        factors, parents, samples = [], {}, {}
+        for key, loops, text in self.model.cells():
+            used = parents[key] = {}
+
+            def read(*other, used=used):
+                used[other] = None
+                return samples[other]
+
+            found = Evaluator(self.model, self.params, loops, read)(text)
+            vector = getattr(found, "kind", "") in ("normal vector", "simplex", "counts")
+            samples[key] = np.full((found.size, 1), 0.5) if vector else np.zeros(1)
+            factors.append(Factor(key, loops, text))
+        hidden = {key for key in parents if np.isnan(self.seen(key)).all()}
+        # An empty cell drops out unless something that stays depends on it.
+        kept = {key for key in parents if key not in hidden or self.model.variables[key[0]].role == "latent"}
+        for key in reversed(parents):
+            kept.update(parents[key] if key in kept else ())
+        factors = [factor for factor in factors if factor.key in kept]
+        limits = {}
+        for factor in factors:
+            factor.scope = tuple(key for key in (*parents[factor.key], factor.key) if key in hidden)
+            if preimage := self.model.variables[factor.key[0]].preimage:
+                limits.update(dict.fromkeys(factor.scope, preimage(self.seen(factor.key).item())))
+        for factor in factors:
+            if factor.key in hidden:
+                self._place_grid(factor, samples, limits.get(factor.key, ()))
+        return factors
+
+    def _place_grid(self, factor, samples, limits):
+        key, variable = factor.key, self.model.variables[factor.key[0]]
+        if variable.normal:
+            self.normal[key] = samples[key].shape[:-1]
+            return
+        if variable.bounds:
+            low, high = (self.model.inputs[bound][key[1]] for bound in variable.bounds)
+            limits = ([(low, 1.0)], []) if low == high else ([], [(low, high)])
+        discrete = [other for other in factor.scope if other in self.grids and self.grids[other].discrete]
+        points = {other: samples[other] for other in factor.scope} | self._points(discrete)
+        self.grids[key] = grid_for(self._evaluate(factor, self.params, points), *limits)
+
+    def _shape(self, scope):
+        return [len(self.grids[key].weights) for key in scope]
+
+    def _points(self, scope):
+        places = np.indices(self._shape(scope))
+        return {key: self.grids[key].values[..., place.ravel()] for key, place in zip(scope, places)}
+
+    def _connected(self):
+        units = []
+        for factor in self.factors:
+            joined = [unit for unit in units if unit[0] & set(factor.scope)]
+            units = [unit for unit in units if not unit[0] & set(factor.scope)]
+            cells = set(factor.scope).union(*(unit[0] for unit in joined))
+            units.append((cells, [*(member for unit in joined for member in unit[1]), factor]))
+        return [unit[1] for unit in units]
+
+    def logp(self, factor, params, points):
+        found, own = self._evaluate(factor, params, points), points.get(factor.key, self.seen(factor.key))
+        if self.model.variables[factor.key[0]].role == "function":
+            # Two continuous latents are never both exactly at the value seen.
+            ties = sum(points[key] == own for key in factor.scope if not self.grids[key].discrete)
+            return np.where((abs(found - own) <= 1e-12 * abs(own)) & (ties < 2), 0.0, -np.inf)
+        return np.nan_to_num(found.logp(own), nan=-np.inf, posinf=-np.inf, neginf=-np.inf)
+
+    def _table(self, factor):
+        factor.points, shape = self._points(factor.scope), self._shape(factor.scope)
+        table = np.broadcast_to(self.logp(factor, self.params, factor.points), int(np.prod(shape))).reshape(shape)
+        return table + np.log(self.grids[factor.key].weights) if factor.key in self.grids else table
+
+    def _eliminate(self, factors, total):
+        """Sum or maximise the cells out. Each step is its cell, its scope, its table, and what it used up."""
+        pool, steps = [(factor.scope, self._table(factor), factor) for factor in factors], []
+        while scopes := self._neighbourhoods(pool):
+            key = min(scopes, key=lambda key: np.prod(self._shape(scopes[key]), dtype=float))
+            scope, used = scopes[key], [entry for entry in pool if key in entry[0]]
+            table = sum(aligned(own, values, scope) for own, values, _ in used)
+            message = total(table, axis=0)
+            pool = [entry for entry in pool if key not in entry[0]] + [(scope[1:], message, key)]
+            steps.append((key, scope, np.nan_to_num(np.exp(table - message)), used))
+        return float(sum(table for _, table, _ in pool)), steps
+
+    @staticmethod
+    def _neighbourhoods(pool):
+        scopes = {}
+        for scope, _, _ in pool:
+            for key in scope:
+                scopes[key] = tuple(dict.fromkeys((*scopes.get(key, (key,)), *scope)))
+        return scopes
+
+    def _integrate(self, factors):
+        if any(factor.key in self.normal for factor in factors):
+            return self._integrate_dense(factors)
+        loglik, steps = self._eliminate(factors, special.logsumexp)
+        above = {}
+        for key, scope, conditional, used in reversed(steps):
+            joint = conditional * above.get(key, 1.0)
+            self._summarise(key, self.grids[key].values, joint.reshape(len(joint), -1).sum(1))
+            for own, _, source in used:
+                marginal = np.einsum(joint, range(len(scope)), [scope.index(other) for other in own])
+                if isinstance(source, Factor):
+                    source.posterior = marginal.ravel()
+                else:
+                    above[source] = marginal
+        return loglik
+
+    def _summarise(self, key, values, posterior):
+        mean = values @ posterior
+        self.moments[key] = mean, np.sqrt((values - mean[..., None]) ** 2 @ posterior)
+        if key in self.grids and self.grids[key].discrete:
+            self.probabilities[key] = np.bincount(values.astype(int), posterior)
+
+    def _integrate_dense(self, factors):
+        """For each value of the other cells, read the quadratic log density off a few points."""
+        outer = [factor.key for factor in factors if factor.key in self.grids]
+        inner = {factor.key: self.normal[factor.key] for factor in factors if factor.key in self.normal}
+        ends = np.cumsum([int(np.prod(shape)) for shape in inner.values()])
+        weights = reduce(np.multiply.outer, [self.grids[key].weights for key in outer], np.ones(1)).ravel()
+        size, count = ends[-1], len(weights)
+
+        def spread(vectors):
+            points = {key: np.repeat(values, vectors.shape[1], -1) for key, values in self._points(outer).items()}
+            columns = np.split(vectors.reshape(-1, size).T, ends[:-1])
+            return points | {key: part.reshape(*inner[key], -1) for key, part in zip(inner, columns)}
+
+        eye, pairs = np.eye(size), list(combinations(range(size), 2))
+        probes = np.array([0 * eye[0], *eye, *-eye, *(eye[a] + eye[b] for a, b in pairs)])
+        points = spread(np.broadcast_to(probes, (count, *probes.shape)))
+        heights = sum(self.logp(factor, self.params, points) for factor in factors).reshape(count, -1)
+        centre, up, down, corners = np.split(heights, [1, 1 + size, 1 + 2 * size], axis=1)
+        slope, precision = (up - down) / 2, (2 * centre - up - down)[..., None] * eye
+        for (a, b), corner in zip(pairs, corners.T):
+            precision[:, a, b] = precision[:, b, a] = up[:, a] + up[:, b] - centre[:, 0] - corner
+        # Rounding swamps the quadratic only at values of the other cells that are next to impossible.
+        usable = np.isfinite(heights).all(1) & (abs(centre[:, 0]) < 1e7)
+        usable[usable] = np.linalg.eigvalsh(precision[usable])[:, 0] > 1e-9
+        precision[~usable], slope[~usable] = eye, 0.0
+        cov = np.linalg.inv(precision)
+        mean = (cov @ slope[..., None])[..., 0]
+        masses = centre[:, 0] + (slope * mean).sum(1) / 2 + np.linalg.slogdet(2 * np.pi * cov)[1] / 2 + np.log(weights)
+        masses[~usable] = -np.inf
+        # These points have the normal's mean and covariance, so they give the exact mean of any quadratic.
+        offsets = np.sqrt(size) * np.linalg.cholesky(cov).swapaxes(1, 2)
+        points = spread(mean[:, None] + np.concatenate([offsets, -offsets], 1))
+        posterior = np.repeat(special.softmax(masses), 2 * size) / (2 * size)
+        for key, values in points.items():
+            self._summarise(key, values, posterior)
+        for factor in factors:
+            factor.points, factor.posterior = points, posterior
+        return float(special.logsumexp(masses))
+
+    def q(self, params):
+        total = 0.0
+        with np.errstate(all="ignore"):
+            for factor in self.factors:
+                seen = self.seen(factor.key)
+                if factor.key not in factor.scope and np.isnan(seen).any():
+                    laws = (self._evaluate(factor, each, factor.points) for each in (self.params, params))
+                    heights = expected_with_gaps(*laws, seen)
+                else:
+                    heights = self.logp(factor, params, factor.points)
+                posterior = np.ones(1) if factor.posterior is None else factor.posterior
+                total += np.sum(posterior * heights, where=posterior > 1e-25)
+        return float(total)
+
+    def discrete(self):
+        return not self.normal and all(grid.discrete for grid in self.grids.values())
+
+    def peak(self, chosen):
+        """The highest log joint probability, with the cells in `chosen` held at their values."""
+        grids, points = self.grids, [factor.points for factor in self.factors]
+        self.grids = grids | {key: Grid(np.array([value], float), np.ones(1), True) for key, value in chosen.items()}
+        with np.errstate(all="ignore"):
+            height = sum(self._eliminate(unit, np.max)[0] for unit in self.units)
+        self.grids = grids
+        for factor, own in zip(self.factors, points):
+            factor.points = own
+        return height
+
+
+def log_prior(model, params):
+    total = 0.0
+    for name, text in model.priors.items():
+        law, values = Evaluator(model, params, {}, None)(text), params[name]
+        own_axes = {"simplex": 1, "covariance": 2}.get(model.parameters[name].domain, 0)
+        for place in np.ndindex(values.shape[: values.ndim - own_axes]):
+            total += np.sum(law.logp(np.asarray(values[place])[..., None]))
+    return float(total)

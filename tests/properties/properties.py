@@ -1,0 +1,159 @@
+"""What must hold of every fitter."""
+
+from dataclasses import replace
+
+import numpy as np
+from numpy.testing import assert_allclose
+
+from emdsl.runtime.engine import Engine, named_values
+
+from .oracle import Oracle, log_prior
+
+
+def agree(trial, got, expected, what, slack=1.0):
+    assert_allclose(got, expected, rtol=slack * trial.tolerance / 10, atol=slack * trial.tolerance, err_msg=what)
+
+
+def latent_cells(trial, found):
+    """Each hidden cell of the oracle's, with the fitter's value for it."""
+    for name, variable in trial.model.variables.items():
+        if name in found or variable.role == "latent":
+            for place in np.ndindex(trial.model.shape(name)):
+                if (name, place) in trial.oracle.moments:
+                    yield (name, place), found[name][place]
+
+
+def likelihood_agrees(trial):
+    expected = trial.oracle.loglik
+    assert np.isfinite(expected)
+    agree(trial, trial.fit.loglik, expected, "loglik")
+    agree(trial, trial.fit.objective, expected + log_prior(trial.model, trial.params), "objective")
+    agree(trial, trial.fit.score(trial.data, **trial.options), expected, "score")
+    agree(trial, trial.fit.score(trial.data, each=True, **trial.options).sum(), expected, "score of each unit")
+
+
+def posterior_agrees(trial):
+    oracle = trial.oracle
+    means, sds = trial.fit.posterior(trial.data, **trial.options), trial.fit.posterior_sd(trial.data, **trial.options)
+    for key, got in latent_cells(trial, means):
+        mean, sd = oracle.moments[key]
+        if np.ndim(got) > np.ndim(mean):
+            expected = oracle.probabilities[key]
+            agree(trial, got, np.pad(expected, (0, len(got) - len(expected))), f"probabilities of {key}")
+        else:
+            agree(trial, got, mean, f"mean of {key}", 10)
+            agree(trial, sds[key[0]][key[1]] ** 2, sd**2, f"variance of {key}", 100)
+
+
+def decoding_is_most_probable(trial):
+    """Where all latents are discrete, or all jointly normal; elsewhere the joint mode need not exist."""
+    oracle, model = trial.oracle, trial.model
+    cells = dict(latent_cells(trial, trial.fit.decode(trial.data, **trial.options)))
+    if oracle.discrete():
+        for key, label in cells.items():
+            if key[0] in model.label_dims:
+                cells[key] = model.labels[model.label_dims[key[0]]].index(label)
+        agree(trial, oracle.peak(cells), oracle.peak({}), "log joint of the decoded values")
+    elif not oracle.grids:
+        for key, got in cells.items():
+            agree(trial, got, oracle.moments[key][0], f"mode of {key}")
+
+
+def q_agrees(trial):
+    got = [trial.fit.q(params, trial.data, **trial.options) for params in (trial.params, trial.other)]
+    expected = [trial.oracle.q(params) for params in (trial.params, trial.other)]
+    agree(trial, got[1] - got[0], expected[1] - expected[0], "change in Q", 30)
+    agree(trial, got[0], expected[0], "Q", 30)
+
+
+def bound_touches_and_lies_below(trial):
+    agree(trial, trial.fit.lower_bound(trial.params, trial.data, **trial.options), trial.oracle.loglik, "touch")
+    near = trial.between(trial.params, 0.1)
+    assert (
+        trial.fit.lower_bound(near, trial.data, **trial.options)
+        <= Oracle(trial.unrolled, near).loglik + trial.tolerance
+    )
+
+
+def plain_steps_never_fall(trial):
+    fit = trial.steps(3)
+    assert np.diff(fit.trace).min() >= -trial.tolerance, fit.trace
+    assert fit.trace[1] > fit.trace[0], fit.trace
+
+
+def expected_updates_are_closed(trial):
+    numeric = {parameter.name for parameter in trial.module.SPEC.parameters if parameter.update != "closed"}
+    missed = [name for name, parameter in trial.model.parameters.items() if parameter.closed and name in numeric]
+    assert not missed, f"no closed update for {missed}"
+
+
+def updates_maximise_q(trial):
+    """With the others held, a closed update is the maximum, and a numeric one is no worse than where it began."""
+
+    def height(params):
+        return trial.evaluation.q_and_bound(params)[0] + log_prior(trial.model, params)
+
+    for parameter in trial.module.SPEC.parameters:
+        name = parameter.name
+        fit = trial.steps(1, fixed={other: value for other, value in trial.params.items() if other != name})
+        if parameter.update != "closed":
+            assert fit.trace[-1] >= fit.trace[0] - trial.tolerance, name
+            continue
+        new = dict(fit.params)
+        top = height(new)
+        for share in (1e-3, -1e-3, 0.3):
+            try:
+                rival = height(trial.between(new, share, [name]))
+            except ValueError:  # the maximum is on an edge, and this step leaves the domain
+                assert share < 0
+                continue
+            assert not rival > top + 1e-9 + trial.tolerance / 100, f"Q rises by {rival - top} past the update of {name}"
+
+
+def forms(trial):
+    spec, observations = trial.module.SPEC, trial.model.observations.values()
+    complete = not any(np.isnan(values).any() for values in observations)
+    return {"general": spec.general} | ({"fast": spec.fast} if complete else {})
+
+
+def score_is_the_slope(trial):
+    spec, level, step = trial.module.SPEC, trial.fit.quadrature_level, 1e-4
+    for title, form in forms(trial).items():
+        engine = Engine(spec, trial.evaluation.dataset, form)
+        values = named_values(spec, trial.params)
+        found = engine.expect(values, False, level)
+        agree(trial, found.loglik, trial.oracle.loglik, f"loglik of the {title} form")
+        with np.errstate(all="ignore"):
+            score = form.score(values, found.sums, engine.givens)
+        for name, value in trial.params.items():
+            up, down = (
+                engine.loglik(named_values(spec, params), level=level) + log_prior(trial.model, params)
+                for params in (trial.between(trial.params, share, [name]) for share in (step, -step))
+            )
+            direction = trial.other[name] - value
+            slope = np.sum(score[name] * direction, where=direction != 0)
+            limit = max(1e-5, 10 * trial.tolerance)
+            assert_allclose(slope, (up - down) / (2 * step), limit, limit, err_msg=f"{title} score of {name}")
+
+
+def forms_take_the_same_step(trial):
+    """In the closed updates. Their numeric steps may differ, since one form may need fewer hidden values."""
+    module = trial.module
+    fixed = {each.name: trial.params[each.name] for each in module.SPEC.parameters if each.update != "closed"}
+    general = module.Fitter(replace(module.SPEC, fast=module.SPEC.general, quadratic_in=()), vars(module))
+    reached = [trial.steps(1, fitter, fixed=fixed).objective for fitter in (module, general)]
+    agree(trial, *reached, "objective after a step", 100)
+
+
+PROPERTIES = [
+    likelihood_agrees,
+    posterior_agrees,
+    decoding_is_most_probable,
+    q_agrees,
+    bound_touches_and_lies_below,
+    plain_steps_never_fall,
+    expected_updates_are_closed,
+    updates_maximise_q,
+    score_is_the_slope,
+    forms_take_the_same_step,
+]

@@ -1,0 +1,215 @@
+"""A model under construction: its text, its inputs, and a way to draw its parameters and data."""
+
+import re
+from dataclasses import dataclass, field
+from itertools import product
+
+import numpy as np
+
+from .expressions import Evaluator
+from .laws import DEFINITIONS
+
+LOOP_DIMS = {"i": "N", "j": "J", "g": "G", "h": "H", "t": "T", "b": "B"}
+
+
+@dataclass
+class Parameter:
+    domain: str
+    dims: tuple
+    closed: bool  # a statistician would find its update in closed form
+    span: tuple | None = None
+    zero: tuple | None = None  # the place of an element that is fixed at 0
+
+
+@dataclass
+class Variable:
+    role: str  # latent, observed or function
+    loops: str
+    text: str
+    initially: str | None = None
+    labels: str | None = None
+    gaps: bool = True  # its cells may be empty
+    categories: int = 0  # the data must show this many
+    # Of a function: from its value, the points (with their weights) and intervals in which its latents may lie.
+    preimage: object = None
+    bounds: tuple | None = None  # of a latent: the two inputs that it lies between
+    censor: object = None  # from its value, those bounds
+    normal: bool = False  # given all other kinds of latent, it is jointly normal with those so marked
+
+
+@dataclass
+class Sketch:
+    rng: np.random.Generator
+    sizes: dict = field(default_factory=dict)
+    labels: dict = field(default_factory=dict)
+    consts: dict = field(default_factory=dict)
+    inputs: dict = field(default_factory=dict)
+    input_dims: dict = field(default_factory=dict)
+    label_dims: dict = field(default_factory=dict)
+    parameters: dict = field(default_factory=dict)
+    priors: dict = field(default_factory=dict)
+    lets: dict = field(default_factory=dict)
+    variables: dict = field(default_factory=dict)
+    declarations: list = field(default_factory=list)
+    body: list = field(default_factory=list)  # (loops, line)
+    observations: dict = field(default_factory=dict)
+    rows: str = "N"
+    by: str | None = None
+    names: int = 0
+
+    def chance(self, probability):
+        return self.rng.random() < probability
+
+    def choose(self, *options):
+        return options[self.rng.integers(len(options))]
+
+    def fresh(self, stem):
+        self.names += 1
+        return f"{stem}{self.names}"
+
+    def dim(self, name, size, style="sized"):
+        """`style` is sized, range, text, or data for one that the data give."""
+        if name not in self.sizes:
+            self.sizes[name] = size
+            texts = [f"{name.lower()}_{place:02}" for place in range(size)]
+            self.labels[name] = {"sized": list(range(size)), "range": list(range(1, size + 1))}.get(style, texts)
+            written = {"sized": f" = {size}", "range": f" = 1..{size}", "text": f" = {texts}".replace("'", '"')}
+            self.declarations.append(f"dim {name}{written.get(style, '')}")
+        return name
+
+    def label(self, dim, position):
+        return repr(self.labels[dim][position] if dim else position).replace("'", '"')
+
+    def first_number(self, name):
+        dim = self.label_dims.get(name)
+        return int(dim is not None and self.labels[dim][0] == 1)
+
+    def const(self, value):
+        name = self.fresh("c")
+        self.consts[name] = value
+        self.declarations.append(f"const {name} = {value}")
+        return name
+
+    def param(self, stem, domain, dims=(), closed=False, span=None, zero=None):
+        name = self.fresh(stem)
+        self.parameters[name] = Parameter(domain, tuple(dims), closed, span, zero)
+        self.declarations.append(f"param {indexed(name, dims)} : {domain}")
+        if zero is not None:
+            self.declarations.append(f"fix {indexed(name, list(map(self.label, dims, zero)))} = 0")
+        return name
+
+    def input(self, stem, dims, kind):
+        """`kind` is a domain or a dimension. Each label of a dimension occurs."""
+        name, shape, rng = self.fresh(stem), [self.sizes[dim] for dim in dims], self.rng
+        if kind in self.sizes:
+            size, self.label_dims[name] = self.sizes[kind], kind
+            values = np.concatenate([np.arange(size), rng.integers(size, size=np.prod(shape) - size)])
+            values = rng.permutation(values).reshape(shape)
+        elif kind in ("count", "binary"):
+            values = rng.integers(*{"count": (1, 6), "binary": (0, 2)}[kind], shape)
+        else:
+            values = rng.uniform(*{"real": (-1, 1), "positive": (0.6, 1.6), "unit": (0.1, 0.9)}[kind], shape).round(2)
+        self.inputs[name], self.input_dims[name] = values.astype(float), tuple(dims)
+        self.declarations.append(f"input {indexed(name, dims)} : {kind}")
+        return name
+
+    def let(self, text, loops=""):
+        name = self.fresh("e")
+        self.lets[name] = loops, text
+        self.body.append((loops, f"let {indexed(name, loops)} = {text}"))
+        return indexed(name, loops)
+
+    def add(self, role, stem, loops, text, **details):
+        """Declare a variable. In `text`, `SELF` stands for its name."""
+        name = self.fresh(stem)
+        variable = self.variables[name] = Variable(role, loops, text.replace("SELF", name), **details)
+        if variable.labels:
+            self.label_dims[name] = variable.labels
+        keyword, sign = ("observed", "=") if role == "function" else (role, "~")
+        first = f" initially {variable.initially}" if variable.initially else ""
+        self.body.append((loops, f"{keyword} {indexed(name, loops)} {sign} {variable.text}{first}"))
+        return name
+
+    def confine(self, name, censor):
+        variable = self.variables[name]
+        dims = [LOOP_DIMS[loop] for loop in variable.loops]
+        variable.censor, variable.bounds = censor, (self.input("low", dims, "real"), self.input("high", dims, "real"))
+        own, low, high = (indexed(each, variable.loops) for each in (name, *variable.bounds))
+        self.body.append((variable.loops, f"observed {own} between {low} and {high}"))
+
+    def previous(self, step):
+        earlier = [row for row in range(step) if not self.by or self.inputs[self.by][row] == self.inputs[self.by][step]]
+        return earlier[-1] if earlier else None
+
+    def shape(self, name):
+        return tuple(self.sizes[LOOP_DIMS[loop]] for loop in self.variables[name].loops)
+
+    def cells(self):
+        """Each element of each variable, in order: its name and place, its loops' values, and its right-hand side."""
+        for name, variable in self.variables.items():
+            for place in product(*map(range, self.shape(name))):
+                loops = dict(zip(variable.loops, place))
+                first = variable.initially and self.previous(loops["t"]) is None
+                yield (name, place), loops, variable.initially if first else variable.text
+
+    def text(self):
+        lines, current = list(self.declarations), ""
+        lines += [f"prior {name} ~ {law}" for name, law in self.priors.items()]
+        for loops, line in self.body:
+            if loops and loops != current:
+                by = f" by {self.by}" if self.by and "t" in loops else ""
+                lines.append("for " + ", ".join(f"{loop} in {LOOP_DIMS[loop]}" for loop in loops) + f"{by}:")
+            lines.append("    " * bool(loops) + line)
+            current = loops
+        text = "\n".join(lines) + "\n"
+        used = [line for name, line in DEFINITIONS.items() if re.search(rf"\b{name}\(", text)]
+        return "".join(f"distribution {line}\n" for line in used) + text
+
+    def draw_params(self):
+        return {name: self.draw_param(parameter) for name, parameter in self.parameters.items()}
+
+    def draw_param(self, parameter):
+        rng, shape = self.rng, [self.sizes[dim] for dim in parameter.dims]
+        spans = {"positive": (0.7, 1.6), "unit": (0.2, 0.8), "simplex": (0.3, 1), "ordered": (0.5, 1.2)}
+        values = np.array(rng.uniform(*(parameter.span or spans.get(parameter.domain, (-0.9, 0.9))), shape))
+        if parameter.zero is not None:
+            values[parameter.zero] = 0
+        if parameter.domain == "simplex":
+            return values / values.sum(-1, keepdims=True)
+        if parameter.domain == "covariance":
+            return values @ values.swapaxes(-1, -2) / 2 + 0.6 * np.eye(shape[-1])
+        return values.cumsum(-1) - 1.2 if parameter.domain == "ordered" else values
+
+    def draw_data(self, params, gaps):
+        drawn = {}
+        for key, loops, text in self.cells():
+            (name, place), variable = key, self.variables[key[0]]
+            found = Evaluator(self, params, loops, lambda *other: drawn[other])(text)
+            drawn[key] = value = found if variable.role == "function" else np.asarray(found.draw(self.rng), float)
+            order = np.ravel_multi_index(place, self.shape(name)) if place else 0
+            if order < variable.categories:
+                drawn[key] = value = np.array([float(order)])
+            if variable.bounds:
+                for bound, limit in zip(variable.bounds, variable.censor(value.item())):
+                    self.inputs[bound][place] = limit
+            if variable.role != "latent":
+                cells = self.observations.setdefault(name, np.zeros(self.shape(name) + value.shape[:-1]))
+                cells[place] = value[..., 0]
+                if variable.gaps and order >= max(variable.categories, 2):
+                    each = np.shape(cells[place]) if getattr(found, "kind", "") == "normal vector" else ()
+                    cells[place] = np.where(self.rng.random(each) < gaps, np.nan, cells[place])
+
+    def data(self):
+        """The columns as a user would give them."""
+        columns = {}
+        for name, values in {**self.inputs, **self.observations}.items():
+            if name in self.label_dims:
+                labels = self.labels[self.label_dims[name]]
+                options = np.array([*labels, None], object) if isinstance(labels[0], str) else np.r_[labels, np.nan]
+                values = options[np.nan_to_num(values, nan=-1).astype(int)]
+            columns[name] = np.where(np.isinf(values), np.nan, values) if values.dtype == float else values
+        return columns
+
+
+def indexed(name, indices):
+    return f"{name}[{', '.join(indices)}]" if indices else name

@@ -1,0 +1,80 @@
+"""One random model with its data, its fitter and its oracle."""
+
+import zlib
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+import emdsl
+
+from .oracle import Oracle
+from .parts import add_priors
+from .recipes import RECIPES
+from .sketch import LOOP_DIMS, Sketch
+
+
+def with_copies(model, copies):
+    """The model with further copies of rows, or of whole sequences, after the original ones."""
+    rows, sizes = np.arange(len(copies)), dict(model.sizes)
+    taken = {model.rows: np.concatenate([rows, np.repeat(rows, copies - 1)])}
+    if model.by:
+        owner = model.inputs[model.by].astype(int)
+        doubled = np.unique(owner[copies > 1])
+        taken["G"] = np.concatenate([np.arange(sizes["G"]), doubled])
+    dims = model.input_dims | {name: [LOOP_DIMS[each.loops[0]]] for name, each in model.variables.items()}
+
+    def longer(columns):
+        return {name: values[taken.get(dims[name][0], slice(None))] for name, values in columns.items()}
+
+    inputs = longer(model.inputs)
+    if model.by:
+        inputs[model.by][len(rows) :] = sizes["G"] + np.searchsorted(doubled, owner[copies > 1])
+    sizes |= {dim: len(places) for dim, places in taken.items()}
+    return replace(model, sizes=sizes, inputs=inputs, observations=longer(model.observations))
+
+
+class Trial:
+    def __init__(self, recipe, seed):
+        self.model = model = Sketch(np.random.default_rng([zlib.crc32(recipe.encode()), seed]))
+        RECIPES[recipe](model)
+        if model.chance(0.25):
+            add_priors(model)
+        self.text = model.text()
+        self.params, self.other = model.draw_params(), model.draw_params()
+        with np.errstate(all="ignore"):
+            model.draw_data(self.params, gaps=model.choose(0.0, 0.25))
+        self.data, self.options, self.unrolled = model.data(), {}, model
+        if model.chance(0.3) and (model.by or model.rows == "N"):
+            owner = model.inputs[model.by].astype(int) if model.by else np.arange(model.sizes["N"])
+            copies = model.rng.integers(1, 3, owner.max() + 1)[owner]
+            self.options, self.unrolled = {"weights": copies.astype(float)}, with_copies(model, copies)
+
+    @cached_property
+    def module(self):
+        return emdsl.loads(self.text)
+
+    @cached_property
+    def oracle(self):
+        return Oracle(self.unrolled, self.params)
+
+    @cached_property
+    def fit(self):
+        return self.steps(0)
+
+    @cached_property
+    def evaluation(self):
+        return self.fit.evaluate(self.data, **self.options)
+
+    @cached_property
+    def tolerance(self):
+        return 1e-4 if self.module.SPEC.has_quadrature else 1e-8 if self.oracle.discrete() else 2e-6
+
+    def steps(self, count, fitter=None, **options):
+        """Textbook EM from the trial's parameters."""
+        options |= {"init": self.params, "max_iter": count, "tol": 0, "accelerate": False, **self.options}
+        return (fitter or self.module).fit(self.data, **options)
+
+    def between(self, start, share, names=None):
+        """Part of the way from `start` to the trial's other parameters. Every domain is convex."""
+        return start | {name: start[name] + share * (self.other[name] - start[name]) for name in names or start}
