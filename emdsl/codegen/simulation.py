@@ -175,7 +175,7 @@ class Simulation:
 
         if isinstance(statement, tree.Equals):
             value = lower.at(self.translate(statement.value, scope, *own), stored)
-            value = lower.scope.add("filled({0}, {1})", value, shape(stored))
+            value = lower.scope.add("filled_out({0}, {1})", value, shape(stored))
         else:
             batch = tuple(index for index in stored if index in loops)
             drawing = lower.scope.add(f"Drawing(rng, {literal(variable.name)}, {{0}})", shape(batch), hint="drawing")
@@ -213,7 +213,7 @@ class Simulation:
             values.append(ref(hole, *axes))
         with lower.inside(scope):
             result = lower.at(scalar.log_density(*values), (node, draw))
-            result = scope.add("filled({0}, value.shape)", result)
+            result = scope.add("filled_out({0}, value.shape)", result)
         lower.holes = outer_holes
         return self.scope.add("", result, hint=f"log_density_{distribution.name}", body=scope)
 

@@ -43,9 +43,9 @@ pre { padding: 0.9rem 1.1rem; background: #f3f5f7; overflow: auto; font-size: 0.
   align-items: start; }
 .tables div { max-height: 24rem; overflow: auto; }
 .tables table { width: 100%; border-collapse: collapse; font-size: 0.9rem; font-variant-numeric: tabular-nums; }
-.tables th { position: sticky; top: 0; background: #e8ecf0; }
+.tables th { position: sticky; top: 0; white-space: nowrap; background: #e8ecf0; }
 .tables th, .tables td { padding: 0.15rem 0.6rem; border-bottom: 1px solid #e8ecf0; }
-.tables :is(th, td) + :is(th, td) { width: 17%; white-space: nowrap; }
+.tables :is(th, td) + :is(th, td) { width: 14%; white-space: nowrap; }
 img { display: block; max-width: 100%; margin: 1.2rem 0; }
 @media print { nav { display: none; } .tables div { max-height: none; } }
 """
@@ -106,7 +106,7 @@ def _numbers(value: float, error: float, lower: float, upper: float) -> list[str
 def _table(title: str, estimates: Sequence[Estimates]) -> str:
     found = [row for each in estimates for row in each.rows(MOST_TABLE_ROWS)]
     rows = [[printable(label), *_numbers(*numbers)] for label, *numbers in found]
-    if hidden := sum(each.value.size for each in estimates) - len(rows):
+    if hidden := sum(int(each.distinct.sum()) for each in estimates) - len(rows):
         rows.append([f"({hidden:,} more)", "", "", "", ""])
     return f"<div>{html_grid([[printable(title), 'estimate', 'std. error', '2.5%', '97.5%'], *rows])}</div>"
 
@@ -133,6 +133,8 @@ def _data_sections(replicas: Replicas) -> Iterator[tuple[str, str]]:
                 f"The model was used to simulate {len(replicas.drawn)} data sets with the same inputs. Bands and bars "
                 "hold the middle 90% of them: where the data often lie outside, the model misses something."
             )
+            if any("#" in name for name in replicas.drawn[0]):
+                note += " A censored variable's band is that of its uncensored values, so its curve may stray further."
             yield "Model against data", _note(note + sample) + _picture(panels, "The data beside simulated data")
     if panels := list(posterior_panels(replicas)):
         note = "What the data say of the hidden variables, at the estimates." + sample

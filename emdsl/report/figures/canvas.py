@@ -69,7 +69,7 @@ def describe(axes: Axes, title: str, x: str = "", y: str = "") -> None:
 
 def label_ticks(axes: Axes, labels: Sequence[Any], side: str = "x") -> None:
     places = range(0, len(labels), -(-len(labels) // MOST_TICKS) or 1)
-    texts = [plain(labels[place], LONGEST_TICK) for place in places]
+    texts = [plain(labels[place], LONGEST_TICK + 8 * (side == "y")) for place in places]
     if side == "y":
         axes.set_yticks(places, texts)
     elif max(map(len, texts), default=0) * len(texts) > 42:

@@ -19,10 +19,11 @@ from emdsl.runtime.spec import Array
 MOST_BARS = 30
 MOST_SEPARATE_COLUMNS = 6
 MOST_INPUT_PANELS = 4
-MOST_SHOWN_STEPS = 500
+MOST_SHOWN_STEPS = 200
 MOST_LAGS = 15
 SHORT_SEQUENCE = 40
 INPUT_BINS = 8
+MOST_CELLS = 400
 
 
 def bin_edges(data: Array, simulated: Array | None = None, whole: bool = False) -> Array:
@@ -39,6 +40,12 @@ def bin_edges(data: Array, simulated: Array | None = None, whole: bool = False) 
     if whole:
         width = np.ceil((high - low + 1) / count)
         return np.arange(np.floor(low), high + width + 1, width) - 0.5
+    levels = np.unique(known)
+    step = np.median(np.diff(levels)) if 8 < len(levels) < len(known) / 2 else 0.0
+    if step > (high - low) / count / 5:  # rounded data: every bin must hold as many of the possible values
+        width = step * max(round((high - low) / count / step), 1)
+        start = levels[0] - step / 2 + width * np.floor((low - levels[0]) / width)
+        return np.arange(start, high + 1.5 * width, width)
     return np.linspace(low, high, count + 1)
 
 
@@ -55,7 +62,7 @@ def _bars(series: Series, levels: Array, axes: Axes) -> None:
     places = np.arange(len(kept))
     axes.bar(places, shares[0, kept], color=DATA_FILL, label="data")
     canvas.model_marks(axes, places, shares[1:, kept])
-    canvas.label_ticks(axes, [(series.labels or levels.tolist())[place] for place in kept])
+    canvas.label_ticks(axes, [(series.labels or levels.tolist())[place] for place in kept.tolist()])
     describe(axes, title, y="share")
 
 
@@ -70,6 +77,10 @@ def _distribution(series: Series, axes: Axes) -> None:
     axes.stairs(density[0], edges, fill=True, color=DATA_FILL, label="data")
     canvas.model_band(axes, (edges[1:] + edges[:-1]) / 2, density[1:])
     describe(axes, series.title, y="density")
+    second, highest = np.sort(density[0])[-2:]
+    if highest > 10 * second > 0:  # a pile of equal values would flatten the rest
+        axes.set_yscale("log")
+        axes.set_ylim(bottom=density[0][density[0] > 0].min() / 3)
 
 
 def _compared_by_label(axes: Axes, statistics: Array, labels: Sequence[object]) -> None:
@@ -132,11 +143,22 @@ def _against(series: Series, given: Series, axes: Axes) -> None:
     bins = np.unique(np.searchsorted(cuts, x, side="right"), return_inverse=True)[1]
     means = means_by(numbers, series.weight, bins, bins.max() + 1)
     middles = means_by(x[None], series.weight, bins, bins.max() + 1)[0]
-    if not series.labels:
+    if not (series.labels or series.whole):
         canvas.scatter(axes, x, series.data, DATA_FILL)
         axes.set_ylabel(canvas.plain(f"{series.title}, and its mean", 34))
     canvas.data_dots(axes, middles, means[0])
     canvas.model_band(axes, middles, means[1:])
+
+
+def _labels_by_label(series: Series, given: Series, axes: Axes) -> None:
+    """For the commonest pairs of labels, the share of the input's rows that have the observed one."""
+    count, seen = len(series.labels or ()), np.isfinite(series.data)
+    keys, weight = (given.data * count + series.values)[:, seen], series.weight[seen]
+    cells, totals = np.unique(keys, return_counts=True)
+    cells = np.sort(cells[np.argsort(-totals, kind="stable")[:MOST_CELLS]])
+    counts = _shares(keys, weight, np.ravel([cells - 0.25, cells + 0.25], "F"))[:, ::2] * weight.sum()
+    _agreement(axes, counts / np.bincount(given.data[seen].astype(np.intp), weight)[(cells // count).astype(np.intp)])
+    describe(axes, f"Shares of {series.title} within {given.title}", "model", "data")
 
 
 def _group_means(series: Series, owner: Array, dim: str, axes: Axes) -> None:
@@ -207,6 +229,9 @@ def _joint_panels(replicas: Replicas, rows: Sequence[Series]) -> Iterator[Panel]
     inputs = [each for each in replicas.inputs() if each.plate == replicas.spec.plates[0]]
     for series, given in islice(product(numeric, inputs), MOST_INPUT_PANELS):
         yield partial(_against, series, given)
+    unordered = [series for series in rows if not series.has_mean]
+    for series, given in islice(product(unordered, [each for each in inputs if each.labels]), MOST_INPUT_PANELS):
+        yield partial(_labels_by_label, series, given)
 
 
 def check_panels(replicas: Replicas) -> list[Panel]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice, product
+from itertools import compress, islice, product
 from typing import Any
 
 import numpy as np
@@ -30,14 +30,17 @@ class Estimates:
     error: Array
     lower: Array
     upper: Array
+    distinct: Array  # false above the diagonal of a covariance
 
     @property
     def title(self) -> str:
         return f"{self.name}[{', '.join(dim for dim, _ in self.axes)}]" if self.axes else self.name
 
     def rows(self, most: int) -> list[tuple[str, float, float, float, float]]:
-        places = islice(product(*(labels for _, labels in self.axes)), most)
-        numbers = (np.ravel(each)[:most].tolist() for each in (self.value, self.error, self.lower, self.upper))
+        places = islice(compress(product(*(labels for _, labels in self.axes)), self.distinct.flat), most)
+        numbers = (
+            np.asarray(each)[self.distinct][:most].tolist() for each in (self.value, self.error, self.lower, self.upper)
+        )
         return list(zip((", ".join(map(str, place)) if place else self.name for place in places), *numbers))
 
 
@@ -52,7 +55,10 @@ def estimates_of(fit: Any, data: Any, **data_options: Any) -> list[Estimates]:
     for name, value in {**fit.params, **fit.derived}.items():
         error = np.asarray((fit.errors or {}).get(name, np.full(np.shape(value), np.nan)), dtype=float)
         ends = wald_interval(parameters.get(name), np.asarray(value), error, LEVEL)
-        found.append(Estimates(name, fit.axes(name), np.asarray(value), error, *ends))
+        distinct = np.ones(np.shape(value), bool)
+        if name in parameters and parameters[name].domain == "covariance":
+            distinct = np.tril(distinct)
+        found.append(Estimates(name, fit.axes(name), np.asarray(value), error, *ends, distinct))
     return found
 
 
@@ -95,7 +101,7 @@ def estimate_panels(estimates: Sequence[Estimates]) -> Iterator[Panel]:
         yield partial(_intervals, "Single values", scalars)
     for each in estimates:
         if each.axes and each.value.size:
-            few = each.value.size <= (canvas.MOST_TICKS if len(each.axes) == 1 else 12)
+            few = each.distinct.sum() <= (canvas.MOST_TICKS if len(each.axes) == 1 else 12)
             yield partial(_intervals, each.title, [each]) if few else partial(_by_label, each)
 
 

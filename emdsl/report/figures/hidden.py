@@ -44,7 +44,8 @@ class Classes:
     def over_time(self, steps: slice, axes: Axes) -> None:
         chance = self.chance[steps][:MOST_SHOWN_STEPS]
         places = np.arange(1, len(chance) + 1)
-        axes.stackplot(places, chance.T, colors=self.colours, step="mid", linewidth=0, alpha=0.85)
+        labels = self.names if len(self.names) <= len(CLASS_COLOURS) else ()
+        axes.stackplot(places, chance.T, labels=labels, colors=self.colours, step="mid", linewidth=0, alpha=0.85)
         axes.margins(0)
         describe(axes, f"{self.name} over time", "step", "probability")
 
@@ -99,7 +100,7 @@ def _class_panels(replicas: Replicas, latent: Latent, plate: str, chance: Array)
     given = [each for each in replicas.inputs() if each.plate == rows and not each.labels]
     if timed and numeric:
         yield partial(by_row.on_series, numeric[0], replicas.longest_sequence)
-    elif len(numeric) > 1 or (numeric and given):
+    elif len(numeric) > 1 or (numeric and given and not numeric[0].whole):
         yield partial(by_row.on_pair, *(numeric[:2] if len(numeric) > 1 else (given[0], numeric[0])))
     elif numeric:
         yield partial(by_row.on_histogram, numeric[0])

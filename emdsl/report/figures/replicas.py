@@ -103,7 +103,7 @@ class Replicas:
         affordable = SIMULATED_CELLS // max(sum(values.size for values in self.block.data.values()), 1)
         if self.block.first is not None:
             affordable = min(affordable, SIMULATED_STEPS // int(self.ages.max() + 1))
-        fewest = REPLICAS[0] if self.dataset.rows <= 5 * MOST_ROWS else 2
+        fewest = REPLICAS[0] if self.dataset.rows <= 5 * MOST_ROWS else 5
         rng, values = np.random.default_rng(0), self.everything.values
         with np.errstate(all="ignore"):
             count = int(np.clip(affordable, fewest, REPLICAS[1]))
