@@ -3,16 +3,32 @@
 from __future__ import annotations
 
 import glob
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import duckdb
 
 from emdsl.runtime.faults import InputError
+from emdsl.runtime.tables import Table
 
 
 class UnreadableFile(InputError):
     """DuckDB refused the file."""
+
+
+class FileTable(Table):
+    """A file that can also be read a piece at a time."""
+
+    file: Path
+    title: str  # what messages call it
+
+    def estimated_rows(self) -> int:
+        raise NotImplementedError
+
+    def pieces(self, rows: int, most_bytes: int) -> Iterator[Callable[[], Table]]:
+        """Runs of about that many rows, in order. Each is opened by a function that can be sent to another process."""
+        raise NotImplementedError
 
 
 class FileQueries:

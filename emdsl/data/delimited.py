@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from copy import copy
+from functools import lru_cache, partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 
-from emdsl.data.database import FileQueries, UnreadableFile
+from emdsl.data.database import FileQueries, FileTable, UnreadableFile
+from emdsl.data.excerpts import Excerpt, bytes_per_line, estimated_lines, excerpts
 from emdsl.data.layout import Layout
-from emdsl.data.totals import refuse_totals
+from emdsl.data.totals import calls_itself_total, refuse_totals
 from emdsl.runtime.cells import EMPTY_SPELLINGS, CodedCells, code_cells, drop_unused_values, show_cell, take_cells
 from emdsl.runtime.faults import InputError
 from emdsl.runtime.grouping import look_up_keys
@@ -29,17 +33,29 @@ def _as_number(text: str) -> str:
     return f"coalesce(TRY_CAST({text} AS DOUBLE), CASE WHEN {empty} THEN 'nan'::DOUBLE ELSE {_TEXT} END)"
 
 
-class DelimitedTable(Table):
-    def __init__(self, file: Path, names: Sequence[str]) -> None:
-        if not file.is_file():
-            raise InputError(f"{file} is not a regular file.")
-        self._layout, self._queries = Layout(file, names), FileQueries(file)
+class DelimitedTable(FileTable):
+    ends_file = True
+
+    def __init__(self, layout: Layout) -> None:
+        self.file, self.title = layout.file, layout.file.name
+        self._layout, self._queries = layout, FileQueries(layout.excerpt or layout.file)
         self._spaces: list[int] | None = None  # once the file has proved irregular: its lines of spaces
         super().__init__(self._layout.names)
         self.notes += self._layout.notes
 
     def describe_row(self, row: int) -> str:
-        return f"row {row + 1} (line {self._layout.record(row)[0]} of {self._layout.file.name})"
+        return f"row {row + 1} (line {self._layout.record(row)[0]} of {self.title})"
+
+    def estimated_rows(self) -> int:
+        return estimated_lines(self.file)
+
+    def pieces(self, rows: int, most_bytes: int) -> Iterator[Callable[[], Table]]:
+        layout = copy(self._layout)
+        layout.file = layout.file.absolute()
+        size = min(most_bytes, int(rows * bytes_per_line(self.file)))
+        for excerpt in excerpts(layout.file, layout.separator, layout.skip, size):
+            whole = excerpt.first_line == 1 and excerpt.last
+            yield partial(DelimitedTable, layout) if whole else partial(DelimitedPiece, layout, excerpt)
 
     def _query(self, select: str, **parameters: Any) -> list[Any]:
         """DuckDB's lenient mode would lose cells in silence, so it reads only a file whose rows have been audited."""
@@ -131,9 +147,11 @@ class DelimitedTable(Table):
             if isinstance(coded, CodedCells):
                 coded.values = [v.replace(",", ".") if re.fullmatch(_COMMA_NUMBER, v) else v for v in coded.values]
         cells = self._without_blank_end(cells)
-        numbers = [values for values in cells.values() if isinstance(values, np.ndarray)]
-        refuse_totals(self, numbers, lambda row: self._layout.record(row)[1])
+        self._refuse_totals({at: values for at, values in cells.items() if isinstance(values, np.ndarray)})
         return cells
+
+    def _refuse_totals(self, numbers: Mapping[int, Array]) -> None:
+        refuse_totals(self, list(numbers.values()), lambda row: self._layout.record(row)[1])
 
     def _without_blank_end(self, cells: dict[int, Array | CodedCells]) -> dict[int, Array | CodedCells]:
         suspect = np.ones(1, bool)
@@ -147,9 +165,46 @@ class DelimitedTable(Table):
         everything = ", ".join(f"c{position}" for position in range(len(self.names)))
         # In a file of one column, "" is a cell that was written to be empty.
         blank = self._by_row([f"trim(concat({everything})) = ''" if len(self.names) > 1 else "c0 IS NULL"])[0]
-        end = 0 if blank.all() else len(blank) - int(blank[::-1].argmin())
+        end = len(blank) if not self.ends_file else 0 if blank.all() else len(blank) - int(blank[::-1].argmin())
         self.blank = blank[:end] if blank[:end].any() else None
         if end == len(blank):
             return cells
         self.notes.append(f"left out {len(blank) - end} empty row(s) at the end of {self._layout.file.name}")
         return {position: take_cells(values, slice(end)) for position, values in cells.items()}
+
+
+@lru_cache(maxsize=8)
+def _file_has_decimal_commas(file: Path, changed: int, names: tuple[str, ...], positions: tuple[int, ...]) -> bool:
+    return DelimitedTable(Layout(file, names))._has_decimal_commas(positions)
+
+
+class DelimitedPiece(DelimitedTable):
+    """Some lines of a file. What can be judged only of the whole file is asked of that."""
+
+    def __init__(self, whole: Layout, excerpt: Excerpt) -> None:
+        self._whole, self.ends_file, layout = whole, excerpt.last, copy(whole)
+        self._excerpt, self._folder = excerpt, TemporaryDirectory(prefix="emdsl-")
+        layout.excerpt, layout.first_line = Path(self._folder.name, "piece.csv"), excerpt.first_line
+        layout.skip = whole.skip if excerpt.first_line == 1 else 0
+        super().__init__(layout)
+
+    def read(self, wanted: Mapping[int, bool], missing: frozenset[LabelText]) -> dict[int, Array | CodedCells]:
+        """Once only, as the copy of the lines is then removed."""
+        with self._folder as folder:
+            Path(folder, "piece.csv").write_bytes(self._excerpt.content())
+            return super().read(wanted, missing)
+
+    def describe_row(self, row: int) -> str:
+        return f"line {self._layout.record(row)[0]} of {self.title}"
+
+    def _has_decimal_commas(self, positions: Sequence[int]) -> bool:
+        return _file_has_decimal_commas(self.file, self.file.stat().st_mtime_ns, tuple(self.names), tuple(positions))
+
+    def _refuse_totals(self, numbers: Mapping[int, Array]) -> None:
+        rows = min(map(len, numbers.values()), default=0)
+        if self.ends_file and rows and calls_itself_total(last := self._layout.record(rows - 1)[1]):
+            cast = (f"TRY_CAST(replace(c{at}, ',', '.') AS DOUBLE)" for at in numbers)
+            select = ", ".join(f"coalesce(sum(nullif({number}, 'nan'::DOUBLE)), 0)" for number in cast)
+            sums = DelimitedTable(self._whole)._query(select)
+            columns = [np.array([0, total[0] - own[-1], own[-1]]) for total, own in zip(sums, numbers.values())]
+            refuse_totals(self, columns, lambda _: last, rows - 1)

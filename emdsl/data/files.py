@@ -1,7 +1,8 @@
-"""Open a data file, by its extension."""
+"""Open a data file, by its extension, or all those that match a pattern."""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,10 @@ _OTHER_FORMATS = (".xls", ".ods", ".json", ".jsonl", ".sav", ".dta", ".rds", ".r
 def open_file(path: str, names: Sequence[str]) -> Any:
     """A table, a mapping, an array or a sparse matrix. `names` are the columns that the model asks for."""
     file = Path(path).expanduser()
+    if not file.exists() and re.search(r"[*?[]", path):
+        from emdsl.data.sets import FileSet
+
+        return FileSet(path, names)
     suffix = file.suffix.lower()
     if suffix in _OTHER_FORMATS:
         raise InputError(f"{path}: a {suffix} file cannot be read. Save it as CSV, .xlsx or Parquet.")
@@ -33,8 +38,11 @@ def open_file(path: str, names: Sequence[str]) -> Any:
 
             return ParquetTable(file)
         from emdsl.data.delimited import DelimitedTable
+        from emdsl.data.layout import Layout
 
-        return DelimitedTable(file, names)
+        if not file.is_file():
+            raise InputError(f"{file} is not a regular file.")
+        return DelimitedTable(Layout(file, names))
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or error}.") from None
 

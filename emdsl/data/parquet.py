@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from emdsl.data.database import FileQueries
+from emdsl.data.database import FileQueries, FileTable
 from emdsl.runtime.cells import CodedCells, code_cells, drop_unused_values
+from emdsl.runtime.grouping import even_slices
 from emdsl.runtime.spec import Array, LabelText
 from emdsl.runtime.tables import Table
 
@@ -29,9 +31,9 @@ def _unmasked(values: Any) -> Array | CodedCells:
     return drop_unused_values(codes, [*coded.values, None])
 
 
-class ParquetTable(Table):
-    def __init__(self, file: Path) -> None:
-        self._queries = FileQueries(file)
+class ParquetTable(FileTable):
+    def __init__(self, file: Path, rows: range | None = None) -> None:
+        self.file, self.title, self._rows, self._queries = file, file.name, rows, FileQueries(file)
         names, self._types = self._queries.fetch(f"DESCRIBE {_SOURCE}")[:2]
         super().__init__(names.tolist())
 
@@ -43,7 +45,25 @@ class ParquetTable(Table):
 
     def read(self, wanted: Mapping[int, bool], missing: frozenset[LabelText]) -> dict[int, Array | CodedCells]:
         selected = ", ".join(f"{self._selection(position)} AS c{position}" for position in wanted)
-        return dict(zip(wanted, map(_unmasked, self._queries.fetch(f"SELECT {selected} {_SOURCE}"))))
+        query, bounds = f"SELECT {selected} {_SOURCE}", {}
+        if self._rows is not None:
+            query += " WHERE file_row_number >= $start AND file_row_number < $stop"
+            bounds = {"start": self._rows.start, "stop": self._rows.stop}
+        return dict(zip(wanted, map(_unmasked, self._queries.fetch(query, **bounds))))
+
+    def estimated_rows(self) -> int:
+        return int(self._queries.fetch(f"SELECT count(*) {_SOURCE}")[0][0])
+
+    def pieces(self, rows: int, most_bytes: int) -> Iterator[Callable[[], Table]]:
+        """Cut between groups of rows where that is possible, since reading part of a group may cost all of it."""
+        query = "SELECT any_value(row_group_num_rows) FROM parquet_metadata($path) GROUP BY row_group_id"
+        start = stop = 0
+        for length in [*self._queries.fetch(f"{query} ORDER BY row_group_id")[0].tolist(), None]:
+            if length is None or stop + length - start > rows:
+                for run in even_slices(stop - start, rows):
+                    yield partial(ParquetTable, self.file.absolute(), range(start + run.start, start + run.stop))
+                start = stop
+            stop += length or 0
 
     def describe_row(self, row: int) -> str:
-        return f"row {row + 1}"
+        return f"row {row + 1} of {self.title}"

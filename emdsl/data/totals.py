@@ -12,11 +12,20 @@ from emdsl.runtime.spec import Array
 from emdsl.runtime.tables import Table
 
 
-def refuse_totals(table: Table, columns: Sequence[Array], cells_of: Callable[[int], Sequence[str]]) -> None:
-    """Refuse a last row that calls itself a total, and is one in some column of numbers."""
+def calls_itself_total(cells: Sequence[str]) -> bool:
+    return any(re.search(r"\b(totals?|sum)\b", cell.casefold()) for cell in cells)
+
+
+def refuse_totals(
+    table: Table, columns: Sequence[Array], cells_of: Callable[[int], Sequence[str]], last: int | None = None
+) -> None:
+    """Refuse a last row that calls itself a total, and is one in some column of numbers.
+
+    `last` is its place in the table, where the columns only stand in for the table's.
+    """
     with np.errstate(all="ignore"):
         if not any(len(v) > 2 and abs(np.nansum(v[:-1]) - v[-1]) < 1e-3 * abs(v[-1]) for v in columns):
             return
-    last = len(columns[0]) - 1
-    if any(re.search(r"\b(totals?|sum)\b", cell.casefold()) for cell in cells_of(last)):
+    last = len(columns[0]) - 1 if last is None else last
+    if calls_itself_total(cells_of(last)):
         raise InputError(f"{table.describe_row(last)} holds the totals of the rows above it. Remove it.")

@@ -25,7 +25,7 @@ def add_data_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def add_fit_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("data", metavar="DATA", help="a CSV, TSV, Excel or Parquet file")
+    parser.add_argument("data", metavar="DATA", help="a CSV, TSV, Excel or Parquet file, or a pattern: 'days/*.csv'")
     add_data_arguments(parser)
     group = parser.add_argument_group("fitting")
     add = group.add_argument
@@ -39,6 +39,8 @@ def add_fit_arguments(parser: argparse.ArgumentParser) -> None:
     add("--plain", action="store_true", help="textbook EM: one E-step and one M-step an iteration")
     add("--hard", action="store_true", help="use the most probable hidden values instead of the expectation")
     add("--threads", type=int, metavar="T", help="default: the cores available")
+    add("--memory", metavar="SIZE", help="stream files that need more than this: 2GB; default: half the machine's")
+    add("--scheduler", metavar="ADDRESS", help="fit on a Dask cluster, whose workers read the files")
     add = parser.add_argument_group("results").add_argument
     add("--stderr", action="store_true", help="add standard errors, from the observed information")
     add("--report", metavar="FILE.html", help="write estimates, plots and the derivation on one page")
@@ -97,6 +99,8 @@ def fit_keywords(args: argparse.Namespace) -> dict[str, Any]:
     return {
         **data_keywords(args),
         **{name: getattr(args, name) for name in ("restarts", "seed", "max_iter", "tol", "hard", "threads")},
+        "memory": args.memory,
+        "scheduler": args.scheduler,
         "set": set_argument(args),
         "init": args.init and values_in_file(args.init),
         "fixed": args.fix and values_in_file(args.fix),

@@ -13,55 +13,84 @@ from emdsl.runtime.cells import missing_codes, show_cell, show_some, tidy_cell
 from emdsl.runtime.dataset import Dataset
 from emdsl.runtime.dimensions import DimensionBook
 from emdsl.runtime.faults import InputError
-from emdsl.runtime.intake import Intake, needed_empty_cells
+from emdsl.runtime.intake import Intake, needed_empty_cells, omission_notes, wanted_columns
 from emdsl.runtime.matrices import cell_table
 from emdsl.runtime.nesting import collapse_to_groups, sort_plates
 from emdsl.runtime.readings import Reading, check_support, filled_values, place_labels, spelling_notes
 from emdsl.runtime.sources import checked_bind, find_sources, header_names
-from emdsl.runtime.spec import Array, Spec
+from emdsl.runtime.spec import Array, LabelText, Spec
 from emdsl.runtime.tables import ArrayTable, CellTable, Table, as_table
 
 
-def bind_data(
-    spec: Spec,
-    data: Any,
-    *,
-    settings: Mapping[str, Any] | None = None,
-    bind: Mapping[str, Any] | None = None,
-    weights: Any = None,
-    cells: str | Sequence[str] | None = None,
-    missing: Any = None,
-    drop_incomplete: bool = False,
-    labels: Mapping[str, Sequence[Any]] | None = None,
-) -> Dataset:
-    """Bind a file, a frame, a mapping, an array or (with `cells`) a matrix to a model. Faults raise InputError.
+class Binding:
+    """A file, a frame, a mapping, an array or (with `cells`) a matrix, matched to a model. Faults raise InputError.
 
     `settings` are sizes and consts. `labels` are a fit's labels by dimension, which later data must keep to.
+    No row is read before `read`.
     """
-    book = DimensionBook(spec, settings or {}, labels)
-    columns = checked_bind(spec, bind)
-    weight_name = [weights] if isinstance(weights, str) else []
-    if cells is not None:
-        if weights is not None:
-            raise InputError("with --cells the values of the cells are the weights, so --weights cannot be given too.")
-        table: Table = cell_table(data, cells)
-        weight_position: int | None = 2
-    else:
-        table = as_table(data, header_names(spec, book, columns) + weight_name) or _bare_table(spec, data, columns)
-        weight_position = table.locate(weights, "which --weights names") if weight_name else None
-    sources = find_sources(spec, table, book, columns, set() if weight_position is None else {weight_position})
-    intake = Intake(table, sources, book, missing_codes(missing), weight_position)
-    intake.leave_out_blank_rows()
-    weight = intake.read_weights(weights, weight_position)
-    readings = intake.read_all(drop_incomplete)
-    _settle_dimensions(intake, readings)
-    dataset = _assemble_dataset(intake, readings, weight)
-    dataset.bind = {
-        source.column.name: readings[source.column.name].names
-        for source in sources
-        if source.shape is not None or readings[source.column.name].names != [source.column.name]
-    }
-    return dataset
+
+    intake: Intake
+    readings: dict[str, Reading]
+    weight: Array | None
+
+    def __init__(
+        self,
+        spec: Spec,
+        data: Any,
+        *,
+        settings: Mapping[str, Any] | None = None,
+        bind: Mapping[str, Any] | None = None,
+        weights: Any = None,
+        cells: str | Sequence[str] | None = None,
+        missing: Any = None,
+        drop_incomplete: bool = False,
+        labels: Mapping[str, Sequence[Any]] | None = None,
+    ) -> None:
+        self.book = book = DimensionBook(spec, settings or {}, labels)
+        self._weights, self._drop_incomplete, self.missing = weights, drop_incomplete, missing_codes(missing)
+        columns = checked_bind(spec, bind)
+        weight_name = [weights] if isinstance(weights, str) else []
+        self.header_names = header_names(spec, book, columns) + weight_name
+        if cells is not None:
+            if weights is not None:
+                raise InputError("with --cells the cells' values are the weights, so --weights cannot be given too.")
+            self.table: Table = cell_table(data, cells)
+            self._weight_position: int | None = 2
+        else:
+            self.table = as_table(data, self.header_names) or _bare_table(spec, data, columns)
+            self._weight_position = self.table.locate(weights, "which --weights names") if weight_name else None
+        taken = set() if self._weight_position is None else {self._weight_position}
+        self.sources = find_sources(spec, self.table, book, columns, taken)
+        self.wanted = wanted_columns(self.sources, self._weight_position)
+
+    def read(self) -> None:
+        """Read the cells, and leave out the rows that have no part in a fit."""
+        self.intake = Intake(self.table, self.sources, self.book, self.missing, self._weight_position)
+        self.intake.leave_out_blank_rows()
+        self.weight = self.intake.read_weights(self._weights, self._weight_position)
+        self.readings = self.intake.read_all(self._drop_incomplete)
+
+    def assemble(self) -> Dataset:
+        """After `read`. The notes do not yet tell of the rows left out."""
+        _settle_dimensions(self.intake, self.readings)
+        dataset = _assemble_dataset(self.intake, self.readings, self.weight)
+        names = {name: reading.names for name, reading in self.readings.items()}
+        dataset.bind = {
+            source.column.name: names[source.column.name]
+            for source in self.sources
+            if source.shape is not None or names[source.column.name] != [source.column.name]
+        }
+        return dataset
+
+    def dataset(self) -> Dataset:
+        self.read()
+        self.intake.notes += omission_notes(self.intake.omissions, self.table.describe_row)
+        return self.assemble()
+
+
+def bind_data(spec: Spec, data: Any, **options: Any) -> Dataset:
+    """All of the data, in memory. The options are those of `Binding`."""
+    return Binding(spec, data, **options).dataset()
 
 
 def _bare_table(spec: Spec, data: Any, bind: dict[str, list[str]]) -> Table:
@@ -72,12 +101,32 @@ def _bare_table(spec: Spec, data: Any, bind: dict[str, list[str]]) -> Table:
     return ArrayTable({names[0]: data})
 
 
+def readings_by_labels(readings: Mapping[str, Reading]) -> dict[str, list[Reading]]:
+    """By dimension: the variables that hold its labels."""
+    holders: dict[str, list[Reading]] = {}
+    for reading in readings.values():
+        if reading.column.labels is not None:
+            holders.setdefault(reading.column.labels, []).append(reading)
+    return holders
+
+
+def labels_found(held: Sequence[Reading]) -> tuple[list[LabelText], list[str]]:
+    """The values in some variables' cells, and the names of their columns."""
+    values = [value for reading in held for value in reading.found if value is not None]
+    return values, [name for reading in held for name in reading.names]
+
+
+def learn_labels(book: DimensionBook, dim: str, values: Sequence[LabelText], names: Sequence[str]) -> list[str]:
+    """Give a dimension the labels found in some columns. Gives warnings."""
+    book.learn(dim, values, f"column {show_some(names)}")
+    return spelling_notes(dim, values, book.labels[dim])
+
+
 def _settle_dimensions(intake: Intake, readings: Mapping[str, Reading]) -> None:
     """Give every dimension its size and labels, and turn each variable's labels into positions."""
     book, spec, table = intake.book, intake.spec, intake.table
     if spec.plates:
         book.measure(spec.plates[0], intake.rows, "the number of rows")
-    holders: dict[str, list[Reading]] = {}
     for reading in readings.values():
         column, shape = reading.column, reading.values.shape
         for dim, size in zip(column.dims[1:], shape):
@@ -86,17 +135,13 @@ def _settle_dimensions(intake: Intake, readings: Mapping[str, Reading]) -> None:
             book.measure(column.dims[0], shape[-1], f"the length of {column.name}")
         if column.labels is None:
             check_support(reading)
-        else:
-            holders.setdefault(column.labels, []).append(reading)
-    for dim, held in holders.items():
+    for dim, held in readings_by_labels(readings).items():
         if dim not in book.labels:
-            values = [value for reading in held for value in reading.found if value is not None]
-            names = [name for reading in held for name in reading.names]
+            values, names = labels_found(held)
             if isinstance(table, CellTable):  # a row or a column of zeros keeps its place
                 axes = [axis for name, axis in zip(table.names, table.axes) if name in names]
                 values += [label for axis in axes for label in map(tidy_cell, axis.values) if label not in (None, "")]
-            book.learn(dim, values, f"column {show_some(names)}")
-            intake.notes += spelling_notes(dim, values, book.labels[dim])
+            intake.notes += learn_labels(book, dim, values, names)
         for reading in held:
             place_labels(reading, book)
 
@@ -154,6 +199,9 @@ def _count_gaps(reading: Reading, spec: Spec, gaps: dict[str, int]) -> None:
     if reason:
         complaint = f"the cell is empty, and {column.name} cannot be: {reason.rstrip('.')}."
         reading.refuse(reading.empty, lambda _: complaint)
+    if column.all_or_nothing and (partly := reading.empty & ~reading.empty.all(axis=-2, keepdims=True)).any():
+        advice = f"the cell is empty, but the elements of {column.name} share a total: give all of them, or none."
+        reading.refuse(partly, lambda _: advice)
     counts = np.count_nonzero(reading.empty, axis=-1).reshape(-1).tolist()
     gaps.update({name: count for name, count in zip(reading.line_names(), counts) if count})
 

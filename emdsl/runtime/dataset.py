@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import pairwise
+from typing import ClassVar
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from emdsl.runtime.blocks import (
     unit_of,
     weighted_moments,
 )
-from emdsl.runtime.grouping import hash_rows, number_keys, pack_digits, stable_order
+from emdsl.runtime.grouping import even_slices, hash_rows, number_keys, pack_digits, stable_order
 from emdsl.runtime.merging import merge_rows
 from emdsl.runtime.sampling import content_order, sample_block
 from emdsl.runtime.spec import Array, Column, Givens, Spec
@@ -40,11 +40,21 @@ class Dataset:
     bind: dict[str, list[str]] = field(default_factory=dict)  # the columns that each variable read
     # For a plate that was reordered: each element's place in the user's order (-1 for none), and how many places exist.
     places: dict[str, tuple[Array, int]] = field(default_factory=dict)
+    # True of emdsl.scale's data sets, which lie on disk or on a cluster. They have no `whole`, and make their engines.
+    in_parts: ClassVar[bool] = False
+
+    def close(self) -> None:
+        """Give up what is held outside this process's memory; here, nothing."""
 
     @property
     def rows(self) -> int:
         """The rows held: those of weight 0 and dropped ones are not."""
         return self.whole.size[self.spec.plates[0]] if self.spec.plates else int(self.n)
+
+    @property
+    def width(self) -> int:
+        """The cells of data for each row."""
+        return sum(values.size for values in self.whole.data.values()) // max(self.rows, 1)
 
     @cached_property
     def units(self) -> int:
@@ -73,16 +83,16 @@ class Dataset:
     def _row_runs(self, length: int) -> list[slice | Array]:
         masks = [pack_digits(seen != 0) for seen in self.whole.seen.values() if seen.shape[-1] > 1]
         if not masks:
-            return list(_even_slices(self.rows, length))
+            return list(even_slices(self.rows, length))
         patterns, _ = number_keys(hash_rows(masks, self.rows))
         frequent = np.bincount(patterns) >= max(_FEWEST_ROWS_OF_A_PATTERN, length // 8)
         kinds = (np.cumsum(frequent) * frequent)[patterns]
         parts = np.split(stable_order(kinds), np.cumsum(np.bincount(kinds))[:-1])
-        return [part[run] for part in parts for run in _even_slices(len(part), length)]
+        return [part[run] for part in parts for run in even_slices(len(part), length)]
 
     def _unit_runs(self, length: int) -> list[dict[str, slice | Array]]:
         owners = {plate: unit_of(self.spec, self.whole, plate) for plate in self.spec.plates}
-        starts = [run.start for run in _even_slices(self.rows, length)]
+        starts = [run.start for run in even_slices(self.rows, length)]
         cuts = np.array([0, *sorted(set(owners[self.spec.plates[0]][starts].tolist()))[1:], self.units])
         edges = {plate: np.searchsorted(owner, cuts).tolist() for plate, owner in owners.items()}
         return [{plate: slice(at[run], at[run + 1]) for plate, at in edges.items()} for run in range(len(cuts) - 1)]
@@ -132,6 +142,10 @@ class Dataset:
         whole = sample_block(self.spec, self.whole, self._content_order, max(1, units), rng)
         return replace(self, whole=whole, n=float(whole.weight.sum()), places={})
 
+    def affordable(self, sizes: list[int]) -> list[int]:
+        """The sizes of samples to use, given those that are wanted."""
+        return sizes
+
     @cached_property
     def _content_order(self) -> Array:
         return content_order(self.spec, self.whole)
@@ -160,11 +174,6 @@ class Dataset:
                 values, weight = np.moveaxis(np.atleast_1d(self.givens.data[column.name]), 0, -1), np.ones(1)
             scales[column.name] = weighted_moments(values, weight)
         return scales
-
-
-def _even_slices(count: int, length: int) -> list[slice]:
-    edges = np.linspace(0, count, -(-count // length) + 1).astype(int).tolist()
-    return [slice(start, stop) for start, stop in pairwise(edges)]
 
 
 def _cell_weights(spec: Spec, block: Block, column: Column) -> Array:

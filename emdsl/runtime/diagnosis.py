@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 
 from emdsl.runtime.climb import Climb
@@ -127,7 +129,9 @@ def certainty_error(space: Space, blamed: Array) -> FitError:
     )
 
 
-def impossible_data_error(engine: Engine, p: Values, given: bool) -> InputError | FitError:
+def impossible_data_error(
+    engine: Engine, p: Values, given: bool, name_row: Callable[[int], str] = lambda row: f"row {row + 1}"
+) -> InputError | FitError:
     """Names the first row that has probability 0 at `p`. The engine holds the user's rows, in the general form."""
     spec, dataset = engine.spec, engine.dataset
     where = "at the given starting values" if given else "under the model, whatever the start"
@@ -145,7 +149,7 @@ def impossible_data_error(engine: Engine, p: Values, given: bool) -> InputError 
         values = dataset.restore(plate, parts, engine.raw, fill=0.0)
         if len(bad := np.flatnonzero((values < IMPOSSIBLE).reshape(len(values), -1).any(1))):
             labels = dataset.givens.labels.get(plate)
-            unit = f"row {bad[0] + 1}" if plate == spec.plates[0] or not labels else f"{plate} {labels[bad[0]]!r}"
+            unit = name_row(bad[0]) if plate == spec.plates[0] or not labels else f"{plate} {labels[bad[0]]!r}"
             others = f" (and so have {len(bad) - 1} more)" if len(bad) > 1 else ""
             return InputError(f"{unit} of the data has probability 0 {where}{others}")
     return (InputError if given else FitError)(f"the objective is not finite {where}")

@@ -73,9 +73,9 @@ def _axis_length(dim: str, size: Mapping[str, int]) -> int:
     return size.get(dim, _USUAL_QUADRATURE_NODES)
 
 
-def row_width(dataset: Dataset) -> int:
-    """The cells of data for each row."""
-    return sum(values.size for values in dataset.whole.data.values()) // max(dataset.rows, 1)
+def pass_width(form: Form, size: Mapping[str, int]) -> int:
+    """The numbers that a pass makes for each row."""
+    return 1 + sum(math.prod(_axis_length(dim, size) for dim in dims) for dims in form.widths)
 
 
 def add_statistics(parts: Iterable[Mapping[str, Array]]) -> Values:
@@ -89,16 +89,18 @@ def add_statistics(parts: Iterable[Mapping[str, Array]]) -> Values:
 class Engine:
     """A data set in memory, prepared for one form of the model."""
 
-    def __init__(self, spec: Spec, dataset: Dataset, form: Form, threads: int | None = None) -> None:
+    def __init__(
+        self, spec: Spec, dataset: Dataset, form: Form, threads: int | None = None, centre: Values | None = None
+    ) -> None:
         self.spec, self.form, self.dataset = spec, form, dataset
         np.empty(_ALLOCATOR_PRIMER_CELLS)
         size = dataset.givens.size
-        width = 1 + sum(math.prod(_axis_length(dim, size) for dim in dims) for dims in form.widths)
-        self.cells = (width + row_width(dataset)) * dataset.rows  # a measure of the work in one pass
+        width = pass_width(form, size)
+        self.cells = (width + dataset.width) * dataset.rows  # a measure of the work in one pass
         self.threads = 1 if self.cells < _SMALL_PASS_CELLS else threads or available_cores()
 
         # The data's features should stay in the cache too, but are not worth very short blocks.
-        rows = max(_BLOCK_CELLS // (width + _FEATURES_PER_CELL * row_width(dataset)), _SHORT_BLOCK_ROWS)
+        rows = max(_BLOCK_CELLS // (width + _FEATURES_PER_CELL * dataset.width), _SHORT_BLOCK_ROWS)
         rows = min(max(min(rows, _BLOCK_CELLS // width), _BLOCK_ROWS[0]), _BLOCK_ROWS[1])
         # Each block makes statistics as large as the parameters, which must not outweigh its rows.
         elements = sum(math.prod(size[dim] for dim in parameter.dims) for parameter in spec.parameters)
@@ -107,7 +109,7 @@ class Engine:
 
         raw = dataset.blocks(self._rows_per_block)
         with np.errstate(all="ignore"):
-            self.givens = replace(dataset.givens, centre=form.centres(raw[0], dataset.givens))
+            self.givens = replace(dataset.givens, centre=centre or form.centres(raw[0], dataset.givens))
         self.blocks = list(self._each(lambda block: form.prepare(block, self.givens), raw))
 
     @cached_property
@@ -181,6 +183,11 @@ class Engine:
 
         total = add_statistics(parts())
         return Expectation(sum(logliks), total, sweep)
+
+
+def engine_for(spec: Spec, dataset: Any, form: Form, threads: int | None) -> Engine:
+    """Data in parts have an engine of their own, with `loglik` and `expect` but no blocks."""
+    return dataset.engine(form, threads) if dataset.in_parts else Engine(spec, dataset, form, threads)
 
 
 class Expectation:

@@ -20,7 +20,7 @@ from emdsl.runtime.diagnosis import (
     empty_state_warnings,
     impossible_data_error,
 )
-from emdsl.runtime.engine import Engine
+from emdsl.runtime.engine import engine_for
 from emdsl.runtime.faults import InputError
 from emdsl.runtime.ground import Ground, fitting_environment
 from emdsl.runtime.presentation import count_parameters, ordered_components, wrapped_angles
@@ -103,7 +103,7 @@ def _run_search(search: Search, options: Options) -> Climb:
         start_space = Space(ground.spec, ground.dataset.givens, held)
         search.explore(start_space, bool(options.init))
         climb = search.conclude()
-        if climb is None and ground.last:  # the sample may lack what the whole has
+        if climb is None and ground.last and not ground.merged.in_parts:  # the sample may lack what the whole has
             ground.forget_samples()
             search.started = 0
             search.explore(start_space, bool(options.init))
@@ -112,8 +112,9 @@ def _run_search(search: Search, options: Options) -> Climb:
         return climb
     if search.collapse is not None or search.unusable is None:
         raise collapse_error(space, ground.dataset, space.free & False if search.collapse is None else search.collapse)
-    engine = Engine(ground.spec, ground.dataset, ground.spec.general, ground.threads)
-    raise impossible_data_error(engine, space.values(search.unusable, 0.0), bool(options.init))
+    engine: Any = engine_for(ground.spec, ground.dataset, ground.spec.general, ground.threads)
+    at = space.values(search.unusable, 0.0), bool(options.init)
+    raise engine.impossible_data_error(*at) if ground.dataset.in_parts else impossible_data_error(engine, *at)
 
 
 def _judge(search: Search, climb: Climb) -> tuple[bool, list[str]]:

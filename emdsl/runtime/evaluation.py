@@ -13,7 +13,7 @@ import numpy as np
 from emdsl.runtime.blocks import Block, ancestor_of, count_units, cut_block, unit_of
 from emdsl.runtime.constraints import checked_params
 from emdsl.runtime.dataset import Dataset
-from emdsl.runtime.engine import Engine, named_values
+from emdsl.runtime.engine import Engine, engine_for, named_values
 from emdsl.runtime.spec import IMPOSSIBLE, Array, LabelText, Latent, Spec
 
 
@@ -86,7 +86,7 @@ class Evaluation:
 
     @cached_property
     def engine(self) -> Engine:
-        return Engine(self.spec, self.dataset, self.spec.general, self.threads)
+        return engine_for(self.spec, self.dataset, self.spec.general, self.threads)
 
     def _visit(self, function: Callable[..., Any], hard: bool = False) -> list[Any]:
         return self.engine.posteriors(self.values, function, hard, self.level)

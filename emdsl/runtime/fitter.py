@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from dataclasses import fields, replace
 from importlib import import_module
 from typing import Any
@@ -18,14 +19,16 @@ from emdsl.runtime.estimate import Options, estimate
 from emdsl.runtime.extras import needing_extras
 from emdsl.runtime.faults import InputError
 from emdsl.runtime.files import FilePath
-from emdsl.runtime.keywords import DATA_KEYWORDS, READING_KEYWORDS, split_keywords
+from emdsl.runtime.keywords import DATA_KEYWORDS, READING_KEYWORDS, SCALE_KEYWORDS, split_keywords
 from emdsl.runtime.record import json_ready, read_fit_record
 from emdsl.runtime.result import Fit, fit_record
 from emdsl.runtime.selection import Selection, compare_settings
 from emdsl.runtime.simulation import draw_data, inputs_only, invented_design, sizes_of_values
 from emdsl.runtime.spec import Array, Spec
+from emdsl.runtime.tables import is_dask_frame
 
 DRIVER_KEYWORDS = tuple(option.name for option in fields(Options))
+_FIT_KEYWORDS = DATA_KEYWORDS + DRIVER_KEYWORDS + SCALE_KEYWORDS
 
 
 class Fitter:
@@ -49,14 +52,16 @@ class Fitter:
         accelerate           False gives textbook EM
         hard                 use the most probable hidden values instead of the expectation
         threads              default: the cores available
+        memory               files that need more than this, "2GB" say, are streamed; default: half the machine's
+        scheduler            the address of a Dask cluster to fit on; a Dask frame uses the current client
         progress             called as progress(stage, iteration, objective)
         """
-        return self._fit(data, *split_keywords(self.spec, keywords, DATA_KEYWORDS + DRIVER_KEYWORDS))[0]
+        return self._fit(data, *split_keywords(self.spec, keywords, _FIT_KEYWORDS))[0]
 
     def _fit(self, data: Any, settings: dict[str, Any], given: Mapping[str, Any]) -> tuple[Fit, Dataset]:
         options = Options(**{name: given[name] for name in DRIVER_KEYWORDS if given.get(name) is not None})
-        dataset = self.read(data, settings, given)
-        record = fit_record(self.spec, dataset, estimate(self.spec, dataset, options), options)
+        with closing(self.read(data, settings, given, in_parts=True)) as dataset:
+            record = fit_record(self.spec, dataset, estimate(self.spec, dataset, options), options)
         # JSON has no infinity, but a setting may be spelled as text.
         record["set"] = {
             name: str(value) if value in (-math.inf, math.inf) else json_ready(value)
@@ -70,7 +75,7 @@ class Fitter:
 
         The other keywords are those of `fit`. The result's `best` is the fit with the lowest BIC.
         """
-        settings, given = split_keywords(self.spec, keywords, DATA_KEYWORDS + DRIVER_KEYWORDS)
+        settings, given = split_keywords(self.spec, keywords, _FIT_KEYWORDS)
         return compare_settings(self, settings, lambda chosen: self._fit(data, chosen, given))
 
     def load(self, path: FilePath) -> Fit:
@@ -112,12 +117,25 @@ class Fitter:
         return draw_data(spec, design, values, given.get("seed")), design
 
     def read(
-        self, data: Any, settings: Mapping[str, Any], given: Mapping[str, Any], spec: Any = None, labels: Any = None
+        self,
+        data: Any,
+        settings: Mapping[str, Any],
+        given: Mapping[str, Any],
+        spec: Any = None,
+        labels: Any = None,
+        in_parts: bool = False,
     ) -> Dataset:
-        """The one place where data become a data set. Later data must agree with the `labels` of a fit."""
+        """The one place where data become a data set. Later data must agree with the `labels` of a fit.
+
+        With `in_parts`, large files and Dask frames may stay out of memory. Close such a data set after use.
+        """
         reading = {name: given[name] for name in DATA_KEYWORDS if given.get(name) is not None}
-        binder = bind_data
-        if isinstance(data, str | os.PathLike):
+        binder, is_file = bind_data, isinstance(data, str | os.PathLike)
+        scale = {name: given[name] for name in SCALE_KEYWORDS if given.get(name) is not None}
+        if in_parts and (is_file or scale or is_dask_frame(data)):
+            with needing_extras("reading a file" if is_file else "data in parts"):
+                binder, reading = import_module("emdsl.scale.opening").open_data, reading | scale
+        elif is_file:
             # emdsl's file readers give tables of its own classes, which this module's pasted copies do not recognise.
             with needing_extras("reading a file"):
                 binder = import_module("emdsl.runtime.binding").bind_data

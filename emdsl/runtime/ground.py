@@ -10,7 +10,7 @@ import numpy as np
 
 from emdsl.runtime.constraints import Space
 from emdsl.runtime.dataset import Dataset
-from emdsl.runtime.engine import Engine, one_blas_thread, row_width
+from emdsl.runtime.engine import Engine, engine_for, one_blas_thread
 from emdsl.runtime.spec import Array, Spec
 from emdsl.runtime.surface import Surface
 
@@ -61,7 +61,7 @@ class Ground:
         spec, data = self.spec, self.merged
         if not spec.plates or not spec.divisible:
             return []
-        size = max(_FIRST_SAMPLE_ROWS, _ROWS_PER_VALUE * self.space.free.sum() / max(row_width(data), 1) ** 0.5)
+        size = max(_FIRST_SAMPLE_ROWS, _ROWS_PER_VALUE * self.space.free.sum() / max(data.width, 1) ** 0.5)
         total = data.rows if spec.sequence else data.units
         if spec.sequence:
             size = max(2 * size, min(data.units, 30) * data.rows / data.units if data.units > 1 and self._owned else 0)
@@ -71,7 +71,7 @@ class Ground:
         while size <= _LARGEST_SAMPLE_SHARE * total:
             sizes.append(int(size))
             size *= _SAMPLE_GROWTH
-        return sizes
+        return data.affordable(sizes)
 
     @property
     def _owned(self) -> bool:
@@ -93,7 +93,7 @@ class Ground:
         stage, general = self.last if stage is None else stage, general and self.has_fast
         if (stage, general) not in self._engines:
             form = self.spec.fast if self.has_fast and not general else self.spec.general
-            self._engines[stage, general] = Engine(self.spec, self.data(stage, general), form, self.threads)
+            self._engines[stage, general] = engine_for(self.spec, self.data(stage, general), form, self.threads)
         return Surface(self._engines[stage, general], self.space, self.hard, self.level, plans=self._plans)
 
     def is_fast(self, surface: Surface) -> bool:

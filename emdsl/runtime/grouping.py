@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from itertools import pairwise
 
 import numpy as np
 
@@ -15,6 +16,12 @@ _CACHE_RUN_ROWS = 16384
 def cache_runs(rows: int) -> list[slice]:
     """Runs of rows short enough that work on them stays in the cache."""
     return [slice(start, start + _CACHE_RUN_ROWS) for start in range(0, rows, _CACHE_RUN_ROWS)]
+
+
+def even_slices(count: int, length: int) -> list[slice]:
+    """As few runs as possible of at most `length` elements."""
+    edges = np.linspace(0, count, -(-count // length) + 1).astype(int).tolist()
+    return [slice(start, stop) for start, stop in pairwise(edges)]
 
 
 def stable_order(codes: Array) -> Array:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,6 +27,32 @@ def count_rows(count: int) -> str:
     return f"{count} row{'' if count == 1 else 's'}"
 
 
+class NoRowsLeft(InputError):
+    """Every row was left out, which is no fault in a mere part of the data."""
+
+
+class Omission(NamedTuple):
+    """Rows that were left out."""
+
+    reason: str
+    rows: int
+    first: int
+
+
+def omission_notes(omissions: Iterable[Omission], describe_row: Callable[[int], str]) -> list[str]:
+    return [f"left out {count_rows(each.rows)} {each.reason}, from {describe_row(each.first)}" for each in omissions]
+
+
+def wanted_columns(sources: Sequence[VariableSource], weight_position: int | None) -> dict[int, bool]:
+    """The positions of the columns to read, and whether each holds labels."""
+    wanted = {} if weight_position is None else {weight_position: False}
+    for source in sources:
+        for position in source.positions:
+            holds_labels = source.column.labels is not None and source.column.support != "binary"
+            wanted[position] = wanted.get(position, False) or holds_labels
+    return wanted
+
+
 class Intake:
     """Reads the table once. `kept` lists the rows in use, and is None while that is all of them."""
 
@@ -39,12 +65,8 @@ class Intake:
         weight_position: int | None,
     ) -> None:
         self.spec, self.table, self.sources, self.book, self.missing = book.spec, table, sources, book, missing
-        wanted = {} if weight_position is None else {weight_position: False}
-        for source in sources:
-            for position in source.positions:
-                holds_labels = source.column.labels is not None and source.column.support != "binary"
-                wanted[position] = wanted.get(position, False) or holds_labels
-        self.cells = table.read(wanted, missing)
+        self.cells = table.read(wanted_columns(sources, weight_position), missing)
+        self.omissions: list[Omission] = []  # those that the user should hear of
         self.notes = list(table.notes)
         self.kept: Array | None = None
         self.parts = {source.column.name: self._shaped_parts(source) for source in sources}
@@ -105,12 +127,11 @@ class Intake:
         """Stop using some of the rows in use."""
         if not (count := int(np.count_nonzero(unwanted))):
             return
-        if count == self.rows:
-            raise InputError(f"no rows are left after leaving out {count_rows(count)} {reason}.")
         if noted:
-            self.notes.append(
-                f"left out {count_rows(count)} {reason}, from {self.describe_row(int(unwanted.argmax()))}"
-            )
+            first = int(unwanted.argmax())
+            self.omissions.append(Omission(reason, count, first if self.kept is None else int(self.kept[first])))
+        if count == self.rows:
+            raise NoRowsLeft(f"no rows are left after leaving out {count_rows(count)} {reason}.")
         self.kept = np.flatnonzero(~unwanted) if self.kept is None else self.kept[~unwanted]
 
     def leave_out_blank_rows(self) -> None:

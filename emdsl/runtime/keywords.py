@@ -11,6 +11,7 @@ from emdsl.runtime.spec import Spec
 
 READING_KEYWORDS = ("cells", "missing", "drop_incomplete")  # a fit remembers these
 DATA_KEYWORDS = ("bind", "weights", *READING_KEYWORDS)
+SCALE_KEYWORDS = ("memory", "scheduler")
 _MAPPING_EXAMPLES = {"set": '{"K": 3}', "bind": '{"y": ["a", "b"]}'}
 
 

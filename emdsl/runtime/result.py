@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import closing, suppress
 from itertools import product
 from typing import Any
 from warnings import warn
@@ -22,7 +22,7 @@ from emdsl.runtime.faults import InputError
 from emdsl.runtime.files import FilePath, write_atomically
 from emdsl.runtime.information import uncertainty
 from emdsl.runtime.intervals import wald_interval
-from emdsl.runtime.keywords import DATA_KEYWORDS, check_keywords
+from emdsl.runtime.keywords import DATA_KEYWORDS, SCALE_KEYWORDS, check_keywords
 from emdsl.runtime.listing import Listing
 from emdsl.runtime.record import FIT_FORMAT, FIT_KEYS, json_ready, json_text
 from emdsl.runtime.spec import Array, LabelText, Spec
@@ -121,14 +121,15 @@ class Fit:
         self._covariance: Array | None = record.get("covariance")
         self._dataset = dataset
 
-    def evaluate(self, data: Any, *, every_row: bool = False, **keywords: Any) -> Evaluation:
+    def evaluate(self, data: Any, *, every_row: bool = False, in_parts: bool = False, **keywords: Any) -> Evaluation:
         """Read data once for several questions. The result's `labels` name the groups, in the order of its arrays.
 
         `every_row` is for posteriors: where weights have no bearing on those, it keeps the rows of weight 0.
+        `in_parts` is for totals, which need not have all the data in memory; see `Fitter.read`.
         """
-        check_keywords(keywords, [*DATA_KEYWORDS, "threads"])
+        check_keywords(keywords, [*DATA_KEYWORDS, "threads", *(SCALE_KEYWORDS if in_parts else ())])
         given = self.data_options(keywords)
-        dataset = self.fitter.read(data, self.params.settings, given, labels=self.params.labels)
+        dataset = self.fitter.read(data, self.params.settings, given, labels=self.params.labels, in_parts=in_parts)
         if every_row and "weights" in given and rows_are_units(self.spec) and dataset.places:
             with suppress(ValueError):  # a row of weight 0 may hold anything
                 unweighted = {**given, "weights": None, "bind": dataset.bind}
@@ -160,8 +161,9 @@ class Fit:
 
     def score(self, data: Any, *, each: bool = False, **keywords: Any) -> Any:
         """The log-likelihood of the data; with `each`, an array of the shares of its units."""
-        evaluation = self.evaluate(data, **keywords)
-        return evaluation.unit_logliks() if each else evaluation.loglik()
+        evaluation = self.evaluate(data, in_parts=not each, **keywords)
+        with closing(evaluation.dataset):
+            return evaluation.unit_logliks() if each else evaluation.loglik()
 
     def q(self, params: Mapping[str, Any], data: Any, **keywords: Any) -> float:
         """Q(params | self.params): the expected complete-data log-likelihood, without the prior."""
@@ -191,11 +193,12 @@ class Fit:
         return np.array(self._covariance)
 
     def _measure(self, data: Any, keywords: Mapping[str, Any]) -> None:
-        dataset = self._dataset if data is None else self.evaluate(data, **keywords).dataset
+        dataset = self._dataset if data is None else self.evaluate(data, in_parts=True, **keywords).dataset
         if dataset is None:
             raise InputError("a saved fit does not hold its data; pass the data again, as in fit.stderr(data)")
         free = {name: slot.free for name, slot in Space(self.spec, dataset.givens, self.fixed).slots.items()}
-        found = uncertainty(self.spec, dataset, self.params, free, self.quadrature_level, self.threads)
+        with closing(dataset):
+            found = uncertainty(self.spec, dataset, self.params, free, self.quadrature_level, self.threads)
         self.errors = {name: np.asarray(error) for name, error in found.stderr.items()}
         self._covariance = found.covariance
         self.warnings = list(dict.fromkeys([*self.warnings, *found.warnings]))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import closing
 from itertools import islice, product
 from typing import Any
 
@@ -117,6 +118,9 @@ def _class_measures(fitted: Fit, dataset: Dataset, over: Sequence[str]) -> dict[
     if not any(latent.labels in over or latent.name not in observed for latent in finite):
         return {}
     latent = min(finite, key=lambda each: (each.name in observed, each.labels not in over))
+    if dataset.in_parts:  # a large sample stands in for them
+        with closing(dataset):
+            dataset = dataset.sample(dataset.rows, np.random.default_rng(0))
     evaluation = Evaluation(spec, dataset, fitted.params, fitted.quadrature_level, fitted.threads)
     found = evaluation.engine.posteriors(evaluation.values, spec.marginals, level=fitted.quadrature_level)
     if latent.name not in found[0]:

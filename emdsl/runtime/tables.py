@@ -129,10 +129,16 @@ class ArrayTable(Table):
         return True
 
 
+def is_dask_frame(data: Any) -> bool:
+    return hasattr(type(data), "npartitions") and hasattr(type(data), "columns")
+
+
 class FrameTable(Table):
-    """A pandas, Polars or Arrow frame. The named levels of a pandas index count as columns."""
+    """A pandas, Polars, Arrow or Dask frame. The named levels of a pandas index count as columns."""
 
     def __init__(self, frame: Any) -> None:
+        if is_dask_frame(frame):
+            frame = frame.compute()
         self._frame = frame = frame.collect() if hasattr(frame, "collect") else frame
         self.index = frame.index if hasattr(frame, "iloc") else None
         names = list(frame.column_names if hasattr(frame, "column_names") else frame.columns)

@@ -1,0 +1,104 @@
+"""Decide where the data of a fit go: into memory, onto disk in parts, or onto a cluster."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from emdsl.runtime.binding import Binding
+from emdsl.runtime.dataset import Dataset
+from emdsl.runtime.engine import pass_width
+from emdsl.runtime.faults import InputError
+from emdsl.runtime.spec import Spec
+from emdsl.runtime.tables import is_dask_frame
+from emdsl.scale.budget import Budget, machine_memory, parse_memory
+
+if TYPE_CHECKING:
+    from emdsl.scale.dataset import PartedDataset
+    from emdsl.scale.parts import Parts
+    from emdsl.scale.sources import Source
+
+
+def _why_undivided(binding: Binding, weights: Any) -> str:
+    """What keeps these data in one piece, as the subject of a sentence; or nothing."""
+    book, spec = binding.book, binding.book.spec
+    if not spec.plates or not spec.divisible:
+        return "the model does not fall into separate rows or groups, so the table"
+    if spec.sequence and len(spec.plates) == 1:
+        return "the data are one sequence, which"
+    if not isinstance(weights, str | None):
+        return "the weights are an array and not a column, so the table"
+    for plate in spec.plates:
+        if book.size_of(plate) is not None:
+            return f"the model or --set gives the size of {plate}, so the table"
+    for column in spec.columns:
+        if column.dims[0] not in spec.plates if column.dims else column.observed or column.labels:
+            return f"{column.name} is not repeated over the model's rows or groups, so the table"
+    return ""
+
+
+def _source_of(binding: Binding, data: Any) -> Source | None:
+    from emdsl.data.database import FileTable
+    from emdsl.data.sets import FileSet
+    from emdsl.scale.sources import FileSource, FrameSource
+
+    table = binding.table
+    if is_dask_frame(data):
+        return FrameSource(data[[name for at, name in enumerate(data.columns) if at in binding.wanted]])
+    return FileSource(table, binding.header_names) if isinstance(table, FileTable | FileSet) else None
+
+
+def open_data(
+    spec: Spec, data: Any, memory: Any = None, scheduler: Any = None, **options: Any
+) -> Dataset | PartedDataset:
+    """As `bind_data`, but files that need more than `memory`, and Dask frames, are taken in parts."""
+    allowed = machine_memory() // 2 if memory is None else parse_memory(memory)
+    dask = is_dask_frame(data) and options.get("cells") is None
+    binding = Binding(spec, data._meta if dask else data, **options)
+    source = None if options.get("cells") else _source_of(binding, data)
+    if source is None:
+        if scheduler is not None:
+            raise InputError("a scheduler takes CSV or Parquet files or a Dask frame, and no matrix of --cells")
+        return binding.dataset()
+    sizes = {dim: size for dim in binding.book.dims if (size := binding.book.size_of(dim))}
+    budget = Budget(allowed, binding.wanted, pass_width(spec.general, sizes))
+    if subject := _why_undivided(binding, options.get("weights")):
+        # Nothing can be streamed, so by default all of the machine is at the fit's disposal.
+        budget = replace(budget, memory=machine_memory()) if memory is None else budget
+        if (rows := source.estimated_rows()) > budget.unit_rows:
+            raise budget.too_large(subject, rows, "about")
+        dataset = (Binding(spec, source.frame, **options) if hasattr(source, "frame") else binding).dataset()
+        if scheduler is not None:
+            dataset.notes.append(f"the cluster was not used: {subject} must be in memory at once")
+        return dataset
+    if not dask and scheduler is None and source.estimated_rows() * budget.row_bytes <= budget.memory:
+        return binding.dataset()
+    return _in_parts(binding, options, source, budget, scheduler, dask, memory is None)
+
+
+def _in_parts(
+    binding: Binding, options: dict[str, Any], source: Source, budget: Budget, scheduler: Any, dask: bool, default: bool
+) -> PartedDataset:
+    from emdsl.scale.cluster import ClusterStore, current_client
+    from emdsl.scale.dataset import PartedDataset
+    from emdsl.scale.parts import load_parts
+    from emdsl.scale.recipe import Recipe
+    from emdsl.scale.stores import DiskStore
+
+    spec = binding.book.spec
+    holder = spec.parents[spec.plates[-2]] if len(spec.plates) > 1 else None
+    unit_column = next((each.positions[0] for each in binding.sources if each.column.name == holder), None)
+    recipe = Recipe(spec, options, binding.table.names, binding.wanted, binding.missing, unit_column)
+
+    def load() -> Parts:
+        cluster = current_client() if scheduler is None and dask else scheduler
+        store = DiskStore() if cluster is None else ClusterStore(cluster)
+        try:
+            limit = store.worker_memory() if default and isinstance(store, ClusterStore) else None
+            own = replace(budget, memory=min(budget.memory, limit // 2)) if limit else budget
+            return load_parts(recipe, source, store, own)
+        except BaseException:
+            store.close()
+            raise
+
+    return PartedDataset(load, budget)

@@ -1,0 +1,201 @@
+"""Bind each part with the labels of the whole, and add up what the parts say of the data."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from emdsl.data.sets import Rows, join_rows
+from emdsl.runtime.binding import Binding, labels_found, learn_labels, readings_by_labels
+from emdsl.runtime.blocks import Block
+from emdsl.runtime.cells import show_cell
+from emdsl.runtime.dataset import Dataset
+from emdsl.runtime.dimensions import DimensionBook
+from emdsl.runtime.faults import InputError
+from emdsl.runtime.intake import NoRowsLeft, Omission, omission_notes
+from emdsl.runtime.spec import Array, Givens, LabelText, Spec
+from emdsl.scale.arranging import Arrangement, RowNames, label_words
+from emdsl.scale.budget import Budget
+from emdsl.scale.recipe import Recipe
+from emdsl.scale.sources import Source
+from emdsl.scale.stores import Handle, Store
+
+
+@dataclass
+class Part:
+    """A data set without its model and givens, which are stored once."""
+
+    whole: Block
+    n: float
+    places: dict[str, tuple[Array, int]]
+    labels: dict[str, list[LabelText]]  # of its own groups
+    origin: Array  # of the rows as they were read
+
+    def dataset(self, spec: Spec, givens: Givens) -> Dataset:
+        return Dataset(
+            spec, replace(givens, labels=givens.labels | self.labels), self.whole, self.n, places=self.places
+        )
+
+    def __sizeof__(self) -> int:
+        """By which a cluster decides what to move and what to spill."""
+        return sum(array.nbytes for array in (*self.whole.data.values(), self.whole.weight, self.origin))
+
+
+@dataclass
+class Stored:
+    """A part in its store."""
+
+    handle: Handle
+    size: dict[str, int]  # of each plate
+    rows: int
+    n: float
+
+
+@dataclass
+class Parts:
+    """All of the data, in a store. `recipe` and `shared_givens` are handles."""
+
+    store: Store
+    recipe: Handle
+    shared_givens: Handle
+    stored: list[Stored]
+    names: RowNames
+    outline: Dataset  # the givens, totals and notes of the whole, with no rows
+    has_gaps: bool
+    width: int
+
+    def jobs(self, *more: Any) -> list[list[Any]]:
+        return [[self.recipe, self.shared_givens, each.handle, *more] for each in self.stored]
+
+
+@dataclass
+class _Outline:
+    """What a part tells of itself, as a Dataset would."""
+
+    size: dict[str, int]
+    n: float
+    gaps: dict[str, int]
+    notes: list[str]
+    bind: dict[str, list[str]]
+    has_gaps: bool
+    width: int
+    givens: Givens  # without its groups' labels
+    words: dict[str, Array]  # of the labels of each inner group
+
+
+def _read_part(recipe: Recipe, fragments: list[Rows], names: RowNames) -> tuple[Binding, Rows, bool]:
+    """The last result says whether any rows are left."""
+    rows = join_rows(fragments)
+    binding = recipe.binding(rows, names)
+    try:
+        binding.read()
+    except NoRowsLeft:
+        return binding, rows, False
+    return binding, rows, True
+
+
+def _find_labels(recipe: Recipe, fragments: list[Rows], names: RowNames, dims: tuple[str, ...]) -> dict[str, Any]:
+    binding, _, has_rows = _read_part(recipe, fragments, names)
+    holders = readings_by_labels(binding.readings) if has_rows else {}
+    return {dim: labels_found(held) for dim, held in holders.items() if dim in dims}
+
+
+def _bind_part(
+    recipe: Recipe, fragments: list[Rows], names: RowNames, learned: Mapping[str, tuple[list[LabelText], str]]
+) -> tuple[list[Part], tuple[list[Omission], _Outline | None]]:
+    binding, rows, has_rows = _read_part(recipe, fragments, names)
+    omissions = [each._replace(first=int(rows.origin[each.first])) for each in binding.intake.omissions]
+    if not has_rows:
+        return [], (omissions, None)
+    for dim, (labels, source) in learned.items():
+        binding.book.give(dim, list(labels), source)
+    data, plates = binding.assemble(), recipe.spec.plates
+    own = {plate: data.givens.labels.pop(plate) for plate in plates[1:]}
+    words = {plate: label_words(own[plate]) for plate in plates[1:-1]}
+    size = data.whole.size
+    outline = _Outline(size, data.n, data.gaps, data.notes, data.bind, data.has_gaps, data.width, data.givens, words)
+    return [Part(data.whole, data.n, data.places, own, rows.origin)], (omissions, outline)
+
+
+def _label_with_word(part: Part, plate: str, word: int) -> list[LabelText]:
+    return [part.labels[plate][at] for at in np.flatnonzero(label_words(part.labels[plate]) == word)]
+
+
+def _check_nesting(spec: Spec, store: Store, stored: Sequence[Stored], outlines: Sequence[_Outline]) -> None:
+    """An inner group that turns up in two parts lies under two units."""
+    for plate, parent in zip(spec.plates[1:-1], spec.plates[2:]):
+        words = np.sort(np.concatenate([outline.words[plate] for outline in outlines]))
+        for word in words[1:][words[1:] == words[:-1]][:1].tolist():
+            found = store.ask(_label_with_word, [[each.handle, plate, word] for each in stored])
+            label = next(labels[0] for labels in found if labels)
+            raise InputError(
+                f"{spec.parents[plate]} must be constant within each {plate}, "
+                f"but the rows of {show_cell(label)} do not all have one {parent}."
+            )
+
+
+def _learn_labels(book: DimensionBook, store: Store, jobs: list[list[Any]]) -> tuple[dict[str, Any], list[str]]:
+    """The labels that the data give, with their source; and warnings."""
+    spec = book.spec
+    dims = {column.labels for column in spec.columns if column.labels} - {*book.labels, *spec.plates}
+    values: dict[str, dict[LabelText, None]] = {}
+    columns = {}
+    for found in store.ask(_find_labels, [[*job, tuple(dims)] for job in jobs]) if dims else ():
+        for dim, (labels, columns[dim]) in found.items():
+            values.setdefault(dim, {}).update(dict.fromkeys(labels))
+    notes = [note for dim in values for note in learn_labels(book, dim, list(values[dim]), columns[dim])]
+    return {dim: (book.labels[dim], book.source[dim]) for dim in values}, notes
+
+
+def _total_omissions(omissions: Sequence[Omission]) -> list[Omission]:
+    totals: dict[str, Omission] = {}
+    for each in sorted(omissions, key=lambda each: each.first):
+        earlier = totals.get(each.reason, each._replace(rows=0))
+        totals[each.reason] = earlier._replace(rows=earlier.rows + each.rows)
+    return list(totals.values())
+
+
+def _whole_outline(spec: Spec, outlines: Sequence[_Outline], notes: list[str]) -> Dataset:
+    first, gaps = outlines[0], Counter[str]()
+    for outline in outlines:
+        gaps.update(outline.gaps)
+        for name, value in outline.givens.data.items():
+            if value != (other := first.givens.data[name]):
+                raise InputError(f"{name} is a single value, but its column holds {other} and {value}.")
+    size = {plate: sum(outline.size[plate] for outline in outlines) for plate in spec.plates}
+    givens = replace(first.givens, size=first.givens.size | size)
+    notes = notes + next((outline.notes for outline in outlines if outline.notes), [])
+    n = sum(outline.n for outline in outlines)
+    return Dataset(spec, givens, Block({}, {}, size, np.zeros(0)), n, dict(gaps), notes, first.bind)
+
+
+def load_parts(recipe: Recipe, source: Source, store: Store, budget: Budget) -> Parts:
+    shared = store.share(recipe)
+    arrangement = Arrangement(recipe, shared, source, store, budget)
+    runs = arrangement.parts()
+    if not runs:
+        raise InputError("the data have no rows.")
+    names = store.share(arrangement.names)
+    jobs = [[shared, run.fragments, names] for run in runs]
+    nothing = Rows({}, None, np.zeros(0))
+    learned, notes = _learn_labels(recipe.binding(nothing, arrangement.names).book, store, jobs)
+    known = store.share(learned)
+    stored, outlines, omissions = [], list[_Outline](), []
+    for handles, (left_out, own) in store.make(_bind_part, [[*job, known] for job in jobs]):
+        omissions += left_out
+        if own is not None:
+            stored.append(Stored(handles[0], own.size, own.size[recipe.spec.plates[0]], own.n))
+            outlines.append(replace(own, givens=replace(own.givens, labels={})) if outlines else own)
+    omissions = _total_omissions(omissions)
+    if not outlines:
+        reasons = [each.reason for each in omissions] or ["of weight 0"]
+        raise InputError(f"no rows are left after leaving out those {' and those '.join(reasons)}.")
+    _check_nesting(recipe.spec, store, stored, outlines)
+    notes = [*arrangement.notes, *omission_notes(omissions, arrangement.names), *notes]
+    outline = _whole_outline(recipe.spec, outlines, notes)
+    has_gaps, width = any(each.has_gaps for each in outlines), outlines[0].width
+    return Parts(store, shared, store.share(outline.givens), stored, arrangement.names, outline, has_gaps, width)

@@ -1,0 +1,115 @@
+"""A pass over data in parts: each part has an ordinary engine, and their results are added in order."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from emdsl.runtime.diagnosis import impossible_data_error
+from emdsl.runtime.engine import Engine, Expectation, add_statistics, available_cores, one_blas_thread, pass_width
+from emdsl.runtime.spec import IMPOSSIBLE, Array, Form, Givens, Values
+from emdsl.scale.arranging import RowNames
+from emdsl.scale.parts import Part
+from emdsl.scale.recipe import Recipe
+
+if TYPE_CHECKING:
+    from emdsl.scale.dataset import PartedDataset
+
+_CENTRE_ROWS = 32_768
+
+
+@dataclass
+class _Prepared:
+    """A part with its engine. If it is moved to another worker, or spilled, the engine is made anew."""
+
+    recipe: Recipe
+    givens: Givens
+    part: Part
+    form_name: str
+    centre: Values
+    row_bytes: int
+
+    @cached_property
+    def engine(self) -> Engine:
+        spec = self.recipe.spec
+        return Engine(spec, self.part.dataset(spec, self.givens), getattr(spec, self.form_name), 1, self.centre)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "engine"}
+
+    def __sizeof__(self) -> int:
+        return self.row_bytes * len(self.part.whole.weight)
+
+
+def _centre(recipe: Recipe, givens: Givens, part: Part, form_name: str) -> Values:
+    with np.errstate(all="ignore"):
+        block = part.dataset(recipe.spec, givens).blocks(_CENTRE_ROWS)[0]
+        return getattr(recipe.spec, form_name).centres(block, givens)
+
+
+def _loglik(prepared: _Prepared, p: Values, hard: bool, level: int) -> float:
+    return prepared.engine.loglik(p, hard, level)
+
+
+def _expect(prepared: _Prepared, p: Values, hard: bool, level: int, invent: Any) -> tuple[float, dict[str, Array]]:
+    found = prepared.engine.expect(p, hard, level, invent)
+    return found.loglik, vars(found.sums)
+
+
+def _sweep(prepared: _Prepared, p: Values, hard: bool, level: int, name: str, newer: Values) -> dict[str, Array]:
+    function = prepared.recipe.generated(name)
+    return vars(add_statistics(prepared.engine.posteriors(p, lambda *state: function(*state, newer), hard, level)))
+
+
+def _impossible(prepared: _Prepared, p: Values, given: bool, names: RowNames) -> Exception:
+    return impossible_data_error(prepared.engine, p, given, lambda row: names(int(prepared.part.origin[row])))
+
+
+class PartedEngine:
+    """What the driver needs of an `Engine` once the starts have been made."""
+
+    def __init__(self, dataset: PartedDataset, form: Form, threads: int | None) -> None:
+        self.spec, self.form, self.dataset = dataset.spec, form, dataset
+        self._parts = parts = dataset.parts
+        budget, name = dataset.budget, "general" if form is self.spec.general else "fast"
+        self.cells = (pass_width(form, dataset.givens.size) + dataset.width) * dataset.rows
+        rows = [each.rows for each in parts.stored]
+        self.threads = min(threads or available_cores(), budget.parts_at_once(max(rows)))
+        (centre,) = parts.store.ask(_centre, parts.jobs(name)[:1])
+        self.givens = replace(dataset.givens, centre=centre)
+        affordable = np.cumsum(rows) <= budget.kept_rows
+        jobs = parts.jobs(name, centre, budget.row_bytes)
+        self._prepared = [parts.store.hold(_Prepared, job, kept) for job, kept in zip(jobs, affordable)]
+
+    def _each(self, function: Callable[..., Any], *arguments: Any) -> Iterator[Any]:
+        with one_blas_thread(True):
+            yield from self._parts.store.ask(function, [[each, *arguments] for each in self._prepared], self.threads)
+
+    def loglik(self, p: Values, hard: bool = False, level: int = 0) -> float:
+        return sum(self._each(_loglik, p, hard, level))
+
+    def expect(self, p: Values, hard: bool, level: int, invent: Any = None, keep: bool = False) -> Expectation:
+        logliks, p = [], Values(**vars(p))
+
+        def statistics() -> Iterator[dict[str, Array]]:
+            for loglik, sums in self._each(_expect, p, hard, level, invent):
+                logliks.append(loglik)
+                yield sums
+
+        def sweep(function: Callable[..., Any], newer: Values) -> Values:
+            return add_statistics(self._each(_sweep, p, hard, level, function.__name__, newer))
+
+        total = add_statistics(statistics())
+        return Expectation(sum(logliks), total, sweep)
+
+    def impossible_data_error(self, p: Values, given: bool) -> Exception:
+        """Of the first part that has probability 0."""
+        try:
+            first = int(np.argmax(np.array(list(self._each(_loglik, p, False, 0))) < IMPOSSIBLE))
+        except np.linalg.LinAlgError:
+            first = 0
+        return next(self._parts.store.ask(_impossible, [[self._prepared[first], p, given, self._parts.names]]))

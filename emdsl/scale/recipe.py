@@ -1,0 +1,56 @@
+"""What any process needs in order to bind a part of the data as the whole would be bound."""
+
+from __future__ import annotations
+
+import linecache
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from emdsl.data.sets import Rows
+from emdsl.runtime.binding import Binding
+from emdsl.runtime.cells import CodedCells
+from emdsl.runtime.faults import InputError
+from emdsl.runtime.spec import Array, LabelText, Spec
+from emdsl.runtime.tables import Table
+
+
+class _RowsTable(Table):
+    def __init__(self, header: list[str], rows: Rows, describe: Callable[[int], str]) -> None:
+        super().__init__(header)
+        self._rows, self._describe, self.blank = rows, describe, rows.blank
+
+    def column(self, position: int) -> Array | CodedCells:
+        return self._rows.cells[position]
+
+    def describe_row(self, row: int) -> str:
+        return self._describe(int(self._rows.origin[row]))
+
+
+@dataclass
+class Recipe:
+    spec: Spec
+    options: Mapping[str, Any]  # of a Binding
+    header: list[str]
+    wanted: Mapping[int, bool]
+    missing: frozenset[LabelText]
+    unit_column: int | None  # the position of the units' labels; None where each row is a unit
+
+    def binding(self, rows: Rows, describe: Callable[[int], str]) -> Binding:
+        return Binding(self.spec, _RowsTable(self.header, rows, describe), **self.options)
+
+    def generated(self, name: str) -> Callable[..., Any]:
+        """A function of the fitter. Those are sent to workers by name."""
+        return self.spec.general.e_step.__globals__[name]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A worker runs the fitter's own text, and so needs no copy of the model."""
+        python = "".join(linecache.getlines(self.spec.general.e_step.__code__.co_filename))
+        if not python:
+            raise InputError("a cluster needs the fitter's text: import it from its file, or use emdsl.load")
+        return {**vars(self), "spec": python}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        from emdsl.loading import _module_for
+
+        vars(self).update(state, spec=_module_for(state["spec"], "fitter.py").SPEC)
