@@ -27,6 +27,7 @@ from emdsl.runtime.listing import cell_text, html_grid, printable
 from emdsl.runtime.summary import settings_text
 
 MOST_TABLE_ROWS = 100
+VISIBLE_TABLE_ROWS = 12
 PIXELS_AN_INCH = 96
 STYLE = """
 body { max-width: 68rem; margin: 2rem auto; padding: 0 1.2rem; font: 1rem/1.5 system-ui, sans-serif;
@@ -41,7 +42,7 @@ pre { padding: 0.9rem 1.1rem; background: #f3f5f7; overflow: auto; font-size: 0.
 .warning { margin: 0.5rem 0; padding: 0.5rem 0.9rem; border-left: 4px solid #d9600f; background: #fdf1e7; }
 .tables { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(28rem, 100%), 1fr)); gap: 1.2rem 2.5rem;
   align-items: start; }
-.tables div { max-height: 24rem; overflow: auto; }
+.tables div { max-height: 23.2rem; overflow: auto; }
 .tables table { width: 100%; border-collapse: collapse; font-size: 0.9rem; font-variant-numeric: tabular-nums; }
 .tables th { position: sticky; top: 0; white-space: nowrap; background: #e8ecf0; }
 .tables th, .tables td { padding: 0.15rem 0.6rem; border-bottom: 1px solid #e8ecf0; }
@@ -117,6 +118,8 @@ def _estimates(fit: Any, estimates: Sequence[Estimates]) -> str:
     note = "Intervals cover 95%, and come from the observed information. A dash marks an error that does not exist."
     if fit.errors is None:
         note = f"With over {MOST_MEASURED_VALUES} values, standard errors are given only on request (--stderr)."
+    if max(each.distinct.sum() for each in estimates) > VISIBLE_TABLE_ROWS:
+        note += " Long tables scroll."
     picture = _picture(estimate_panels(estimates), "Estimates with their intervals")
     return f"{_note(note)}<div class='tables'>{''.join(tables)}</div>{picture}"
 

@@ -140,7 +140,13 @@ def test_pages_in_a_browser(reports, tmp_path):
         document.documentElement.scrollWidth <= innerWidth,
         document.querySelector('math').getBoundingClientRect().width > 0,
         performance.getEntriesByType('resource').length].join() }</script>"""
-    flags = ["--headless", "--disable-gpu", "--no-first-run", "--disable-background-networking", "--disable-component-update"]
+    flags = [
+        "--headless",
+        "--disable-gpu",
+        "--no-first-run",
+        "--disable-background-networking",
+        "--disable-component-update",
+    ]
     flags += ["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)
     for name in ("mixture", "censored", "chain"):
         path = tmp_path / f"{name}.html"

@@ -56,7 +56,7 @@ def grid_of(panels: Iterable[Panel]) -> Figure:
         axes.tick_params(labelsize=8)
         with np.errstate(all="ignore"):
             panel(axes)
-        if axes.get_legend_handles_labels()[0]:
+        if axes.get_legend_handles_labels()[0] and not axes.get_legend():
             axes.legend(fontsize=7.5, framealpha=0.7, edgecolor="none", handlelength=1.4)
     return figure
 

@@ -17,7 +17,7 @@ from emdsl.report.figures.canvas import DATA, MODEL, Panel
 from emdsl.report.figures.replicas import Replicas, Series
 from emdsl.runtime.spec import Array
 
-MOST_GRID_POINTS = 200
+MOST_GRID_POINTS = 150
 MOST_SPLITS = 2
 MOST_CURVES = 4
 MOST_SWEEPS = 2000
@@ -60,7 +60,11 @@ class Censored:
             grid = np.unique(ends[np.isfinite(ends)])
             if not len(grid):
                 continue
-            grid = grid[np.unique(np.linspace(0, len(grid) - 1, MOST_GRID_POINTS).round().astype(int))]
+            # Evenly by rank and evenly by value, so that a long tail keeps its steps.
+            by_rank = np.linspace(0, len(grid) - 1, MOST_GRID_POINTS).round().astype(int)
+            grid = grid[
+                np.union1d(by_rank, np.searchsorted(grid[:-1], np.linspace(grid[0], grid[-1], MOST_GRID_POINTS)))
+            ]
             weight, colour = self.weight[rows], canvas.class_colour(number)
             above = share_above(self.low[rows], self.high[rows], weight, grid)
             # Between the ends of wide intervals the data say nothing, so only the ends are marked.

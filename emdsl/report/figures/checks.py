@@ -80,7 +80,7 @@ def _distribution(series: Series, axes: Axes) -> None:
     second, highest = np.sort(density[0])[-2:]
     if highest > 10 * second > 0:  # a pile of equal values would flatten the rest
         axes.set_yscale("log")
-        axes.set_ylim(bottom=density[0][density[0] > 0].min() / 3)
+        axes.set_ylim(bottom=density[0][density[0] > 0].min() / 20)
 
 
 def _compared_by_label(axes: Axes, statistics: Array, labels: Sequence[object]) -> None:

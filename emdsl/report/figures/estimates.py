@@ -18,6 +18,7 @@ from emdsl.runtime.spec import Array
 
 MOST_MEASURED_VALUES = 500  # standard errors cost two passes over the data for each
 LEVEL = 0.95
+LEGEND_BESIDE: dict[str, Any] = {"fontsize": 7.5, "title_fontsize": 7.5, "frameon": False, "handletextpad": 0}
 
 
 @dataclass
@@ -91,6 +92,9 @@ def _by_label(estimates: Estimates, axes: Axes) -> None:
             x, colour = places + 0.6 * ((number + 0.5) / len(names) - 0.5), canvas.class_colour(number)
             axes.vlines(x, lower[number], upper[number], color=colour, alpha=0.5, linewidth=1.2)
             axes.plot(x, value[number], "o", color=colour, ms=3, label=f" {canvas.plain(name, 20)}" if name else None)
+        if any(names):
+            title = canvas.plain(", ".join(name for axis, (name, _) in enumerate(estimates.axes) if axis != long), 20)
+            axes.legend(title=title, loc="upper left", bbox_to_anchor=(1, 1), **LEGEND_BESIDE)
     canvas.label_ticks(axes, labels)
     describe(axes, estimates.title, dim)
 
