@@ -74,6 +74,9 @@ class _Definition:
     def log_sum_exp(self) -> Math:
         return logarithm(self._total(_exp))
 
+    def log_softmax(self) -> Math:
+        return minus(self.operand(0, *self.core), self.log_sum_exp())
+
     def finite_posterior(self) -> Math:
         return self.log_sum_exp() if self.place else Ratio(_exp(self.operand(0, *self.core)), self._total(_exp))
 
