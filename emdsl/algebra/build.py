@@ -28,6 +28,7 @@ from emdsl.algebra.signs import CONDITIONS, is_nonnegative
 
 Operand = Expr | int | Fraction
 LARGEST_FOLDED_BITS = 4000
+_UNIT = Fraction(1)  # compared by identity to skip arithmetic on fractions, which is slow
 
 
 def const(value: float | Fraction) -> Const:
@@ -56,8 +57,8 @@ def split_number(expr: Expr) -> tuple[Number, Expr]:
     if isinstance(expr, Const):
         return expr.value, ONE
     if isinstance(expr, Mul) and isinstance(expr.args[0], Const):
-        return expr.args[0].value, expr.args[1] if len(expr.args) == 2 else Mul(expr.args[1:])
-    return Fraction(1), expr
+        return expr.args[0].value, expr.rest
+    return _UNIT, expr
 
 
 def _scaled(number: Number, rest: Expr) -> Expr:
@@ -68,21 +69,28 @@ def _scaled(number: Number, rest: Expr) -> Expr:
 
 def add(*operands: Operand) -> Expr:
     amounts: dict[Expr, Number] = {}
-    pending: list[tuple[Number, Expr]] = [(Fraction(1), _expr(operand)) for operand in operands]
+    intact: dict[Expr, Expr] = {}  # terms that meet no like term need not be made again
+    pending: list[tuple[Number, Expr]] = [(_UNIT, _expr(operand)) for operand in operands if operand is not ZERO]
     for scale, term in pending:
         number, rest = split_number(term)
+        number = number if scale is _UNIT else scale * number
         if isinstance(rest, Add):
-            pending.extend((scale * number, inner) for inner in rest.args)
+            pending.extend((number, inner) for inner in rest.args)
+        elif rest in amounts:
+            amounts[rest] += number
+            intact.pop(rest, None)
         else:
-            amounts[rest] = amounts.get(rest, 0) + scale * number
-    amounts = {rest: number for rest, number in amounts.items() if number != 0}
+            amounts[rest] = number
+            if scale is _UNIT:
+                intact[rest] = term
+    amounts = {rest: number for rest, number in amounts.items() if number}
     if isinstance(constant := amounts.get(ONE), float):
         return Const(constant)
     if len(amounts) == 2 and constant == 1:  # 1 - F(x) is F(-x) for a symmetric F, and keeps its digits
         for rest, number in amounts.items():
             if number == -1 and isinstance(rest, Apply) and rest.name in ("sigmoid", "normal_cdf"):
                 return apply(rest.name, neg(rest.args[0]))
-    terms = [_scaled(number, rest) for rest, number in sorted(amounts.items(), key=lambda item: item[0].key)]
+    terms = [intact.get(rest) or _scaled(amounts[rest], rest) for rest in sorted(amounts, key=lambda rest: rest.key)]
     return ZERO if not terms else terms[0] if len(terms) == 1 else Add(tuple(terms))
 
 
@@ -92,22 +100,24 @@ def base_and_exponent(expr: Expr) -> tuple[Expr, Expr]:
 
 def _with_content(factor: Expr) -> tuple[Expr, ...]:
     """2a - 2b as 2 and a - b, so that the bracket is recognised wherever it recurs."""
-    if isinstance(factor, Add):
-        sizes = {abs(split_number(term)[0]) for term in factor.args}
-        if len(sizes) == 1 and (size := sizes.pop()) != 1:
+    if isinstance(factor, Add) and all(isinstance(term, Const | Mul) for term in factor.args):
+        size = abs(split_number(factor.args[0])[0])
+        if size != 1 and all(abs(split_number(term)[0]) == size for term in factor.args):
             return Const(size), add(*[_scaled(number / size, rest) for number, rest in map(split_number, factor.args)])
     return (factor,)
 
 
 def mul(*operands: Operand) -> Expr:
-    number: Number = Fraction(1)
+    if any(operand is ZERO for operand in operands):
+        return ZERO
+    number: Number = _UNIT
     alike: dict[Expr, list[Expr]] = {}
     for operand in operands:
         for factor in (part for whole in factors_of(_expr(operand)) for part in _with_content(whole)):
             if isinstance(factor, Const):
                 if factor.value == 0:
                     return ZERO
-                number *= factor.value
+                number = factor.value if number is _UNIT else number * factor.value
             else:
                 alike.setdefault(base_and_exponent(factor)[0], []).append(factor)
     factors = [
@@ -119,7 +129,9 @@ def mul(*operands: Operand) -> Expr:
     if any(is_apply(factor, "not") and factor.args[0] in alike for factor in factors):
         return ZERO
     factors.sort(key=lambda factor: factor.key)
-    return _scaled(number, ONE if not factors else factors[0] if len(factors) == 1 else Mul(tuple(factors)))
+    if number != 1 or not factors:
+        factors.insert(0, Const(number))
+    return factors[0] if len(factors) == 1 else Mul(tuple(factors))
 
 
 def neg(operand: Operand) -> Expr:

@@ -93,7 +93,7 @@ def derivative(expr: Expr, symbol: Symbol, at: Sequence[Index]) -> Expr:
                 return mul(exponent, power(base, sub(exponent, 1)), visit(base))
             return mul(node, visit(mul(exponent, log(base))))
         if isinstance(node, Sum):
-            bound, body = opened(node)
+            bound, body = opened(node) if set(node.bound) & set(at) else (node.bound, node.args[0])
             return total(bound, visit(body))
         if isinstance(node, Apply):
             if node.name in ("where", "select"):
@@ -120,6 +120,8 @@ def _call_partial(node: Ref, output: Output, core: list[Index]) -> Expr:
     """The derivative of a matrix function by the element of its operand at `core`."""
     if output.call.function == "log_sum_exp":
         return exp(sub(operand_at(node, 0, core), node))
+    if output.call.function == "log_softmax":
+        return sub(delta(node.args[0], core[0]), exp(Ref(output, (core[0], *node.args[1:]))))
     row, column = core
     if not output.core:
         return sibling(node, output.name.removesuffix("logdet") + "inverse", 0, (column, row))

@@ -11,8 +11,10 @@ import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Literal
+
+from emdsl.algebra.budget import spend
 
 Number = Fraction | float  # a float only for the infinities
 
@@ -56,16 +58,22 @@ class Symbol:
     values: tuple[int, ...] | None = None  # of a vector that the text fixes
     labels: str | None = None  # the dimension in which its values are positions
 
-    @property
+    def __hash__(self) -> int:
+        return self.form
+
+    @cached_property
     def form(self) -> int:
         return digest(f"{self.role} {self.name} {self.dims}")
 
-    @property
+    @cached_property
     def sources(self) -> frozenset[Symbol]:
         return frozenset((self,))
 
 
 SOFT = Symbol("soft", "soft", sign="unit")
+
+
+_NO_SOURCES: frozenset[Symbol] = frozenset()
 
 
 class Expr:
@@ -77,13 +85,21 @@ class Expr:
     key: tuple[int, ...]  # identifies the node, and orders the operands of sums and products
 
     def _seal(self, head: int, args: tuple[Expr, ...], bound: tuple[Index, ...] = ()) -> None:
+        spend(1 + len(args) // 8)
         self.args = args
         places: dict[Index, int] = {}
-        parts = [(arg.form, *[places.setdefault(index, len(places)) for index in arg.free]) for arg in args]
-        self.form = hash((head, *parts, *sorted(places[index] for index in bound)))
-        self.free = tuple(index for index in places if index not in bound)
-        self.sources = frozenset().union(*[arg.sources for arg in args])
-        self.key = (self.form, *[index.number for index in self.free])
+        parts = [head]
+        sources = _NO_SOURCES
+        for arg in args:
+            parts.append(arg.form)
+            for index in arg.free:
+                parts.append(places.setdefault(index, len(places)))
+            if not arg.sources <= sources:
+                sources = sources | arg.sources if sources else arg.sources
+        if bound:
+            parts += sorted([places.pop(index) for index in bound])
+        self.form, self.free, self.sources = hash(tuple(parts)), tuple(places), sources
+        self.key = (self.form, *[index.number for index in places])
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Expr) and self.key == other.key
@@ -126,7 +142,9 @@ class Const(Expr):
 
     def __init__(self, value: Number) -> None:
         self.value = value
-        self._seal(digest(str(value)), ())
+        self.args, self.free, self.sources = (), (), _NO_SOURCES
+        self.form = digest(str(value))
+        self.key = (self.form,)
 
     def __repr__(self) -> str:
         return str(self.value)
@@ -142,10 +160,17 @@ class Add(Expr):
 class Mul(Expr):
     """A product; a numeric factor comes first."""
 
-    __slots__ = ()
+    __slots__ = ("_rest",)
 
     def __init__(self, factors: tuple[Expr, ...]) -> None:
+        self._rest = factors[1] if len(factors) == 2 else None
         self._seal(2, factors)
+
+    @property
+    def rest(self) -> Expr:
+        """The product without its first factor."""
+        self._rest = self._rest or Mul(self.args[1:])
+        return self._rest
 
 
 class Pow(Expr):

@@ -55,5 +55,5 @@ def stationary(move: Expr, row: Index, column: Index) -> Expr:
 
 
 def softmax(vector: Expr, index: Index) -> Expr:
-    (log_total,) = _shared_call("log_sum_exp", vector, (index,), {"log_total": ()})
-    return exp(sub(vector, log_total()))
+    (log_share,) = _shared_call("log_softmax", vector, (index,), {"log_share": (index.dim,)})
+    return exp(log_share(index))

@@ -45,7 +45,10 @@ def dims(derivation: Derivation) -> list[Dim]:
         if isinstance(node, tree.Label):
             mentioned.setdefault(node.labels, []).append(node.value)
     # Anything that tells one label from another makes their order matter.
-    special = numeric | set(mentioned) | {dim for node in nodes if isinstance(node, tree.ListOf) for dim in node.shape}
+    lists = [
+        node for node in nodes if isinstance(node, tree.ListOf) and (len(node.shape) > 1 or len(set(node.items)) > 1)
+    ]
+    special = numeric | set(mentioned) | {dim for node in lists for dim in node.shape}
     special |= {dim for rule in model.size_rules for dim in (rule.dim, rule.other)}
     special |= {v.dims[-1] for v in model.variables.values() if v.role == "param" and v.domain == "ordered"}
     special |= {dim for v in model.variables.values() if v.role in ("input", "observed") for dim in (*v.dims, v.labels)}

@@ -20,6 +20,7 @@ from emdsl.derive.derivation import Algorithm, Derivation
 from emdsl.derive.maximise import System
 from emdsl.report.formulas import update_lines
 
+MOST_EQUATIONS_SHOWN = 6
 STAGES = ("prepare", "coefficients", "e_step")
 
 
@@ -136,7 +137,10 @@ class FormBuilder:
         lower.once(scope, "old", "Values(**vars(p))", hint="before", named=True)
         swept = 1
         for shown, update, slopes, passes in planned:
-            scope.add("", heading=update_lines(self.derivation, self.algorithm, shown))
+            if len(slopes) > MOST_EQUATIONS_SHOWN:
+                scope.add("", heading=[f"{len(slopes)} parameters together; `emdsl derive` shows their equations"])
+            else:
+                scope.add("", heading=update_lines(self.derivation, self.algorithm, shown))
             for number in range(swept, passes):
                 scope.add(f"s{number + 1} = step.sweep({sweeps[number].name}, p)", statement=True)
             swept = passes

@@ -29,6 +29,7 @@ from emdsl.codegen.naming import describe
 from emdsl.derive.plates import Plates
 
 FITTED = ("old", "new", "soft", "nodes", "latent", "statistic")  # whatever is not known before the fit
+WIDEST_EXPANDED = 7  # terms in a square; a wider one stays a residual, as its expansion would swamp the code
 
 
 def with_role(symbols: Iterable[Symbol], role: str) -> Callable[[Expr], Expr]:
@@ -48,7 +49,7 @@ class Separator:
         self.centres: dict[int, tuple[Symbol, Expr]] = {}  # by the form of the data that each is the centre of
         self.regrouped = rewriting(self._regroup)
         for node in walk(*exprs, into_calls=True) if expand else ():
-            for residual in self._squared_parts(node):
+            for residual in filter(self._may_expand, self._squared_parts(node)):
                 self._find_centres(residual)
 
     def in_block(self, symbol: Symbol) -> bool:
@@ -156,9 +157,13 @@ class Separator:
         crossed = (sum(bool(delta_sides(f, m.bound)) for f in factors_of(m.basis)) for m in found)
         return None if any(count > widest for count in crossed) else found
 
+    def _may_expand(self, expr: Expr) -> bool:
+        wide = (node for node in walk(expr) if isinstance(node, Add) and len(node.args) > WIDEST_EXPANDED)
+        return self.expand and not any(self.rows_in(node.free) and not self.is_data(node) for node in wide)
+
     def features(self, expr: Expr, is_coefficient: Callable[[Expr], bool]) -> list[Monomial] | None:
         """`expr` as coefficients times functions of the data alone, if it is so."""
-        squared = not self.expand and any(self._squared_parts(node) for node in walk(expr))
+        squared = not self._may_expand(expr) and any(self._squared_parts(node) for node in walk(expr))
         found = None if squared else self.monomials(expr, is_coefficient, lambda node: False, True)
         return found if found is not None and all(self.is_data(monomial.basis) for monomial in found) else None
 
@@ -200,7 +205,7 @@ class Separator:
                 expand,
             )
 
-        found = attempt(rewriting(self._about_old_residual)(body), True) if self.expand else None
+        found = attempt(rewriting(self._about_old_residual)(body), True) if self._may_expand(body) else None
         if found is None or any(monomial.basis.has("new") for monomial in found):
             found = attempt(body, False)
         if found is None:

@@ -6,7 +6,7 @@ import dataclasses
 from dataclasses import dataclass
 
 from emdsl.algebra.build import add, mul, total
-from emdsl.algebra.collect import MOST_MONOMIALS, TooLarge
+from emdsl.algebra.collect import TooLarge
 from emdsl.algebra.expr import Expr, terms_of
 from emdsl.derive.eliminate import EStep, eliminate, new_parameters
 from emdsl.derive.joint import Joint
@@ -89,10 +89,4 @@ def _with_gaps(model: Model, plates: Plates) -> Algorithm:
 
 def derive(model: Model) -> Derivation:
     plates = find_plates(model)
-    try:
-        return Derivation(model, plates, _complete(model, plates), _with_gaps(model, plates))
-    except TooLarge:
-        raise ModelError(
-            model.statements[-1].span,
-            f"multiplied out, this model has more than {MOST_MONOMIALS} terms in one sum, which is the limit",
-        ) from None
+    return Derivation(model, plates, _complete(model, plates), _with_gaps(model, plates))

@@ -21,7 +21,6 @@ from emdsl.algebra.build import (
     neg,
     ref,
     sub,
-    total,
     where,
     whole_number,
 )
@@ -45,7 +44,7 @@ class Value:
     support: str
     labels: str | None = None
     hidden: bool = False  # a latent is kept inside its limits by the rule that eliminates it, not by its density
-    seen: Element | None = None  # for a vector of independent elements, which of them count
+    element: Index | None = None  # of a vector of independent elements, the one whose density is wanted
 
 
 def named_parts(distribution: tree.Distribution) -> Iterator[tree.Named]:
@@ -129,9 +128,8 @@ class Densities:
         arguments = self.arguments(distribution, scope)
         scalar = self.scalar(distribution.name)
         if scalar is None:
-            if x.seen:
-                d = Index(x.dims[0])
-                return total([d], masked(x.seen(d), independent_normals(x.at, d, *arguments) or ZERO))
+            if x.element:
+                return independent_normals(x.at, x.element, *arguments) or ZERO
             return ARRAYS[distribution.name](x.at, x.dims or distribution.arguments[-1].shape, *arguments)
         number, values, inside = self._number(x), [argument() for argument in arguments], ZERO
         if not x.hidden and scalar.limits and scalar.support != "count":

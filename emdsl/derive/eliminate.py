@@ -88,7 +88,7 @@ class _Elimination:
             [delta(value.expr, *state)] if state else [value.expr, square(sub(value.expr, mean))]
         ):
             self.moments[name, order] = key = -1 - len(self.moments)
-            self.wanted[key] = Term(expr, value.loops)
+            self.wanted[key] = Term(expr, (*value.loops, *own))
 
     def run(self) -> EStep:
         while self.left:
@@ -216,3 +216,6 @@ class _Elimination:
         self.conditionals.append(step.conditional)
         for latent in latents:
             del self.left[latent.name]
+        for other in self.left.values():
+            if other.prior_mean and not other.prior_mean(*other.event_indices()[-1:]).sources.isdisjoint(symbols):
+                other.prior_mean = None

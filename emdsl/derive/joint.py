@@ -23,7 +23,7 @@ from emdsl.algebra.build import (
     total,
     where,
 )
-from emdsl.algebra.calls import Element, named, substitute, substitution
+from emdsl.algebra.calls import named, substitute, substitution
 from emdsl.algebra.expr import Expr, Index, Symbol, factors_of, terms_of
 from emdsl.algebra.signs import is_nonnegative
 from emdsl.derive.densities import LOG_TWO_PI, support_limits
@@ -124,7 +124,7 @@ class Joint:
         return draw is not None and len(variable.dims) > len(draw.loops) and variable.support != "real"
 
     def _new_hidden(self, name: str, draw: tree.Draw) -> tuple[Hidden, Reader]:
-        variable, loops = self.model.variables[draw.name], self.plates.loops(draw.loops)
+        variable, loops = self.model.variables[draw.name], self._cells(draw)
         unit_axes = [axis for axis in range(len(loops)) if axis not in self.plates.joined[draw.name]]
         order = unit_axes + [axis for axis in range(len(variable.dims)) if axis not in unit_axes]
         dims = tuple(variable.dims[axis] for axis in order)
@@ -156,13 +156,13 @@ class Joint:
     def _declare(self, draw: tree.Draw) -> None:
         """Decide what stands for the variable in terms: a latent, the data, or the data with latents in its gaps."""
         variable, (loops, scope) = self.model.variables[draw.name], self.scope(draw.loops)
-        own = tuple(Index(dim) for dim in variable.dims[len(loops) :])
+        own = self._cells(draw)[len(loops) :] or tuple(Index(dim) for dim in variable.dims[len(loops) :])
         seen = self.seen(draw.name, *loops, *own) if variable.role == "observed" else ONE
         if variable.role == "latent":
             self.translate.readers[draw.name] = self._new_hidden(draw.name, draw)[1]
         elif seen == ONE or self.is_all_or_nothing(draw.name):
             return
-        elif not (draw.name in self.parents or (own and not self._has_independent_elements(draw))):
+        elif not (draw.name in self.parents or own):
             return
         elif variable.support == "real":
             self._fill_real_gaps(draw)
@@ -176,13 +176,24 @@ class Joint:
                 restrict(latent, where(seen, data, latent.low), where(seen, data, latent.high))
         self.values[draw.name] = Term(self.translate.readers[draw.name]((*loops, *own), None), loops, draw.name), own
 
-    def _has_independent_elements(self, draw: tree.Draw) -> bool:
-        scope, dim = self.scope(draw.loops)[1], self.model.variables[draw.name].dims[-1]
-        return all(
-            part.name == "MvNormal" and self.densities.is_diagonal(part, scope, dim)
-            for distribution in (draw.distribution, draw.initially or draw.distribution)
-            for part in named_parts(distribution)
-        )
+    def _cells(self, draw: tree.Draw) -> Loops:
+        """The statement's loops; and the axis of an observed vector with independent elements, whose gaps are too."""
+        variable, (loops, scope) = self.model.variables[draw.name], self.scope(draw.loops)
+        if (
+            not self.gaps
+            or variable.role != "observed"
+            or draw.name in self.parents
+            or variable.dims[-1] in variable.dims[:-1]
+        ):
+            return loops
+        parts = [
+            part for each in (draw.distribution, draw.initially or draw.distribution) for part in named_parts(each)
+        ]
+        if all(
+            part.name == "MvNormal" and self.densities.is_diagonal(part, scope, variable.dims[-1]) for part in parts
+        ):
+            return (*loops, self.plates.index(variable.dims[-1]))
+        return loops
 
     def _any_seen(self, name: str, loops: Loops) -> Expr:
         own = [Index(dim) for dim in self.model.variables[name].dims[len(loops) :]]
@@ -223,14 +234,16 @@ class Joint:
         # Any variance will do. Sharing the latent factor of the cells' own keeps that latent conjugate.
         variance, normal = ONE, draw.distribution
         if isinstance(normal, tree.Named) and normal.name in ("Normal", "MvNormal") and not draw.initially:
-            spread = self.translate(normal.arguments[1], scope, *own, *[Index(index.dim) for index in own])
-            factor = mul(*filter(is_of_continuous_latents, factors_of(spread if own else square(spread))))
+            spread = self.translate(normal.arguments[1], scope, *map(Index, normal.arguments[1].shape))
+            factor = mul(
+                *filter(is_of_continuous_latents, factors_of(square(spread) if normal.name == "Normal" else spread))
+            )
             variance = factor if set(factor.free) <= set(loops) and is_nonnegative(factor) else ONE
         distance = div(square(self.gap_readers[draw.name]((*loops, *own), None)), variance)
         padding = masked(idle, mul(Fraction(-1, 2), add(distance, log(variance), LOG_TWO_PI)))
         self.add_constraint(total(own, padding), loops, draw.name)
 
-    def _value(self, draw: tree.Draw, seen: Element | None = None) -> Value:
+    def _value(self, draw: tree.Draw, element: Index | None) -> Value:
         variable, loops = self.model.variables[draw.name], self.plates.loops(draw.loops)
         read = self.translate.readers[draw.name]
         latent = self.hidden.get(draw.name)
@@ -241,26 +254,24 @@ class Joint:
             variable.support,
             variable.labels,
             hidden,
-            seen,
+            element,
         )
 
     def _add_draw(self, draw: tree.Draw) -> None:
         loops, scope = self.scope(draw.loops)
-        value, counts = self._value(draw), ONE
+        cells, counts = self._cells(draw) if draw.name in self.gap_readers else loops, ONE
+        value = self._value(draw, cells[-1] if cells != loops else None)
         if draw.name in self.gap_readers:
-            self._add_padding(draw, loops, scope)
-        elif draw.name not in self.hidden and self.gaps and draw.name not in self.refused:
-            if value.dims and not self.is_all_or_nothing(draw.name):
-                value = self._value(draw, lambda *own: self.seen(draw.name, *loops, *own))
-            else:
-                counts = self._any_seen(draw.name, loops)
+            self._add_padding(draw, cells, scope)
+        elif draw.name not in self.hidden:
+            counts = self._any_seen(draw.name, loops)
         density = self.densities.log_density(draw.distribution, scope, value)
         first = self._first_step(draw, scope)
         if draw.initially:
             density = either(first, self.densities.log_density(draw.initially, scope, value), density)
         hidden = draw.name in self.values
         self.terms.append(
-            Term(masked(counts, density), loops, draw.name, self._matters(draw, loops) if hidden else ONE)
+            Term(masked(counts, density), cells, draw.name, self._matters(draw, loops) if hidden else ONE)
         )
         if value.hidden:
             limits = self.densities.limits(draw.distribution, scope)

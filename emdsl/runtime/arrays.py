@@ -55,6 +55,12 @@ def log_sum_exp(values: Array) -> Array:
     return top + np.log(np.exp(values - top).sum(0))
 
 
+def log_softmax(values: Array) -> Array:
+    """Over the first axis. The largest comes out near 0 however large the values are."""
+    below = values - values.max(0)
+    return below - np.log(np.exp(below).sum(0))
+
+
 def log_choose(n: Any, k: Any) -> Array:
     possible = np.less_equal(k, n)
     return np.where(
