@@ -3,6 +3,7 @@
 import ast
 import operator
 from functools import cache, reduce
+from itertools import takewhile
 
 import numpy as np
 from scipy import special
@@ -105,6 +106,12 @@ class Evaluator:
                 return self.reference(node, as_position=True)
         return self.value(node)
 
+    def cells(self, name, place):
+        shape = self.model.shape(name)
+        if len(place) == len(shape):
+            return self.read(name, place)
+        return np.stack(np.broadcast_arrays(*(self.cells(name, (*place, k)) for k in range(shape[len(place)]))))
+
     def reference(self, node, as_position):
         model, indices = self.model, []
         if isinstance(node, ast.Subscript):
@@ -117,7 +124,8 @@ class Evaluator:
             return reduce(pick, indices[len(loops) :], whole)
         if name in model.variables:
             depth = len(model.variables[name].loops)
-            whole, indices = self.read(name, tuple(int(index.item()) for index in indices[:depth])), indices[depth:]
+            known = list(takewhile(lambda index: index.size == 1, indices[:depth]))
+            whole, indices = self.cells(name, tuple(int(index.item()) for index in known)), indices[len(known) :]
         else:
             scopes = (self.loops, self.params, model.inputs, model.consts, model.sizes, {"inf": np.inf})
             whole = np.asarray(next(scope[name] for scope in scopes if name in scope), float)[..., None]

@@ -122,6 +122,7 @@ def either(condition, first, second):
         max(first.size, second.size),
         (min(first.support[0], second.support[0]), max(first.support[1], second.support[1])),
         [*first.kinks, *second.kinks, np.array([*first.support, *second.support])],
+        moments=tuple(np.where(condition, a.T, b.T).T for a, b in zip(first.moments, second.moments)),
     )
 
 

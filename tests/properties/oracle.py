@@ -215,6 +215,8 @@ class Oracle:
                 else:
                     heights = self.logp(factor, params, factor.points)
                 posterior = np.ones(1) if factor.posterior is None else factor.posterior
+                # Far out on a grid, a probability may round to 0 where the posterior has not quite done so.
+                heights = np.where(np.isinf(heights) & (posterior < 1e-7), 0.0, heights)
                 total += np.sum(posterior * heights, where=posterior > 1e-25)
         return float(total)
 

@@ -132,7 +132,7 @@ POSITIVE_LAWS = {
     "Exponential": lambda s: f"Exponential({s.positive(True)})",
     "Gamma": lambda s: f"Gamma({s.shape()}, {s.positive(True)})",
     "InverseGamma": lambda s: f"InverseGamma({s.shape(span=(6, 8))}, 5 * {s.positive(True)})",
-    "Weibull": lambda s: f"Weibull({s.shape(span=(1.1, 2))}, {s.positive(True)})",
+    "Weibull": lambda s: f"Weibull({replace(s, optional=()).shape(span=(1.1, 2))}, {s.positive(True)})",
     "Rayleigh": lambda s: f"Rayleigh({s.positive(True)})",
     "Wald": lambda s: f"Wald({s.positive(True)}, {s.shape(True)})",
 }

@@ -3,11 +3,13 @@
 from dataclasses import replace
 
 import numpy as np
+import pytest
 from numpy.testing import assert_allclose
 
 from emdsl.runtime.engine import Engine, named_values
 
 from .oracle import Oracle, log_prior
+from .trial import repeated
 
 
 def agree(trial, got, expected, what, slack=1.0):
@@ -81,8 +83,12 @@ def plain_steps_never_fall(trial):
     assert fit.trace[1] > fit.trace[0], fit.trace
 
 
+def numeric_parameters(trial):
+    return {each.name: trial.params[each.name] for each in trial.module.SPEC.parameters if each.update != "closed"}
+
+
 def expected_updates_are_closed(trial):
-    numeric = {parameter.name for parameter in trial.module.SPEC.parameters if parameter.update != "closed"}
+    numeric = numeric_parameters(trial)
     missed = [name for name, parameter in trial.model.parameters.items() if parameter.closed and name in numeric]
     assert not missed, f"no closed update for {missed}"
 
@@ -138,11 +144,26 @@ def score_is_the_slope(trial):
 
 def forms_take_the_same_step(trial):
     """In the closed updates. Their numeric steps may differ, since one form may need fewer hidden values."""
-    module = trial.module
-    fixed = {each.name: trial.params[each.name] for each in module.SPEC.parameters if each.update != "closed"}
+    module, fixed = trial.module, numeric_parameters(trial)
     general = module.Fitter(replace(module.SPEC, fast=module.SPEC.general, quadratic_in=()), vars(module))
     reached = [trial.steps(1, fitter, fixed=fixed).objective for fitter in (module, general)]
     agree(trial, *reached, "objective after a step", 100)
+
+
+def repeated_data_add_up(trial):
+    """Larger data take other paths: merged rows, summaries, blocks by pattern of gaps, and lanes."""
+    model, times = trial.model, 10 if trial.module.SPEC.has_quadrature else 400
+    shared = any(not set(each.loops) & set("ight") for each in model.variables.values())
+    indexed = any("G" in parameter.dims for parameter in model.parameters.values())
+    if shared or indexed or (model.rows == "T" and not model.by):
+        pytest.skip("copies of these data would not be independent")
+    options = {"init": trial.params, "max_iter": 1, "tol": 0, "accelerate": False}
+    options["fixed"] = numeric_parameters(trial) | {name: trial.params[name] for name in model.priors}
+    weights = {key: np.tile(value, times) for key, value in trial.options.items()}
+    large = trial.module.fit(repeated(model, times).data(), **options, **weights)
+    prior = log_prior(model, trial.params)
+    agree(trial, (large.trace[0] - prior) / times, trial.oracle.loglik, "loglik of a copy")
+    agree(trial, large.loglik / times, trial.steps(1, fixed=options["fixed"]).loglik, "loglik after a step", 100)
 
 
 PROPERTIES = [
@@ -156,4 +177,5 @@ PROPERTIES = [
     updates_maximise_q,
     score_is_the_slope,
     forms_take_the_same_step,
+    repeated_data_add_up,
 ]

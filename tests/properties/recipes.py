@@ -287,6 +287,19 @@ def censored(model):
         emit(scope)
 
 
+def far_and_narrow(model):
+    """Bounds far out in a tail, or a hair apart."""
+    scope, laws = perhaps_mixed(rows(model, 8)), REAL_LAWS | POSITIVE_LAWS
+    name = model.choose("Normal", "Normal", "Normal", *laws)
+
+    def bounds(x):
+        far, hair = model.rng.uniform(15, 50), 10 ** model.rng.uniform(-9, -4)
+        low = (-INF, -far) if name in REAL_LAWS and name != "Gumbel" else (-INF, 0.02)
+        return model.choose((x, x), (x, x + hair), (far, far + hair), (far, far + 0.5), (far, INF), low)
+
+    model.confine(model.add("latent", "u", "i", laws[name](scope)), bounds)
+
+
 def at(y, weight=1.0):
     return [(y, weight)], []
 
@@ -419,7 +432,8 @@ def formulas_of_latents(model):
     formulas = Formulas(scope)
     law = formulas.fill(model.choose(*conjugate[kind]), 1) if model.chance(0.6) else Formulas(scope, {kind: u}).law(1)
     model.add("observed", "y", scope.loops, law)
-    model.add("observed", "y", "i", f"Normal({model.param('m', 'real', closed=True)}, 1)")
+    if u not in law or not model.parameters:
+        model.add("observed", "y", "i", f"Normal({model.param('m', 'real', closed=True)} + {u}, 1)")
 
 
 def hierarchy(model):
@@ -429,8 +443,8 @@ def hierarchy(model):
     u = latent(outer, f"Gamma(3, {outer.positive(True, (2, 4))})" if top == "Gamma" else REAL_LAWS[top](outer))
     u = u.split("[")[0] + index
     scope = scope.shifted(u) if top == "Normal" else scope
-    spread = f"{scope.lesser().positive(True)} / sqrt({u})" if top == "Gamma" else scope.spread()
     if model.chance(0.5):
+        spread = f"{scope.lesser().positive(True)} / sqrt({u})" if top == "Gamma" else scope.spread()
         v = latent(scope, f"Normal({scope.real(True)}, {spread})")
         emit(scope.lesser().shifted(v), model.choose("Normal", "Normal", "Bernoulli"))
     else:
@@ -520,7 +534,7 @@ def chain_emissions(model):
         model.add("observed", "y", scope.loops, law, initially="Normal(0, 2)", gaps=False)
     elif form == "pair":
         law = REAL_LAWS["Normal"](scope.given(replace(state, text=lagged(state.text))))
-        model.add("observed", "y", scope.loops, law, initially=REAL_LAWS["Normal"](scope))
+        model.add("observed", "y", scope.loops, law, initially=f"Normal({scope.real(True)}, 1)")
     elif form == "scale":
         u = latent(scope, POSITIVE_LAWS["Gamma"](scope))
         model.add("observed", "y", scope.loops, f"Poisson({u})")
@@ -564,7 +578,7 @@ def normal_chain(model):
 FINITE = [mixture, several_finite, finite_cells, finite_groups, finite_function, shared_parameters]
 UNUSUAL = [free_formulas, formulas_of_latents, unusual_layouts]
 CONJUGATE = [normal_latents, normal_vector, normal_groups, gamma_latent, proportions, gaps_with_children]
-RESTRICTED = [censored, lossy, switched, count_sums]
+RESTRICTED = [censored, far_and_narrow, lossy, switched, count_sums]
 INTEGRATED = [quadrature, quadrature_in_two, composition, hierarchy]
 CHAINS = [finite_chain, coupled_chains, chain_emissions, normal_chain]
 RECIPES = {recipe.__name__: recipe for recipe in FINITE + UNUSUAL + CONJUGATE + RESTRICTED + INTEGRATED + CHAINS}

@@ -56,6 +56,7 @@ class Sketch:
     rows: str = "N"
     by: str | None = None
     names: int = 0
+    numbered: bool = True
 
     def chance(self, probability):
         return self.rng.random() < probability
@@ -65,7 +66,7 @@ class Sketch:
 
     def fresh(self, stem):
         self.names += 1
-        return f"{stem}{self.names}"
+        return f"{stem}{self.names}" if self.numbered else stem
 
     def dim(self, name, size, style="sized"):
         """`style` is sized, range, text, or data for one that the data give."""
@@ -157,9 +158,10 @@ class Sketch:
         lines += [f"prior {name} ~ {law}" for name, law in self.priors.items()]
         for loops, line in self.body:
             if loops and loops != current:
-                by = f" by {self.by}" if self.by and "t" in loops else ""
-                lines.append("for " + ", ".join(f"{loop} in {LOOP_DIMS[loop]}" for loop in loops) + f"{by}:")
-            lines.append("    " * bool(loops) + line)
+                for depth, loop in enumerate(loops):
+                    by = f" by {self.by}" if self.by and loop == "t" else ""
+                    lines.append("    " * depth + f"for {loop} in {LOOP_DIMS[loop]}{by}:")
+            lines.append("    " * len(loops) + line)
             current = loops
         text = "\n".join(lines) + "\n"
         used = [line for name, line in DEFINITIONS.items() if re.search(rf"\b{name}\(", text)]

@@ -9,9 +9,22 @@ import numpy as np
 import emdsl
 
 from .oracle import Oracle
+from .outlines import OUTLINES
 from .parts import add_priors
 from .recipes import RECIPES
 from .sketch import LOOP_DIMS, Sketch
+
+
+def with_elements(model, taken):
+    """The model whose data are these elements of some dimensions."""
+    dims = model.input_dims | {name: [LOOP_DIMS[loop] for loop in each.loops] for name, each in model.variables.items()}
+
+    def chosen(columns):
+        return {name: values[taken.get(dims[name][0], slice(None))] for name, values in columns.items()}
+
+    sizes = model.sizes | {dim: len(places) for dim, places in taken.items()}
+    inputs, observations = chosen(model.inputs), chosen(model.observations)
+    return replace(model, sizes=sizes, labels=dict(model.labels), inputs=inputs, observations=observations)
 
 
 def with_copies(model, copies):
@@ -22,22 +35,27 @@ def with_copies(model, copies):
         owner = model.inputs[model.by].astype(int)
         doubled = np.unique(owner[copies > 1])
         taken["G"] = np.concatenate([np.arange(sizes["G"]), doubled])
-    dims = model.input_dims | {name: [LOOP_DIMS[each.loops[0]]] for name, each in model.variables.items()}
-
-    def longer(columns):
-        return {name: values[taken.get(dims[name][0], slice(None))] for name, values in columns.items()}
-
-    inputs = longer(model.inputs)
+    longer = with_elements(model, taken)
     if model.by:
-        inputs[model.by][len(rows) :] = sizes["G"] + np.searchsorted(doubled, owner[copies > 1])
-    sizes |= {dim: len(places) for dim, places in taken.items()}
-    return replace(model, sizes=sizes, inputs=inputs, observations=longer(model.observations))
+        longer.inputs[model.by][len(rows) :] = sizes["G"] + np.searchsorted(doubled, owner[copies > 1])
+    return longer
+
+
+def repeated(model, times):
+    """The model with all its rows and groups repeated, each time under new labels."""
+    plates = [dim for dim in (model.rows, "G", "H") if dim in model.sizes]
+    longer = with_elements(model, {dim: np.tile(np.arange(model.sizes[dim]), times) for dim in plates})
+    for name, dim in model.label_dims.items():
+        if dim in plates:
+            longer.inputs[name] += np.repeat(np.arange(times), len(model.inputs[name])) * model.sizes[dim]
+            longer.labels[dim] = list(range(longer.sizes[dim]))
+    return longer
 
 
 class Trial:
     def __init__(self, recipe, seed):
         self.model = model = Sketch(np.random.default_rng([zlib.crc32(recipe.encode()), seed]))
-        RECIPES[recipe](model)
+        (RECIPES | OUTLINES)[recipe](model)
         if model.chance(0.25):
             add_priors(model)
         self.text = model.text()
