@@ -62,6 +62,7 @@ class FormBuilder:
         }
         valued = [v.labels for v in derivation.model.variables.values() if v.role == "latent" and v.labels]
         self.lower = Lowering(self.separator, attributes, [*valued, *derivation.model.dimensions], stages)
+        self.lower.movable = derivation.shifts
 
     def function(self, name: str, signature: str, doc: str, handle: str | None = None) -> Scope:
         self.scopes.append(Scope(self.prefix + name, signature, doc, handle))
@@ -239,6 +240,21 @@ class FormBuilder:
                 lower, self.algorithm.joint.translate(each.value, scope, *own), [*scope.values(), *own]
             )
         self.return_mapping(ops)
+
+    def build_shifts(self) -> dict[str, str]:
+        """By input, the name of the function that says what its intercepts gain."""
+        functions, names = {}, Names()
+        for name, shift in self.derivation.shifts.items():
+            functions[name] = names.new(f"gains_from_{name}")
+            self.scopes.append(
+                Scope(
+                    functions[name], "p, g, origin", "What intercepts gain when this input is measured from `origin`."
+                )
+            )
+            self.lower.begin(self.scopes[-1])
+            self.lower.centres[shift.origin] = "origin", tuple(range(len(shift.origin.dims)))
+            self.return_mapping({each: in_full(self.lower, gain, at) for each, (at, gain) in shift.gains.items()})
+        return functions
 
     def query(self, name: str, more: str, doc: str) -> Scope:
         self.scopes.append(Scope(name, "d, c, post, g" + more, doc))

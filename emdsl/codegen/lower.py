@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from fractions import Fraction
 
@@ -70,6 +70,7 @@ class Lowering:
         self.scope = stages["prepare"]
         self.reaches: set[str] = set()  # the stages that the present function can read
         self.hoists = True  # whether it may give them more work
+        self.movable: Collection[str] = ()  # the inputs that are read about an origin
         self.exact_division = False  # 0 / 0 must be NaN
         self.holes: dict[Symbol, Op] = {}  # the arguments of the nested functions now open, outermost first
         self.statistics: dict[Symbol, tuple[str, tuple[int, ...]]] = {}  # where each is read, and the order of its axes

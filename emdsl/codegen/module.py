@@ -68,7 +68,9 @@ def _form(builder: FormBuilder) -> Code:
     return _call("Form", functions | {"widths": builder.lower.widths} | ({"whole_rows": whole} if whole else {}))
 
 
-def _spec(derivation: Derivation, attributes: dict[str, str], forms: Sequence[FormBuilder]) -> Code:
+def _spec(
+    derivation: Derivation, attributes: dict[str, str], forms: Sequence[FormBuilder], movable: dict[str, Code]
+) -> Code:
     model, plates = derivation.model, derivation.plates
     conditionals = derivation.complete.e_step.conditionals + derivation.general.e_step.conditionals
     lines = model.source.splitlines(keepends=True)
@@ -96,6 +98,7 @@ def _spec(derivation: Derivation, attributes: dict[str, str], forms: Sequence[Fo
         "sequence_by": plates.sequence_by,
         "has_prior": bool(model.priors),
         "has_quadrature": any(conditional.rule == "quadrature" for conditional in conditionals),
+        "movable": movable,
         "quadratic_in": facts.quadratic_columns(derivation),
     }
     return _call("Spec", fields | {name: value for name, value in optional.items() if value})
@@ -110,6 +113,7 @@ def module_text(derivation: Derivation) -> str:
     fast.build()
     general.build()
     general.build_queries()
+    movable = {name: Code(function) for name, function in general.build_shifts().items()}
     reserved = (
         runtime_names()
         | {scope.name for form in (fast, general) for scope in form.scopes}
@@ -118,5 +122,5 @@ def module_text(derivation: Derivation) -> str:
     model = "\n".join(comment(f"    {line}") for line in derivation.model.source.splitlines())
     body = [model, *Printer(fast.scopes, reserved).functions, GENERAL, *Printer(general.scopes, reserved).functions]
     body.append(simulation_text(derivation, attributes, reserved))
-    footer = f"{wrapped('SPEC = ' + _spec(derivation, attributes, [fast, general]))}\n\n{ENTRY_POINTS}"
+    footer = f"{wrapped('SPEC = ' + _spec(derivation, attributes, [fast, general], movable))}\n\n{ENTRY_POINTS}"
     return bundle(HEADER, "\n\n\n".join(body), footer)

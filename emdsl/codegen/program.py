@@ -27,7 +27,7 @@ ARGUMENTS = (
     "post",
     "step",
     "infer",
-    "old",
+    "origin",
     "value",
     "value_2",
     "value_3",

@@ -43,6 +43,8 @@ def _symbol(lower: Lowering, symbol: Symbol) -> Stored:
             "extent": f"d.size[{name}]",
             "previous": "previous_step(d.first)",
         }
+        moves = symbol.role == "data" and symbol.name in lower.movable
+        texts["data"] = f"g.moved({name}, {texts['data']})" if moves else texts["data"]
         hint = {"seen": f"{symbol.name}_seen", "extent": f"n_{symbol.name}", "data": symbol.name}.get(
             symbol.role, symbol.role
         )
@@ -52,7 +54,7 @@ def _symbol(lower: Lowering, symbol: Symbol) -> Stored:
             texts.get(symbol.role, f"d.{symbol.role}"),
             hint=hint,
             fresh=False,
-            cheap=symbol.role != "previous",
+            cheap=symbol.role != "previous" and not moves,
         )
         return op, places[1:] + places[:1]
     size = f"g.size[{name}]"

@@ -13,6 +13,7 @@ from emdsl.derive.joint import Joint
 from emdsl.derive.maximise import MStep, maximise
 from emdsl.derive.objective import normal_form
 from emdsl.derive.plates import Plates, find_plates
+from emdsl.derive.shifts import Shift, find_shifts
 from emdsl.derive.terms import Term
 from emdsl.language.errors import ModelError
 from emdsl.language.model import Model
@@ -35,6 +36,7 @@ class Derivation:
     plates: Plates
     complete: Algorithm
     general: Algorithm
+    shifts: dict[str, Shift]  # by input
 
 
 def weighted_total(plates: Plates, terms: tuple[Term, ...] | list[Term]) -> Expr:
@@ -89,4 +91,6 @@ def _with_gaps(model: Model, plates: Plates) -> Algorithm:
 
 def derive(model: Model) -> Derivation:
     plates = find_plates(model)
-    return Derivation(model, plates, _complete(model, plates), _with_gaps(model, plates))
+    return Derivation(
+        model, plates, _complete(model, plates), _with_gaps(model, plates), find_shifts(Joint(model, plates))
+    )

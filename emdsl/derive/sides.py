@@ -23,9 +23,12 @@ MOST_SIDES = 4  # for one latent; each doubles its work
 
 def split_at_kinks(joint: Joint) -> None:
     for latent in [x for x in joint.hidden.values() if not x.finite and x.support != "count"]:
-        for count in range(MOST_SIDES):
-            if not any(_split(joint, latent, fork, count) for fork in _forks(joint, latent, KINKS + STEPS)):
+        done: list[Apply] = []
+        while len(done) < MOST_SIDES:
+            forks = (fork for fork in _forks(joint, latent, KINKS + STEPS) if fork not in done)
+            if not (fork := next((fork for fork in forks if _split(joint, latent, fork, len(done))), None)):
                 break
+            done.append(fork)
         if steps := _forks(joint, latent, STEPS):
             cause = (
                 "a parameter sets the threshold, and EM cannot move it"
@@ -46,7 +49,9 @@ def _forks(joint: Joint, latent: Hidden, names: tuple[str, ...]) -> list[Apply]:
 
 
 def _split(joint: Joint, latent: Hidden, fork: Apply, count: int) -> bool:
-    others = {s for s in fork.sources if s.role in ("old", "latent") and s != latent.symbol and not s.labels}
+    others = {s for s in fork.sources if s.role == "latent" and s != latent.symbol and not s.labels}
+    if fork.has("old") and fork.name not in KINKS:
+        return False
     if (
         fork.name not in (*KINKS, "lt", "le")
         or others
@@ -78,6 +83,8 @@ def _split(joint: Joint, latent: Hidden, fork: Apply, count: int) -> bool:
     joint.add_constraint(
         named(f"{latent.name}_log_possible", log(apply("select", side, *holds))), latent.unit, latent.name
     )
+    if fork.has("old"):  # the cut lies at the current parameters, so Q must keep the kink itself
+        return True
     chosen = apply("select", side, *[value for _, value in cases])
     put = rewriting(lambda node: chosen if node == fork else node)
     joint.terms = [dataclasses.replace(term, expr=put(term.expr)) for term in joint.terms]

@@ -15,11 +15,12 @@ from emdsl.runtime.command import run_fitter_script
 from emdsl.runtime.constraints import checked_params
 from emdsl.runtime.dataset import Dataset
 from emdsl.runtime.dimensions import givens_for
-from emdsl.runtime.estimate import Options, estimate
+from emdsl.runtime.estimate import Options
 from emdsl.runtime.extras import needing_extras
 from emdsl.runtime.faults import InputError
 from emdsl.runtime.files import FilePath
 from emdsl.runtime.keywords import DATA_KEYWORDS, READING_KEYWORDS, SCALE_KEYWORDS, split_keywords
+from emdsl.runtime.origins import estimate_about_origins
 from emdsl.runtime.record import json_ready, read_fit_record
 from emdsl.runtime.result import Fit, fit_record
 from emdsl.runtime.selection import Selection, compare_settings
@@ -61,7 +62,7 @@ class Fitter:
     def _fit(self, data: Any, settings: dict[str, Any], given: Mapping[str, Any]) -> tuple[Fit, Dataset]:
         options = Options(**{name: given[name] for name in DRIVER_KEYWORDS if given.get(name) is not None})
         with closing(self.read(data, settings, given, in_parts=True)) as dataset:
-            record = fit_record(self.spec, dataset, estimate(self.spec, dataset, options), options)
+            record = fit_record(self.spec, dataset, estimate_about_origins(self.spec, dataset, options), options)
         # JSON has no infinity, but a setting may be spelled as text.
         record["set"] = {
             name: str(value) if value in (-math.inf, math.inf) else json_ready(value)

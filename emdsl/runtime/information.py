@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,7 +14,7 @@ from emdsl.runtime.dataset import Dataset
 from emdsl.runtime.diagnosis import curvature_warnings
 from emdsl.runtime.faults import FitError, InputError
 from emdsl.runtime.ground import Ground, fitting_environment
-from emdsl.runtime.spec import Array, Spec
+from emdsl.runtime.spec import Array, Spec, Values
 
 MOST_VALUES_WITH_ERRORS = 4000
 
@@ -35,8 +35,12 @@ def uncertainty(
     free: Mapping[str, Array],
     level: int = 0,
     threads: int | None = None,
+    restated: Callable[[Values], dict[str, Array]] | None = None,
 ) -> Uncertainty:
-    """Invert the objective's curvature at `params`. It takes about two passes for each free value."""
+    """Invert the objective's curvature at `params`. It takes about two passes for each free value.
+
+    `restated` turns the parameters into those whose errors are wanted.
+    """
     space = Space(spec, dataset.givens, {name: np.where(free[name], np.nan, params[name]) for name in free})
     if space.size > MOST_VALUES_WITH_ERRORS:
         raise InputError(f"standard errors are limited to {MOST_VALUES_WITH_ERRORS} values; this fit has {space.size}")
@@ -54,6 +58,7 @@ def uncertainty(
         }
 
         def reported(at: Array) -> Array:
+            at = space.join(restated(space.values(at))) if restated else at
             try:
                 derived = spec.derived(space.values(at), surface.engine.givens)
             except np.linalg.LinAlgError:
@@ -64,6 +69,7 @@ def uncertainty(
         jacobian = curvature.jacobian(reported)
         root = jacobian @ curvature.directions[0]
         root[curvature.undetermined(jacobian) | ~root.any(1)] = np.nan
+        root *= 1.0 if curvature.smooth else np.nan
         root[: space.size][curvature.chart.elements(curvature.on_edge)] = np.nan
         errors = np.where(root.shape[1] > 0, np.linalg.norm(root, axis=1), np.nan)
         covariance = root[: space.size] @ root[: space.size].T + 0 * errors[: space.size]

@@ -92,6 +92,10 @@ class Givens:
     const: dict[str, float]
     data: dict[str, Array] = field(default_factory=dict)  # inputs on no plate, in their declared shape
     centre: Values = field(default_factory=Values)  # from `Form.centres`
+    origin: dict[str, Array] = field(default_factory=dict)  # what is taken off each input; see `Spec.movable`
+
+    def moved(self, name: str, values: Array) -> Array:
+        return values - self.origin[name][..., None] if name in self.origin else values
 
     def position(self, dim: str, label: LabelText) -> int:
         return self.labels[dim].index(label)
@@ -153,4 +157,6 @@ class Spec:
     # Columns in which a row's log-likelihood, statistics and score are jointly of degree 2 at most, in the fast form.
     # Rows that agree in all other columns then enter only through their count, mean and covariance.
     quadratic_in: tuple[str, ...] = ()
+    # Inputs whose origin is arbitrary. (p, g, origin) -> what each intercept gains when `origin` is taken off the input.
+    movable: Mapping[str, Callable[..., dict[str, Array]]] = field(default_factory=dict)
     simulate: Callable[..., dict[str, Array]] | None = None

@@ -30,13 +30,14 @@ class _Prepared:
     givens: Givens
     part: Part
     form_name: str
+    origin: dict[str, Array]
     centre: Values
     row_bytes: int
 
     @cached_property
     def engine(self) -> Engine:
-        spec = self.recipe.spec
-        return Engine(spec, self.part.dataset(spec, self.givens), getattr(spec, self.form_name), 1, self.centre)
+        spec, givens = self.recipe.spec, replace(self.givens, origin=self.origin)
+        return Engine(spec, self.part.dataset(spec, givens), getattr(spec, self.form_name), 1, self.centre)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "engine"}
@@ -45,7 +46,8 @@ class _Prepared:
         return self.row_bytes * len(self.part.whole.weight)
 
 
-def _centre(recipe: Recipe, givens: Givens, part: Part, form_name: str) -> Values:
+def _centre(recipe: Recipe, givens: Givens, part: Part, form_name: str, origin: dict[str, Array]) -> Values:
+    givens = replace(givens, origin=origin)
     with np.errstate(all="ignore"):
         block = part.dataset(recipe.spec, givens).blocks(_CENTRE_ROWS)[0]
         return getattr(recipe.spec, form_name).centres(block, givens)
@@ -79,10 +81,11 @@ class PartedEngine:
         self.cells = (pass_width(form, dataset.givens.size) + dataset.width) * dataset.rows
         rows = [each.rows for each in parts.stored]
         self.threads = min(threads or available_cores(), budget.parts_at_once(max(rows)))
-        (centre,) = parts.store.ask(_centre, parts.jobs(name)[:1])
+        origin = dict(dataset.givens.origin)
+        (centre,) = parts.store.ask(_centre, parts.jobs(name, origin)[:1])
         self.givens = replace(dataset.givens, centre=centre)
         affordable = np.cumsum(rows) <= budget.kept_rows
-        jobs = parts.jobs(name, centre, budget.row_bytes)
+        jobs = parts.jobs(name, origin, centre, budget.row_bytes)
         self._prepared = [parts.store.hold(_Prepared, job, kept) for job, kept in zip(jobs, affordable)]
 
     def _each(self, function: Callable[..., Any], *arguments: Any) -> Iterator[Any]:
