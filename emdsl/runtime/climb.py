@@ -19,6 +19,7 @@ from emdsl.runtime.surface import Point, Surface
 
 MOST_NEWTON_VALUES = 400
 _ALL_BUT_INFINITE = 1e7
+_LEFT_AT_AN_EDGE = 2e-6
 _REMEMBERED_STEPS = 20
 _NEGLIGIBLE_PROMISE = 1e-4  # where nothing rises any more, a promise below this is rounding
 
@@ -172,19 +173,20 @@ class Climb:
             u = chart.coordinates(self.point.x)
             gradient = chart.pull(u, self.surface.score(self.point))
             em = chart.between(u, chart.coordinates(target))
-            self._bearing = _Bearing(u, gradient, target, em, self._spent(gradient, em))
+            self._bearing = _Bearing(u, gradient, target, em, self._spent(u, gradient, em))
             gradient[self._bearing.spent] = 0.0
         return self._bearing
 
-    def _spent(self, gradient: Array, em: Array) -> Array:
-        """Positive parameters so far on their way to infinity that rounding would outweigh any further gain."""
+    def _spent(self, u: Array, gradient: Array, em: Array) -> Array:
+        """Scales so far on their way to 0 or to infinity that rounding would outweigh any further gain."""
         chart = self.chart
         x = self.point.x[chart.element]
-        huge = np.flatnonzero(chart.half_line & (x > _ALL_BUT_INFINITE))
-        if not len(huge):
-            return huge
-        idle = (abs(em) < 1e-5) & (abs(gradient) < 1e-6 * self.surface.n) & (x > 100 * chart.origin[chart.element])
-        return huge[idle[huge]]
+        tiny, huge = chart.shrunken(u), chart.half_line & (x > _ALL_BUT_INFINITE)
+        if tiny.any():
+            tiny &= (gradient <= 0) & (gradient * u > -_LEFT_AT_AN_EDGE)
+        if huge.any():
+            huge &= (abs(em) < 1e-5) & (abs(gradient) < 1e-6 * self.surface.n) & (x > 100 * chart.origin[chart.element])
+        return np.flatnonzero(tiny | huge)
 
     def _direction(self, here: _Bearing) -> Array | None:
         """The step to try; None for EM's own."""
@@ -239,6 +241,8 @@ class Climb:
 
     def _search(self, here: _Bearing, direction: Array, slope: float) -> Point | None:
         direction[here.spent] = 0.0
+        # Near a scale of 0 the score loses its digits, so the other parameters get time to settle on the way there.
+        direction = np.where(self.chart.scale, np.maximum(direction, np.minimum(here.em, -0.8 * here.u)), direction)
         length = 1 / max(1.0, abs(direction[self.chart.unitless]).max(initial=0.0))
         for _ in range(2 if self.factor is None else 8):
             reached = self.surface.at(self.chart.point(here.u + length * direction))

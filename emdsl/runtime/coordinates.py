@@ -233,6 +233,8 @@ class Chart:
         self.unitless = self._of_kind(_HalfLinePatch, _IntervalPatch, _SimplexPatch, _CholeskyPatch)
         self.share = self._of_kind(_IntervalPatch, _SimplexPatch)
         self.half_line = self._of_kind(_HalfLinePatch)
+        self.scale = self.unitless & ~self.share & (self.edges(np.zeros(self.size)) == 0)  # a scale or a pivot
+        self._small = np.where(self.half_line, 1.0, 0.03) * self.scale
         angles = space.join({name: slot.parameter.angle for name, slot in space.slots.items()})
         self._angles = np.flatnonzero((angles[self.element] > 0) & ~self.unitless)
 
@@ -273,6 +275,10 @@ class Chart:
         for patch, span in self._patches:
             nearest[span] = patch.edges(u[span])
         return nearest
+
+    def shrunken(self, u: Array) -> Array:
+        """The scales that are a small fraction of what they were at the origin."""
+        return abs(u) < self._small
 
     def independent(self, u: Array) -> Array:
         """The positions of coordinates that leave none to spare."""

@@ -40,6 +40,9 @@ class Curvature:
         self.kept, self.dead = kept[informed], kept[~informed]
         self.scale = abs(self.diagonal[self.kept]) ** -0.5
         scaled = columns[informed][:, informed] * self.scale * self.scale[:, None]
+        # A kink, as in abs(x), breaks the symmetry. So does rounding near an edge, or where there is little to measure.
+        sure = ((self.probes**2 * abs(self.diagonal) > _USABLE_PROBE_SIZES[0]) & ~self.on_edge)[self.kept]
+        self.smooth = self._lifted.any() or not (abs(scaled - scaled.T)[sure][:, sure] > 0.3).any()
         # Of two mirror entries, trust the one whose probe was the longer for its coordinate's curvature.
         trust = np.minimum(self.probes[self.kept] / self.scale, _PROBE_SIZE**0.5)[:, None] ** 2
         self.matrix = (scaled * trust + (scaled * trust).T) / (trust + trust.T)
@@ -52,7 +55,7 @@ class Curvature:
     def _lift_scales(self) -> None:
         """A score that divides by a vanishing variance is mostly rounding, so step back from such edges a little."""
         chart = self.chart
-        tiny = (chart.edges(self.u) == 0) & ~chart.share & (self.u < np.where(chart.half_line, 1.0, 1e-2))
+        tiny = chart.shrunken(self.u)
         for at in np.flatnonzero(tiny) if tiny.sum() <= _MOST_LIFTED_SCALES else ():
             u, best = self.u.copy(), None
             u[at] = max(u[at], 1e-8)
@@ -135,6 +138,11 @@ class Curvature:
         flat = np.array([self._is_flat(root, direction) for root, direction in zip(roots, basis.T)], bool)
         firm = ~flat & (roots > 0)
         return basis[:, firm] / np.sqrt(roots[firm]), basis[:, flat], basis[:, ~flat & ~firm]
+
+    def compass(self) -> Array:
+        """A step of one conditional standard error each way along each coordinate, as rows."""
+        steps = self._spread(np.eye(len(self.kept))).T
+        return np.vstack([steps, -steps])
 
     def _is_flat(self, root: float, direction: Array) -> bool:
         """Along a curved ridge a trace of curvature shows, but it does not predict the fall over a longer way."""

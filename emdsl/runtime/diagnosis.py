@@ -98,7 +98,7 @@ def certainty_elements(climb: Climb, runaway: Array | None) -> Array | None:
     for mask, factor in ((surface.space.mask("positive"), 0.5), (surface.space.mask("real", "ordered"), 2.0)):
         if mask.any() and surface.height(np.where(mask, factor * x, x)) >= climb.objective - 1e-9:
             return mask
-    return None
+    return surface.space.mask("real", "ordered") if climb.stalled else None
 
 
 def _constant_columns(dataset: Dataset) -> list[str]:
@@ -160,7 +160,9 @@ def curvature_warnings(curvature: Curvature) -> list[str]:
     _, flat, rising = curvature.directions
     if flat.size or rising.size or len(curvature.dead):
         loose = curvature.undetermined(curvature.jacobian())
-        if rising.size:
+        if not curvature.smooth:
+            warnings.append("the objective is not smooth at its maximum, so its curvature gives no standard errors")
+        elif rising.size:
             warnings.append(f"this is not a maximum: the objective curves upwards in {space.describe(loose)}")
         elif loose.any():
             warnings.append(f"not identified: other values of {space.describe(loose)} fit the data equally well")
@@ -181,6 +183,21 @@ def state_counts(surface: Surface, x: Array) -> dict[str, Array]:
         return {}
     blocks = surface.engine.posteriors(surface.space.values(x), spec.marginals, surface.hard, surface.level)
     return {name: np.hstack([part[name].reshape(len(part[name]), -1) for part in blocks]).sum(1) for name in names}
+
+
+def rests_on_too_few(surface: Surface, x: Array) -> bool:
+    """Whether a state has a covariance of its own and hardly more elements than make one singular. General form.
+
+    Any few points that lie nearly in a plane give such a maximum, which can be high and means nothing.
+    """
+    spec = surface.engine.spec
+    slots = [slot for slot in surface.space.slots.values() if slot.domain == "covariance" and slot.all_free]
+    orders = {dim: slot.shape[-1] for slot in slots for dim in slot.parameter.dims[:-2]}
+    by_row = [latent for latent in spec.latents if latent.labels in orders and spec.plates[0] in latent.loops]
+    if spec.has_prior or not by_row:
+        return False
+    counts = state_counts(surface, x)
+    return any(counts[one.name].min() < orders[str(one.labels)] + 1.5 for one in by_row if one.name in counts)
 
 
 def empty_state_warnings(surface: Surface, x: Array) -> list[str]:

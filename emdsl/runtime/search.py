@@ -10,7 +10,7 @@ import numpy as np
 from emdsl.runtime.climb import MOST_NEWTON_VALUES, Climb
 from emdsl.runtime.constraints import Space
 from emdsl.runtime.curvature import Curvature
-from emdsl.runtime.diagnosis import collapsed_elements, runaway_direction, runs_away, vanished_scales
+from emdsl.runtime.diagnosis import collapsed_elements, rests_on_too_few, runaway_direction, runs_away, vanished_scales
 from emdsl.runtime.edges import higher_along, release_edges, snap_to_edges
 from emdsl.runtime.ground import Ground, suits_fast_form
 from emdsl.runtime.spec import Array
@@ -49,6 +49,8 @@ class Search:
         self.curvature: Curvature | None = None  # at the winner, where it was measured
         self.converged = False
         self.level_settled = True
+        self._doubtful: list[Climb] = []  # scouts that win only if there is no other
+        self._moves = self._vain_moves = 0  # tried from a leader: in all, and since the lead last changed
         self._sample_runaway: Array | None = None
 
     def _report(self, stage: str, climb: Climb) -> None:
@@ -115,7 +117,7 @@ class Search:
         heights = np.array([scout.objective for scout in self.scouts if scout.promise < _SCOUT_TOL])
         optima = 1 + int((-np.diff(heights) > _SAME_OPTIMUM).sum())
         if sampled or not finite:
-            return hits >= 3 and self.started >= 5
+            return hits >= 3 and self.started >= 5 or not finite and self.started >= 12
         return hits >= 5 and self.started >= 16 + 4 * optima
 
     def _next_start(self, starts: Starts) -> Climb | None:
@@ -137,6 +139,8 @@ class Search:
         starts = Starts(replace(surface, space=start_space, plans={}), ground.seed, given)
         work, failures = 0.0, 0
         while not self._has_looked_enough(work, bool(starts.finite)):
+            if self._may_relocate(starts):
+                work += self._relocate(starts)
             climb = self._next_start(starts)
             self.started += 1
             if climb is None:
@@ -145,13 +149,39 @@ class Search:
                     starts.surface = replace(starts.surface, engine=ground.surface(0, general=True).engine)
                 continue
             self.current = self.scouts[0] if self.scouts else climb
-            self._scout(climb)
-            leads = not self.scouts or climb.objective > self.scouts[0].objective + _SAME_OPTIMUM
-            sound = self._sound(climb, 0, self._scout) if leads or climb.stalled else climb
-            work += ((sound or climb).surface.passes + starts.m_steps) * climb.surface.cost
-            if sound is not None:
-                self.scouts.append(sound)
-                self.scouts.sort(key=lambda scout: -scout.objective)
+            work += self._enter(climb, fresh=True)
+        self.scouts = self.scouts or sorted(self._doubtful, key=lambda scout: -scout.objective)
+
+    def _enter(self, climb: Climb, fresh: bool) -> float:
+        """Run a scout and rank it; returns the work done. One bred from the leader counts only if it is better."""
+        self._scout(climb)
+        leads = not self.scouts or climb.objective > self.scouts[0].objective + _SAME_OPTIMUM
+        sound = self._sound(climb, 0, self._scout) if leads or climb.stalled and fresh else climb
+        if sound and leads and not self.ground.last and rests_on_too_few(self.ground.probe(), sound.point.x):
+            self._doubtful.append(sound)
+        elif sound and (fresh or leads):
+            self.scouts.append(sound)
+            self.scouts.sort(key=lambda scout: -scout.objective)
+            self._vain_moves *= not leads
+        return ((sound or climb).surface.passes + 4) * climb.surface.cost
+
+    def _may_relocate(self, starts: Starts) -> bool:
+        """Where fresh starts disagree, the leader may be one move from a better optimum."""
+        latent = starts.movable_latent()
+        if not latent or not self.scouts or self.started < 2 or self.settings.restarts is not None:
+            return False
+        return self._hits() < 3 and self._vain_moves < 2 * self.ground.space.givens.size[str(latent.labels)]
+
+    def _relocate(self, starts: Starts) -> float:
+        """Moves from the leader, until two in a row fail."""
+        work, general = 0.0, self.ground.probe().engine
+        patience = self._vain_moves + 2
+        while self._vain_moves < patience and work < _SAMPLED_SEARCH_BUDGET:
+            self._moves, self._vain_moves, leader = self._moves + 1, self._vain_moves + 1, self.scouts[0]
+            if climb := self._begin(starts.relocate(self._moves, leader.point.x, general), 0):
+                work += self._enter(climb, fresh=False)
+            patience = patience if self.scouts[0] is leader else 2
+        return work
 
     def _finalists(self, climbs: list[Climb], stage: int) -> list[Climb]:
         """The best distinct optima that could still prove the best, given the noise of a sample."""
@@ -206,6 +236,8 @@ class Search:
             return False
         climb.advance(1e-6, min(climb.iterations + 30, self.settings.max_iter))
         self._sample_runaway = runaway_direction(climb)
+        if self._sample_runaway is not None:
+            return True
         curvature = Curvature(climb.surface, climb.chart, climb.point)
         return bool(curvature.directions[1].size or len(curvature.dead) or curvature.on_edge[~climb.chart.share].any())
 
@@ -215,6 +247,11 @@ class Search:
         if change is None or not runs_away(climb, change):
             looks = climb.iterations > _RUNAWAY_ITERATIONS or not self.ground.last or abs(climb.point.loglik) < 1
             change = runaway_direction(climb) if looks and not climb.surface.hard else None
+        if change is None and self.curvature:  # one long stride may have gone to where all is level
+            u, chart = self.curvature.u, climb.chart
+            level = np.where(np.isnan(chart.edges(u)) & (u**2 * abs(self.curvature.diagonal) < 0.1), u / 5, 0.0)
+            level[chart.unitless] = 0.0
+            change = level if level.any() and runs_away(climb, level) else None
         return None if change is None else climb.chart.elements(change != 0)
 
     def from_given(self, x: Array) -> Climb | None:
@@ -289,6 +326,11 @@ class Search:
                 higher = higher_along(
                     climb, self.curvature.u, self.curvature.directions[2][:, 0], (0.03, 0.3, 1, 3, 10)
                 )
+            if higher is None and climb.stalled and self.curvature:  # the slope misleads, so ask the objective itself
+                here = climb.chart.coordinates(climb.point.x)
+                found = (higher_along(climb, here, way, (1e-3, 1e-2, 0.1, 1)) for way in self.curvature.compass())
+                higher = next(filter(None, found), None)
+                climb.promise = 0.0 if higher is None and climb.rejected is None else climb.promise
             if higher is None or not climb.accelerate or climb.iterations >= settings.max_iter:
                 self.converged = higher is None and climb.promise < tol
                 break

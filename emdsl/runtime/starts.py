@@ -8,9 +8,12 @@ from dataclasses import replace
 import numpy as np
 
 from emdsl.runtime.dataset import block_profile
+from emdsl.runtime.engine import Engine
 from emdsl.runtime.magnitudes import RoughPoint
 from emdsl.runtime.spec import Array, Latent
 from emdsl.runtime.surface import Surface
+
+Inventor = Callable[[int], Callable[[str, tuple[int, ...]], Array | None]]  # by block, latent and shape
 
 _PARTITION_LEAK = 1e-3  # to the other states, since EM never leaves an exact 0
 
@@ -39,6 +42,11 @@ def _seeded_partition(profile: Array, weight: Array, states: int, rng: np.random
             totals = members @ weight
             centres = np.where(totals > 0, profile @ (members * weight).T / totals, centres)
     return members + _PARTITION_LEAK / states
+
+
+def _weighted_choice(weights: Array, rng: np.random.Generator) -> int:
+    reach = np.cumsum(np.nan_to_num(weights))
+    return int(np.searchsorted(reach[:-1], rng.random() * reach[-1]))
 
 
 def _running_mean(profile: Array, window: int) -> Array:
@@ -75,7 +83,47 @@ class Starts:
         x = self.rough.draw(rng, (0.5, 1.0, 2.0)[number % 3] if number else 0.5)
         if not self.finite or self.given and number % 2 == 0:
             return x
-        surface = replace(self.surface, invent=self._inventor(number))
+        return self._from_invented(x, self._inventor(number, {}))
+
+    def movable_latent(self) -> Latent | None:
+        """The model's one finite latent, if it has enough interchangeable states for `relocate`."""
+        spec, size = self.surface.engine.spec, self.surface.space.givens.size
+        dims = [dim.name for dim in spec.dims if dim.exchangeable and size[dim.name] > 2]
+        latent = next(iter(self.finite.values())) if len(self.finite) == 1 and not self.given else None
+        return latent if latent and latent.labels in dims and len(latent.loops) == 1 else None
+
+    def relocate(self, number: int, x: Array, general: Engine) -> Array:
+        """A start near `x`, in which two states that overlap become one, and a wide one becomes two.
+
+        With many states, a fresh start seldom gets them all right, while a good fit is often one move from the best.
+        """
+        latent, rng = self.movable_latent(), np.random.default_rng([self.seed, 4, number])
+        assert latent is not None
+        plate, parts = latent.loops[0], general.posteriors(self.surface.space.values(x), general.spec.marginals)
+        r = np.zeros((len(parts[0][latent.name]), general.dataset.whole.size[plate]))
+        for part, block in zip(parts, general.raw):
+            r[:, block.origin[plate]] = part[latent.name]
+        profile, weight = self._profile(plate)
+        mass = r * weight
+        totals = mass.sum(1) + 1e-9
+        overlap = (mass @ r.T + 1e-6) / totals[:, None] * (1 - np.eye(len(r)))
+        freed, heir = divmod(_weighted_choice(overlap.ravel(), rng), len(r))
+        scatter = (mass @ (profile**2).sum(0) - ((profile @ mass.T) ** 2).sum(0) / totals) / totals**0.5
+        scatter[freed] = 0.0
+        r[heir] += r[freed]
+        wide = _weighted_choice(scatter**2, rng)
+        r[[freed, wide]] = r[wide] * _seeded_partition(profile, r[wide] * weight, 2, rng, careful=True)
+        return self._from_invented(x, self._inventor(number, {(latent.name, len(r)): r + _PARTITION_LEAK**2}))
+
+    def _profile(self, plate: str) -> tuple[Array, Array]:
+        """The plate's elements as standardised points, and their weights."""
+        spec, whole = self.surface.engine.spec, self.surface.engine.dataset.whole
+        if plate not in self._profiles:
+            self._profiles[plate] = block_profile(spec, whole, plate)
+        return self._profiles[plate], whole.weight if plate == spec.plates[0] else np.ones(whole.size[plate])
+
+    def _from_invented(self, x: Array, invent: Inventor) -> Array:
+        surface = replace(self.surface, invent=invent)
         point = surface.at(x)
         if not point.valid:
             return x
@@ -86,10 +134,9 @@ class Starts:
             point = reached
         return surface.em_step(point).x if surface.numeric else surface.m_step(point)
 
-    def _inventor(self, number: int) -> Callable[[int], Callable[[str, tuple[int, ...]], Array | None]]:
+    def _inventor(self, number: int, made: dict[tuple[str, int], Array]) -> Inventor:
         """One posterior for each latent over all the data, of which each block takes its part."""
         engine = self.surface.engine
-        made: dict[tuple[str, int], Array] = {}
 
         def invented(block: int, name: str, shape: tuple[int, ...]) -> Array | None:
             if name not in self.finite:
@@ -109,18 +156,14 @@ class Starts:
         return lambda block: lambda name, shape: invented(block, name, shape)
 
     def _posterior(self, latent: Latent, plate: str, states: int, number: int, rng: np.random.Generator) -> Array:
-        spec, whole = self.surface.engine.spec, self.surface.engine.dataset.whole
-        size, kind = whole.size[plate], number % 4
+        spec, kind = self.surface.engine.spec, number % 4
         if kind == 1:
             return self._random_posterior(latent, plate, states, rng)
-        if plate not in self._profiles:
-            self._profiles[plate] = block_profile(spec, whole, plate)
-        profile = self._profiles[plate]
+        profile, weight = self._profile(plate)
         if number and len(profile) > 1 and kind != 2:  # a random emphasis lets weaker structure show
             profile = profile * rng.exponential(size=(len(profile), 1))
         if latent.chain and spec.sequence and number and rng.random() < 0.5:
             profile = _running_mean(profile, int(rng.integers(2, 12)))
-        weight = whole.weight if plate == spec.plates[0] else np.ones(size)
         partition = _seeded_partition(profile, weight, states, rng, careful=kind != 3)
         blur = 0.2 if kind == 3 or not partition.max(1).min() > 1 else 0.01 * (number > 0)
         return partition + blur / states * rng.exponential(size=partition.shape)

@@ -107,3 +107,17 @@ def test_an_interrupt_returns_the_best_so_far(rows):
     fit = compiled(models.MIXTURE).fit(data, progress=interrupt)
     assert not fit.converged and "interrupted" in fit.warnings[0]
     assert fit.loglik == pytest.approx(mixture_loglik(data["y"], **fit.params))
+
+
+def test_many_groups_of_unequal_size_are_all_found():
+    rng = np.random.default_rng(0)
+    group = rng.choice(10, 800, p=np.arange(3, 13) / 75)
+    fit = compiled(models.MIXTURE).fit({"y": 8.0 * group + rng.normal(size=800)}, K=10)
+    np.testing.assert_allclose(fit.params["mu"], 8.0 * np.arange(10), atol=0.6)
+
+
+def test_a_laplace_location_is_the_median():
+    y = np.random.default_rng(0).laplace(size=101)
+    source = "dim N\nparam m : real\nparam s : positive\nfor i in N:\n    observed y[i] ~ Laplace(m, s)\n"
+    fit = compiled(source).fit({"y": y})
+    assert fit.converged and fit.params["m"] == pytest.approx(np.median(y), abs=1e-4)
