@@ -301,12 +301,13 @@ def censored_chain(rng, first, move, mu, sd):
     param first[K], move[C, K, K] : simplex
     param mu[K] : real
     param sd : positive
-    let stays = w[0] * move[0, 0, 0] + w[1] * move[1, 0, 0]
-    let variety = w[0] * w[1] * (move[0, 0, 0] - move[1, 0, 0])^2
+    let stay[c] = sum(move[c, k, k] for k in K) / K
+    let stays = sum(w[c] * stay[c] for c in C)
+    let variety = sum(w[c] * (stay[c] - stays)^2 for c in C)
     for s in S:
-        latent c[s] ~ Categorical(w)
+        latent kind[s] ~ Categorical(w)
     for t in T by id:
-        latent z[t] ~ Categorical(move[c[id[t]], z[t-1]]) initially Categorical(first)
+        latent z[t] ~ Categorical(move[kind[id[t]], z[t-1]]) initially Categorical(first)
         observed y[t] ~ Normal(mu[z[t]], sd)
     """,
     {"stays": 0.7, "variety": 0.06, "mu": [0, 3], "sd": 1},
