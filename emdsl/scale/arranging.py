@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from emdsl.data.sets import Rows, join_rows, read_rows
-from emdsl.runtime.cells import CodedCells, cells_as_labels, label_key, show_cell, take_cells
+from emdsl.runtime.cells import CodedCells, cells_as_labels, label_key, show_cell, take_cells, tidy_cell
 from emdsl.runtime.grouping import even_slices, hash_rows, stable_order
 from emdsl.runtime.spec import Array, LabelText
 from emdsl.scale.budget import Budget
@@ -64,18 +64,27 @@ def _fragments(rows: Rows, picks: Iterable[Array | slice]) -> list[Rows]:
     ]
 
 
-def _deal(recipe: Recipe, rows: Rows, count: int, depth: int) -> tuple[list[Rows], Deal]:
-    assert recipe.unit_column is not None
-    labels = cells_as_labels(rows.cells[recipe.unit_column], recipe.missing, ())
+def _unit_words(cells: Array | CodedCells, origin: Array, missing: frozenset[LabelText]) -> Array:
+    if isinstance(cells, np.ndarray) and cells.dtype.kind == "i" and not missing:
+        return cells.astype(np.int64, copy=False)
+    labels = cells_as_labels(cells, missing, ())
     empty = np.array([label is None for label in labels.values], bool)
     # Rows with no label belong together no more than any others.
-    words = np.where(empty[labels.codes], ~rows.origin, label_words(labels.values)[labels.codes])
+    return np.where(empty[labels.codes], ~origin, label_words(labels.values)[labels.codes])
+
+
+def _deal(recipe: Recipe, rows: Rows, count: int, depth: int) -> tuple[list[Rows], Deal]:
+    assert recipe.unit_column is not None
+    cells = rows.cells[recipe.unit_column]
+    words = _unit_words(cells, rows.origin, recipe.missing)
     bucket = (hash_rows([words, np.full(len(rows), depth)], len(rows)) % np.uint64(count)).astype(np.intp)
     runs = np.split(stable_order(bucket), np.cumsum(np.bincount(bucket))[:-1])
     picks = {number: run for number, run in enumerate(runs) if len(run)}
     only = [int(words[run[0]]) if (words[run] == words[run[0]]).all() else None for run in picks.values()]
-    sizes = np.bincount(labels.codes) * ~empty
-    largest = labels.values[int(sizes.argmax())], int(sizes.max())
+    distinct, sizes = np.unique(words, return_counts=True)
+    row = (words == distinct[sizes.argmax()]).argmax()
+    label = cells.values[cells.codes[row]] if isinstance(cells, CodedCells) else cells[row]
+    largest = tidy_cell(label), int(sizes.max())
     return _fragments(rows, picks.values()), Deal([len(run) for run in picks.values()], list(picks), only, largest)
 
 

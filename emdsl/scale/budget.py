@@ -83,7 +83,7 @@ class Budget:
 
     @property
     def piece_bytes(self) -> int:
-        return self.memory // 16
+        return self.memory // 8
 
     @property
     def piece_rows(self) -> int:

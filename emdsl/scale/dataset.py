@@ -95,7 +95,7 @@ class PartedDataset:
         parts = self.parts
         jobs = [[*job, size, number] for number, (job, size) in enumerate(zip(parts.jobs(), sizes)) if size != 0]
         whole = join_blocks(self.spec, list(parts.store.ask(_sample_part, jobs)))
-        return replace(parts.outline, whole=whole, n=float(whole.weight.sum()))
+        return replace(parts.outline, givens=self.givens, whole=whole, n=float(whole.weight.sum()))
 
     @property
     def _reservoir_size(self) -> int:

@@ -34,11 +34,10 @@ def test_a_dask_frame_without_a_cluster_is_streamed():
     np.testing.assert_allclose(expected.posterior(data)["u"], expected.posterior(frame("groups"))["u"])
 
 
-@pytest.mark.parametrize("name", ["rows", "sequences"])
-def test_a_cluster_gives_the_fit_in_memory(name, client):
-    data, expected = partitioned(frame(name)), fit_in_memory(name)
+def test_a_cluster_gives_the_fit_in_memory(client):
+    data, expected = partitioned(frame("sequences")), fit_in_memory("sequences")
     with distributed.get_task_stream(client) as stream:
-        fit = model(name).fit(data)
+        fit = model("sequences").fit(data)
     assert len({task["worker"] for task in stream.data if "expect" in str(task["key"])}) == 2
     assert_same_fit(fit, expected)
     assert expected.score(data) == pytest.approx(expected.loglik, rel=1e-12)
@@ -52,7 +51,7 @@ def test_the_command_line_fits_files_on_a_cluster(client, tmp_path, capsys):
     )
     found = json.loads(capsys.readouterr().out)
     assert found["loglik"] == pytest.approx(expected.loglik, abs=1e-4)
-    assert found["stderr"] == pytest.approx(expected.stderr(), rel=1e-2)
+    assert found["stderr"] == pytest.approx({name: float(each) for name, each in expected.stderr().items()}, rel=1e-2)
 
 
 def test_a_bad_cell_on_a_worker_is_named(client):

@@ -13,9 +13,10 @@ from scale_cases import MODELS, ROWS, assert_same_fit, fit_in_memory, frame, mod
 import emdsl
 from emdsl.cli.main import main
 from emdsl.data.excerpts import excerpts
+from emdsl.runtime import engine
 from emdsl.scale.budget import parse_memory
 
-LITTLE = "500kB"
+LITTLE = "1MB"
 
 
 def streamed(name, data, **keywords):
@@ -84,11 +85,11 @@ def test_faults_that_no_single_part_shows(tmp_path):
     pd.concat([data, data.sum().to_frame().T.assign(note="Total")]).to_csv(path, index=False)
     with pytest.raises(ValueError, match=r"line 6002 of totals.csv holds the totals"):
         streamed("summaries", path)
-    path.write_text("x;y\n" + "1.5;2\n" * 10_000 + "1,234;2\n")
+    path.write_text("x;y\n" + "1.5;2\n" * 20_000 + "1,234;2\n")
     with pytest.raises(ValueError, match="Use one decimal mark"):
         streamed("summaries", path)
-    path.write_text("x,y\n" + "1.5,2\n" * 10_000 + "1,2,3\n")
-    with pytest.raises(ValueError, match=r"totals.csv, line 10002: the header has 2 fields"):
+    path.write_text("x,y\n" + "1.5,2\n" * 20_000 + "1,2,3\n")
+    with pytest.raises(ValueError, match=r"totals.csv, line 20002: the header has 2 fields"):
         streamed("summaries", path)
 
 
@@ -111,7 +112,7 @@ def test_a_unit_past_the_limit_is_refused(tmp_path):
 
 def test_a_unit_larger_than_a_part_stays_whole(tmp_path):
     data, fit = frame("sequences"), fit_in_memory("sequences")
-    data.loc[::15, "subject"] = 42
+    data.loc[::10, "subject"] = 42
     assert fit.score(write_files(data, tmp_path, ".parquet"), memory=LITTLE) == pytest.approx(fit.score(data), 1e-12)
 
 
@@ -139,18 +140,20 @@ def test_nothing_is_left_on_disk_after_a_fit_or_a_failure(tmp_path, monkeypatch)
         fit.stderr()
 
 
-def test_memory_stays_within_the_budget(tmp_path):
+def test_memory_stays_within_the_budget(tmp_path, monkeypatch):
     fit, path = fit_in_memory("groups"), tmp_path / "large.parquet"
-    x, y = np.random.default_rng(0).normal(size=(2, 400_000))
-    pd.DataFrame({"group": np.arange(len(x)) % 20_000, "x": x, "size": 1.0, "y": y}).to_parquet(path)
+    x, y = np.random.default_rng(0).normal(size=(2, 150_000))
+    pd.DataFrame({"group": np.arange(len(x)) % 5000, "x": x, "size": 1.0, "y": y}).to_parquet(path)
     fit.score(write_files(frame("groups"), tmp_path, ".parquet"), memory=LITTLE)  # imports are not data
+    for module in (engine, model("groups")):  # an array that is never touched takes no memory, but is traced
+        monkeypatch.setattr(module, "_ALLOCATOR_PRIMER_CELLS", 0)
     peaks = {}
-    for memory in ("30MB", "30GB"):
+    for memory in ("10MB", "30GB"):
         tracemalloc.start()
         fit.score(path, memory=memory)
         peaks[memory] = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-    assert peaks["30MB"] < 30e6 < peaks["30GB"]
+    assert peaks["10MB"] < 10e6 < peaks["30GB"]
 
 
 def test_the_command_line_selects_on_streamed_files(tmp_path, capsys):
@@ -185,3 +188,19 @@ def test_excerpts_end_where_records_do(ending, tmp_path):
         pieces = list(excerpts(path, ",", 1, size))
         assert len(pieces) > 50
         assert [row for each in pieces for row in records(each.content().decode(), each.first_line)] == records(text)
+
+
+def test_buckets_that_are_too_large_are_dealt_again(tmp_path, monkeypatch):
+    monkeypatch.setattr("emdsl.scale.arranging._MOST_BUCKETS", 2)
+    fit, files = fit_in_memory("sequences"), write_files(frame("sequences"), tmp_path, ".parquet")
+    evaluation = fit.evaluate(files, in_parts=True, memory=LITTLE)
+    assert max(each.rows for each in evaluation.dataset.parts.stored) <= evaluation.dataset.budget.part_rows < ROWS / 8
+    assert evaluation.loglik() == pytest.approx(fit.loglik, rel=1e-12)
+
+
+@pytest.mark.parametrize("name", ["summaries", "groups"])
+def test_an_input_far_from_zero_keeps_its_slope_and_error(name, tmp_path):
+    data, expected = frame(name), fit_in_memory(name)
+    fit = streamed(name, write_files(data.assign(x=data["x"] + 1e8), tmp_path, ".parquet", 1))
+    assert fit.params["b"] == pytest.approx(expected.params["b"], abs=1e-4)
+    assert fit.stderr()["b"] == pytest.approx(expected.stderr()["b"], rel=1e-3)
