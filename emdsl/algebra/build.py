@@ -6,6 +6,7 @@ import math
 import operator
 from collections.abc import Callable, Iterable, Mapping
 from fractions import Fraction
+from typing import TypeVar
 
 from emdsl.algebra.expr import (
     Add,
@@ -27,6 +28,7 @@ from emdsl.algebra.expr import (
 from emdsl.algebra.signs import CONDITIONS, is_nonnegative
 
 Operand = Expr | int | Fraction
+Replaced = TypeVar("Replaced", bound=Expr)
 LARGEST_FOLDED_BITS = 4000
 _UNIT = Fraction(1)  # compared by identity to skip arithmetic on fractions, which is slow
 
@@ -37,8 +39,12 @@ def const(value: float | Fraction) -> Const:
     return Const(Fraction(value))
 
 
-ZERO, ONE, MINUS_ONE, HALF = const(0), const(1), const(-1), const(0.5)
-INFINITY, MINUS_INFINITY = const(math.inf), const(-math.inf)
+ZERO: Expr = const(0)
+ONE: Expr = const(1)
+MINUS_ONE: Expr = const(-1)
+HALF: Expr = const(0.5)
+INFINITY: Expr = const(math.inf)
+MINUS_INFINITY: Expr = const(-math.inf)
 PI = Apply("pi", ())
 
 
@@ -59,6 +65,10 @@ def split_number(expr: Expr) -> tuple[Number, Expr]:
     if isinstance(expr, Mul) and isinstance(expr.args[0], Const):
         return expr.args[0].value, expr.rest
     return _UNIT, expr
+
+
+def magnitude(number: Number) -> Number:
+    return -number if number < 0 else number
 
 
 def _scaled(number: Number, rest: Expr) -> Expr:
@@ -101,7 +111,7 @@ def base_and_exponent(expr: Expr) -> tuple[Expr, Expr]:
 def _with_content(factor: Expr) -> tuple[Expr, ...]:
     """2a - 2b as 2 and a - b, so that the bracket is recognised wherever it recurs."""
     if isinstance(factor, Add) and all(isinstance(term, Const | Mul) for term in factor.args):
-        size = abs(split_number(factor.args[0])[0])
+        size = magnitude(split_number(factor.args[0])[0])
         if size != 1 and all(abs(split_number(term)[0]) == size for term in factor.args):
             return Const(size), add(*[_scaled(number / size, rest) for number, rest in map(split_number, factor.args)])
     return (factor,)
@@ -358,7 +368,7 @@ def rebuild(expr: Expr, args: Iterable[Expr]) -> Expr:
     return add(*args) if isinstance(expr, Add) else mul(*args) if isinstance(expr, Mul) else power(*args)
 
 
-def replace(expr: Expr, changes: Mapping[Expr, Expr] | Mapping[Index, Expr] | Mapping[Index, Index]) -> Expr:
+def replace(expr: Expr, changes: Mapping[Replaced, Expr]) -> Expr:
     """Replace indices, or whole subexpressions, all at once. Calls are closed, and are left alone."""
     done: dict[Expr, Expr] = {old: new for old, new in changes.items() if old != new}
     if not done:

@@ -35,20 +35,23 @@ def is_divisible(derivation: Derivation) -> bool:
     )
 
 
+def _numeric(nodes: list[tree.Node]) -> set[str | None]:
+    values = {node.of.labels for node in nodes if isinstance(node, tree.LabelValue)}
+    return values | {node.labels for node in nodes if isinstance(node, tree.LabelOf)}
+
+
 def dims(derivation: Derivation) -> list[Dim]:
     model = derivation.model
-    nodes = list(nodes_in((model.statements, model.priors, model.derived)))
-    numeric = {node.of.labels for node in nodes if isinstance(node, tree.LabelValue)}
-    numeric |= {node.labels for node in nodes if isinstance(node, tree.LabelOf)}
+    nodes, reported = list(nodes_in((model.statements, model.priors))), list(nodes_in(model.derived))
+    numeric = _numeric(nodes + reported)
     mentioned: dict[str | None, list[tree.LabelText]] = {}
-    for node in nodes:
+    for node in nodes + reported:
         if isinstance(node, tree.Label):
             mentioned.setdefault(node.labels, []).append(node.value)
-    # Anything that tells one label from another makes their order matter.
-    lists = [
-        node for node in nodes if isinstance(node, tree.ListOf) and (len(node.shape) > 1 or len(set(node.items)) > 1)
-    ]
-    special = numeric | set(mentioned) | {dim for node in lists for dim in node.shape}
+    # Anything in the density that tells one label from another makes their order matter.
+    special = _numeric(nodes) | {node.labels for node in nodes if isinstance(node, tree.Label)}
+    lists = [n for n in nodes if isinstance(n, tree.ListOf) and (len(n.shape) > 1 or len(set(n.items)) > 1)]
+    special |= {dim for node in lists for dim in node.shape}
     special |= {dim for rule in model.size_rules for dim in (rule.dim, rule.other)}
     special |= {v.dims[-1] for v in model.variables.values() if v.role == "param" and v.domain == "ordered"}
     special |= {dim for v in model.variables.values() if v.role in ("input", "observed") for dim in (*v.dims, v.labels)}

@@ -171,7 +171,8 @@ class FormBuilder:
         return f"best({name}, [{slots(operands)}], {{{len(operands)}}})", [*operands, q]
 
     def _system(self, update: System, slopes: list[Expr]) -> tuple[str, list[Op]]:
-        lower, operands, pieces = self.lower, [], []
+        lower, pieces = self.lower, []
+        operands: list[Op] = []
         for name, slope in zip(update.names, slopes):
             operands.append(lower.at(slope, self.algorithm.m_step.at[name], full_rank=False))
             operands[-1].hint, operands[-1].named = f"gradient_{name}", not operands[-1].cheap
@@ -196,7 +197,8 @@ class FormBuilder:
         lower.begin(
             self.query("unit_loglik", "", "The terms of the log-likelihood, each with its plate."), STAGES, False
         )
-        pairs, operands = [], []
+        pairs: list[str] = []
+        operands: list[Op] = []
         for term in e_step.loglik:
             rows = self.separator.rows_in(term.loops)[:1]
             value = total(

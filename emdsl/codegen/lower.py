@@ -3,11 +3,24 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from fractions import Fraction
 
-from emdsl.algebra.build import ZERO, add, base_and_exponent, log, mul, neg, power, split_number, whole_number
+from emdsl.algebra.build import (
+    ONE,
+    ZERO,
+    add,
+    base_and_exponent,
+    const,
+    log,
+    magnitude,
+    mul,
+    neg,
+    power,
+    split_number,
+    whole_number,
+)
 from emdsl.algebra.expr import (
     SOFT,
     Add,
@@ -58,7 +71,7 @@ COMPARISONS = {
 def number_text(value: Number) -> str:
     if isinstance(value, Fraction) and value.denominator == 1 and abs(value) < 10**9:
         return str(value)
-    number = float(value) if abs(value) < 10**308 else math.copysign(math.inf, 1 if value > 0 else -1)
+    number = float(value) if magnitude(value) < 10**308 else math.copysign(math.inf, 1 if value > 0 else -1)
     return repr(number).replace("inf", "np.inf")
 
 
@@ -193,7 +206,7 @@ class Lowering:
             axes = widest if widest[-1] is axes[-1] and not self.leading else axes
         return Value(self.scope.add(template, *[aligned(v, axes, False, self.scope) for v in operands], **traits), axes)
 
-    def grouped(self, parts: Sequence[Expr], join: object) -> list[Expr]:
+    def grouped(self, parts: Sequence[Expr], join: Callable[..., Expr]) -> list[Expr]:
         """Join the parts that an earlier function can compute, unless that would store a wider array."""
         groups: dict[Scope, list[Expr]] = {}
         for part in parts:
@@ -206,7 +219,7 @@ class Lowering:
                 and len(members) < len(parts)
                 and (narrow or scope is not self.stages["prepare"])
             )
-            result += [join(*members)] if hoisted and callable(join) and scope.top is not self.scope.top else members
+            result += [join(*members)] if hoisted and scope.top is not self.scope.top else members
         return sorted(result, key=lambda part: len(part.free))
 
     def signed(self, term: Expr) -> tuple[bool, Value]:
@@ -230,7 +243,7 @@ class Lowering:
 
     def _product(self, expr: Mul) -> Value:
         number, rest = split_number(expr)
-        factors = [Const(abs(number))] * (abs(number) != 1) + list(factors_of(rest))
+        factors = [const(magnitude(number))] * (abs(number) != 1) + list(factors_of(rest))
         if self.home(frozenset()) is self.scope and len(factors) > 1:
             early = [
                 f
@@ -243,7 +256,7 @@ class Lowering:
                 factors = [mul(factors[0], *early), *[f for f in factors[1:] if f not in early]]
         factors = self.grouped(factors, mul)
         below = [factor for factor in factors if self._divides(factor) and self.home(factor.sources) is self.scope]
-        above = [self(factor) for factor in factors if factor not in below] or [self(Const(Fraction(1)))]
+        above = [self(factor) for factor in factors if factor not in below] or [self(ONE)]
         template = " * ".join(f"{{{n}}}" for n in range(len(above))) + "".join(
             f" / {{{len(above) + n}}}" for n in range(len(below))
         )

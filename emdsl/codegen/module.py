@@ -21,7 +21,8 @@ HEADER = '''"""An EM fitter, written by emdsl for the model below. It needs NumP
 In the model's own functions `p` holds the parameters, `d` a block of the data with its rows on the last axis, `g` the
 sizes and constants, `c` the coefficients, `post` a block's posterior and `s` the statistics of all the blocks.
 """'''
-GENERAL = """# The same algorithm in its general form, for data with empty cells, and for data in which tight groups lie so far
+GENERAL = """\
+# The same algorithm in its general form, for data with empty cells, and for data in which tight groups lie so far
 # apart that a square must not be multiplied out. It also answers the questions that are put to a fit."""
 ENTRY_POINTS = """FITTER = Fitter(SPEC, globals())
 fit, select, load, simulate = FITTER.fit, FITTER.select, FITTER.load, FITTER.simulate

@@ -135,7 +135,7 @@ class Printer:
 
     def _read(self, op: Op, user: Op, place: int) -> str:
         if op.scope.top is not user.scope.top:
-            text = f"{op.scope.handle}.{self.variables[op]}"
+            text = f"{op.scope.handle}.{self._attribute(op)}"
         elif op in self.variables:
             text = self.variables[op]
         else:
@@ -162,7 +162,7 @@ class Printer:
         elif scope.returns:
             lines += _wrapped(inner, f"return {self.variables.get(scope.returns) or self.texts[scope.returns]}")
         elif scope.handle:
-            pairs = [f"{self.variables[op]}={self.variables[op]}" for op in scope.ops if op in scope.exports]
+            pairs = [f"{self._attribute(op)}={self.variables[op]}" for op in scope.ops if op in scope.exports]
             lines += _wrapped(inner, f"return Values({', '.join(pairs)})")
         return "\n".join(lines)
 
@@ -190,7 +190,11 @@ class Printer:
         return _wrapped(indent, f"{self.variables[op]} = {text}", op.note)
 
     def _name(self, op: Op, names: Names) -> str:
-        return op.scope.exports.get(op) or names.new(op.hint)
+        asked = op.scope.exports.get(op)
+        return asked if asked and asked not in self.reserved else names.new(asked or op.hint)
+
+    def _attribute(self, op: Op) -> str:
+        return op.scope.exports[op] or self.variables[op]
 
 
 def _wrapped(indent: str, text: str, note: str = "") -> list[str]:

@@ -17,6 +17,7 @@ from emdsl.algebra.expr import (
     Mul,
     Pow,
     Ref,
+    Role,
     Sum,
     Symbol,
     factors_of,
@@ -28,13 +29,20 @@ from emdsl.algebra.signs import is_unit
 from emdsl.codegen.naming import describe
 from emdsl.derive.plates import Plates
 
-FITTED = ("old", "new", "soft", "nodes", "latent", "statistic")  # whatever is not known before the fit
+FITTED: tuple[Role, ...] = (
+    "old",
+    "new",
+    "soft",
+    "nodes",
+    "latent",
+    "statistic",
+)  # whatever is not known before the fit
 WIDEST_EXPANDED = 7  # terms in a square; a wider one stays a residual, as its expansion would swamp the code
 
 
-def with_role(symbols: Iterable[Symbol], role: str) -> Callable[[Expr], Expr]:
+def with_role(symbols: Iterable[Symbol], role: Role) -> Callable[[Expr], Expr]:
     """Turns old parameters into new ones, or new into old."""
-    return substitution({symbol: partial(ref, dataclasses.replace(symbol, role=role)) for symbol in symbols})  # type: ignore[arg-type]
+    return substitution({symbol: partial(ref, dataclasses.replace(symbol, role=role)) for symbol in symbols})
 
 
 def as_old(expr: Expr) -> Expr:
@@ -73,7 +81,9 @@ class Separator:
             parts = [node.args[0]] * 2
         else:
             parts = list(node.args) if isinstance(node, Mul) else []
-        mixed = [part for part in parts if isinstance(part, Add) and self.rows_in(part.free) and not self.is_data(part)]
+        mixed: list[Expr] = [
+            part for part in parts if isinstance(part, Add) and self.rows_in(part.free) and not self.is_data(part)
+        ]
         return mixed if len(mixed) > 1 else []
 
     def _find_centres(self, node: Expr) -> None:

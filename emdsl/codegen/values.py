@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from dataclasses import dataclass
 
 from emdsl.algebra.expr import Index
@@ -40,12 +40,12 @@ def aligned(value: Value, axes: Sequence[Index], full_rank: bool, scope: Scope) 
     return view(op, f"[{', '.join(spelled)}]", scope) if spelled else op
 
 
-def slots(operands: Sequence[object], start: int = 0) -> str:
+def slots(operands: Sized, start: int = 0) -> str:
     """The placeholders of a template, for these operands."""
     return ", ".join(f"{{{start + n}}}" for n in range(len(operands)))
 
 
-def tuple_slots(operands: Sequence[object], start: int = 0) -> str:
+def tuple_slots(operands: Sized, start: int = 0) -> str:
     return f"({slots(operands, start)}{',' * (len(operands) == 1)})"
 
 

@@ -112,7 +112,8 @@ def simplex_update(q: Sequence[Expr], parameter: Symbol, at: tuple[Index, ...]) 
 
 
 def covariance_update(q: Sequence[Expr], parameter: Symbol, at: tuple[Index, ...]) -> Closed:
-    scatter, count = [], []
+    scatter: list[Expr] = []
+    count: list[Expr] = []
     local: dict[Expr, Expr] = {}
     for monomial in _monomials(q, parameter):
         basis, call = monomial.basis, call_of(monomial.basis)

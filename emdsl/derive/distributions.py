@@ -9,7 +9,6 @@ from emdsl.algebra.build import (
     HALF,
     INFINITY,
     MINUS_INFINITY,
-    ONE,
     PI,
     ZERO,
     add,
@@ -79,8 +78,7 @@ class Densities:
             return SCALARS.get(name)
 
         def log_density(*values: Expr) -> Expr:
-            names = (user.variable, *user.parameters)
-            scope = {prefix + name: value for name, value in zip(names, values) for prefix in ("", "$")}
+            scope = dict(zip((user.variable, *user.parameters), values))
             return _finite_logs(self.translate(user.log_density, scope))
 
         return Scalar(user.support, log_density)
@@ -213,4 +211,4 @@ def _finite_logs(density: Expr) -> Expr:
         return log(ZERO)
     if is_apply(density, "where"):
         return where(density.args[0], *map(_finite_logs, density.args[1:]))
-    return add(*map(_finite_logs, density.args)) if len(terms_of(density)) > 1 else mul(ONE, density)
+    return add(*map(_finite_logs, density.args)) if len(terms_of(density)) > 1 else density

@@ -166,8 +166,8 @@ class _Elimination:
         for other in chains:
             if other.finite != latent.finite or other.time is not latent.time:
                 raise Inapplicable(
-                    f"it is coupled with the chain '{(other if other is not latent else chains[0]).name}'. A finite and a continuous chain together, "
-                    "or chains along two dimensions, have no exact posterior of a manageable size"
+                    f"it is coupled with the chain '{other.name}'. A finite and a continuous chain together, or "
+                    "chains along two dimensions, have no exact posterior of a manageable size"
                 )
         return [x for x in self.left.values() if x in chains]
 
@@ -185,7 +185,7 @@ class _Elimination:
         dimensions = self.dimensions.get(latent.symbol, 0) + own
         if dimensions > MOST_QUADRATURE_DIMENSIONS:
             raise Inapplicable(
-                f"it needs quadrature in {dimensions} dimensions for each unit, and the limit is {MOST_QUADRATURE_DIMENSIONS}"
+                f"it needs quadrature in {dimensions} dimensions a unit; the limit is {MOST_QUADRATURE_DIMENSIONS}"
             )
         self.dimensions[latent.symbol] = dimensions
 

@@ -1,4 +1,4 @@
-"""The `conjugate` rule beyond normals, and `split`: families that are recognised by the functions that the terms hold."""
+"""The `conjugate` rule beyond normals, and `split`: families recognised by the functions that the terms hold."""
 
 from __future__ import annotations
 
@@ -212,7 +212,7 @@ def split(observed: SeenSum, joint: Expr) -> Step:
     whole = named(f"{name}_total_rate", add(*map(total, events, rates)))
     ratio = named(f"{name}_ratio", where(seen, div(y, whole), 1))
     results = {f"{name}_log_peak": (), **{f"{member.name}_mode": member.event for member in members}}
-    operands = [y, seen, *[Operand(tuple(at), rate) for at, rate in zip(events, rates)]]
+    operands: list[Expr | Operand] = [y, seen, *[Operand(tuple(at), rate) for at, rate in zip(events, rates)]]
     vectors = tuple(bool(at) for at in events)
     peak, *modes = invoke("most_probable_split", operands, results, unit[::-1], infer=True, vectors=vectors)
     means = {

@@ -1,4 +1,4 @@
-"""The `enumerate` rule, and its form for a chain: a finite latent becomes an index, with a probability at each value."""
+"""The `enumerate` rule, and its form for a chain: a finite latent becomes an index, with a probability for each."""
 
 from __future__ import annotations
 
@@ -73,7 +73,6 @@ class ChainLayout:
         self.dims = tuple(index.dim for index in self.core)
         self.unit = others + ((self.time,) if rows_are_steps else ())
         self.at = (*self.core, *self.unit)
-        self.options = {"sequences": rows_are_steps}
         self.first = first_step(self.time.dim)
 
     def located(self, places: Places) -> list[Expr]:
@@ -122,7 +121,7 @@ def finite_chain(latents: Sequence[Hidden], joint: Expr, rows_are_steps: bool) -
         pinned=True,
         infer=name,
         states=len(now),
-        **layout.options,
+        sequences=rows_are_steps,
     )
 
     def pair(places: Places) -> Expr:

@@ -155,14 +155,12 @@ class Joint:
 
     def _declare(self, draw: tree.Draw) -> None:
         """Decide what stands for the variable in terms: a latent, the data, or the data with latents in its gaps."""
-        variable, (loops, scope) = self.model.variables[draw.name], self.scope(draw.loops)
+        variable, loops = self.model.variables[draw.name], self.plates.loops(draw.loops)
         own = self._cells(draw)[len(loops) :] or tuple(Index(dim) for dim in variable.dims[len(loops) :])
         seen = self.seen(draw.name, *loops, *own) if variable.role == "observed" else ONE
         if variable.role == "latent":
             self.translate.readers[draw.name] = self._new_hidden(draw.name, draw)[1]
-        elif seen == ONE or self.is_all_or_nothing(draw.name):
-            return
-        elif not (draw.name in self.parents or own):
+        elif seen == ONE or self.is_all_or_nothing(draw.name) or not (draw.name in self.parents or own):
             return
         elif variable.support == "real":
             self._fill_real_gaps(draw)
@@ -276,7 +274,8 @@ class Joint:
         if value.hidden:
             limits = self.densities.limits(draw.distribution, scope)
             at_first = self.densities.limits(draw.initially or draw.distribution, scope)
-            restrict(self.hidden[draw.name], *[where(first, *pair) for pair in zip(at_first, limits)])
+            low, high = (where(first, *pair) for pair in zip(at_first, limits))
+            restrict(self.hidden[draw.name], low, high)
         normal, latent = draw.distribution, self.hidden.get(draw.name)
         is_normal = isinstance(normal, tree.Named) and normal.name in ("Normal", "MvNormal") and not draw.initially
         if latent and is_normal and isinstance(normal, tree.Named) and latent.unit == loops:

@@ -238,7 +238,7 @@ def normal_chain(latents: Sequence[Hidden], joint: Expr, rows_are_steps: bool) -
         layout.unit,
         pinned=True,
         infer=True,
-        **layout.options,
+        sequences=rows_are_steps,
     )
 
     def back(places: Places) -> Places:

@@ -29,7 +29,7 @@ from emdsl.algebra.calls import named, substitute
 from emdsl.algebra.expr import Expr, Index, Symbol, is_apply
 from emdsl.derive.distributions import named_parts
 from emdsl.derive.plates import Loops, uses_in
-from emdsl.derive.preimage import Box, Interval, Preimage, exclusive_sets
+from emdsl.derive.preimage import Box, Interval, Preimage, exclusive_sets, same_value
 from emdsl.derive.terms import Hidden, Inapplicable, SeenSum
 from emdsl.language import model as tree
 from emdsl.language.errors import ModelError
@@ -82,7 +82,7 @@ def add_equals(joint: Joint, statement: tree.Equals) -> None:
         raise ModelError(statement.span, "an observed function of a continuous latent cannot use its previous step")
     continuous = {symbol: latent for symbol, latent in continuous.items() if symbol in value.sources}
     if not continuous:
-        same = delta(value, observed) if statement.value.labels else apply("close", value, observed)
+        same = delta(value, observed) if statement.value.labels else same_value(value, observed)
         joint.add_constraint(total(own, mul(seen, log(same))), loops, statement.name)
     elif (offset := _offset_of_poisson_sum(joint, value, continuous, loops)) is not None:
         joint.sums.append(SeenSum(tuple(continuous.values()), sub(observed, offset), seen, statement.span))
@@ -92,9 +92,10 @@ def add_equals(joint: Joint, statement: tree.Equals) -> None:
         try:
             boxes = Preimage(continuous).boxes(value, observed)
         except Inapplicable as reason:
+            names = ", ".join(latent.name for latent in continuous.values())
             raise ModelError(
                 statement.span,
-                f"cannot tell which values of {', '.join(x.name for x in continuous.values())} give '{statement.name}': {reason}",
+                f"cannot tell which values of {names} give '{statement.name}': {reason}",
                 "Name the inner expression as a latent of its own, or bound each latent with 'between'.",
             ) from None
         _add_boxes(joint, statement, loops, boxes, seen, continuous)
@@ -176,16 +177,18 @@ def _add_boxes(
         options = [reduce(lambda rest, box: where(box.valid, read(box), rest), members, otherwise) for members in sets]
         return named(name, where(seen, apply("select", piece, *options), unseen))
 
-    for symbol, latent in latents.items():
+    def confine(latent: Hidden) -> None:
         whole = Interval(latent.low, latent.high)
-        sides = [box.sides.get(symbol, whole) for box in boxes]
-        latent.exact_or_unbounded_above &= all(side.point or side.high == INFINITY for side in sides)
-        latent.low = chosen(
-            f"{latent.name}_low", lambda b, s=symbol, w=whole: b.sides.get(s, w).low, whole.low, whole.low
-        )  # type: ignore[misc]
-        latent.high = chosen(
-            f"{latent.name}_high", lambda b, s=symbol, w=whole: b.sides.get(s, w).high, whole.high, whole.high
-        )  # type: ignore[misc]
+
+        def side(box: Box) -> Interval:
+            return box.sides.get(latent.symbol, whole)
+
+        latent.exact_or_unbounded_above &= all(each.point or each.high == INFINITY for each in map(side, boxes))
+        latent.low = chosen(f"{latent.name}_low", lambda box: side(box).low, whole.low, whole.low)
+        latent.high = chosen(f"{latent.name}_high", lambda box: side(box).high, whole.high, whole.high)
+
+    for latent in latents.values():
+        confine(latent)
     log_weight = chosen(f"{statement.name}_log_jacobian", lambda box: box.log_jacobian, log(ZERO), log(delta(piece, 0)))
     joint.add_constraint(log_weight, loops, statement.name)
 

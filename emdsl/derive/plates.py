@@ -156,4 +156,5 @@ def _rows_and_groups(model: tree.Model, edges: dict[str, tree.Use]) -> tuple[str
     starts = [str(statement.loops[0].index.labels) for statement in observed if statement.loops]
     if not starts:
         return ()
-    return tuple(max((path for path in map(outwards, [starts[0], *edges]) if starts[0] in path), key=len))
+    paths = [tuple(path) for path in map(outwards, [starts[0], *edges]) if starts[0] in path]
+    return max(paths, key=len)

@@ -37,6 +37,15 @@ from emdsl.derive.terms import Hidden, Inapplicable
 MOST_BOXES = 200
 
 
+def same_value(a: Expr, b: Expr) -> Expr:
+    """Computed numbers are compared to rounding, so that 0.1 * 3 is the 0.3 of a file."""
+    exact = [
+        whole_number(side) is not None or bool((s := symbol_of(side)) and s.role in ("data", "numbers"))
+        for side in (a, b)
+    ]
+    return apply("eq" if all(exact) else "close", a, b)
+
+
 @dataclass(frozen=True)
 class Interval:
     low: Expr
@@ -50,7 +59,7 @@ class Interval:
 
     def holds(self, x: Expr) -> Expr:
         if self.point:
-            return apply("close", x, self.low)
+            return same_value(x, self.low)
         return mul(
             apply("lt" if self.open_low else "le", self.low, x), apply("lt" if self.open_high else "le", x, self.high)
         )
@@ -122,7 +131,7 @@ class Preimage:
         found = []
         for box in self.solve(expr, Interval(value, value)):
             known = {value: box.facts[value]} if value in box.facts else {}
-            valid, sides = mul(replace(box.valid, known), *map(partial(apply, "close", value), known.values())), {}
+            valid, sides = mul(replace(box.valid, known), *map(partial(same_value, value), known.values())), {}
             for symbol, side in box.sides.items():
                 latent, side = self.latents[symbol], side.rising(partial(replace, changes=known))
                 if side.point:
@@ -144,11 +153,13 @@ class Preimage:
             return _crossed([Box()], [Box(target.holds(expr), facts=facts)])
         if (symbol := symbol_of(expr)) in self.latents and symbol:
             return [self._side(symbol, target)]
-        if is_apply(expr, "min"):
-            if (boxes := self._least(*expr.args, target)) is not None:
+        if is_apply(expr, "min", "max"):
+            a, b = expr.args
+            boxes = (
+                self._least(a, b, target) if is_apply(expr, "min") else self._least(neg(a), neg(b), target.negated())
+            )
+            if boxes is not None:
                 return boxes
-        elif is_apply(expr, "max") and (boxes := self._least(*map(neg, expr.args), target.negated())) is not None:
-            return boxes
         return self._by_cases(expr, target) if self._fork(expr) else self._invert(expr, target)
 
     def _side(self, symbol: Symbol, target: Interval) -> Box:

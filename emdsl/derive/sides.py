@@ -70,7 +70,8 @@ def _split(joint: Joint, latent: Hidden, fork: Apply, count: int) -> bool:
     side = joint.add_choice(f"{latent.name}#side{count + 1}", latent.unit, len(cases), latent.span)
     whole = Interval(latent.low, latent.high)
     parts = [box.sides.get(latent.symbol, whole) for box, _ in cases]
-    restrict(latent, *[apply("select", side, *ends) for ends in zip(*[(part.low, part.high) for part in parts])])
+    low, high = (apply("select", side, *ends) for ends in zip(*[(part.low, part.high) for part in parts]))
+    restrict(latent, low, high)
     # An interval that the cut has shrunk to a point has no probability, unlike a value that was seen exactly.
     exact = apply("eq", whole.low, whole.high) if latent.restricted and whole.high != INFINITY else ZERO
     holds = [

@@ -99,7 +99,7 @@ class Translator:
             case tree.LabelOf():
                 return apply("label_of", ref(Symbol(str(node.labels), "labels")), self(node.of, scope, *at))
             case tree.Use():
-                if node.name in scope and not node.indices and f"${node.name}" in scope:
+                if node.name in scope:
                     return scope[node.name]
                 lagged = next((axis for axis, i in enumerate(node.indices) if isinstance(i, tree.Previous)), None)
                 return self.readers[node.name](self._subscripts(node.indices, scope, at), lagged)

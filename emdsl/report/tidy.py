@@ -104,8 +104,8 @@ def _plain_function(node: Apply) -> Expr:
     match node.name, node.args:
         case "isnan", _:
             return ZERO
-        case "log", (Const(value=value),) if value > 0 and (value == INFINITY.value or 1 / value % 1 == 0):
-            return INFINITY if value == INFINITY.value else neg(log(const(1 / value)))
+        case "log", (Const(value=value),) if value > 0 and (value == math.inf or 1 / value % 1 == 0):
+            return INFINITY if value == math.inf else neg(log(const(1 / value)))
         case "max", (a, b) if ZERO in (a, b) and is_nonnegative(add(a, b)):
             return add(a, b)
         case "le", (a, b) if b == ZERO and is_condition(a):

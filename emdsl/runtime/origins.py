@@ -1,4 +1,4 @@
-"""Fitting about the mean of an input that lies far from 0, where `Spec.movable` says that intercepts can absorb that."""
+"""Fitting about the mean of an input that lies far from 0, where `Spec.movable` says that intercepts absorb it."""
 
 from __future__ import annotations
 

@@ -157,6 +157,6 @@ class Spec:
     # Columns in which a row's log-likelihood, statistics and score are jointly of degree 2 at most, in the fast form.
     # Rows that agree in all other columns then enter only through their count, mean and covariance.
     quadratic_in: tuple[str, ...] = ()
-    # Inputs whose origin is arbitrary. (p, g, origin) -> what each intercept gains when `origin` is taken off the input.
+    # Inputs whose origin is arbitrary. (p, g, origin) -> what each intercept gains when `origin` is taken off.
     movable: Mapping[str, Callable[..., dict[str, Array]]] = field(default_factory=dict)
     simulate: Callable[..., dict[str, Array]] | None = None
