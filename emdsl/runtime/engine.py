@@ -104,7 +104,7 @@ class Engine:
         rows = min(max(min(rows, _BLOCK_CELLS // width), _BLOCK_ROWS[0]), _BLOCK_ROWS[1])
         # Each block makes statistics as large as the parameters, which must not outweigh its rows.
         elements = sum(math.prod(size[dim] for dim in parameter.dims) for parameter in spec.parameters)
-        rows = max(rows, 2 * elements // width)
+        rows = max(rows, 6 * elements // width)
         self._rows_per_block = rows * _SEQUENCE_BLOCK_FACTOR if spec.sequence else rows
 
         raw = dataset.blocks(self._rows_per_block)

@@ -174,12 +174,8 @@ class _WideIndicator:
         return result if self.group is None else scatter(result, self.group, self.n)
 
     def totals(self, weights: Array) -> Array:
-        result = np.zeros((len(weights), math.prod(self.axes)))
-        for row, out in zip(weights, result):
-            spread = row if self.group is None else row.take(self.group)
-            spread = np.broadcast_to(spread, self.positions.shape) if self.values is None else spread * self.values
-            np.add.at(out, self.positions.ravel(), spread.ravel())
-        return result
+        spread = (weights if self.group is None else weights.take(self.group, 1))[:, None]
+        return scatter(spread if self.values is None else spread * self.values, self.positions, math.prod(self.axes))
 
 
 def _represent_outer(outer: Outer, n: int) -> tuple[Any, list[Array]]:
