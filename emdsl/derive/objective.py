@@ -42,9 +42,9 @@ def normal_form(exprs: Iterable[Expr], fixed_size: Callable[[str], int | None]) 
             rest = [factor for factor in factors_of(term) if factor not in holding]
             if len(holding) == 1 and isinstance(holding[0], Add):
                 pending += [(bound, mul(*rest, part)) for part in holding[0].args]
-            elif len(holding) == 1 and isinstance(holding[0], Sum):
-                inner, body = opened(holding[0])
-                pending.append((bound + inner, mul(*rest, body)))
+            elif summed := next((factor for factor in holding if isinstance(factor, Sum)), None):
+                inner, body = opened(summed)
+                pending.append((bound + inner, mul(*[f for f in factors_of(term) if f is not summed], body)))
             elif budget > 0 and (cases := _cases(term, holding, fixed_size)):
                 budget -= len(cases)
                 pending += [(bound, case) for case in cases]
