@@ -1,0 +1,39 @@
+"""Timing and tables, shared by the benchmarks."""
+
+import argparse
+import math
+import time
+import warnings
+
+
+def seconds(run, repeats=1):
+    """The least time of a few runs, and the last result."""
+    best, result = math.inf, None
+    for _ in range(repeats):
+        began = time.perf_counter()
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            result = run()
+        best = min(best, time.perf_counter() - began)
+    return best, result
+
+
+def chosen(jobs, description):
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("words", nargs="*", help="run only the jobs whose name holds one of these")
+    words = parser.parse_args().words
+    return {name: job for name, job in jobs.items() if not words or any(word in name for word in words)}
+
+
+def row(*cells):
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def heading(*cells):
+    row(*cells)
+    row(*["---"] * len(cells))
+
+
+def summarise(ratios):
+    mean = math.exp(sum(map(math.log, ratios)) / len(ratios))
+    print(f"\nGeometric mean {mean:.1f}, least {min(ratios):.1f}.")
