@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from emdsl.algebra.build import base_and_exponent, const, delta_sides, mul, replace
-from emdsl.algebra.expr import Expr, Index, Sum, factors_of, free_in, symbol_of
+from emdsl.algebra.expr import Expr, Index, Ref, Sum, call_of, factors_of, free_in, symbol_of
 from emdsl.codegen.program import ATOM, literal
 from emdsl.codegen.values import Value, aligned, letters_for, slots, tuple_slots
 
@@ -58,7 +58,9 @@ def lower_sum(lower: Lowering, expr: Sum) -> Value:
 
 def _spans_rows(factor: Expr, row: Index) -> bool:
     """Whether the array surely has an element for each row, rather than one that stands for all."""
-    symbol = symbol_of(factor)
+    symbol, call = symbol_of(factor), call_of(factor)
+    if call and call.function == "finite_chain":
+        return row in factor.args and isinstance(factor, Ref) and not factor.array.name.startswith("link")
     return bool(symbol and symbol.role in ("data", "weight", "first") and row in factor.args)
 
 
@@ -66,7 +68,12 @@ def _contracted(lower: Lowering, factors: Sequence[Expr], output: tuple[Index, .
     if not bound:
         return lower(mul(*factors))
     values = []
-    for factor in lower.grouped(factors, mul):
+    weights = [factor for factor in factors if (symbol := symbol_of(factor)) and symbol.role == "weight"]
+    full = [f for f in factors if weights and call_of(f) and _spans_rows(f, weights[0].free[0])]
+    if full and lower.tables.available:  # a product with weights that are all 1 is worth skipping
+        carrier = lower(full[0])
+        values.append(Value(lower.tables.weighted(carrier.op), carrier.axes))
+    for factor in lower.grouped([f for f in factors if not values or f not in (weights[0], full[0])], mul):
         base, exponent = base_and_exponent(factor)
         values += (
             [lower(base)] * 2 if exponent == const(2) and lower.home(base.sources) is lower.scope else [lower(factor)]

@@ -120,6 +120,11 @@ class Tables:
         assert table
         return Value(lower.scope.add(f"{{0}}.combine({', '.join(keywords)})", table, *operands), (*lead, row))
 
+    def weighted(self, op: Op) -> Op:
+        """An array whose last axis is the rows, times their weights."""
+        copies = self.lower.once(self.lower.stages["prepare"], "copies", "unless_all_ones(d.weight)", hint="copies")
+        return self.lower.scope.add("weighted({0}, {1})", op, copies, hint=f"weighted_{op.hint}", fresh=False)
+
     def totals(self, expr: Sum) -> Value | None:
         """A sum over rows of one array of weights times a feature."""
         separator, lower = self.separator, self.lower
@@ -144,9 +149,7 @@ class Tables:
         if key not in self.batches:
             order = lower.order([index for index in weights.free if index is not row])
             op = lower.at(weights, (*order, row))
-            if copies:
-                weight = lower.once(lower.stages["prepare"], "copies", "unless_all_ones(d.weight)", hint="copies")
-                op = lower.scope.add("weighted({0}, {1})", op, weight, hint=f"weighted_{op.hint}")
+            op = self.weighted(op) if copies else op
             self.batches[key] = lower.scope.add("{0}.totals({1})", table, op), tuple(map(weights.free.index, order)), []
         batch, places, names = self.batches[key]
         if name not in names:

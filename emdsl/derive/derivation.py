@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from dataclasses import dataclass
 
-from emdsl.algebra.build import add, mul, total
+from emdsl.algebra.build import add, mul, sub, total
 from emdsl.algebra.collect import TooLarge
 from emdsl.algebra.expr import Expr, terms_of
 from emdsl.derive.eliminate import EStep, eliminate, new_parameters
@@ -43,6 +43,13 @@ def weighted_total(plates: Plates, terms: tuple[Term, ...] | list[Term]) -> Expr
     return add(*[total(t.loops, mul(plates.weight(t.loops), part)) for t in terms for part in terms_of(t.expr)])
 
 
+def _summed(plates: Plates, term: Term) -> Expr:
+    """The parts that vary are added before they are summed, so that they take one sum between them."""
+    constant = add(*[part for part in terms_of(term.expr) if not part.free])
+    weight = plates.weight(term.loops)
+    return add(*[total(term.loops, mul(weight, part)) for part in (constant, sub(term.expr, constant))])
+
+
 def _algorithm(joint: Joint) -> Algorithm:
     plates, model = joint.plates, joint.model
     e_step = eliminate(joint, with_posteriors=joint.gaps)
@@ -54,7 +61,7 @@ def _algorithm(joint: Joint) -> Algorithm:
         for name, symbol in joint.translate.symbols.items()
         if symbol.role == "old"
     }
-    loglik = add(*[total(term.loops, mul(plates.weight(term.loops), term.expr)) for term in e_step.loglik])
+    loglik = add(*[_summed(plates, term) for term in e_step.loglik])
     return Algorithm(joint, e_step, loglik, log_prior, expected, tuple(q), maximise(q, domains, cancel=not joint.gaps))
 
 
