@@ -40,11 +40,13 @@ def build(outline, model):
     if model.rows == "T" and model.chance(0.5):
         model.by = model.input("subject", ["T"], model.dim("G", 2, "data"))
     for role, name, loops, sign, law, first in statements:
-        # The oracle's grids are too coarse for the empty cells of a vector that later steps depend on.
-        details = {"initially": first or None, "normal": role == "normal", "gaps": f"@ {name}[t-1]" not in law}
+        # Empty cells would make a switching autoregression a switching Kalman filter, which is beyond the rules.
+        switching = f"{name}[t-1]" in law and "Normal" in law and "z[t]" in law
+        details = {"initially": first or None, "normal": role == "normal", "gaps": not switching}
         role = "function" if sign == "=" else role.replace("normal", "latent")
         model.add(role, name, loops.replace(", ", ""), law, **details)
 
 
 PARAGRAPHS = Path(__file__).with_name("outlines.txt").read_text().strip().split("\n\n")[1:]
 OUTLINES = {f"outline_{number}": partial(build, outline) for number, outline in enumerate(PARAGRAPHS)}
+REFUSED = [name for name, outline in zip(OUTLINES, PARAGRAPHS) if outline.endswith("# refused")]
