@@ -20,6 +20,7 @@ from emdsl.runtime.surface import Point, Surface
 MOST_NEWTON_VALUES = 400
 _ALL_BUT_INFINITE = 1e7
 _LEFT_AT_AN_EDGE = 2e-6
+_LONGEST_LEAP = 30  # in multiples of a real parameter's size
 _REMEMBERED_STEPS = 20
 _NEGLIGIBLE_PROMISE = 1e-4  # where nothing rises any more, a promise below this is rounding
 
@@ -239,10 +240,19 @@ class Climb:
             self.promise = min(self.promise, em_promise) if self.factor is None and reached.valid else self.promise
             self._halt(reached)
 
-    def _search(self, here: _Bearing, direction: Array, slope: float) -> Point | None:
+    def _restrained(self, here: _Bearing, direction: Array) -> Array:
         direction[here.spent] = 0.0
         # Near a scale of 0 the score loses its digits, so the other parameters get time to settle on the way there.
         direction = np.where(self.chart.scale, np.maximum(direction, np.minimum(here.em, -0.8 * here.u)), direction)
+        large = self.chart.half_line & (self.point.x[self.chart.element] > _ALL_BUT_INFINITE / 7)
+        direction = np.where(large, np.minimum(direction, np.maximum(here.em, 0.2)), direction)
+        # Along a level direction nothing else would stop a leap to where the objective is mere rounding.
+        leap = _LONGEST_LEAP * (abs(here.u) + abs(here.em) + abs(self.chart.origin[self.chart.element]))
+        direction = np.where(self.chart.unitless, direction, np.clip(direction, -leap, leap))
+        return direction
+
+    def _search(self, here: _Bearing, direction: Array, slope: float) -> Point | None:
+        direction = self._restrained(here, direction)
         length = 1 / max(1.0, abs(direction[self.chart.unitless]).max(initial=0.0))
         for _ in range(2 if self.factor is None else 8):
             reached = self.surface.at(self.chart.point(here.u + length * direction))

@@ -151,7 +151,10 @@ class Curvature:
         expected = 1e-4 + 1e4 * self.point.rounding
         change = direction * (expected / abs(root)) ** 0.5
         heights = [self.surface.height(self.chart.point(self.u + side * change)) for side in (1, -1)]
-        return not 0.5 < (2 * self.point.objective - sum(heights)) * np.sign(root) / expected < 2
+        fall = (2 * self.point.objective - sum(heights)) / expected
+        if root < -0.1 and fall > 0.1 and not self._lifted.any():  # the score curves up where the objective falls
+            self.smooth = False
+        return not 0.5 < fall * np.sign(root) < 2
 
     def undetermined(self, jacobian: Array) -> Array:
         """Which of some functions, given as rows of derivatives by coordinate, change where the objective does not."""

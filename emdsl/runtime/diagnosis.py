@@ -12,11 +12,13 @@ from emdsl.runtime.curvature import Curvature
 from emdsl.runtime.dataset import Dataset
 from emdsl.runtime.engine import Engine
 from emdsl.runtime.faults import FitError, InputError
-from emdsl.runtime.spec import IMPOSSIBLE, Array, Values
+from emdsl.runtime.spec import IMPOSSIBLE, Array, Latent, Values
 from emdsl.runtime.surface import Surface
 
 _VANISHED_SCALE = 1e-7  # of its earlier value
 _RUNAWAY_GAPS = (1e-5, 1e-2)  # below the final objective, from where the last strides are measured
+_NARROW_SCALE = 0.01  # of the widest state's
+_FEWEST_ROWS_IF_NARROW = 4.5
 _EMPTY_STATE_COUNT = 1e-3
 
 
@@ -54,7 +56,7 @@ def collapsed_elements(climb: Climb, thorough: bool = True) -> Array | None:
         if (blamed.any() or climb.rejected is not None) and pressed.any():
             return blamed if blamed.any() else chart.elements(pressed)
     exploded = space.mask("positive") & (x > chart.origin / _VANISHED_SCALE)
-    if climb.stalled and exploded.any():
+    if climb.stalled and (exploded & chart.elements(climb.bearing().gradient > 0.2)).any():
         return exploded
     suspect = (blamed | exploded).any() or thorough and space.mask("positive", "covariance").any()
     return blamed | exploded if suspect and _is_fragile(climb, bool(blamed.any())) else None
@@ -66,6 +68,9 @@ def runs_away(climb: Climb, change: Array) -> bool:
     u = chart.coordinates(climb.point.x)
     if not climb.surface.height(chart.point(u + change)) > top - 1e-3 * _RUNAWAY_GAPS[-1]:
         return False
+    further = np.where(chart.half_line, change, 10 * change)  # a point of inflection is level only near by
+    if abs(climb.surface.height(chart.point(u + further)) - top) > 0.1:
+        return False
     back = np.where(chart.half_line, np.maximum(u - 5 * change, np.minimum(u, 1.0)), u - 5 * change)
     return climb.surface.height(chart.point(back)) < top - _RUNAWAY_GAPS[-1]
 
@@ -75,6 +80,9 @@ def runaway_direction(climb: Climb) -> Array | None:
     chart = climb.chart
     u = chart.coordinates(climb.point.x)
     real = ~chart.unitless & np.isnan(chart.edges(u))
+    huge = chart.half_line & (climb.point.x > np.maximum(1e5, 100 * chart.origin))[chart.element]
+    if huge.any() and abs(climb.surface.height(chart.point(u + 0.3 * huge)) - climb.objective) < 1e-3:
+        return 0.3 * huge  # out here rounding is too large for the finer test below
     for gap in _RUNAWAY_GAPS:
         earlier = next((x for height, x in reversed(climb.milestones) if height < climb.objective - gap), None)
         if earlier is None:
@@ -174,37 +182,46 @@ def curvature_warnings(curvature: Curvature) -> list[str]:
     return warnings
 
 
-def state_counts(surface: Surface, x: Array) -> dict[str, Array]:
-    """For each finite latent with interchangeable states, the expected number of elements in each. General form."""
-    spec = surface.engine.spec
-    interchangeable = {dim.name for dim in spec.dims if dim.exchangeable}
-    names = [latent.name for latent in spec.latents if latent.labels in interchangeable]
-    if not names:
+def state_counts(surface: Surface, x: Array, latents: list[Latent]) -> dict[str, Array]:
+    """For each of some finite latents, the expected number of elements in each state. General form."""
+    if not latents:
         return {}
-    blocks = surface.engine.posteriors(surface.space.values(x), spec.marginals, surface.hard, surface.level)
+    engine = surface.engine
+    blocks = engine.posteriors(surface.space.values(x), engine.spec.marginals, surface.hard, surface.level)
+    names = [latent.name for latent in latents]
     return {name: np.hstack([part[name].reshape(len(part[name]), -1) for part in blocks]).sum(1) for name in names}
 
 
-def rests_on_too_few(surface: Surface, x: Array) -> bool:
-    """Whether a state has a covariance of its own and hardly more elements than make one singular. General form.
+def _fewest_rows(space: Space, x: Array, dim: str) -> Array:
+    """For each state, the count below which its own spread could come from a chance alignment."""
+    slots = [slot for slot in space.slots.values() if slot.parameter.dims[:1] == (dim,) and slot.all_free]
+    fewest = np.zeros(space.givens.size[dim])
+    for slot in slots:
+        if slot.domain == "covariance" and len(slot.shape) > 2:
+            fewest = np.maximum(fewest, slot.shape[-1] + 1.5)
+        elif slot.domain == "positive" and any(other.domain == "real" for other in slots):
+            narrow = (slot.of(x) < _NARROW_SCALE * slot.of(x).max(0)).reshape(len(fewest), -1).any(1)
+            fewest = np.maximum(fewest, narrow * _FEWEST_ROWS_IF_NARROW)
+    return fewest
 
-    Any few points that lie nearly in a plane give such a maximum, which can be high and means nothing.
+
+def rests_on_too_few(surface: Surface, x: Array) -> bool:
+    """Whether a state has a spread of its own and hardly more rows than would make that 0. General form.
+
+    Any few points that nearly coincide, or lie nearly in a plane, give such a maximum. It can be high, but is chance.
     """
     spec = surface.engine.spec
-    slots = [slot for slot in surface.space.slots.values() if slot.domain == "covariance" and slot.all_free]
-    orders = {dim: slot.shape[-1] for slot in slots for dim in slot.parameter.dims[:-2]}
-    by_row = [latent for latent in spec.latents if latent.labels in orders and spec.plates[0] in latent.loops]
-    if spec.has_prior or not by_row:
-        return False
-    counts = state_counts(surface, x)
-    return any(counts[one.name].min() < orders[str(one.labels)] + 1.5 for one in by_row if one.name in counts)
+    by_row = [one for one in spec.latents if one.labels and not spec.has_prior and spec.plates[0] in one.loops]
+    fewest = {one.name: _fewest_rows(surface.space, x, str(one.labels)) for one in by_row}
+    counts = state_counts(surface, x, [one for one in by_row if fewest[one.name].any()])
+    return any((count < fewest[name]).any() for name, count in counts.items())
 
 
 def empty_state_warnings(surface: Surface, x: Array) -> list[str]:
-    labels = {latent.name: latent.labels for latent in surface.engine.spec.latents}
+    spec, labels = surface.engine.spec, surface.space.givens.labels
+    latents = [one for one in spec.latents if any(dim.exchangeable and dim.name == one.labels for dim in spec.dims)]
     return [
-        f"nothing in the data has {name} = {surface.space.givens.labels[str(labels[name])][at]}, "
-        f"so a smaller {labels[name]} fits as well"
-        for name, counts in state_counts(surface, x).items()
+        f"nothing in the data has {one.name} = {labels[str(one.labels)][at]}, so a smaller {one.labels} fits as well"
+        for one, counts in zip(latents, state_counts(surface, x, latents).values())
         for at in np.flatnonzero(counts < _EMPTY_STATE_COUNT)
     ]

@@ -29,7 +29,11 @@ def higher_along(climb: Climb, u: Array, direction: Array, lengths: Iterable[flo
             best, top = x, height
         elif height < top - 100 * margin:
             break
-    return None if best is None else climb.surface.at(best)
+    if best is None:
+        return None
+    nearby = climb.surface.height(np.where(climb.surface.space.positive, best * (1 + 1e-11), best))
+    rounding = not abs(nearby - top) < min(0.1 * (top - climb.objective), 1e-3)
+    return None if rounding else climb.surface.at(best)
 
 
 def release_edges(climb: Climb, curvature: Curvature | None = None) -> Point | None:
@@ -41,7 +45,8 @@ def release_edges(climb: Climb, curvature: Curvature | None = None) -> Point | N
     shares = chart.share & (surface.n * away**2 < _NEGLIGIBLE_COUNT)
     scales = ~chart.share & (away < np.where(chart.half_line, 0.3, 1e-3))
     if curvature is not None:
-        scales |= chart.half_line & (u**2 * abs(curvature.diagonal) < 1e-3)
+        grown = (climb.point.x > 10 * chart.origin)[chart.element]  # these are level as they near infinity, not 0
+        scales |= chart.half_line & ~grown & (u**2 * abs(curvature.diagonal) < 1e-3)
     if not (shares | scales).any():
         return None
     touching = (shares | scales) & (away < _JUST_INSIDE)

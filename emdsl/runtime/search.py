@@ -112,7 +112,7 @@ class Search:
         if self.started >= _MOST_STARTS or work > (_SAMPLED_SEARCH_BUDGET if sampled else _SEARCH_BUDGET):
             return self.started >= (3 if finite else 1)
         if hits == self.started:
-            return hits >= ((3 if sampled else 8) if finite else 2)
+            return hits >= ((3 if sampled else 8) if finite else 2 if sampled or not self.ground.spec.latents else 4)
         # Each further optimum is a sign of more, which may be better and harder to find.
         heights = np.array([scout.objective for scout in self.scouts if scout.promise < _SCOUT_TOL])
         optima = 1 + int((-np.diff(heights) > _SAME_OPTIMUM).sum())
@@ -163,7 +163,7 @@ class Search:
             self.scouts.append(sound)
             self.scouts.sort(key=lambda scout: -scout.objective)
             self._vain_moves *= not leads
-        return ((sound or climb).surface.passes + 4) * climb.surface.cost
+        return ((sound or climb).surface.passes + 4) * climb.surface.cost * (3 if climb.surface.numeric else 1)
 
     def _may_relocate(self, starts: Starts) -> bool:
         """Where fresh starts disagree, the leader may be one move from a better optimum."""

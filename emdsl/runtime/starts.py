@@ -79,8 +79,9 @@ class Starts:
         self.rough.measure_spread(np.random.default_rng([self.seed, 1]))
 
     def make(self, number: int) -> Array:
-        rng = np.random.default_rng([self.seed, 2, number])
-        x = self.rough.draw(rng, (0.5, 1.0, 2.0)[number % 3] if number else 0.5)
+        # Draws come in opposite pairs, so that both sides of a stationary point are tried.
+        rng = np.random.default_rng([self.seed, 2, number // 2])
+        x = self.rough.draw(rng, (0.5, 1.0, 2.0)[number // 2 % 3] * (-1) ** number)
         if not self.finite or self.given and number % 2 == 0:
             return x
         return self._from_invented(x, self._inventor(number, {}))

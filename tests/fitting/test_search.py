@@ -121,3 +121,17 @@ def test_a_laplace_location_is_the_median():
     source = "dim N\nparam m : real\nparam s : positive\nfor i in N:\n    observed y[i] ~ Laplace(m, s)\n"
     fit = compiled(source).fit({"y": y})
     assert fit.converged and fit.params["m"] == pytest.approx(np.median(y), abs=1e-4)
+
+
+def test_a_point_of_inflection_is_not_taken_for_the_maximum():
+    source = """
+dim N
+param a, d : real
+param s : positive
+for i in N:
+    latent u[i] ~ Truncated(Normal(0, 1), 0, inf)
+    observed y[i] ~ Normal(a + d * u[i], s)
+"""
+    y = stats.skewnorm.rvs(3, size=400, random_state=0)
+    best = stats.skewnorm.logpdf(y, *stats.skewnorm.fit(y, 3)).sum()
+    assert compiled(source).fit({"y": y}).loglik == pytest.approx(best, abs=1e-4)
