@@ -97,7 +97,7 @@ class ClusterStore:
             count, report = _raised(report.result())
             yield [self._submit(_value_of, made, index) for index in range(count)], report
 
-    def hold(self, function: Callable[..., Any], job: Job, affordable: bool) -> Handle:
+    def hold(self, function: Callable[..., Any], job: Job) -> Handle:
         return self._submit(function, *job)
 
     def ask(self, function: Callable[..., Any], jobs: Sequence[Job], threads: int = 1) -> Iterator[Any]:

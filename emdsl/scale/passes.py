@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import pickle
+import sys
 from collections.abc import Callable, Iterator
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -15,11 +18,13 @@ from emdsl.runtime.spec import IMPOSSIBLE, Array, Form, Givens, Values
 from emdsl.scale.arranging import RowNames
 from emdsl.scale.parts import Part
 from emdsl.scale.recipe import Recipe
+from emdsl.scale.stores import Deferred, DiskStore, Handle, Store
 
 if TYPE_CHECKING:
     from emdsl.scale.dataset import PartedDataset
 
 _CENTRE_ROWS = 32_768
+_MOST_SPILLED_GROWTH = 1.5
 
 
 @dataclass
@@ -44,6 +49,37 @@ class _Prepared:
 
     def __sizeof__(self) -> int:
         return self.row_bytes * len(self.part.whole.weight)
+
+
+class _Reloaded:
+    """The engine of another part, with prepared blocks that were spilled."""
+
+    def __init__(self, example: _Prepared, blocks: tuple[Values, ...]) -> None:
+        self.recipe, self.engine = example.recipe, copy(example.engine)
+        self.engine.blocks = list(blocks)
+
+
+def _prepared_blocks(*job: Any) -> tuple[list[tuple[Values, ...]], None]:
+    return [tuple(_Prepared(*job).engine.blocks)], None
+
+
+def _is_compact(prepared: _Prepared) -> bool:
+    """Whether to spill prepared blocks. Wide ones are as quickly made again, and would fill the disk."""
+    try:
+        return len(pickle.dumps(prepared.engine.blocks)) < _MOST_SPILLED_GROWTH * sys.getsizeof(prepared.part)
+    except (pickle.PicklingError, AttributeError):  # something in them has no name to be found by, as under `exec`
+        return False
+
+
+def _held(store: Store, jobs: list[list[Any]], affordable: int) -> list[Handle]:
+    """Prepared parts. A cluster keeps them all, and this process the first few."""
+    if not isinstance(store, DiskStore):
+        return [store.hold(_Prepared, job) for job in jobs]
+    kept = [store.hold(_Prepared, job) for job in jobs[:affordable]]
+    rest = jobs[len(kept) :]
+    if kept and rest and _is_compact(kept[0]):
+        return kept + [Deferred(_Reloaded, [kept[0], *blocks]) for blocks, _ in store.make(_prepared_blocks, rest)]
+    return kept + [Deferred(_Prepared, job) for job in rest]
 
 
 def _centre(recipe: Recipe, givens: Givens, part: Part, form_name: str, origin: dict[str, Array]) -> Values:
@@ -84,9 +120,8 @@ class PartedEngine:
         origin = dict(dataset.givens.origin)
         (centre,) = parts.store.ask(_centre, parts.jobs(name, origin)[:1])
         self.givens = replace(dataset.givens, centre=centre)
-        affordable = np.cumsum(rows) <= budget.kept_rows
-        jobs = parts.jobs(name, origin, centre, budget.row_bytes)
-        self._prepared = [parts.store.hold(_Prepared, job, kept) for job, kept in zip(jobs, affordable)]
+        self._jobs = parts.jobs(name, origin, centre, budget.row_bytes)
+        self._prepared = _held(parts.store, self._jobs, int((np.cumsum(rows) <= budget.kept_rows).sum()))
 
     def _each(self, function: Callable[..., Any], *arguments: Any) -> Iterator[Any]:
         with one_blas_thread(True):
@@ -115,4 +150,5 @@ class PartedEngine:
             first = int(np.argmax(np.array(list(self._each(_loglik, p, False, 0))) < IMPOSSIBLE))
         except np.linalg.LinAlgError:
             first = 0
-        return next(self._parts.store.ask(_impossible, [[self._prepared[first], p, given, self._parts.names]]))
+        prepared = self._parts.store.hold(_Prepared, self._jobs[first])
+        return next(self._parts.store.ask(_impossible, [[prepared, p, given, self._parts.names]]))

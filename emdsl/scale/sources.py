@@ -77,7 +77,7 @@ class FrameSource:
     def pieces(self, budget: Budget, store: Any) -> Iterator[tuple[int, str, Any]]:
         partitions = self.frame.to_delayed()
         if hasattr(store, "client"):
-            pieces = [store.hold(_frame_piece, [future], True) for future in store.client.compute(list(partitions))]
+            pieces = [store.hold(_frame_piece, [future]) for future in store.client.compute(list(partitions))]
         else:
             pieces = [partial(_computed, partition) for partition in partitions]
         return ((number, f"partition {number}", piece) for number, piece in enumerate(pieces))

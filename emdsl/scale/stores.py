@@ -24,8 +24,8 @@ class Store(Protocol):
     def make(self, function: Callable[..., Any], jobs: Iterable[Job]) -> Iterator[tuple[list[Handle], Any]]:
         """The function gives a list of values, which the store keeps, and a small report."""
 
-    def hold(self, function: Callable[..., Any], job: Job, affordable: bool) -> Handle:
-        """For a value that can be made again, as it is for each use if this process cannot afford to keep it."""
+    def hold(self, function: Callable[..., Any], job: Job) -> Handle:
+        """For the function's result, which is kept in memory."""
 
     def ask(self, function: Callable[..., Any], jobs: Sequence[Job], threads: int = 1) -> Iterator[Any]:
         """The function's results, in the order of the jobs. `threads` are those of this process."""
@@ -40,7 +40,7 @@ class _SpillFile:
         self._file, self._lock = tempfile.TemporaryFile(prefix="emdsl-"), Lock()  # noqa: SIM115
         self.close = weakref.finalize(self, self._file.close)
 
-    def write(self, value: Any) -> _Deferred:
+    def write(self, value: Any) -> Deferred:
         with self._lock:
             start = self._file.seek(0, 2)
             try:
@@ -49,7 +49,7 @@ class _SpillFile:
             except OSError as error:
                 reason = f"{error.strerror}. Set TMPDIR to a folder with room for the data"
                 raise OSError(error.errno, reason, tempfile.gettempdir()) from None
-        return _Deferred(self._read, [start])
+        return Deferred(self._read, [start])
 
     def _read(self, start: int) -> Any:
         with self._lock:
@@ -58,7 +58,9 @@ class _SpillFile:
 
 
 @dataclass
-class _Deferred:
+class Deferred:
+    """A handle of a `DiskStore`: a value that is made anew for each use."""
+
     function: Callable[..., Any]
     job: Job
 
@@ -66,7 +68,7 @@ class _Deferred:
 def _resolved(item: Any) -> Any:
     if isinstance(item, list):
         return [_resolved(each) for each in item]
-    return _run(item.function, item.job) if isinstance(item, _Deferred) else item
+    return _run(item.function, item.job) if isinstance(item, Deferred) else item
 
 
 def _run(function: Callable[..., Any], job: Job) -> Any:
@@ -91,8 +93,8 @@ class DiskStore:
             values = [file.write(value) for value in values]
             yield values, report
 
-    def hold(self, function: Callable[..., Any], job: Job, affordable: bool) -> Handle:
-        return _run(function, job) if affordable else _Deferred(function, job)
+    def hold(self, function: Callable[..., Any], job: Job) -> Handle:
+        return _run(function, job)
 
     def ask(self, function: Callable[..., Any], jobs: Sequence[Job], threads: int = 1) -> Iterator[Any]:
         if threads == 1:
