@@ -40,9 +40,9 @@ def build(outline, model):
     if model.rows == "T" and model.chance(0.5):
         model.by = model.input("subject", ["T"], model.dim("G", 2, "data"))
     for role, name, loops, sign, law, first in statements:
-        # Empty cells would make a switching autoregression a switching Kalman filter, which is beyond the rules.
-        switching = f"{name}[t-1]" in law and "Normal" in law and "z[t]" in law
-        details = {"initially": first or None, "normal": role == "normal", "gaps": not switching}
+        # Empty cells here would make a switching Kalman filter or a chain of counts, which are beyond the rules.
+        whole = f"{name}[t-1]" in law and ("Poisson" in law or ("Normal" in law and "z[t]" in law))
+        details = {"initially": first or None, "normal": role == "normal", "gaps": not whole}
         role = "function" if sign == "=" else role.replace("normal", "latent")
         model.add(role, name, loops.replace(", ", ""), law, **details)
 
