@@ -49,7 +49,13 @@ def stationary_points(x: Expr, bases: Sequence[Expr], coefficients: Sequence[Exp
         return operation(*map(to_sympy, node.args))
 
     unknowns = [sympy.Symbol(f"c{place}") for place in range(len(bases))]
-    roots = _roots(sympy.Add(*[c * to_sympy(basis) for c, basis in zip(unknowns, bases)]), unknown)
+    objective = sympy.Add(*[c * to_sympy(basis) for c, basis in zip(unknowns, bases)])
+    logarithm = sympy.Symbol("log_x", real=True)
+    in_logs = objective.xreplace({sympy.log(unknown): logarithm})
+    if positive and unknown not in in_logs.free_symbols:
+        roots = [sympy.exp(root, evaluate=False) for root in _roots(in_logs, logarithm)]
+    else:
+        roots = _roots(objective, unknown)
     values = {symbol: node for node, symbol in atoms.items()} | dict(zip(unknowns, coefficients))
     return [_from_sympy(root, values) for root in roots]
 
@@ -83,14 +89,16 @@ def _roots(objective: sympy.Expr, x: sympy.Symbol) -> list[sympy.Expr]:
         return [sympy.log(root, evaluate=False) / rate for root in roots]
     if base != x or x in exponent.free_symbols:
         raise Unsolved("its stationary equation has no elementary solution")
+    # A power of x that divides the whole slope has a root of its own.
+    zero = [sympy.S.Zero] * (not x.is_positive and all(each.is_positive for each in exponents))
     if exponent == 1:
-        return roots
+        return roots + zero
     signs = (1,) if x.is_positive else (1, -1)
     sizes = [
         sympy.Pow(root if x.is_positive else sympy.Abs(root, evaluate=False), 1 / exponent, evaluate=False)
         for root in roots
     ]
-    return [size if sign > 0 else sympy.Mul(-1, size, evaluate=False) for size in sizes for sign in signs]
+    return [size if sign > 0 else sympy.Mul(-1, size, evaluate=False) for size in sizes for sign in signs] + zero
 
 
 def _from_sympy(node: sympy.Expr, values: dict[sympy.Expr, Expr]) -> Expr:

@@ -50,6 +50,12 @@ def _trials(successes: Expr, failures: Expr, p: Expr) -> Expr:
     return add(mul(successes, log(p)), mul(failures, log(sub(1, p))))
 
 
+def _log_beta(a: Expr, b: Expr) -> Expr:
+    if ONE in (a, b):
+        return neg(log(mul(a, b)))
+    return sub(add(lgamma(a), lgamma(b)), lgamma(add(a, b)))
+
+
 def _gamma(x: Expr, shape: Expr, rate: Expr) -> Expr:
     return add(mul(shape, log(rate)), neg(lgamma(shape)), mul(sub(shape, 1), log(x)), neg(mul(rate, x)))
 
@@ -109,7 +115,11 @@ SCALARS = {
         "count", lambda x, n, p: add(apply("log_choose", n, x), _trials(x, sub(n, x), p)), limits=lambda n, p: (ZERO, n)
     ),
     "Poisson": Scalar("count", lambda x, rate: sub(mul(x, log(rate)), add(rate, lgamma(add(x, 1))))),
-    "Geometric": Scalar("count", lambda x, p: _trials(ONE, x, p)),
+    "Geometric": Scalar(
+        "count",
+        lambda x, p: _trials(ONE, x, p),
+        lambda low, high, p: _hazard_mass(lambda x: neg(mul(x, log(sub(1, p)))), low, add(high, 1)),
+    ),
     "NegativeBinomial": Scalar("count", _negative_binomial),
     "Normal": Scalar(
         "real", _normal, lambda low, high, m, sd: _normal_mass(lambda x: div(sub(x, m), sd), low, high, MINUS_INFINITY)
@@ -133,7 +143,7 @@ SCALARS = {
     ),
     "Beta": Scalar(
         "open_unit",
-        lambda x, a, b: add(_trials(sub(a, 1), sub(b, 1), x), sub(lgamma(add(a, b)), add(lgamma(a), lgamma(b)))),
+        lambda x, a, b: add(_trials(sub(a, 1), sub(b, 1), x), neg(_log_beta(a, b))),
     ),
     "Uniform": Scalar(
         "real",

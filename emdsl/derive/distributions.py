@@ -31,6 +31,7 @@ from emdsl.derive.translate import Scope, Translator
 from emdsl.language import model as tree
 from emdsl.language.errors import ModelError
 
+MOST_CHECKED_VARIANCES = 50
 MOST_EXCLUDED_COUNTS = 8  # a truncation that leaves out no more than this is summed term by term
 
 
@@ -89,7 +90,7 @@ class Densities:
     def bound(self, node: tree.Node, scope: Scope, absent: Expr) -> Expr:
         """A bound, which is `absent` where it comes from an empty cell."""
         value = self.translate(node, scope)
-        return where(apply("isnan", value), absent, value) if value.has("data") else value
+        return _where_empty(value, absent)
 
     def _bounds(self, distribution: tree.Truncated, scope: Scope) -> tuple[Expr, Expr]:
         return self.bound(distribution.low, scope, MINUS_INFINITY), self.bound(distribution.high, scope, INFINITY)
@@ -125,6 +126,8 @@ class Densities:
             return sub(add(whole, inside), self.log_mass(distribution.inner, scope, low, high))
         arguments = self.arguments(distribution, scope)
         scalar = self.scalar(distribution.name)
+        if distribution.name == "MvNormal" and not scalar:
+            self._require_spread(distribution, arguments[1])
         if scalar is None:
             if x.element:
                 return independent_normals(x.at, x.element, *arguments) or ZERO
@@ -142,15 +145,35 @@ class Densities:
             )
         return add(scalar.log_density(number, *values), inside)
 
+    def _require_spread(self, normal: tree.Named, cov: Element) -> None:
+        size = self.translate.fixed_size(normal.arguments[1].shape[0]) or 0
+        if any(cov(const(n), const(n)) == ZERO for n in range(min(size, MOST_CHECKED_VARIANCES))):
+            raise ModelError(
+                normal.arguments[1].span,
+                "this covariance has a variance of 0, so the vector has no density",
+                "Give every element some noise. An exact copy of an earlier step cannot be part of a state.",
+            )
+
     def _number(self, x: Value) -> Expr:
         return ref(self.translate.numbers(x.labels), x.at()) if x.labels else x.at()
 
     def closed_log_mass(self, distribution: tree.Distribution, scope: Scope, low: Expr, high: Expr) -> Expr | None:
-        scalar = self.scalar(distribution.name) if isinstance(distribution, tree.Named) else None
-        if scalar is None or not isinstance(distribution, tree.Named):
+        if isinstance(distribution, tree.Either):
+            a, b = (
+                self.closed_log_mass(part, scope, low, high) for part in (distribution.then, distribution.otherwise)
+            )
+            return a and b and either(self.translate(distribution.condition, scope), a, b)
+        if isinstance(distribution, tree.Truncated):
+            start, end = self._bounds(distribution, scope)
+            part = self.closed_log_mass(distribution.inner, scope, apply("max", low, start), apply("min", high, end))
+            whole = self.closed_log_mass(distribution.inner, scope, start, end)
+            return part and whole and sub(part, whole)
+        if (scalar := self.scalar(distribution.name)) is None:
             return None
         values = [argument() for argument in self.arguments(distribution, scope)]
         if scalar.log_mass:
+            if scalar.support == "count":
+                low, high = neg(apply("floor", neg(low))), apply("floor", high)
             return scalar.log_mass(low, high, *values)
         least = whole_number(low)
         if scalar.support == "count" and high == INFINITY and least is not None and least <= MOST_EXCLUDED_COUNTS:
@@ -188,6 +211,12 @@ class Densities:
         )
         weighted = Operand((node,), add(density(nodes(node)), log_weight(node)))
         return invoke("log_sum_exp", [weighted], {"log_mass": ()})[0]()
+
+
+def _where_empty(bound: Expr, absent: Expr) -> Expr:
+    if is_apply(bound, "where"):
+        return where(bound.args[0], *[_where_empty(option, absent) for option in bound.args[1:]])
+    return where(apply("isnan", bound), absent, bound) if bound.has("data") else bound
 
 
 def _covers(wide: str, narrow: str) -> bool:

@@ -23,8 +23,8 @@ from emdsl.algebra.build import (
     total,
     where,
 )
-from emdsl.algebra.calls import named, substitute, substitution
-from emdsl.algebra.expr import Expr, Index, Symbol, factors_of, terms_of
+from emdsl.algebra.calls import invoke, named, substitute, substitution
+from emdsl.algebra.expr import Expr, Index, Operand, Symbol, factors_of, terms_of
 from emdsl.algebra.signs import is_nonnegative
 from emdsl.derive.densities import LOG_TWO_PI, support_limits
 from emdsl.derive.distributions import Densities, Value, either, masked, named_parts
@@ -32,7 +32,7 @@ from emdsl.derive.observations import add_between, add_equals, restrict
 from emdsl.derive.plates import Loops, Plates, nodes_in, uses_in
 from emdsl.derive.sides import split_at_kinks
 from emdsl.derive.terms import Hidden, SeenSum, Term, is_of_continuous_latents
-from emdsl.derive.translate import Reader, Scope, Translator, first_step, given, variable_symbol
+from emdsl.derive.translate import Reader, Scope, Translator, first_step, given, previous_step, variable_symbol
 from emdsl.language import model as tree
 from emdsl.language.errors import ModelError
 
@@ -200,8 +200,10 @@ class Joint:
 
     def _matters(self, statement: tree.Draw | tree.Equals | tree.Between, loops: Loops) -> Expr:
         """1 where an observation is seen, or something seen depends on it; elsewhere it is no part of Q."""
-        if self.model.variables[statement.name].role != "observed" or statement.name in self.plates.lagged:
+        if self.model.variables[statement.name].role != "observed":
             return ONE
+        if statement.name in self.plates.lagged:
+            return self._matters_later(statement.name, loops)
         if self.plates.loops(statement.loops)[: len(loops)] != loops:
             return ONE
         inner = self.plates.loops(statement.loops)
@@ -214,6 +216,23 @@ class Joint:
             if len(reasons) == 1 and inner == loops
             else apply("lt", 0, total(inner[len(loops) :], add(*reasons)))
         )
+
+    def _matters_later(self, name: str, loops: Loops) -> Expr:
+        """For an observation that later steps use: 1 unless it, and all that it leads to, are empty from here on."""
+        family = [name]
+        for member in family:
+            users = (s.name for s in self.model.statements if any(use.name == member for use in uses_in(s)))
+            family += [user for user in users if user not in family]
+        draws = [self.draw_of(member) for member in family]
+        if not all(
+            d and self.model.variables[d.name].role == "observed" and self.plates.loops(d.loops) == loops for d in draws
+        ):
+            return ONE
+        seen, time = [self._any_seen(member, loops) for member in family], loops[self.plates.lagged[name]]
+        if ONE in seen:
+            return ONE
+        operands = [Operand((time,), add(*seen)), Operand((time,), previous_step(time, time.dim))]
+        return invoke("any_from_here_on", operands, {f"{name}_matters": (time.dim,)})[0](time)
 
     def _fill_real_gaps(self, draw: tree.Draw) -> None:
         """Each cell has a latent. Where the cell is seen, that latent is an idle normal."""
@@ -293,11 +312,7 @@ class Joint:
         latent = self.hidden.get(name)
         draw = self.draw_of(name)
         holding = [term for term in self.terms if latent and latent.symbol in term.expr.sources]
-        if (
-            not (latent and draw and latent.restricted and len(holding) == 1)
-            or draw.initially
-            or latent.support == "count"
-        ):
+        if not (latent and draw and latent.restricted and len(holding) == 1) or draw.initially:
             return False
         loops, scope = self.scope(draw.loops)
         low, high = named(f"{name}_low", latent.low), named(f"{name}_high", latent.high)

@@ -49,6 +49,16 @@ def pick(choice: Any, *options: Any) -> Array:
     return np.take_along_axis(both[1:], both[:1].astype(np.intp), 0)[0]
 
 
+def any_from_here_on(values: Array, previous: Array) -> Array:
+    """1 where this step or a later one of its sequence has a value above 0. Time is the first axis."""
+    steps = len(previous)
+    starts = np.flatnonzero(previous.ravel() == np.arange(steps))
+    ends = np.repeat(np.append(starts[1:], steps) - 1, np.diff(starts, append=steps))
+    marked = np.broadcast_to(values > 0, (steps, *values.shape[1:]))
+    so_far = np.cumsum(marked, axis=0)
+    return indicator(marked | (so_far[ends] > so_far))
+
+
 def log_sum_exp(values: Array) -> Array:
     """Over the first axis."""
     top = values.max(0)
