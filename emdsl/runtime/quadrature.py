@@ -26,6 +26,7 @@ from emdsl.runtime.peaks import (
 from emdsl.runtime.spec import IMPOSSIBLE, LOG_ZERO, Array
 
 MAX_QUADRATURE_LENGTH = 3
+_LONGEST_LOG_GAP = 230.0
 _AXIS_NODES = {1: (20, 32, 56, 112, 256), 2: (9, 15, 32, 52, 84), 3: (7, 11, 20, 26, 34)}  # by length, then level
 
 
@@ -50,11 +51,13 @@ class _Support:
             return u, 0.0
         from_low = self.has_low & ((u <= 0) | ~self.has_high) if self.any_bounded else self.has_low
         end, sign = np.where(from_low, self.low, self.high), 2.0 * from_low - 1.0
-        log_slope = log_gap = np.minimum(sign * u, 230.0)  # to the nearer end
+        log_slope = log_gap = np.minimum(sign * u, _LONGEST_LOG_GAP)  # to the nearer end
+        # Points stop moving there. Their weight must die away, or a heavy tail would count without end.
+        log_slope = log_slope - (sign * u - log_gap)
         if self.any_bounded:
             squeeze = np.log1p(np.exp(log_gap)) * self.bounded
-            log_gap = log_gap - squeeze + np.log(self.width)
-            log_slope = log_gap - squeeze
+            log_gap, log_slope = (each - squeeze + np.log(self.width) for each in (log_gap, log_slope))
+            log_slope = log_slope - squeeze
         gap = np.exp(log_gap)
         x = end + sign * gap
         if (gap < self.blur).any():
