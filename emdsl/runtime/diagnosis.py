@@ -118,10 +118,12 @@ def _constant_columns(dataset: Dataset) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def collapse_error(space: Space, dataset: Dataset, blamed: Array) -> FitError:
+def collapse_error(space: Space, dataset: Dataset, blamed: Array, hard: bool = False) -> FitError:
     what = space.describe(blamed if blamed.any() else space.mask("positive", "covariance")) or "the fit"
     if constant := _constant_columns(dataset):
         cause = f"Column {', '.join(map(repr, constant[:5]))} is constant: leave it out"
+    elif hard and any(latent.labels is None for latent in dataset.spec.latents):
+        cause = "The joint density of a continuous latent has no bound: fit without the option hard"
     else:
         cause = "The model fits some rows exactly, or columns depend on each other: try fewer components or columns"
     return FitError(

@@ -111,7 +111,8 @@ def _run_search(search: Search, options: Options) -> Climb:
     if climb is not None:
         return climb
     if search.collapse is not None or search.unusable is None:
-        raise collapse_error(space, ground.dataset, space.free & False if search.collapse is None else search.collapse)
+        blamed = space.free & False if search.collapse is None else search.collapse
+        raise collapse_error(space, ground.dataset, blamed, ground.hard)
     engine: Any = engine_for(ground.spec, ground.dataset, ground.spec.general, ground.threads)
     at = space.values(search.unusable, 0.0), bool(options.init)
     raise engine.impossible_data_error(*at) if ground.dataset.in_parts else impossible_data_error(engine, *at)

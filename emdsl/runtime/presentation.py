@@ -66,11 +66,14 @@ def count_parameters(surface: Surface, point: Point) -> int:
         inside = even.at(space.settle(np.where(shares, point.x + 0.1, point.x)))
         if inside.valid:
             counted = counted & (_selected(even, inside) | ~shares)
-    count = 0
+    count, score = 0, surface.score(point)
     for slot in space.slots.values():
         free = slot.of(counted)
         if slot.domain == "simplex":
-            count += np.maximum(free.sum(-1) - 1, 0).sum()
+            # Where only some elements are read, the others hold the rest of the mass, and nothing presses on them.
+            rest = (slot.of(point.x) * (slot.free & ~free)).sum(-1) > 1e-6
+            rest &= abs((slot.of(point.x) * slot.of(score)).sum(-1)) < 0.05
+            count += np.maximum(free.sum(-1) + rest - 1, 0).sum()
         else:
             count += (np.tril(free) if slot.domain == "covariance" else free).sum()
     return int(count)

@@ -150,6 +150,9 @@ class Search:
                 continue
             self.current = self.scouts[0] if self.scouts else climb
             work += self._enter(climb, fresh=True)
+        for x in starts.among_inputs() if self.settings.restarts is None else ():
+            if climb := self._begin(x, 0):
+                self._enter(climb, fresh=False)
         self.scouts = self.scouts or sorted(self._doubtful, key=lambda scout: -scout.objective)
 
     def _enter(self, climb: Climb, fresh: bool) -> float:

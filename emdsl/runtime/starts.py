@@ -15,6 +15,8 @@ from emdsl.runtime.surface import Surface
 
 Inventor = Callable[[int], Callable[[str, tuple[int, ...]], Array | None]]  # by block, latent and shape
 
+_INPUT_TRIALS = 48
+_INPUT_STARTS = 4
 _PARTITION_LEAK = 1e-3  # to the other states, since EM never leaves an exact 0
 
 
@@ -85,6 +87,27 @@ class Starts:
         if not self.finite or self.given and number % 2 == 0:
             return x
         return self._from_invented(x, self._inventor(number, {}))
+
+    def among_inputs(self) -> list[Array]:
+        """The best few of some starts at which a parameter has a value of an input, as a knot or a threshold must."""
+        surface, rough, rng = self.surface, self.rough, np.random.default_rng([self.seed, 5])
+        spec, data = surface.engine.spec, surface.engine.dataset.whole.data
+        inputs = [c for c in spec.columns if not (c.observed or c.only_bound or c.labels) and c.name in data]
+        lines = [data[c.name] for c in inputs if len(c.dims) == 1 and c.support != "binary"]
+        slots = [s for s in rough.reals + rough.scales if s.parameter.update != "closed" and s.domain != "covariance"]
+        if not lines or not slots or self.direct:
+            return []
+        points = []
+        for number in range(_INPUT_TRIALS):
+            x, line, place = rough.draw(rng, 0.5), lines[rng.integers(len(lines))], slots[number % len(slots)]
+            place.of(x)[...] = rng.choice(line, place.shape)
+            if widths := [slot for slot in slots if slot.domain == "positive" and slot is not place]:
+                width = widths[rng.integers(len(widths))]
+                width.of(x)[...] = line.std() * rng.choice([0.1, 0.3]) if rng.random() < 0.7 else width.of(x)
+            point = surface.at(surface.space.settle(x))
+            if point.objective > rough.height - 2 * rough.units:
+                points.append(surface.em_step(point))
+        return [point.x for point in sorted(points, key=lambda point: -point.objective)[:_INPUT_STARTS]]
 
     def movable_latent(self) -> Latent | None:
         """The model's one finite latent, if it has enough interchangeable states for `relocate`."""
