@@ -1,4 +1,4 @@
-"""One EM iteration of emdsl beside the fastest peer's, from the same start, in float64.
+"""One EM iteration of emdsl beside the fastest peer's, from the same start, in float64 where the peer can.
 
 An iteration's time is the difference between a long and a short run, divided by their difference in iterations, so
 that neither side is charged for reading, checking or compiling. "Gap" is how far apart the two log-likelihoods are
@@ -41,11 +41,13 @@ def mixture(kind, rows, classes, dims):
         fit = GaussianMixture(classes, covariance_type=shape, tol=0, reg_covar=0, max_iter=steps, **starts).fit(y)
         return fit.score(y) * rows
 
-    start, on_device = GaussianMixtureModelJax.from_squeezed(mu, spread, w, shape), jax.numpy.asarray(y)
+    with jax.enable_x64(False):  # gmmx works in float32 alone, which favours it
+        start = GaussianMixtureModelJax.from_squeezed(*map(jax.numpy.asarray, (mu, spread, w)), shape)
+        on_device = jax.numpy.asarray(y)
 
     def gmmx(steps):
-        fitted = EMFitter(max_iter=steps, tol=0, reg_covar=0).fit(on_device, start).gmm
-        return float(jax.scipy.special.logsumexp(fitted.log_prob(on_device), axis=1).sum())
+        with jax.enable_x64(False):
+            jax.block_until_ready(EMFitter(max_iter=steps, tol=0, reg_covar=0).fit(on_device, start).gmm)
 
     if kind == "scalar":
         run = ours(workloads.SCALAR, {"y": y[:, 0]}, {"w": w, "mu": mu[:, 0], "var": spread[:, 0]}, K=classes)

@@ -43,9 +43,7 @@ def main(folder):
     roots = [Path(name) for name in sys.argv[1:]] or [Path(__file__).parents[1] / "examples"]
     models = sorted(path for root in roots for path in root.rglob("*.em"))
     times = [timed(EMDSL, "compile", m, cache=folder / str(n), repeats=1) for n, m in enumerate(models)]
-    print(
-        f"\n`emdsl compile` on {len(models)} models, uncached: median {np.median(times):.2f} s, most {max(times):.2f} s."
-    )
+    print(f"\nCompiling {len(models)} models: median {np.median(times):.2f} s, most {max(times):.2f} s.")
 
 
 if __name__ == "__main__":
