@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from emdsl.algebra.build import base_and_exponent, const, delta_sides, mul, replace
 from emdsl.algebra.expr import Expr, Index, Ref, Sum, call_of, factors_of, free_in, symbol_of
+from emdsl.codegen.moves import move_totals
 from emdsl.codegen.program import ATOM, literal
 from emdsl.codegen.values import Value, aligned, letters_for, slots, tuple_slots
 
@@ -34,7 +35,7 @@ def by_label(factors: Sequence[Expr], outputs: Sequence[Index]) -> tuple[dict[In
 
 
 def lower_sum(lower: Lowering, expr: Sum) -> Value:
-    if totals := lower.tables.totals(expr):
+    if totals := move_totals(lower, expr) or lower.tables.totals(expr):
         return totals
     labels, factors = by_label(factors_of(expr.args[0]), expr.free)
     if not labels:

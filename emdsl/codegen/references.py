@@ -127,6 +127,17 @@ def _output(lower: Lowering, output: Output) -> Stored:
         if not value.op.cheap and not value.op.named:
             value.op.hint, value.op.named = output.name, True
         return value.op, [call.batch.index(index) for index in value.axes]
+    op, places = call_result(lower, output)
+    result = op.results[output.place] if op.results else op
+    result.hint, result.named = output.name, True
+    if call.function == "finite_chain" and 0 < output.place < output.siblings - 1:
+        lower.once(op.scope, ("factors", call.form), "", cheap=True).template = "True"
+    return result, places
+
+
+def call_result(lower: Lowering, output: Output) -> tuple[Op, list[int]]:
+    """The operation that makes a call, and the order of the axes of this result of it."""
+    call = output.call
     loose = len(call.batch) - call.pinned
     batch = call.batch if "sequences" in dict(call.options) else lower.order(call.batch[:loose]) + call.batch[loose:]
     batch = tuple(sorted(batch, key=lambda index: index.dim in lower.separator.plates.order))
@@ -140,10 +151,8 @@ def _output(lower: Lowering, output: Output) -> Stored:
         lower.call_axes[call.form] = [call.batch.index(index) for index in batch]
         if output.siblings > 1:
             op.results = [home.add("", op, fresh=False) for _ in range(output.siblings)]
-    op = lower.shared[scope, call.form]
-    result = op.results[output.place] if op.results else op
-    result.hint, result.named = output.name, True
-    return result, [*range(len(output.core)), *[len(output.core) + place for place in lower.call_axes[call.form]]]
+    places = [*range(len(output.core)), *[len(output.core) + place for place in lower.call_axes[call.form]]]
+    return lower.shared[scope, call.form], places
 
 
 def _has_known_size(index: Index) -> bool:

@@ -120,10 +120,12 @@ class Tables:
         assert table
         return Value(lower.scope.add(f"{{0}}.combine({', '.join(keywords)})", table, *operands), (*lead, row))
 
+    def copies(self) -> Op:
+        return self.lower.once(self.lower.stages["prepare"], "copies", "unless_all_ones(d.weight)", hint="copies")
+
     def weighted(self, op: Op) -> Op:
         """An array whose last axis is the rows, times their weights."""
-        copies = self.lower.once(self.lower.stages["prepare"], "copies", "unless_all_ones(d.weight)", hint="copies")
-        return self.lower.scope.add("weighted({0}, {1})", op, copies, hint=f"weighted_{op.hint}", fresh=False)
+        return self.lower.scope.add("weighted({0}, {1})", op, self.copies(), hint=f"weighted_{op.hint}", fresh=False)
 
     def totals(self, expr: Sum) -> Value | None:
         """A sum over rows of one array of weights times a feature."""

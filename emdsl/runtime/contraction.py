@@ -17,7 +17,40 @@ _AxisSizes = dict[str, int]
 _PairOrder = tuple[tuple[int, int, str], ...]  # two operands' positions, and the axes of their product, which goes last
 
 _TINY_CONTRACTION = 1000  # products; so few take less time than the calls that would save some
+_SMALL_PRODUCT = 150_000  # multiplications
+_SHORTEST_PIECE, _LONGEST_PIECE = 64, 2048
 _EXHAUSTIVE_OPERANDS = 4  # with more operands than this, the cheapest pair is taken without looking ahead
+
+
+def _in_pieces(matrix: Array, length: int) -> Array:
+    """A view [piece, row, length] of the columns that make up whole pieces."""
+    count = matrix.shape[1] // length
+    return matrix[:, : count * length].reshape(len(matrix), count, length).swapaxes(0, 1)
+
+
+def _piece_length(a: Array, b: Array) -> int:
+    """BLAS is several times quicker on a thin product when it is small. 0 where it is not worth cutting."""
+    length = min(_SMALL_PRODUCT // max(len(a) * len(b), 1), _LONGEST_PIECE)
+    return length if _SHORTEST_PIECE <= length <= b.shape[1] // 2 else 0
+
+
+def times_long(a: Array, b: Array) -> Array:
+    """`a @ b`, where `b` has very many columns."""
+    if not (length := _piece_length(a, b)):
+        return a @ b
+    result, whole = np.empty((len(a), b.shape[1])), b.shape[1] // length * length
+    np.matmul(a, _in_pieces(b, length), out=_in_pieces(result, length))
+    result[:, whole:] = a @ b[:, whole:]
+    return result
+
+
+def over_long(a: Array, b: Array) -> Array:
+    """`a @ b.T`, where both have very many columns."""
+    if not (length := _piece_length(a, b)):
+        return np.dot(a, b.T)
+    whole = b.shape[1] // length * length
+    pieces = np.matmul(_in_pieces(a, length), _in_pieces(b, length).swapaxes(1, 2))
+    return pieces.sum(0) + np.dot(a[:, whole:], b[:, whole:].T)
 
 
 def _extent(axes: str, sizes: _AxisSizes) -> int:
@@ -65,7 +98,7 @@ def _plan_matmul(left: str, right: str, out: str, sizes: _AxisSizes) -> _PairPro
     made = looped + rows + columns
     shape, order = [sizes[axis] for axis in made], [made.index(axis) for axis in out]
     # Unlike matmul, dot lets other threads run even when its result is small.
-    product: Any = np.dot if not looped and _extent(out, sizes) <= 512 else np.matmul
+    product: Any = (lambda a, b: over_long(a, b.T)) if not looped and _extent(out, sizes) <= 512 else np.matmul
     return lambda a, b: (
         product(a.transpose(left_order).reshape(left_shape), b.transpose(right_order).reshape(right_shape))
         .reshape(shape)

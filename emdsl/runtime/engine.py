@@ -20,11 +20,11 @@ from emdsl.runtime.spec import Array, Form, Spec, Values
 
 _BlockResult = TypeVar("_BlockResult")
 
-_BLOCK_CELLS = 1 << 18  # numbers that a pass makes for one block
-_BLOCK_ROWS = (512, 32_768)
+_BLOCK_CELLS = 1 << 20  # numbers that a pass makes for one block
+_BLOCK_ROWS = (512, 65_536)
 _SHORT_BLOCK_ROWS = 4096
 _FEATURES_PER_CELL = 3
-_SEQUENCE_BLOCK_FACTOR = 16  # sequences advance together, so a step works on a small part of its block
+_SEQUENCE_BLOCK_FACTOR = 2  # sequences advance together, so a step works on a small part of its block
 _SMALL_PASS_CELLS = 1 << 17  # below this, threads cost more than they save
 _KEPT_POSTERIOR_CELLS = 1 << 23
 # Once glibc has freed an array this large, it keeps smaller ones instead of faulting them in for each block.

@@ -13,12 +13,13 @@ from typing import Any
 
 import numpy as np
 
-from emdsl.runtime.contraction import flat_labels, scatter
+from emdsl.runtime.contraction import flat_labels, over_long, scatter, times_long
 from emdsl.runtime.spec import Array
 
 _SMALL_FEATURE = 32768  # elements; anything this small is stored in full
 _WIDEST_OUTER = 210  # rows of the matrix; a wider product is quicker to compute than to read from memory
 _SPARSEST_INDICATOR = 12  # stored elements for each one that is set
+_FEWEST_SPARSE = 8192  # set elements; fewer do not repay importing SciPy
 _OUTER_PANEL = 16  # rows of a triangle that share a matrix product
 _OUTER_WORKSPACE = 49152  # elements of a temporary that stays in the cache
 
@@ -173,7 +174,21 @@ class _WideIndicator:
                 picked.sum(0, out=out)
         return result if self.group is None else scatter(result, self.group, self.n)
 
+    @functools.cached_property
+    def _sparse(self) -> Any:
+        """As a matrix [element, plate], where the labels are many and in no order; its product lets other threads run."""
+        rows = self.positions.shape[1]
+        if self.positions.size < _FEWEST_SPARSE or np.count_nonzero(np.diff(self.positions)) * 8 < self.positions.size:
+            return None
+        from scipy import sparse
+
+        plate = np.broadcast_to(np.arange(rows) if self.group is None else self.group, self.positions.shape)
+        values = np.ones(self.positions.size) if self.values is None else self.values.ravel()
+        return sparse.csc_array((values, (self.positions.ravel(), plate.ravel())), (math.prod(self.axes), self.n))
+
     def totals(self, weights: Array) -> Array:
+        if len(weights) > 2 and self._sparse is not None:
+            return (self._sparse @ weights.T).T
         spread = (weights if self.group is None else weights.take(self.group, 1))[:, None]
         return scatter(spread if self.values is None else spread * self.values, self.positions, math.prod(self.axes))
 
@@ -270,7 +285,7 @@ class Features:
         if span.stop - span.start == 1:
             result = (packed[:, span] * self._matrix[span]).reshape(shape)
         elif span.stop > span.start:
-            result = (packed[:, span] @ self._matrix[span]).reshape(shape)
+            result = times_long(packed[:, span], self._matrix[span]).reshape(shape)
         else:
             result = sums.pop() if sums and sums[-1].shape == shape else np.zeros(shape)
         for term in sums:
@@ -287,7 +302,7 @@ class Features:
             sums = weights * self._row_sums[span]
             weights = np.broadcast_to(weights, (len(weights), self.n))
         else:
-            sums = np.dot(weights, self._matrix[span].T)
+            sums = over_long(weights, self._matrix[span])
         results = []
         for name in names:
             part = self._parts[name]

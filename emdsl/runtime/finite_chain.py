@@ -12,6 +12,7 @@ import numpy as np
 
 from emdsl.runtime.chain_cuts import ChainCosts, enter_lanes
 from emdsl.runtime.chain_steps import BestSteps, LogSteps, ScaledSteps, moves_into_states
+from emdsl.runtime.contraction import contract
 from emdsl.runtime.faults import InputError
 from emdsl.runtime.sequences import ChainAxes, Lanes, Sequences, cached_ranges, for_each_piece
 from emdsl.runtime.spec import IMPOSSIBLE, LOG_ZERO, Array
@@ -39,6 +40,37 @@ def finite_chain(
     from the previous state to the current one, and is ignored at first steps. Without `sequences`, time comes before
     the batch axes. Factors beyond `marginal` mean something only as a product; `link` may vary along any axis.
     """
+    return _chain_posterior(infer, name, sequences, log_local, log_move, states, False)
+
+
+def chain_with_move_totals(
+    infer: Any,
+    name: str,
+    sequences: Sequences,
+    log_local: Array,
+    log_move: Array,
+    weight: Array | None,
+    factors: bool,
+    states: int = 1,
+) -> tuple[Array, ...]:
+    """`finite_chain`, and then the expected count of each move [K, K, *batch], with each row counted `weight` times.
+
+    Unless the `factors` are wanted, they may be left out, which saves most of the work of smoothing.
+    """
+    found = _chain_posterior(infer, name, sequences, log_local, log_move, states, not factors and weight is None)
+    if not found.before.size:
+        return *found, found.link[..., 0]
+    size, shape = math.prod(log_local.shape[:states]), found.link.shape[: 2 * states] + log_local.shape[states:-1]
+    before, after = (part.reshape(size, -1, sequences.rows) for part in (found.before, found.after))
+    link = np.broadcast_to(found.link, (*shape, found.link.shape[-1])).reshape(size, size, -1, found.link.shape[-1])
+    totals = contract("jbt,jkbt,kbt->jkb", before if weight is None else before * weight, link, after)
+    return *found, totals.reshape(shape)
+
+
+def _chain_posterior(
+    infer: Any, name: str, sequences: Sequences | None, log_local: Array, log_move: Array, states: int, totals: bool
+) -> ChainPosterior:
+    """With `totals`, `before` and `after` may come back empty, and `link` is then the count of each move."""
     core, shape = log_local.shape[:states], log_local.shape[states:]
     size = math.prod(core)
     if size > MAX_CHAIN_STATES:
@@ -64,9 +96,10 @@ def finite_chain(
     elif infer.hard:
         result = _best_chain(sequences, log_local, log_move)
     else:
-        scaled = _scaled_chain(sequences, log_local, log_move, getattr(infer, "threads", 1))
+        scaled = _scaled_chain(sequences, log_local, log_move, getattr(infer, "threads", 1), totals)
         result = scaled or _log_chain(sequences, log_local, log_move)
-    return ChainPosterior(*map(axes.restore, result, (core, core, core + core, core, ())))
+    cores = (core, core, core + core, core, ())
+    return ChainPosterior(*[axes.restore(part, own) if part.size else part for part, own in zip(result, cores)])
 
 
 def _one_step_later(sequences: Sequences, values: Array) -> Array:
@@ -94,7 +127,9 @@ def _invented_chain(sequences: Sequences, weights: Array, log_local: Array, log_
     return ChainPosterior(marginal, before, allowed.astype(float), marginal.copy(), (marginal * score).sum(axis=0))
 
 
-def _scaled_chain(sequences: Sequences, log_local: Array, log_move: Array, threads: int) -> ChainPosterior | None:
+def _scaled_chain(
+    sequences: Sequences, log_local: Array, log_move: Array, threads: int, totals: bool
+) -> ChainPosterior | None:
     """The forward-backward recursion on probabilities, or None where that cannot be trusted.
 
     Links weaker than `_WEAKEST_LINK` are raised to it, after which no path that matters can underflow. The posterior
@@ -120,7 +155,14 @@ def _scaled_chain(sequences: Sequences, log_local: Array, log_move: Array, threa
     per_message = 0.5 * size + (0.04 if link.shape[-1] == 1 else 0.6) * size**2
     costs = ChainCosts(3000, per_message, size * per_message, 60 + 20 * size**2)
     steps, (forward, backward) = enter_lanes(sequences, batch, costs, build)
-    earlier = _scaled_sweeps(steps, forward, backward, log_norm)
+    moves = np.zeros((batch, size, size)) if totals and link.shape[-1] == 1 and not raised else None
+    earlier = _scaled_sweeps(steps, forward, backward, log_norm, moves)
+    starts, at_starts = sequences.starts, log_norm[:, sequences.starts]
+    log_norm += move_peak
+    log_norm[:, starts] = at_starts
+    if moves is not None:
+        counts, nothing = link * moves.transpose(1, 2, 0)[..., None], np.empty(0)
+        return ChainPosterior(steps.lanes.join(steps.local, earlier, threads), nothing, counts, nothing, log_norm)
     error = _WEAKEST_LINK * steps.local.sum() if raised else 0.0
     if error > 1e-16:
         return None
@@ -129,7 +171,6 @@ def _scaled_chain(sequences: Sequences, log_local: Array, log_move: Array, threa
     before = steps.lanes.join(earlier, None, threads)
     after = steps.lanes.join(steps.local, earlier, threads)
     marginal = log_local if log_local.flags.carray else np.empty(log_local.shape)
-    starts = sequences.starts
     before[..., starts] = 0.0
 
     def smooth(span: slice) -> None:
@@ -143,17 +184,16 @@ def _scaled_chain(sequences: Sequences, log_local: Array, log_move: Array, threa
         marginal *= real
         after *= real
         before[..., 1:] *= real[..., :-1]
-    at_starts = log_norm[:, starts]
-    log_norm += move_peak
-    log_norm[:, starts] = at_starts
     return ChainPosterior(marginal, before, link, after, log_norm)
 
 
-def _scaled_sweeps(steps: ScaledSteps, forward: Array, backward: Array, log_norm: Array) -> Array:
+def _scaled_sweeps(steps: ScaledSteps, forward: Array, backward: Array, log_norm: Array, moves: Array | None) -> Array:
     """Returns `before` in lanes, turns `steps.local` into `after`, and adds the log scales to `log_norm` [batch, rows].
 
     Each scale that the forward pass takes out is also taken out of `local`. The product of the two messages then sums
     to 1 at every step, and the backward pass needs no scaling of its own.
+
+    Given `moves` [batch, previous, current], it adds up `before` times `after` there, and turns `local` into marginals.
     """
     local, length = steps.local, steps.lanes.length
     messages = np.empty((length + 1, *forward.shape))
@@ -173,11 +213,21 @@ def _scaled_sweeps(steps: ScaledSteps, forward: Array, backward: Array, log_norm
         log_norm[:, lane * length + end] += np.log(scale[..., 0].T)
 
     backward /= steps.total(forward * backward, -2)
+    spare = np.empty_like(backward)
     for step in range(length - 1, -1, -1):
         after = local[step]
         after *= backward
         if step:
             steps.cross(after, step, True, backward)
+        if moves is not None:
+            before = messages[step]
+            reached = steps.cross(before, step, False, spare)
+            if step in steps.lanes.starting:
+                before[..., steps.lanes.starting[step]] = 0.0
+            if 0 < steps.lanes.rows % length <= step:  # the dummy steps that fill up the last lane
+                before[..., -1] = 0.0
+            moves += before @ after.swapaxes(1, 2)
+            after *= reached
     return messages[:-1]
 
 
