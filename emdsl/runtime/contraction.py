@@ -218,7 +218,19 @@ def take(a: Array, labels: Any, axis: int) -> Array:
     """`np.take`, where an axis of length 1 stands for every label."""
     if a.shape[axis] == 1:
         labels = np.zeros((1,) * np.ndim(labels), np.intp)
+    elif np.ndim(labels) == 1 and len(labels) > 1000 and a.size >= 4 * a.shape[axis]:
+        starts = run_starts(labels)
+        if starts is not None:
+            return a.take(labels[starts], axis).repeat(np.diff(starts, append=len(labels)), axis)
     return a.take(labels, axis)
+
+
+def run_starts(labels: Array) -> Array | None:
+    """Where each run of one label begins, if the runs are long enough to be worth treating whole."""
+    changes = labels[1:] != labels[:-1]
+    if len(labels) < 8 * (np.count_nonzero(changes) + 1):
+        return None
+    return np.concatenate(([0], np.flatnonzero(changes) + 1))
 
 
 def scatter(values: Any, labels: Array, size: int) -> Array:
@@ -238,14 +250,11 @@ def _sum_rows_by_label(rows: Array, labels: Array, size: int) -> Array:
     if len(rows) > 1 and count * size <= 4096 or len(rows) >= 4 and size <= 8:
         return np.dot(rows, (labels == np.arange(size)[:, None]).astype(float).T)
     result = np.zeros((len(rows), size))
-    if count >= 8 * size or len(rows) > 4:
-        starts = np.flatnonzero(labels[1:] != labels[:-1]) + 1
-        if count >= 8 * (len(starts) + 1):  # long runs of one label are summed first
-            starts = np.concatenate(([0], starts))
-            rows, labels = np.add.reduceat(rows, starts, axis=1), labels[starts]
-            if (labels[1:] > labels[:-1]).all():
-                result[:, labels] = rows
-                return result
+    if (count >= 8 * size or len(rows) > 4) and (starts := run_starts(labels)) is not None:
+        rows, labels = np.add.reduceat(rows, starts, axis=1), labels[starts]
+        if (labels[1:] > labels[:-1]).all():
+            result[:, labels] = rows
+            return result
     for total, row in zip(result, rows):
         np.add.at(total, labels, row)
     return result

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from emdsl.runtime.contraction import flat_labels, over_long, scatter, times_long
+from emdsl.runtime.contraction import flat_labels, over_long, run_starts, scatter, times_long
 from emdsl.runtime.spec import Array
 
 _SMALL_FEATURE = 32768  # elements; anything this small is stored in full
@@ -21,7 +21,7 @@ _WIDEST_OUTER = 210  # rows of the matrix; a wider product is quicker to compute
 _SPARSEST_INDICATOR = 12  # stored elements for each one that is set
 _FEWEST_SPARSE = 8192  # set elements; fewer do not repay importing SciPy
 _OUTER_PANEL = 16  # rows of a triangle that share a matrix product
-_OUTER_WORKSPACE = 49152  # elements of a temporary that stays in the cache
+_OUTER_WORKSPACE = 98304  # elements of a temporary that stays in the cache
 
 
 @dataclass(frozen=True)
@@ -178,7 +178,7 @@ class _WideIndicator:
     def _sparse(self) -> Any:
         """As a matrix [element, plate], where the labels are many and in no order; its product lets other threads run."""
         rows = self.positions.shape[1]
-        if self.positions.size < _FEWEST_SPARSE or np.count_nonzero(np.diff(self.positions)) * 8 < self.positions.size:
+        if self.positions.size < _FEWEST_SPARSE or run_starts(self.positions.ravel()) is not None:
             return None
         from scipy import sparse
 
