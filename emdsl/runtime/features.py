@@ -176,7 +176,7 @@ class _WideIndicator:
 
     @functools.cached_property
     def _sparse(self) -> Any:
-        """As a matrix [element, plate], where the labels are many and in no order; its product lets other threads run."""
+        """As a matrix [element, plate], if the labels are many and in no order. Its product frees other threads."""
         rows = self.positions.shape[1]
         if self.positions.size < _FEWEST_SPARSE or run_starts(self.positions.ravel()) is not None:
             return None

@@ -1,0 +1,31 @@
+"""Reference cases: folders that hold `model.em`, `data.csv`, and a `case.json` with `args` and the best known fit."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import emdsl
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    model: Any
+    data: Path
+    options: dict
+    known: dict
+
+
+def read_cases(root, words=()):
+    for path in sorted(Path(root).rglob("case.json")):
+        if words and not any(word in str(path.parent) for word in words):
+            continue
+        known, options = json.loads(path.read_text(encoding="utf-8")), {"set": {}, "bind": {}}
+        for flag, value in zip(known.get("args", [])[::2], known.get("args", [])[1::2]):
+            name, _, text = value.partition("=")
+            if flag == "--weights":
+                options["weights"] = value
+            else:
+                options[flag[2:]][name] = json.loads(text) if flag == "--set" else text.split(",")
+        yield Case(path.parent.name, emdsl.load(path.with_name("model.em")), path.with_name("data.csv"), options, known)
