@@ -104,5 +104,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.print_help(sys.stderr)
         return 2
     args = parser.parse_args(words)
+    gc.set_threshold(50_000)  # imports and syntax trees make many objects, and little garbage
     atexit.register(gc.freeze)  # the last search for garbage would take a tenth of a small fit's time
     return exit_status_of(lambda: args.run(args))

@@ -18,9 +18,11 @@ from emdsl.runtime.starts import Starts
 
 _SCOUT_TOL = 1e-3
 _SCOUT_ITERATIONS = 100
+_FEWEST_SCOUT_ITERATIONS = 15
 _SAME_OPTIMUM = 0.02  # between the objectives of two scouts
 _MOST_STARTS = 120
-_SEARCH_BUDGET = 6000  # in the units of `Surface.cost`, as are the next two
+_SEARCH_BUDGET = 6000  # in the units of `Surface.cost`, as are the next three
+_SCOUT_BUDGET = 800
 _SAMPLED_SEARCH_BUDGET = 1500
 _INSPECTION_BUDGET = 1000
 _MOST_FINALISTS = 3
@@ -98,7 +100,8 @@ class Search:
             recent = climb.objective - climb.trace[-4] if climb.iterations > 5 else np.inf
             return climb.objective + (6 if self.ground.last else 20) * max(recent, climb.promise) < leader
 
-        climb.advance(_SCOUT_TOL, min(_SCOUT_ITERATIONS, self.settings.max_iter), watch=hopeless)
+        affordable = int(np.clip(_SCOUT_BUDGET / climb.surface.cost, _FEWEST_SCOUT_ITERATIONS, _SCOUT_ITERATIONS))
+        climb.advance(_SCOUT_TOL, min(affordable, self.settings.max_iter), watch=hopeless)
 
     def _hits(self) -> int:
         return sum(scout.objective > self.scouts[0].objective - _SAME_OPTIMUM for scout in self.scouts)
@@ -206,6 +209,11 @@ class Search:
     def conclude(self) -> Climb | None:
         """Carry the best scouts through the larger samples to convergence. If they fail, the next best get a turn."""
         while self.scouts:
+            if self.ground.last:  # runs that were cut short would pass for optima of their own
+                for climb in self._finalists(self.scouts, 0):
+                    if climb.iterations < _SCOUT_ITERATIONS and not climb.promise < _SCOUT_TOL:
+                        climb.advance(_SCOUT_TOL, min(_SCOUT_ITERATIONS, self.settings.max_iter))
+                self.scouts.sort(key=lambda scout: -scout.objective)
             self.at_best = self._hits()
             climbs = self._finalists(self.scouts, 0)
             floor = climbs[-1].objective - _SAME_OPTIMUM
@@ -229,7 +237,7 @@ class Search:
         """Where EM is slow, measure the curvature on the last sample, if that costs less than the passes it saves."""
         size, surface = climb.chart.size, climb.surface
         if climb.accelerate and size <= MOST_NEWTON_VALUES:
-            saved = 2 * (climb.iterations - 3) * self.ground.surface().cost
+            saved = (climb.iterations - 3) * self.ground.surface().cost
             if size * surface.cost < saved:
                 climb.use(Curvature(surface, climb.chart, climb.point))
 

@@ -17,6 +17,9 @@ Inventor = Callable[[int], Callable[[str, tuple[int, ...]], Array | None]]  # by
 
 _INPUT_TRIALS = 48
 _INPUT_STARTS = 4
+_MOST_PARTITION_ROUNDS = 15
+_PARTITION_TRIES = 4
+_MOST_PARTITIONED = 4000
 _PARTITION_LEAK = 1e-3  # to the other states, since EM never leaves an exact 0
 
 
@@ -38,12 +41,25 @@ def _seeded_partition(profile: Array, weight: Array, states: int, rng: np.random
         seeds.append(picks[best])
         nearest = distances[best]
     centres = profile[:, seeds]
-    for rounds_left in range(4 if careful else 0, -1, -1):
+    # In many dimensions a single element is a poor centre, and it takes more rounds to forget it.
+    for rounds_left in range(min(4 + len(profile) // 3, _MOST_PARTITION_ROUNDS) if careful else 0, -1, -1):
         members = _squared_distances(profile, lengths, centres).argmin(0) == np.arange(states)[:, None]
         if rounds_left:
             totals = members @ weight
             centres = np.where(totals > 0, profile @ (members * weight).T / totals, centres)
     return members + _PARTITION_LEAK / states
+
+
+def _tightest_partition(profile: Array, weight: Array, states: int, rng: np.random.Generator) -> Array:
+    """The best of a few careful partitions, found on some of the elements. It is far cheaper than a bad start."""
+    some = rng.permutation(len(weight))[:_MOST_PARTITIONED]
+    tries = []
+    for _ in range(_PARTITION_TRIES):
+        mass = _seeded_partition(profile[:, some], weight[some], states, rng, careful=True) * weight[some]
+        centres = profile[:, some] @ mass.T / mass.sum(1)
+        tries.append((float((centres**2).sum(0) @ mass.sum(1)), centres))
+    distances = _squared_distances(profile, (profile**2).sum(0), max(tries, key=lambda each: each[0])[1])
+    return (distances.argmin(0) == np.arange(states)[:, None]) + _PARTITION_LEAK / states
 
 
 def _weighted_choice(weights: Array, rng: np.random.Generator) -> int:
@@ -188,7 +204,10 @@ class Starts:
             profile = profile * rng.exponential(size=(len(profile), 1))
         if latent.chain and spec.sequence and number and rng.random() < 0.5:
             profile = _running_mean(profile, int(rng.integers(2, 12)))
-        partition = _seeded_partition(profile, weight, states, rng, careful=kind != 3)
+        if number == 0 and self.surface.cost > 2:
+            partition = _tightest_partition(profile, weight, states, rng)
+        else:
+            partition = _seeded_partition(profile, weight, states, rng, careful=kind != 3)
         blur = 0.2 if kind == 3 or not partition.max(1).min() > 1 else 0.01 * (number > 0)
         return partition + blur / states * rng.exponential(size=partition.shape)
 
