@@ -18,6 +18,8 @@ from emdsl.runtime.sequences import Lanes, Sequences
 from emdsl.runtime.spec import Array
 
 _StepsT = TypeVar("_StepsT", bound=ChainSteps)
+_LONGEST_WARM_UP = 200
+_FEWEST_GUESSED_LANES = 100
 _MEMORY_STEPS = 120  # a lane this long outlasts the memory of most chains
 
 
@@ -128,6 +130,33 @@ def _entering_by_transfers(steps: ChainSteps, directions: list[bool]) -> list[Ar
 def _lane_length(sequences: Sequences, balanced: float) -> int:
     # An odd length keeps the columns of a transposition out of each other's cache lines.
     return min(int(balanced) | 1, sequences.rows)
+
+
+def guess_entering(
+    sequences: Sequences, batch: int, costs: ChainCosts, build: Callable[[Lanes], _StepsT]
+) -> tuple[_StepsT, list[Array]] | None:
+    """Like `enter_lanes`, from the last few steps of each neighbouring lane alone. `guesses_hold` must confirm them."""
+    reach, work = sequences.warm_up, sequences.rows * batch
+    length = _lane_length(sequences, max(2 * reach, math.sqrt(work * costs.message * reach / (40 * costs.calls))))
+    if reach > _LONGEST_WARM_UP or sequences.rows < _FEWEST_GUESSED_LANES * length or sequences.longest < 2 * length:
+        return None
+    steps, entering = build(sequences.lanes(length)), []
+    for backward in (False, True):
+        message, order = steps.flat_message(), range(length)[:: -1 if backward else 1][-reach:]
+        for low in range(0, reach, steps.period):
+            message = steps.advance(message, order[low : low + steps.period], backward)
+            steps.normalise(message)
+        entering.append(_handed_on(steps, message, backward))
+    return steps, entering
+
+
+def guesses_hold(steps: ChainSteps, entering: list[Array], leaving: list[Array]) -> bool:
+    """Whether each lane, run in full, hands its neighbour what that assumed. If so, all are as exact as the first."""
+    for message in leaving:
+        steps.normalise(message)
+    return steps.agree(leaving[0][..., :-1], entering[0][..., 1:]) and steps.agree(
+        leaving[1][..., 1:], entering[1][..., :-1]
+    )
 
 
 def enter_lanes(

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from emdsl.runtime.chain_cuts import ChainCosts, enter_lanes
+from emdsl.runtime.chain_cuts import ChainCosts, enter_lanes, guess_entering, guesses_hold
 from emdsl.runtime.chain_steps import BestSteps, LogSteps, ScaledSteps, moves_into_states
 from emdsl.runtime.contraction import contract
 from emdsl.runtime.faults import InputError
@@ -154,9 +154,13 @@ def _scaled_chain(
     for_each_piece(find_peak, cached_ranges(rows, batch), threads)
     per_message = 0.5 * size + (0.04 if link.shape[-1] == 1 else 0.6) * size**2
     costs = ChainCosts(3000, per_message, size * per_message, 60 + 20 * size**2)
-    steps, (forward, backward) = enter_lanes(sequences, batch, costs, build)
+    guessed = guess_entering(sequences, batch, costs, build)
+    steps, entering = guessed or enter_lanes(sequences, batch, costs, build)
     moves = np.zeros((batch, size, size)) if totals and link.shape[-1] == 1 and not raised else None
-    earlier = _scaled_sweeps(steps, forward, backward, log_norm, moves)
+    earlier, leaving = _scaled_sweeps(steps, entering[0], entering[1].copy(), log_norm, moves)
+    if guessed and not guesses_hold(steps, entering, leaving):
+        sequences.warm_up += sequences.warm_up // 2
+        return _scaled_chain(sequences, log_local, log_move, threads, totals)
     starts, at_starts = sequences.starts, log_norm[:, sequences.starts]
     log_norm += move_peak
     log_norm[:, starts] = at_starts
@@ -187,11 +191,13 @@ def _scaled_chain(
     return ChainPosterior(marginal, before, link, after, log_norm)
 
 
-def _scaled_sweeps(steps: ScaledSteps, forward: Array, backward: Array, log_norm: Array, moves: Array | None) -> Array:
-    """Returns `before` in lanes, turns `steps.local` into `after`, and adds the log scales to `log_norm` [batch, rows].
+def _scaled_sweeps(
+    steps: ScaledSteps, forward: Array, backward: Array, log_norm: Array, moves: Array | None
+) -> tuple[Array, list[Array]]:
+    """Returns `before` in lanes and the two messages that leave them, and turns `steps.local` into `after`.
 
-    Each scale that the forward pass takes out is also taken out of `local`. The product of the two messages then sums
-    to 1 at every step, and the backward pass needs no scaling of its own.
+    Each scale that the forward pass takes out is added to `log_norm` [batch, rows], and also taken out of `local`. The
+    product of the two messages then sums to 1 at every step, and the backward pass needs no scaling of its own.
 
     Given `moves` [batch, previous, current], it adds up `before` times `after` there, and turns `local` into marginals.
     """
@@ -217,8 +223,7 @@ def _scaled_sweeps(steps: ScaledSteps, forward: Array, backward: Array, log_norm
     for step in range(length - 1, -1, -1):
         after = local[step]
         after *= backward
-        if step:
-            steps.cross(after, step, True, backward)
+        steps.cross(after, step, True, backward)
         if moves is not None:
             before = messages[step]
             reached = steps.cross(before, step, False, spare)
@@ -228,7 +233,7 @@ def _scaled_sweeps(steps: ScaledSteps, forward: Array, backward: Array, log_norm
                 before[..., -1] = 0.0
             moves += before @ after.swapaxes(1, 2)
             after *= reached
-    return messages[:-1]
+    return messages[:-1], [messages[-1], backward]
 
 
 def _log_forward(

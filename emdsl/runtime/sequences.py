@@ -114,6 +114,7 @@ class Sequences:
         lengths = np.diff(self.starts, append=self.rows)
         self.longest = int(lengths.max(initial=0))
         self.equally_long = bool((lengths == self.longest).all())
+        self.warm_up = 24  # steps in which the chain is taken to forget; raised whenever it turns out not to
         self._lanes: dict[int, Lanes] = {}
 
     def lanes(self, length: int) -> Lanes:
