@@ -66,7 +66,7 @@ def loads(text: str) -> Model:
 
 
 def _module_for(text: str, filename: str) -> Model:
-    fitter = compiled(text, Path(filename).name, lambda: _translate(text, filename))
+    fitter = compiled(text, Path(filename).name, lambda: fitter_text(text, filename))
     name = _module_name(fitter)
     model = sys.modules.get(name)
     if not isinstance(model, Model):
@@ -76,7 +76,8 @@ def _module_for(text: str, filename: str) -> Model:
     return model
 
 
-def _translate(text: str, filename: str) -> str:
+def fitter_text(text: str, filename: str) -> str:
+    """The Python source for a model, or for a file that is a fitter already."""
     if _is_python(filename):
         if "\nFITTER = Fitter(" not in text:
             raise InputError(f"{filename} is not a fitter written by emdsl compile")

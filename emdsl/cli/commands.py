@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import emdsl
+from emdsl.loading import fitter_text
 from emdsl.runtime.arguments import (
     comma_separated,
     data_keywords,
@@ -49,7 +50,7 @@ def derive(args: Namespace) -> None:
 def compile_model(args: Namespace) -> None:
     """Write a model's fitter: a Python module that needs only NumPy and SciPy."""
     check_output_paths([args.output], [args.model])
-    _write(args.output, emdsl.load(args.model).python())
+    _write(args.output, fitter_text(read_text_file(args.model), args.model))
 
 
 def fit(args: Namespace) -> None:
