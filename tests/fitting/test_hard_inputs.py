@@ -158,3 +158,19 @@ def test_new_data_that_lack_a_category_or_have_a_new_one():
 def test_bad_weights(weights):
     with pytest.raises(ValueError, match="weight"):
         compiled(CENSORED).fit({"y": [0.0, 1.0, 2.0]}, weights=weights)
+
+
+def test_a_simplex_used_through_one_element_is_counted_in_full():
+    model = compiled(models.MIXTURE.replace("Categorical(w)", "Bernoulli(w[1])"))
+    assert model.fit(models.two_groups()).n_params == 5
+
+
+def test_a_knot_starts_among_the_inputs():
+    model = compiled(
+        "dim N\ninput x[N] : real\nparam a, b, c, knot : real\nparam s : positive\nfor i in N:\n"
+        "    observed y[i] ~ Normal(a + b * x[i] + c * max(x[i] - knot, 0), s)\n"
+    )
+    rng = np.random.default_rng(0)
+    x = rng.uniform(20, 80, 200)
+    fit = model.fit({"x": x, "y": rng.normal(100 + 0.2 * x - 2 * np.maximum(x - 55, 0), 3)})
+    assert fit.params["knot"] == pytest.approx(55, abs=2)
