@@ -55,14 +55,18 @@ def _algorithm(joint: Joint) -> Algorithm:
     e_step = eliminate(joint, with_posteriors=joint.gaps)
     log_prior = add(*[total(term.loops, term.expr) for term in joint.priors])
     expected = weighted_total(plates, e_step.expected)
-    q = normal_form([expected, new_parameters(joint)(log_prior)], joint.translate.fixed_size)
+    objective = [expected, new_parameters(joint)(log_prior)]
+    q = normal_form(objective, joint.translate.fixed_size)
+    uncased = normal_form(objective, joint.translate.fixed_size, most_cases=0)
     domains = {
         dataclasses.replace(symbol, role="new"): str(model.variables[name].domain)
         for name, symbol in joint.translate.symbols.items()
         if symbol.role == "old"
     }
     loglik = add(*[_summed(plates, term) for term in e_step.loglik])
-    return Algorithm(joint, e_step, loglik, log_prior, expected, tuple(q), maximise(q, domains, cancel=not joint.gaps))
+    return Algorithm(
+        joint, e_step, loglik, log_prior, expected, tuple(q), maximise(q, uncased, domains, cancel=not joint.gaps)
+    )
 
 
 def _complete(model: Model, plates: Plates) -> Algorithm:

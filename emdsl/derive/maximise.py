@@ -45,8 +45,8 @@ def _components(symbols: Iterable[Symbol], linked: Callable[[Symbol, list[Symbol
 
 
 class _Maximiser:
-    def __init__(self, q: Sequence[Expr], domains: dict[Symbol, str], cancel: bool) -> None:
-        self.q, self.domains, self.cancel = q, domains, cancel
+    def __init__(self, q: Sequence[Expr], uncased: Sequence[Expr], domains: dict[Symbol, str], cancel: bool) -> None:
+        self.q, self.uncased, self.domains, self.cancel = q, uncased, domains, cancel
         self.at = {symbol: tuple(map(Index, symbol.dims)) for symbol in domains}
         self.gradient = {symbol: gradient(q, symbol, self.at[symbol]) for symbol in domains}
         self.numeric: dict[Symbol, str] = {}
@@ -92,7 +92,12 @@ class _Maximiser:
                 raise Unsolved("its elements must stay in order, and Q is not quadratic in them")
             if self.domains[symbol] in BY_DOMAIN:
                 return BY_DOMAIN[self.domains[symbol]](self.q, symbol, self.at[symbol])
-            return formula_update(self.q, symbol, self.at[symbol], split_exponentials)
+            try:
+                return formula_update(self.q, symbol, self.at[symbol], split_exponentials)
+            except Unsolved:
+                with suppress(Unsolved):  # each element may meet just one case of a condition
+                    return formula_update(self.uncased, symbol, self.at[symbol], split_exponentials)
+                raise
         except (Unsolved, TooLarge) as reason:
             self.numeric.setdefault(symbol, str(reason) or "Q is too large to multiply out in it")
             return None
@@ -126,6 +131,6 @@ class _Maximiser:
         )
 
 
-def maximise(q: Sequence[Expr], domains: dict[Symbol, str], cancel: bool) -> MStep:
-    """With `cancel`, a shared inverse covariance is cancelled out of a mean's update."""
-    return _Maximiser(q, domains, cancel).run()
+def maximise(q: Sequence[Expr], uncased: Sequence[Expr], domains: dict[Symbol, str], cancel: bool) -> MStep:
+    """`uncased` is Q with its conditions left whole. With `cancel`, an inverse covariance cancels out of a mean."""
+    return _Maximiser(q, uncased, domains, cancel).run()

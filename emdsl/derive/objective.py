@@ -28,12 +28,14 @@ from emdsl.algebra.signs import is_condition
 MOST_CASES = 64  # for one term; beyond it, conditions stay inside and their parameters may be updated numerically
 
 
-def normal_form(exprs: Iterable[Expr], fixed_size: Callable[[str], int | None]) -> list[Expr]:
+def normal_form(
+    exprs: Iterable[Expr], fixed_size: Callable[[str], int | None], most_cases: int = MOST_CASES
+) -> list[Expr]:
     """Open whatever is linear around the parameters, and take each condition on them apart into its cases."""
     products: list[Expr] = []
     for start in (term for expr in exprs for term in terms_of(expr)):
         pending: list[tuple[tuple[Index, ...], Expr]] = [((), start)]
-        budget = MOST_CASES
+        budget = most_cases
         while pending:
             bound, term = pending.pop()
             holding = [factor for factor in factors_of(term) if factor.has("new")]

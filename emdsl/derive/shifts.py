@@ -8,13 +8,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
-from emdsl.algebra.build import ZERO, add, div, mul, ref, replace, split_number, sub, total
+from emdsl.algebra.build import ZERO, add, delta, div, mul, ref, replace, split_number, sub, total
 from emdsl.algebra.calculus import degree
 from emdsl.algebra.calls import Element, substitute
 from emdsl.algebra.collect import collect, distribute
-from emdsl.algebra.expr import Const, Expr, Index, Symbol, call_of, symbol_of, terms_of, walk
+from emdsl.algebra.expr import Const, Expr, Index, Symbol, call_of, factors_of, symbol_of, terms_of, walk
 from emdsl.derive.joint import Joint
+from emdsl.derive.plates import uses_in
+from emdsl.derive.terms import Hidden
+from emdsl.language import model as tree
 
 
 @dataclass(frozen=True)
@@ -32,11 +36,22 @@ def _bare_terms(node: Expr) -> Iterator[tuple[Const, Expr, Symbol]]:
             yield Const(number), rest, symbol
 
 
+def _sheared(to: Expr, source: Expr, rate: Expr, array: Element, axis: int) -> Element:
+    """`array`, with `rate` times its element `source` added to its element `to`, along one of its last axes."""
+
+    def element(*at: Expr) -> Expr:
+        other = list(at)
+        other[axis] = source
+        return add(array(*at), mul(delta(at[axis], to), rate, array(*other)))
+
+    return element
+
+
 class _Search:
     def __init__(self, joint: Joint, data: Symbol) -> None:
         self.joint, self.origin = joint, Symbol(data.name, "centre", data.dims[1:])
-        self.exprs = [term.expr for term in joint.terms + joint.priors]
-        self.exprs += [end for latent in joint.hidden.values() for end in (latent.low, latent.high)]
+        self.in_part: set[Symbol] = set()  # only some of their elements move, so the others may be slopes
+        self.sheared: dict[Symbol, Hidden] = {}  # vector latents of which one element absorbs a multiple of another
         self.moves: dict[Symbol, Element] = {data: lambda *at: sub(ref(data, *at), ref(self.origin, *at[1:]))}
         self.gains: dict[Symbol, tuple[tuple[Index, ...], Expr]] = {}
 
@@ -52,7 +67,7 @@ class _Search:
         """The outermost linear parts of `node` whose values the moves so far would change, and by how much."""
         if node.sources.isdisjoint(self.moves):
             return
-        linear = add(*[term for term in terms_of(node) if degree(term, self.moves) <= 1])
+        linear = add(*[term for term in terms_of(node) if degree(term, self.moves.keys() - self.in_part) <= 1])
         found = collect(sub(substitute(linear, self.moves), linear), lambda part: part.sources.isdisjoint(self.moves))
         change = add(*[total(m.bound, mul(m.basis, m.coefficient)) for m in found])
         change = add(*[total(*part) for part in distribute(change, lambda factor: True)])
@@ -68,13 +83,11 @@ class _Search:
         for scale, element, symbol in sorted(_bare_terms(node), key=lambda bare: bare[2].role != "old"):
             at = tuple(map(Index, symbol.dims))
             gain = replace(div(change, Const(-scale.value)), {s: i for s, i in zip(element.args, at) if s.free})
-            fits = (
-                set(gain.free) <= set(at)
-                and gain.sources.isdisjoint(self.moves)
-                and not gain.has("data", "latent")
-                and all(s.free for s in element.args)
-            )
-            if fits and symbol not in self.moves and symbol not in gain.sources and self._may_move(symbol):
+            picked = [delta(s, i) for s, i in zip(element.args, at) if not s.free]
+            fits = set(gain.free) <= set(at) and gain.sources.isdisjoint(self.moves) and not gain.has("data", "latent")
+            if fits and symbol not in self.moves and (picked or symbol not in gain.sources) and self._may_move(symbol):
+                gain = mul(gain, *picked)
+                self.in_part.update([symbol] * bool(picked))
                 self.gains[symbol] = at, gain
                 self.moves[symbol] = lambda *here, s=symbol, at=at, gain=gain: add(  # type: ignore[misc]
                     ref(s, *here), replace(gain, dict(zip(at, here)))
@@ -82,9 +95,49 @@ class _Search:
                 return True
         return False
 
+    def _law_of(self, latent: Hidden) -> list[Symbol] | None:
+        """The parameters of a latent drawn as MvNormal(0 or a parameter, a covariance), if nothing else uses them."""
+        model, draw = self.joint.model, self.joint.draw_of(latent.name)
+        law = draw.distribution if draw and not draw.initially and len(draw.loops) == len(latent.unit) else None
+        if not (isinstance(law, tree.Named) and law.name == "MvNormal"):
+            return None
+        given = [part for part in law.arguments if not (isinstance(part, tree.Number) and part.value == 0)]
+        names = [part.name for part in given if isinstance(part, tree.Use) and part.indices[-1:] == (None,)]
+        uses = [use.name for use in uses_in((model.statements, model.priors))]
+        kinds = [(model.variables[name].role, model.variables[name].domain, uses.count(name)) for name in names]
+        fits = len(names) == len(given) and kinds == [("param", "real", 1), ("param", "covariance", 1)][-len(names) :]
+        return [self.joint.translate.symbols[name] for name in names] if fits else None
+
+    def _shear(self, node: Expr, change: Expr) -> bool:
+        """A random intercept absorbs the shift of a random slope, and their mean and covariance follow."""
+        for scale, element, symbol in _bare_terms(node):
+            latent = next((x for x in self.joint.hidden.values() if x.symbol == symbol and x.event), None)
+            part = add(*[term for term in terms_of(change) if symbol in term.sources])
+            slopes = [factor for factor in factors_of(part) if symbol_of(factor) == symbol]
+            if not (latent and symbol not in self.moves and len(slopes) == 1 and (law := self._law_of(latent))):
+                continue
+            to, source, rate = element.args[-1], slopes[0].args[-1], div(part, mul(slopes[0], Const(-scale.value)))
+            if to.free or source.free or to == source or rate.free or rate.sources != {self.origin}:
+                continue
+            shear = partial(_sheared, to, source, rate)
+            self.sheared[symbol], self.moves[symbol] = latent, shear(partial(ref, symbol), -1)
+            self.in_part.add(symbol)
+            for parameter in law:
+                at, moved = tuple(map(Index, parameter.dims)), shear(partial(ref, parameter), -1)
+                moved = shear(moved, -2) if parameter is law[-1] else moved
+                self.gains[parameter] = at, sub(moved(*at), ref(parameter, *at))
+            return True
+        return False
+
+    def _all_changes(self) -> list[tuple[Expr, Expr]]:
+        settled = {latent.name for latent in self.sheared.values()}
+        exprs = [term.expr for term in self.joint.terms + self.joint.priors if term.about not in settled]
+        exprs += [end for latent in self.joint.hidden.values() for end in (latent.low, latent.high)]
+        return [change for expr in exprs for change in self._changes(expr)]
+
     def run(self) -> Shift | None:
-        while changes := [change for expr in self.exprs for change in self._changes(expr)]:
-            if not any(self._absorb(*change) for change in changes):
+        while changes := self._all_changes():
+            if not any(self._absorb(*change) or self._shear(*change) for change in changes):
                 return None
         gains = {symbol.name: gain for symbol, gain in self.gains.items() if symbol.role == "old"}
         return Shift(self.origin, gains) if gains else None
@@ -104,11 +157,4 @@ def find_shifts(joint: Joint) -> dict[str, Shift]:
             and (shift := _Search(joint, symbol).run())
         ):
             found[name] = shift
-    slopes = {
-        symbol.name
-        for shift in found.values()
-        for _, gain in shift.gains.values()
-        for symbol in gain.sources
-        if symbol.role == "old"
-    }
-    return {name: shift for name, shift in found.items() if slopes.isdisjoint(shift.gains)}
+    return found

@@ -78,3 +78,30 @@ def test_a_predictor_far_from_zero(mean):
     assert far.params["a"] + 1e9 * far.params["b"] == pytest.approx(near.params["a"], abs=1e-3)
     assert far.stderr()["b"] == pytest.approx(near.stderr()["b"], rel=1e-4)
     assert far.stderr()["a"] == pytest.approx(1e9 * near.stderr()["b"], rel=1e-4)
+
+
+def test_a_far_predictor_that_no_intercept_absorbs_is_refused():
+    model = emdsl.loads(
+        "dim N\ninput x[N] : real\nparam a, b : real\nprior a ~ Normal(0, 1e12)\nfor i in N:\n"
+        "    observed y[i] ~ Normal(a + b * x[i], 1)\n"
+    )
+    x = np.random.default_rng(0).normal(size=100)
+    with pytest.raises(ValueError, match="input x varies too little.*Subtract"):
+        model.fit({"x": x + 1e9, "y": 2 * x})
+
+
+@pytest.mark.parametrize(("centre", "fixed"), [("beta", ""), ("0", " + beta[0] + beta[1] * x[i]")])
+def test_a_random_slope_on_calendar_years(centre, fixed):
+    model = emdsl.loads(
+        "dim N, G\ndim R = 2\ninput x[N] : real\ninput group[N] : G\nparam beta[R] : real\nparam s : positive\n"
+        f"param cov[R, R] : covariance\nfor g in G:\n    latent u[g] ~ MvNormal({centre}, cov)\nfor i in N:\n"
+        f"    observed y[i] ~ Normal(u[group[i], 0] + u[group[i], 1] * x[i]{fixed}, s)\n"
+    )
+    rng, (group, x) = np.random.default_rng(0), np.divmod(np.arange(300), 10)
+    data = {"group": group, "y": rng.normal(rng.normal(5, 2, 30)[group] + rng.normal(1, 0.5, 30)[group] * x)}
+    near, far = model.fit(data | {"x": x}), model.fit(data | {"x": x + 2000})
+    assert far.converged and far.loglik == pytest.approx(near.loglik, abs=1e-5)
+    assert far.score(data | {"x": x + 2000}) == pytest.approx(near.loglik, abs=1e-4)
+    assert far.stderr()["beta"][1] == pytest.approx(near.stderr()["beta"][1], rel=1e-3)
+    with pytest.raises(ValueError, match="input x varies too little"):
+        model.fit(data | {"x": x + 1e9})
