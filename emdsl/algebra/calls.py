@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from emdsl.algebra.build import opened, rebuild, ref, replace, total
-from emdsl.algebra.expr import Call, Const, Expr, Index, Operand, Output, Ref, Sum, Symbol, free_in
+from emdsl.algebra.expr import Call, Const, Expr, Index, Operand, Output, Ref, Sum, Symbol
 from emdsl.algebra.signs import is_nonnegative, is_unit
 
 Element = Callable[..., Expr]  # from subscripts to the element there
@@ -156,8 +156,3 @@ def sibling(expr: Ref, name: str, place: int, core: Sequence[Index]) -> Expr:
     assert isinstance(expr.array, Output)
     output = dataclasses.replace(expr.array, name=name, place=place, core=tuple(index.dim for index in core))
     return ref(output, *core, *expr.args[len(expr.array.core) :])
-
-
-def indices_beyond(exprs: Iterable[Expr], known: Iterable[Index]) -> tuple[Index, ...]:
-    skip = set(known)
-    return tuple(index for index in free_in(exprs) if index not in skip)

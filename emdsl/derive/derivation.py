@@ -71,8 +71,11 @@ def _algorithm(joint: Joint) -> Algorithm:
 
 def _complete(model: Model, plates: Plates) -> Algorithm:
     """Where a distribution function can stand in for quadrature, and no closed update is lost by it, it does."""
-    algorithm, joint = _algorithm(Joint(model, plates)), Joint(model, plates)
-    if _integrals(algorithm) and sum(map(joint.collapse, list(joint.hidden))):
+    algorithm = _algorithm(Joint(model, plates))
+    if not _integrals(algorithm):
+        return algorithm
+    joint = Joint(model, plates)
+    if sum(map(joint.collapse, list(joint.hidden))):
         collapsed = _algorithm(joint)
         keeps_closed = set(collapsed.m_step.numeric) <= set(algorithm.m_step.numeric)
         if keeps_closed and _integrals(collapsed) < _integrals(algorithm):

@@ -25,6 +25,15 @@ _ROUNDING_SPREAD = 1e-14  # of the mean; a column that varies less is constant
 _ROWS_FOR_ORIGIN = 2000
 
 
+def _sampled_scales(dataset: Dataset) -> dict[str, tuple[Array, Array]]:
+    return dataset.sample(_ROWS_FOR_ORIGIN, np.random.default_rng(0)).scales()
+
+
+def _lies_beyond(distance: float, mean: Array, spread: Array) -> Array:
+    """Which columns vary, and have a mean more than `distance` standard deviations from 0."""
+    return (np.abs(mean) > distance * spread) & (spread > _ROUNDING_SPREAD * np.abs(mean))
+
+
 class _Origins:
     """The inputs to move, given the values that are held and those that a start is given."""
 
@@ -32,13 +41,11 @@ class _Origins:
         self, spec: Spec, dataset: Dataset, fixed: Mapping[str, Any] | None, init: Any = None, plain: bool = False
     ) -> None:
         self.spec, self.givens, self.chosen = spec, dataset.givens, dict[str, Array]()
-        scales = dataset.sample(_ROWS_FOR_ORIGIN, np.random.default_rng(0)).scales() if spec.movable else {}
+        scales = _sampled_scales(dataset) if spec.movable else {}
         for name in spec.movable:
             mean, spread = scales[name]
-            if not (
-                far := (np.abs(mean) > (_FAR_PLAIN_ORIGIN if plain else _FAR_ORIGIN) * spread)
-                & (spread > _ROUNDING_SPREAD * np.abs(mean))
-            ).any():
+            far = _lies_beyond(_FAR_PLAIN_ORIGIN if plain else _FAR_ORIGIN, mean, spread)
+            if not far.any():
                 continue
             space, origin = Space(spec, self.givens, fixed), {name: np.where(far, mean, 0.0)}
             held = {each: slot.held for each, slot in space.slots.items()}
@@ -74,7 +81,7 @@ class _Origins:
 
 
 def _refuse_if_lost(name: str, mean: Array, spread: Array) -> None:
-    if ((np.abs(mean) > _LOST_ORIGIN * spread) & (spread > _ROUNDING_SPREAD * np.abs(mean))).any():
+    if _lies_beyond(_LOST_ORIGIN, mean, spread).any():
         raise InputError(
             f"the input {name} varies too little, beside its distance from 0, for its effect to be fitted. "
             f"Subtract a constant, such as {np.ravel(mean)[np.argmax(np.abs(mean))]:.10g}, from it."
@@ -84,7 +91,7 @@ def _refuse_if_lost(name: str, mean: Array, spread: Array) -> None:
 def _refuse_lost_slopes(spec: Spec, dataset: Dataset, found: Estimate, moved: Collection[str]) -> Estimate:
     """An input that could not be moved, and is nearly constant, makes a fit that is wrong as well as not identified."""
     if any(warning.startswith("not identified") for warning in found.warnings):
-        scales = dataset.sample(_ROWS_FOR_ORIGIN, np.random.default_rng(0)).scales()
+        scales = _sampled_scales(dataset)
         for column in spec.columns:
             if not (column.observed or column.only_bound or column.name in moved) and column.name in scales:
                 _refuse_if_lost(column.name, *scales[column.name])
