@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-import gc
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -13,6 +13,7 @@ from pathlib import Path
 
 RUNTIME = Path(__file__).resolve().parent.parent / "runtime"
 PACKAGE = "emdsl.runtime."
+WIDE_GAP = "\n\n\n"
 RULE = "# " + "-" * 118
 
 # With postponed annotations, `dataclass` looks its module up in `sys.modules`, and fails where it is not listed.
@@ -23,6 +24,14 @@ if _unlisted:
 UNLIST_MODULE = """\
 if _unlisted:
     del sys.modules[__name__]"""
+
+# Parsing all of the runtime would take longer than deriving a model. It is formatted, so two empty lines set each
+# function and class apart, and those are only scanned for names. A test compares the result with Python's parser.
+BETWEEN_BLOCKS = re.compile(r"\n\n\n(?=\S)")
+BLOCK_NAME = re.compile(r"^(?:def|class) (\w+)", re.MULTILINE)
+STRING = r'''"""(?:[^"\\]++|\\.|"(?!""))*+"""|"(?:[^"\\]++|\\.)*+"|'(?:[^'\\]++|\\.)*+\''''
+WORDS = re.compile(rf"#[^\n]*|\.\w+|\w++=(?!=)|r?f({STRING})|{STRING}|(\w+)", re.DOTALL)
+FIELDS = re.compile(r"\{((?:[^{}]++|\{[^{}]*+\})*+)\}")
 
 
 @dataclass(frozen=True)
@@ -41,8 +50,7 @@ class Definition:
     names: tuple[str, ...]  # those that it binds or changes
     needs: set[str]
     text: str
-    lines: slice
-    is_block: bool  # a function or a class
+    gap: str  # the line ends between it and the statement before
 
 
 @dataclass(frozen=True)
@@ -56,7 +64,7 @@ class Module:
 
 def bundle(header: str, body: str, footer: str) -> str:
     """A whole module: the docstring `header`, imports, `body`, what it and `footer` reach of the runtime, `footer`."""
-    used, reached = _reach(_names_read(ast.parse(f"{body}\n{footer}")))
+    used, reached = _reach(names_read(f"{body}\n{footer}"))
     imports = {Import("np", "", "numpy as np"), Import("sys", "", "sys")}
     imports.update(each for module in runtime_modules() for each in module.imports if each.name in used)
     sections = [_section(module, reached) for module in runtime_modules()]
@@ -81,39 +89,39 @@ def runtime_names() -> frozenset[str]:
 @cache
 def runtime_modules() -> tuple[Module, ...]:
     """The runtime's modules, each after those that it imports."""
-    collecting = gc.isenabled()
-    gc.disable()  # syntax trees hold no cycles, and searching them for some costs as much as parsing
-    try:
-        modules = {path.stem: _read_module(path) for path in sorted(RUNTIME.glob("[!_]*.py"))}
-    finally:
-        if collecting:
-            gc.enable()
+    modules = {path.stem: _read_module(path) for path in sorted(RUNTIME.glob("[!_]*.py"))}
     order = TopologicalSorter({name: module.needs for name, module in modules.items()}).static_order()
     return tuple(modules[name] for name in order if name in modules)
 
 
 def _read_module(path: Path) -> Module:
-    text = path.read_text(encoding="utf-8")
-    tree, lines = ast.parse(text, path), text.split("\n")
-    about = ast.get_docstring(tree) or ""
-    needs, definitions = [], []
+    about, needs, definitions = "", [], []
     imports: list[Import] = []
-    for node in tree.body[bool(about) :]:
-        if isinstance(node, ast.ImportFrom) and (node.module or "").startswith(PACKAGE):
-            needs.append(str(node.module).removeprefix(PACKAGE))
-        elif isinstance(node, ast.Import | ast.ImportFrom):
-            imports.extend(_imports_of(node))
-        else:
-            definitions.append(_read_definition(node, lines))
+    for text in BETWEEN_BLOCKS.split(path.read_text(encoding="utf-8").rstrip()):
+        if block := BLOCK_NAME.search(text):
+            definitions.append(Definition((block[1],), names_read(text), text, WIDE_GAP))
+            continue
+        tree, lines, end = ast.parse(text, path), text.split("\n"), None
+        docstring = ast.get_docstring(tree)
+        about = about or docstring or ""
+        for node in tree.body[bool(docstring) :]:
+            if isinstance(node, ast.ImportFrom) and (node.module or "").startswith(PACKAGE):
+                needs.append(str(node.module).removeprefix(PACKAGE))
+            elif isinstance(node, ast.Import | ast.ImportFrom):
+                imports.extend(_imports_of(node))
+            else:
+                definitions.append(_read_statement(node, lines, end))
+                end = node.end_lineno
     return Module(path.stem, about, tuple(needs), tuple(imports), tuple(definitions))
 
 
-def _read_definition(node: ast.stmt, lines: list[str]) -> Definition:
-    first = min(each.lineno for each in [node, *getattr(node, "decorator_list", [])]) - 1
+def _read_statement(node: ast.stmt, lines: list[str], end_of_previous: int | None) -> Definition:
+    first = node.lineno - 1
     while first and lines[first - 1].startswith("#"):
         first -= 1
-    span, is_block = slice(first, node.end_lineno), isinstance(node, ast.FunctionDef | ast.ClassDef)
-    return Definition(_names_bound(node), _names_read(node), "\n".join(lines[span]), span, is_block)
+    text = "\n".join(lines[first : node.end_lineno])
+    gap = WIDE_GAP if end_of_previous is None else "\n" if first == end_of_previous else "\n\n"
+    return Definition(_names_bound(node), names_read(text), text, gap)
 
 
 def _imports_of(node: ast.Import | ast.ImportFrom) -> Iterator[Import]:
@@ -124,8 +132,6 @@ def _imports_of(node: ast.Import | ast.ImportFrom) -> Iterator[Import]:
 
 
 def _names_bound(node: ast.AST) -> tuple[str, ...]:
-    if isinstance(node, ast.FunctionDef | ast.ClassDef):
-        return (node.name,)
     if isinstance(node, ast.Assign):
         return tuple(name for target in node.targets for name in _names_bound(target))
     if isinstance(node, ast.AnnAssign | ast.AugAssign):
@@ -142,19 +148,13 @@ def _names_bound(node: ast.AST) -> tuple[str, ...]:
     return tuple(dict.fromkeys(name for each in inner for name in _names_bound(each)))
 
 
-def _names_read(tree: ast.AST) -> set[str]:
-    """The names in a tree, local ones too. A loop of its own, since `ast.walk` takes three times as long."""
-    names: set[str] = set()
-    waiting: list[object] = [tree]
-    while waiting:
-        node = waiting.pop()
-        if type(node) is ast.Name:
-            names.add(node.id)
-        elif type(node) is list:
-            waiting += node
-        elif isinstance(node, ast.AST):
-            for field in node._fields:
-                waiting.append(getattr(node, field))
+def names_read(code: str) -> set[str]:
+    """The words of some code, but for comments, text, attributes and the names of keyword arguments."""
+    names = set()
+    for formatted, name in set(WORDS.findall(code)):
+        names.add(name)
+        for field in FIELDS.findall(formatted) if formatted else ():
+            names |= names_read(field)
     return names
 
 
@@ -181,14 +181,11 @@ def _reach(roots: set[str]) -> tuple[set[str], set[Definition]]:
 
 
 def _section(module: Module, reached: set[Definition]) -> str:
-    text, last = "", None
+    text, gap = "", WIDE_GAP
     for definition in module.definitions:
+        gap = max(gap, definition.gap)
         if definition in reached:
-            if last is None or last.is_block or definition.is_block:
-                text += "\n\n\n"
-            else:
-                text += "\n" if last.lines.stop == definition.lines.start else "\n\n"
-            text, last = text + definition.text, definition
+            text, gap = text + gap + definition.text, ""
     return text and _heading(module.about or module.name) + text
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from emdsl.algebra.calls import define, substitute
 from emdsl.algebra.collect import collect
 from emdsl.algebra.expr import Add, Apply, Const, Index, Mul, Pow, Sum, Symbol
 from emdsl.algebra.matrices import inverse_and_logdet
+from emdsl.algebra.roots import roots_by_sympy
 from emdsl.algebra.solving import Unsolved, stationary_points
 
 SIZE = 3
@@ -135,3 +137,27 @@ def test_stationary_points():
     assert value(root, {}, {}) == pytest.approx(3)
     with pytest.raises(Unsolved, match="lgamma"):
         stationary_points(a, [apply("lgamma", a), a], [ONE, ONE], positive=True)
+
+
+@pytest.mark.parametrize("positive", [True, False])
+def test_stationary_points_are_level_and_agree_with_sympy(positive):
+    x = ref(A if positive else X, const(0))
+    shapes = [x, square(x), power(x, 3), exp(x), exp(mul(-2, x)), square(sub(x, 3))]
+    if positive:
+        shapes += [log(x), power(x, -2), power(x, -1), log(sub(1, x)), log(add(2, mul(3, x)))]
+    solved = 0
+    for bases in itertools.permutations(shapes, 2):
+        slopes = [derivative(basis, x.array, ()) for basis in bases]
+        # Coefficients that put a root at 1/4.
+        first, second = (value(slope, {x.array: np.full(SIZE, 0.25)}, {}) for slope in slopes)
+        coefficients = [const(Fraction(second)), const(Fraction(-first))]
+        try:
+            roots = [value(root, {}, {}) for root in stationary_points(x, bases, coefficients, positive)]
+        except Unsolved:
+            with pytest.raises(Unsolved):
+                roots_by_sympy(x, bases, coefficients, positive)
+            continue
+        assert min(abs(root - 0.25) for root in roots) < 1e-9, bases
+        assert len(roots) == len(roots_by_sympy(x, bases, coefficients, positive)), bases
+        solved += 1
+    assert solved >= 18

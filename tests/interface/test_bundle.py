@@ -24,6 +24,23 @@ def test_top_level_names_are_unique_across_the_runtime():
     assert {name: places for name, places in homes.items() if len(places) > 1} == {}
 
 
+def test_the_scan_of_the_runtime_agrees_with_pythons_parser():
+    for module in runtime_modules():
+        body = ast.parse((RUNTIME / f"{module.name}.py").read_text(encoding="utf-8")).body[1:]
+        statements = [node for node in body if not isinstance(node, ast.Import | ast.ImportFrom)]
+        for definition, node in zip(module.definitions, statements, strict=True):
+            assert [ast.dump(each) for each in ast.parse(definition.text).body] == [ast.dump(node)]
+            assert {each.id for each in ast.walk(node) if isinstance(each, ast.Name)} <= definition.needs
+            assert not hasattr(node, "name") or definition.names == (node.name,)
+
+
+def test_text_and_comments_reach_nothing():
+    body = """A = "\\"Dim", 'it\\'s # Form', f"Spec {LOG_ZERO:>{9}}", dict(Latent=1)  # "Column\nB = Givens"""
+    text = bundle('"""A note."""', body, "")
+    assert [node.name for node in ast.parse(text).body if isinstance(node, ast.ClassDef)] == ["Givens"]
+    assert "LOG_ZERO = " in text
+
+
 def test_the_runtime_leaves_generated_and_built_in_names_alone():
     assert runtime_names() & {*GENERATED_NAMES.split(), *dir(builtins)} == set()
 
