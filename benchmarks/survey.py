@@ -1,15 +1,24 @@
-"""Seconds for each step of each case's model on large data: `python benchmarks/survey.py CASES ROWS [WORD...]`.
+"""Seconds for each step of each case's model, through Python and through whole `emdsl` processes.
 
-The data are the case's own, repeated with new groups and sequences, and with 1% noise on columns of measurements.
+Large data are the case's own, repeated with new groups and sequences, and with 1% noise on columns of measurements.
+Python's steps take a data frame, but for `read`, which like the commands takes a CSV file.
 """
 
+import argparse
+import subprocess
 import sys
+import tempfile
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import polars as pl
 from cases import read_cases
 from timing import heading, row, seconds
+
+STEPS = ("read", "fit", "errors", "posterior", "decode", "report", "emdsl-fit", "emdsl-predict")
+RANKED = 10
 
 
 def enlarged(case, rows):
@@ -28,17 +37,56 @@ def enlarged(case, rows):
     return large
 
 
-def main(root, rows, *words):
-    heading("case", "fit", "passes", "errors", "posterior", "decode")
-    for case in read_cases(root, words):
-        data = enlarged(case, int(rows))
-        time, fit = seconds(partial(case.model.fit, data, **case.options))
-        steps = [
-            partial(step, data, weights=case.options.get("weights")) for step in (fit.stderr, fit.posterior, fit.decode)
-        ]
-        times = [f"{seconds(step)[0]:.2f}" for step in steps]
-        row(case.name, f"{time:.2f}", f"{fit.passes}{'' if fit.converged else ', not converged'}", *times)
+def command(*words):
+    subprocess.run([sys.executable, "-m", "emdsl", *words], check=True, capture_output=True)
+
+
+def measure(case, rows, steps, folder):
+    """The seconds of each step that applies, and the cells of data that the model reads."""
+    data, file, saved = enlarged(case, rows) if rows else pd.read_csv(case.data), folder / "data.csv", folder / "fit"
+    pl.from_pandas(data).write_csv(file)
+    time, fit = seconds(partial(case.model.fit, data, **case.options))
+    if not fit.converged:
+        print(f"{case.name} did not converge", file=sys.stderr)
+    fit.save(saved)
+    model, weights = case.data.with_name("model.em"), {"weights": case.options.get("weights")}
+    jobs = {
+        "read": partial(fit.evaluate, file, **weights),
+        "errors": fit.stderr,
+        "posterior": partial(fit.posterior, data, **weights),
+        "decode": partial(fit.decode, data, **weights),
+        "report": partial(fit.report, folder / "report.html", data, **weights),
+        "emdsl-fit": partial(command, "fit", model, file, *case.known.get("args", [])),
+    }
+    if "latent " in case.model.SPEC.source:
+        jobs["emdsl-predict"] = partial(command, "predict", model, saved, file, "-o", folder / "out.csv")
+    times = {step: seconds(job)[0] for step, job in jobs.items() if step in steps}
+    return {"fit": time, **times}, len(data) * sum(len(fit.bind.get(each.name, [each])) for each in fit.spec.columns)
+
+
+def main(args, folder):
+    cases = list(read_cases(args.cases, args.words))
+    for rows in args.rows:
+        print(f"\n{f'{rows:,} rows' if rows else 'Own size'}:\n")
+        heading("case", *args.steps)
+        found = []
+        for case in cases:
+            times, cells = measure(case, rows, args.steps, folder)
+            row(case.name, *(f"{times[step]:.2f}" if step in times else "" for step in args.steps))
+            found += [(1e9 * times[step] / cells, times[step], step, case.name) for step in args.steps if step in times]
+        row("median", *(f"{np.median([each[1] for each in found if each[2] == step]):.2f}" for step in args.steps))
+        if rows:
+            print("\nThe most time for a cell of data:\n")
+            heading("case", "step", "seconds", "ns a cell")
+            for cost, time, step, name in sorted(found, reverse=True)[:RANKED]:
+                row(name, step, f"{time:.2f}", f"{cost:.0f}")
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", help="a folder of reference cases")
+    parser.add_argument("words", nargs="*", help="run only the cases whose name holds one of these")
+    parser.add_argument("--rows", nargs="+", type=int, default=[0, 100_000, 1_000_000], help="0 is a case's own size")
+    parser.add_argument("--steps", nargs="+", choices=STEPS, default=STEPS)
+    with tempfile.TemporaryDirectory() as name:
+        main(parser.parse_args(), Path(name))
