@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import emdsl
@@ -79,20 +79,19 @@ def select(args: Namespace) -> None:
 
 def predict(args: Namespace) -> None:
     """Write the posteriors of the latents as CSV, a row for each unit."""
-    from emdsl.cli.sheets import csv_text, kept_columns, posterior_columns
+    from emdsl.cli.predicting import predictions
 
     check_output_paths([args.output], [args.model, args.fit, args.data])
     fitted = emdsl.load(args.model).load(args.fit)
-    options = fitted.data_options(data_keywords(args))
-    evaluation = fitted.evaluate(args.data, every_row=True, **options)
+    options = fitted.data_options({"memory": args.memory, **data_keywords(args)})
     latents, keep = ([name for text in texts for name in comma_separated(text)] for texts in (args.latent, args.keep))
-    kept = kept_columns(args.data, options.get("cells"), keep, evaluation.dataset.bind)
-    _write(args.output, csv_text(posterior_columns(evaluation, latents, kept)))
+    _write(args.output, predictions(fitted, args.data, latents, list(dict.fromkeys(keep)), options))
 
 
 def simulate(args: Namespace) -> None:
     """Draw new data from a fit, as CSV."""
-    from emdsl.cli.sheets import csv_text, simulated_columns
+    from emdsl.cli.sheets import simulated_columns
+    from emdsl.data.writing import csv_bytes
 
     check_output_paths([args.output], [args.model, args.fit, args.inputs])
     model = emdsl.load(args.model)
@@ -101,7 +100,7 @@ def simulate(args: Namespace) -> None:
     keywords = {"set": set_argument(args), "inputs": args.inputs, "seed": args.seed, **data_keywords(args)}
     drawn, dataset = model.FITTER.draw(params, keywords)
     print_warnings(dataset.notes)
-    _write(args.output, csv_text(simulated_columns(dataset, drawn, getattr(params, "bind", {}))))
+    _write(args.output, csv_bytes(simulated_columns(dataset, drawn, getattr(params, "bind", {}))))
 
 
 def examples(args: Namespace) -> None:
@@ -120,8 +119,9 @@ def _values_to_try(name: str, text: str) -> Sequence[float]:
     return range(first, last + 1)
 
 
-def _write(path: str | None, text: str) -> None:
+def _write(path: str | None, content: str | Iterable[bytes]) -> None:
+    encoded = [content.encode()] if isinstance(content, str) else content  # UTF-8, whatever the terminal is
     if path:
-        write_atomically(path, text)
+        write_atomically(path, encoded)
     else:
-        sys.stdout.buffer.write(text.encode())  # a file's content, which is UTF-8 whatever the terminal is
+        sys.stdout.buffer.writelines(encoded)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 
 from emdsl import __version__
 from emdsl.cli import commands
-from emdsl.runtime.arguments import add_data_arguments, add_fit_arguments, add_set_argument
+from emdsl.runtime.arguments import add_data_arguments, add_fit_arguments, add_memory_argument, add_set_argument
 from emdsl.runtime.command import exit_status_of
 
 FIRST_STEPS = """\
@@ -80,6 +80,7 @@ def build_parser() -> argparse.ArgumentParser:
     predict.add_argument("data", metavar="DATA", help="a table; by default it is read as the fit's data were")
     predict.add_argument("--latent", action="append", default=[], metavar="NAME", help="default: every latent")
     predict.add_argument("--keep", action="append", default=[], metavar="COLUMN", help="copy a column of the data")
+    add_memory_argument(predict)
     add_output(predict, "OUT.csv")
     add_data_arguments(predict)
 

@@ -1,15 +1,14 @@
-"""The CSV that `predict` and `simulate` write."""
+"""The columns that `predict` and `simulate` write."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain, product
-from typing import Any
 
 import numpy as np
 
-from emdsl.runtime.cells import code_cells
+from emdsl.data.writing import NamedColumn
+from emdsl.runtime.cells import CodedCells, code_cells
 from emdsl.runtime.dataset import Dataset
 from emdsl.runtime.evaluation import Evaluation, owners_in_user_order, plate_among, spread_over
 from emdsl.runtime.faults import InputError
@@ -18,45 +17,6 @@ from emdsl.runtime.matrices import cell_table
 from emdsl.runtime.simulation import simulated_variables
 from emdsl.runtime.spec import Array, Latent
 from emdsl.runtime.tables import as_table
-
-NamedColumn = tuple[str, Array]
-
-# A spreadsheet runs a cell that begins like a formula, unless it is a plain number.
-FORMULA = re.compile(r"(?![+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?\Z)(\s*[=+\-@＝＋－＠]|[\t\r\n])")
-NEEDS_QUOTES = re.compile(r'[",;\t\r\n]')  # some spreadsheets also split at semicolons and tabs
-ROWS_AT_ONCE = 20_000
-
-
-def csv_text(columns: Iterable[NamedColumn]) -> str:
-    names, arrays = zip(*columns)
-    parts = [",".join(map(_text_cell, _distinct(names)))]
-    for start in range(0, len(arrays[0]), ROWS_AT_ONCE):
-        cells = (_cells(values[start : start + ROWS_AT_ONCE]) for values in arrays)
-        parts.append("\n".join(map(",".join, zip(*cells, strict=True))))
-    return "\n".join([*parts, ""])
-
-
-def _text_cell(cell: Any) -> str:
-    text = "" if cell is None or cell != cell else str(cell)
-    text = f"'{text}" if FORMULA.match(text) else text
-    return '"{}"'.format(text.replace('"', '""')) if NEEDS_QUOTES.search(text) else text
-
-
-def _distinct(names: Sequence[str]) -> list[str]:
-    taken: dict[str, None] = {}
-    for name in names:
-        while name in taken:
-            name += "_"
-        taken[name] = None
-    return list(taken)
-
-
-def _cells(values: Array) -> list[str]:
-    if values.dtype.kind == "f":
-        return ["" if text == "nan" else text.removesuffix(".0") for text in map(repr, values.tolist())]
-    cells = values.tolist()
-    written = {cell: _text_cell(cell) for cell in set(cells)}
-    return [written[cell] for cell in cells]
 
 
 def _by_element(dataset: Dataset, name: str, dims: Sequence[str], values: Array) -> Iterator[NamedColumn]:
@@ -84,26 +44,34 @@ def _chosen_latents(evaluation: Evaluation, names: Sequence[str], available: Map
     return [evaluation.latents[name] for name in dict.fromkeys(chosen)]
 
 
-def posterior_columns(evaluation: Evaluation, names: Sequence[str], kept: Mapping[str, Array]) -> Iterator[NamedColumn]:
-    """A row for each element of the innermost plate that has one of the latents; outer latents are repeated."""
-    dataset, means = evaluation.dataset, evaluation.posterior()
+def posterior_columns(
+    evaluation: Evaluation, names: Sequence[str], kept: Mapping[str, Array]
+) -> tuple[str | None, list[NamedColumn]]:
+    """The innermost plate that has one of the latents, and a row for each of its elements. Outer latents repeat."""
+    means, spreads = evaluation.posterior_and_sd()
     latents = _chosen_latents(evaluation, names, means)
-    spreads = evaluation.posterior_sd() if any(latent.labels is None for latent in latents) else {}
-    plate = plate_among(dataset.spec, [dim for latent in latents for dim in latent.loops])
-    yield from _identifying_columns(dataset, plate, kept)
+    plate = plate_among(evaluation.spec, [dim for latent in latents for dim in latent.loops])
+    columns = list(_identifying_columns(evaluation.dataset, plate, kept))
     for latent in latents:
-        dims = (*latent.loops, *latent.shape)
+        columns += _latent_columns(evaluation, latent, plate, means[latent.name], spreads.get(latent.name))
+    return plate, columns
 
-        def elements(values: Array, latent: Latent = latent, dims: Sequence[str] = dims) -> Iterator[NamedColumn]:
-            return _by_element(dataset, latent.name, dims, _on_rows_of(dataset, plate, dims, values))
 
-        yield from elements(evaluation.most_probable(latent.name, means[latent.name]))
-        if latent.name in spreads:
-            yield from ((f"sd({name})", values) for name, values in elements(spreads[latent.name]))
-        if latent.labels is not None:
-            for name, chances in elements(means[latent.name]):
-                for at, label in enumerate(evaluation.labels[latent.labels]):
-                    yield f"P({name}={label})", chances[at]
+def _latent_columns(
+    evaluation: Evaluation, latent: Latent, plate: str | None, mean: Array, spread: Array | None
+) -> Iterator[NamedColumn]:
+    dataset, dims = evaluation.dataset, (*latent.loops, *latent.shape)
+
+    def elements(values: Array) -> Iterator[NamedColumn]:
+        return _by_element(dataset, latent.name, dims, _on_rows_of(dataset, plate, dims, values))
+
+    yield from elements(evaluation.most_probable(latent.name, mean))
+    if spread is not None:
+        yield from ((f"sd({name})", values) for name, values in elements(spread))
+    if latent.labels is not None:
+        for name, chances in elements(mean):
+            for at, label in enumerate(evaluation.labels[latent.labels]):
+                yield f"P({name}={label})", chances[at]
 
 
 def _identifying_columns(dataset: Dataset, plate: str | None, kept: Mapping[str, Array]) -> Iterator[NamedColumn]:
@@ -140,8 +108,12 @@ def kept_columns(
     assert table is not None  # only a bare array gives None
     positions = {name: table.locate(name, "which --keep names") for name in names}
     read = table.read(dict.fromkeys(positions.values(), True), frozenset())
-    coded = {name: code_cells(read[position]) for name, position in positions.items()}
-    return {name: np.array(each.values, dtype=object)[each.codes] for name, each in coded.items()}
+    return {name: as_written(read[position]) for name, position in positions.items()}
+
+
+def as_written(cells: Array | CodedCells) -> Array:
+    coded = code_cells(cells)
+    return np.array(coded.values, dtype=object)[coded.codes]
 
 
 def simulated_columns(

@@ -31,11 +31,15 @@ class FileTable(Table):
         raise NotImplementedError
 
 
+def connect() -> Any:
+    connection = duckdb.connect(config={"autoinstall_known_extensions": False, "temp_directory": ""})
+    connection.execute("SET enable_progress_bar = false")
+    return connection
+
+
 class FileQueries:
     def __init__(self, file: Path) -> None:
-        self._file = file
-        self._connection = duckdb.connect(config={"autoinstall_known_extensions": False, "temp_directory": ""})
-        self._connection.execute("SET enable_progress_bar = false")
+        self._file, self._connection = file, connect()
 
     def fetch(self, query: str, **parameters: Any) -> list[Any]:
         """The columns of a query's result, in which `$path` is the file."""

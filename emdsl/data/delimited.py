@@ -26,11 +26,28 @@ _TEXT = -1.25e308  # stands for a cell that is neither a number nor empty
 _COMMA_NUMBER = r" *[+-]?\d*,\d+([eE][+-]?\d+)? *"
 _THOUSANDS = r" *[+-]?[1-9]\d{0,2},\d{3} *"
 _POINT_NUMBER = r" *[+-]?\d*\.\d+([eE][+-]?\d+)? *"
+_HEAD_ROWS = 10_000
+_FEW_LABELS = 16
+_WHOLE_LABEL = re.compile(r"0|[1-9][0-9]{0,17}")
 
 
 def _as_number(text: str) -> str:
     empty = f"list_contains($empty, trim(coalesce({text}, '')))"
     return f"coalesce(TRY_CAST({text} AS DOUBLE), CASE WHEN {empty} THEN 'nan'::DOUBLE ELSE {_TEXT} END)"
+
+
+def _as_hash(position: int) -> str:
+    return f"hash(coalesce(c{position}, ''))"
+
+
+def _as_known_label(position: int) -> str:
+    return f"(coalesce(list_position($known{position}, coalesce(c{position}, '')), 0) - 1)::TINYINT"
+
+
+def _as_whole_label(position: int) -> str:
+    """-1 unless the number spells the cell exactly, as it does not 007."""
+    number = f"TRY_CAST(c{position} AS BIGINT)"
+    return f"CASE WHEN {number}::VARCHAR = c{position} THEN {number} ELSE -1 END"
 
 
 class DelimitedTable(FileTable):
@@ -57,7 +74,7 @@ class DelimitedTable(FileTable):
             whole = excerpt.first_line == 1 and excerpt.last
             yield partial(DelimitedTable, layout) if whole else partial(DelimitedPiece, layout, excerpt)
 
-    def _query(self, select: str, **parameters: Any) -> list[Any]:
+    def _query(self, select: str, head: bool = False, **parameters: Any) -> list[Any]:
         """DuckDB's lenient mode would lose cells in silence, so it reads only a file whose rows have been audited."""
         lenient = self._spaces is not None
         source = (
@@ -65,6 +82,7 @@ class DelimitedTable(FileTable):
             "escape = '\"', columns = $columns, allow_quoted_nulls = false, hive_partitioning = false, "
             f"null_padding = {lenient}, strict_mode = {not lenient}, parallel = {not lenient})"
         )
+        source = f"(FROM {source} LIMIT {_HEAD_ROWS})" if head else source
         columns = {f"c{position}": "VARCHAR" for position in range(len(self.names))}
         layout = {"skip": self._layout.skip, "separator": self._layout.separator, "columns": columns}
         try:
@@ -73,15 +91,38 @@ class DelimitedTable(FileTable):
             if lenient:
                 raise
         self._spaces = self._layout.audit()
-        return self._query(select, **parameters)
+        return self._query(select, head, **parameters)
 
     def _by_row(self, items: Sequence[str], **parameters: Any) -> list[Array]:
         select = ", ".join(f"{item} AS r{index}" for index, item in enumerate(items))
-        fetched = self._query(select, **{name: value for name, value in parameters.items() if f"${name}" in select})
+        used = set(re.findall(r"\$(\w+)", select))
+        fetched = self._query(select, **{name: value for name, value in parameters.items() if name in used})
         return [np.delete(values, self._spaces) for values in fetched] if self._spaces else fetched
 
     def _texts(self, position: int) -> CodedCells:
         return code_cells(self._by_row([f"coalesce(c{position}, '')"])[0])
+
+    def _first_labels(self, positions: Sequence[int]) -> dict[int, list[str]]:
+        """The distinct texts in the first rows."""
+        select = ", ".join(f"coalesce(list(DISTINCT coalesce(c{at}, '')), []) AS r{at}" for at in positions)
+        found = self._query(select, head=True) if positions else []
+        return {at: sorted(texts[0]) for at, texts in zip(positions, found)}
+
+    def _read_cells(self, wanted: Mapping[int, bool], empty: list[str]) -> dict[int, Any]:
+        """Labels take one scan if they go on as they began: as the same few texts, or as plain whole numbers."""
+        first = self._first_labels([at for at, labels in wanted.items() if labels])
+        few = {at: texts for at, texts in first.items() if 0 < len(texts) <= _FEW_LABELS}
+        whole = {at for at, texts in first.items() if at not in few and all(map(_WHOLE_LABEL.fullmatch, texts))}
+        items = {at: _as_hash(at) if labels else _as_number(f"c{at}") for at, labels in wanted.items()}
+        items |= {at: _as_whole_label(at) for at in whole} | {at: _as_known_label(at) for at in few}
+        known = {f"known{at}": texts for at, texts in few.items()}
+        cells: dict[int, Any] = dict(zip(items, self._by_row(list(items.values()), empty=empty, **known)))
+        if surprising := [at for at in (*few, *whole) if (cells[at] < 0).any()]:
+            cells |= zip(surprising, self._by_row([_as_hash(at) for at in surprising]))
+        hashes = {at: cells[at] for at in first if at in surprising or not (at in few or at in whole)}
+        for at in first.keys() - hashes.keys():
+            cells[at] = drop_unused_values(cells[at].astype(np.intp), few[at]) if at in few else code_cells(cells[at])
+        return cells | (self._labels(hashes) if hashes else {})
 
     def _labels(self, hashes: Mapping[int, Array]) -> dict[int, CodedCells]:
         """Columns of text from their hashes, so that Python meets each distinct text once."""
@@ -131,8 +172,7 @@ class DelimitedTable(FileTable):
 
     def read(self, wanted: Mapping[int, bool], missing: frozenset[LabelText]) -> dict[int, Array | CodedCells]:
         empty = [*EMPTY_SPELLINGS, *sorted(code for code in missing if isinstance(code, str))]
-        items = [f"hash(coalesce(c{at}, ''))" if labels else _as_number(f"c{at}") for at, labels in wanted.items()]
-        fetched = dict(zip(wanted, self._by_row(items, empty=empty)))
+        fetched = self._read_cells(wanted, empty)
         numeric = [position for position, labels in wanted.items() if not labels]
         unread = [position for position in numeric if (fetched[position] == _TEXT).any()]
         commas = bool(unread) and self._has_decimal_commas(numeric)
@@ -140,12 +180,10 @@ class DelimitedTable(FileTable):
             items = [_as_number(f"replace(c{position}, ',', '.')") for position in unread]
             fetched |= zip(unread, self._by_row(items, empty=empty))
         cells: dict[int, Array | CodedCells] = dict(fetched)
-        if hashes := {position: fetched[position] for position, labels in wanted.items() if labels}:
-            cells |= self._labels(hashes)
         cells |= {position: self._texts(position) for position in unread if (fetched[position] == _TEXT).any()}
         for coded in cells.values() if commas else ():
             if isinstance(coded, CodedCells):
-                coded.values = [v.replace(",", ".") if re.fullmatch(_COMMA_NUMBER, v) else v for v in coded.values]
+                coded.values = [v.replace(",", ".") if re.fullmatch(_COMMA_NUMBER, str(v)) else v for v in coded.values]
         cells = self._without_blank_end(cells)
         self._refuse_totals({at: values for at, values in cells.items() if isinstance(values, np.ndarray)})
         return cells
@@ -157,7 +195,10 @@ class DelimitedTable(FileTable):
         suspect = np.ones(1, bool)
         for values in cells.values():
             if isinstance(values, CodedCells):
-                suspect = suspect & np.array([not text.strip() for text in values.values], bool)[values.codes]
+                suspect = (
+                    suspect
+                    & np.array([isinstance(v, str) and not v.strip() for v in values.values], bool)[values.codes]
+                )
             else:
                 suspect = suspect & np.isnan(values)
             if not suspect.any():

@@ -14,6 +14,11 @@ def add_set_argument(group: argparse._ActionsContainer, about: str) -> None:
     group.add_argument("--set", action="append", default=[], metavar="NAME=VALUE", help=about)
 
 
+def add_memory_argument(group: argparse._ActionsContainer) -> None:
+    about = "stream files that need more than this: 2GB; default: half the machine's"
+    group.add_argument("--memory", metavar="SIZE", help=about)
+
+
 def add_data_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("reading the data")
     add = group.add_argument
@@ -39,7 +44,7 @@ def add_fit_arguments(parser: argparse.ArgumentParser) -> None:
     add("--plain", action="store_true", help="textbook EM: one E-step and one M-step an iteration")
     add("--hard", action="store_true", help="use the most probable hidden values instead of the expectation")
     add("--threads", type=int, metavar="T", help="default: the cores available")
-    add("--memory", metavar="SIZE", help="stream files that need more than this: 2GB; default: half the machine's")
+    add_memory_argument(group)
     add("--scheduler", metavar="ADDRESS", help="fit on a Dask cluster, whose workers read the files")
     add = parser.add_argument_group("results").add_argument
     add("--stderr", action="store_true", help="add standard errors, from the observed information")

@@ -91,7 +91,7 @@ def write_fit_files(fitted: Any, args: argparse.Namespace) -> None:
     if args.output:
         fitted.save(args.output)
     if args.report:
-        fitted.report(args.report, args.data, **data_keywords(args))
+        fitted.report(args.report, args.data, memory=args.memory, scheduler=args.scheduler, **data_keywords(args))
 
 
 def run_fit_command(fit_data: Callable[..., Any], args: argparse.Namespace) -> None:

@@ -14,6 +14,7 @@ from emdsl.runtime.blocks import Block, ancestor_of, count_units, cut_block, uni
 from emdsl.runtime.constraints import checked_params
 from emdsl.runtime.dataset import Dataset
 from emdsl.runtime.engine import Engine, engine_for, named_values
+from emdsl.runtime.merging import equal_rows
 from emdsl.runtime.spec import IMPOSSIBLE, Array, LabelText, Latent, Spec
 
 
@@ -46,12 +47,17 @@ def as_one_block(dataset: Dataset) -> Block:
     return cut_block(dataset.spec, dataset.whole, {plate: slice(0, size) for plate, size in dataset.whole.size.items()})
 
 
+def _in_user_order(dataset: Dataset, plate: str, values: Array, fill: float) -> Array:
+    """From the order of `dataset.whole`."""
+    return dataset.restore(plate, [values], [replace(dataset.whole, origin={plate: slice(None)})], fill)
+
+
 def owners_in_user_order(dataset: Dataset, plate: str, outer: str) -> Array:
     """For each element of `plate`, the place of the element of `outer` that it lies under; -1 if it was left out."""
     owner = ancestor_of(dataset.spec, dataset.whole, plate, outer)
     if outer in dataset.places:
         owner = dataset.places[outer][0][owner]
-    return dataset.restore(plate, [owner], [replace(dataset.whole, origin={plate: slice(None)})], fill=-1)
+    return _in_user_order(dataset, plate, owner, -1)
 
 
 def spread_over(dataset: Dataset, plate: str, own: str | None, dims: Sequence[str], values: Array) -> Array:
@@ -79,14 +85,26 @@ class Evaluation:
     def __init__(
         self, spec: Spec, dataset: Dataset, params: Mapping[str, Any], level: int, threads: int | None
     ) -> None:
-        self.spec, self.dataset, self.level, self.threads = spec, dataset, level, threads
+        self.spec, self.dataset, self.params = spec, dataset, params
+        self.level, self.threads = level, threads
         self.labels = dataset.givens.labels
         self.values = named_values(spec, checked_params(spec, dataset.givens, params))
         self.latents = {latent.name: latent for latent in spec.latents}
 
+    def of(self, dataset: Dataset) -> Evaluation:
+        """The same fit on other rows, which were bound with its labels."""
+        return Evaluation(self.spec, dataset, self.params, self.level, self.threads)
+
+    @cached_property
+    def _distinct(self) -> tuple[Dataset, Array | None]:
+        """The data that the E-step sees; and, where that has one row of each kind, the kind of each row."""
+        merged = None if self.dataset.in_parts else equal_rows(self.spec, self.dataset.whole)
+        return (replace(self.dataset, whole=merged[0], places={}), merged[1]) if merged else (self.dataset, None)
+
     @cached_property
     def engine(self) -> Engine:
-        return engine_for(self.spec, self.dataset, self.spec.general, self.threads)
+        """Equal rows may be one weighted row in its blocks."""
+        return engine_for(self.spec, self._distinct[0], self.spec.general, self.threads)
 
     def _visit(self, function: Callable[..., Any], hard: bool = False) -> list[Any]:
         return self.engine.posteriors(self.values, function, hard, self.level)
@@ -102,7 +120,12 @@ class Evaluation:
         totals = [self._unit_totals(block, each) for block, each in zip(blocks, terms)]
         if self.spec.sequence and len(self.spec.plates) == 1:
             return _with_true_zeros(np.concatenate(totals))
-        return _with_true_zeros(self.dataset.restore(self.spec.plates[-1], totals, blocks, fill=0.0))
+        plate, (distinct, kinds) = self.spec.plates[-1], self._distinct
+        shares = distinct.restore(plate, totals, blocks, fill=0.0)
+        if kinds is not None:
+            each = shares / np.where(distinct.whole.weight > 0, distinct.whole.weight, 1.0)
+            shares = _in_user_order(self.dataset, plate, each[kinds] * self.dataset.whole.weight, 0.0)
+        return _with_true_zeros(shares)
 
     def _unit_totals(self, block: Block, terms: list[tuple[str | None, Array]]) -> Array:
         total = np.zeros(count_units(self.spec, block))
@@ -121,19 +144,36 @@ class Evaluation:
         there, here, loglik = _with_true_zeros(np.sum(self._visit(shares), axis=0)).tolist()
         return there, there - here + loglik if math.isfinite(loglik) else -math.inf
 
-    def _by_latent(self, function: Callable[..., dict[str, Array]], hard: bool = False) -> dict[str, Array]:
-        def summarise(*state: Any) -> tuple[dict[str, Array], list[Any]]:
-            return function(*state), self.spec.unit_loglik(*state) if state[2].loglik < IMPOSSIBLE else []
+    def _by_latent(self, *functions: Callable[..., dict[str, Array]], hard: bool = False) -> list[dict[str, Array]]:
+        """What each function gives, from one E-step, for the distinct rows."""
 
-        blocks, found, result = self.engine.raw, self._visit(summarise, hard), {}
-        for name in found[0][0]:
-            latent = self.latents[name]
-            parts = [
-                self._where_possible(latent, own[name], block, terms) for (own, terms), block in zip(found, blocks)
-            ]
-            states = [] if latent.labels is None else [latent.labels]
-            values = in_user_layout(self.dataset, [*states, *latent.loops, *latent.shape], parts, blocks)
-            result[name] = np.array(np.moveaxis(values, 0, -1) if states else values, dtype=float, order="C")
+        def summarise(*state: Any) -> list[Any]:
+            impossible = state[2].loglik < IMPOSSIBLE
+            return [*(function(*state) for function in functions), self.spec.unit_loglik(*state) if impossible else []]
+
+        *found, terms = zip(*self._visit(summarise, hard))
+        return [{name: self._joined(name, [own[name] for own in each], terms) for name in each[0]} for each in found]
+
+    def _joined(self, name: str, arrays: list[Array], terms: Sequence[list[Any]]) -> Array:
+        latent, blocks = self.latents[name], self.engine.raw
+        parts = [self._where_possible(latent, *each) for each in zip(arrays, blocks, terms)]
+        states = [] if latent.labels is None else [latent.labels]
+        values = in_user_layout(self._distinct[0], [*states, *latent.loops, *latent.shape], parts, blocks)
+        return np.array(np.moveaxis(values, 0, -1) if states else values, dtype=float, order="C")
+
+    def _on_every_row(self, found: Mapping[str, Array], labelled: bool = False) -> dict[str, Array]:
+        """Values by latent, from the distinct rows to the user's. `labelled` takes the likeliest labels."""
+        kinds, result = self._distinct[1], {}
+        kinds = None if kinds is None else _in_user_order(self.dataset, self.spec.plates[0], kinds, -1)
+        for name, values in found.items():
+            loops = self.latents[name].loops
+            if kinds is None or self.spec.plates[0] not in loops:
+                result[name] = self.most_probable(name, values) if labelled else values
+                continue
+            axis = loops.index(self.spec.plates[0])
+            if kinds.min() < 0:  # rows that were left out take a last line of NaN
+                values = np.insert(values, values.shape[axis], np.nan, axis)
+            result[name] = (self.most_probable(name, values) if labelled else values).take(kinds, axis)
         return result
 
     def _where_possible(self, latent: Latent, values: Array, block: Block, terms: list[Any]) -> Array:
@@ -145,14 +185,19 @@ class Evaluation:
         return np.where(impossible[unit_of(self.spec, block, plate)], np.nan, values)
 
     def posterior(self) -> dict[str, Array]:
-        return self._by_latent(self.spec.marginals)
+        return self._on_every_row(self._by_latent(self.spec.marginals)[0])
 
     def posterior_sd(self) -> dict[str, Array]:
-        return {name: np.sqrt(np.maximum(value, 0.0)) for name, value in self._by_latent(self.spec.variances).items()}
+        return self._on_every_row(self._by_latent(self._deviations)[0])
+
+    def posterior_and_sd(self) -> list[dict[str, Array]]:
+        return [self._on_every_row(each) for each in self._by_latent(self.spec.marginals, self._deviations)]
+
+    def _deviations(self, *state: Any) -> dict[str, Array]:
+        return {name: np.sqrt(np.maximum(value, 0.0)) for name, value in self.spec.variances(*state).items()}
 
     def decode(self) -> dict[str, Array]:
-        best = self._by_latent(self.spec.marginals, hard=True)
-        return {name: self.most_probable(name, value) for name, value in best.items()}
+        return self._on_every_row(self._by_latent(self.spec.marginals, hard=True)[0], labelled=True)
 
     def most_probable(self, name: str, posterior: Array) -> Array:
         """The likeliest labels of a finite latent. Any other latent's values pass through."""

@@ -34,16 +34,21 @@ def read_json_object(path: FilePath) -> dict[str, Any]:
     return content
 
 
-def write_atomically(path: FilePath, content: bytes | str) -> None:
+def write_atomically(path: FilePath, content: bytes | str | Iterable[bytes]) -> None:
     """Write a file so that a reader, or a crash, finds either all of the old content or all of the new."""
     encoded = content.encode() if isinstance(content, str) else content
+
+    def write_to(file: Path) -> None:
+        with file.open("wb") as stream:
+            stream.writelines([encoded] if isinstance(encoded, bytes) else encoded)
+
     if os.path.exists(path) and not os.path.isfile(path):  # a pipe or a device must not be replaced
-        Path(path).write_bytes(encoded)
+        write_to(Path(path))
         return
     target = Path(os.path.realpath(path))
     draft = target.with_name(f".{os.urandom(8).hex()}.tmp")
     try:
-        draft.write_bytes(encoded)
+        write_to(draft)
         if target.exists():
             draft.chmod(target.stat().st_mode)
         draft.replace(target)

@@ -23,7 +23,7 @@ from emdsl.runtime.keywords import DATA_KEYWORDS, READING_KEYWORDS, SCALE_KEYWOR
 from emdsl.runtime.origins import estimate_about_origins
 from emdsl.runtime.record import json_ready, read_fit_record
 from emdsl.runtime.result import Fit, fit_record
-from emdsl.runtime.selection import Selection, compare_settings
+from emdsl.runtime.selection import Selection, compare_settings, under_settings
 from emdsl.runtime.simulation import draw_data, inputs_only, invented_design, sizes_of_values
 from emdsl.runtime.spec import Array, Spec
 from emdsl.runtime.tables import is_dask_frame
@@ -59,9 +59,11 @@ class Fitter:
         """
         return self._fit(data, *split_keywords(self.spec, keywords, _FIT_KEYWORDS))[0]
 
-    def _fit(self, data: Any, settings: dict[str, Any], given: Mapping[str, Any]) -> tuple[Fit, Dataset]:
+    def _fit(
+        self, data: Any, settings: dict[str, Any], given: Mapping[str, Any], read: Dataset | None = None
+    ) -> tuple[Fit, Dataset]:
         options = Options(**{name: given[name] for name in DRIVER_KEYWORDS if given.get(name) is not None})
-        with closing(self.read(data, settings, given, in_parts=True)) as dataset:
+        with closing(read or self.read(data, settings, given, in_parts=True)) as dataset:
             record = fit_record(self.spec, dataset, estimate_about_origins(self.spec, dataset, options), options)
         # JSON has no infinity, but a setting may be spelled as text.
         record["set"] = {
@@ -77,7 +79,15 @@ class Fitter:
         The other keywords are those of `fit`. The result's `best` is the fit with the lowest BIC.
         """
         settings, given = split_keywords(self.spec, keywords, _FIT_KEYWORDS)
-        return compare_settings(self, settings, lambda chosen: self._fit(data, chosen, given))
+        latest: tuple[Dataset, dict[str, Any]] | None = None
+
+        def fit_one(chosen: dict[str, Any]) -> tuple[Fit, Dataset]:
+            nonlocal latest
+            fitted, dataset = self._fit(data, chosen, given, under_settings(*latest, chosen) if latest else None)
+            latest = dataset, chosen
+            return fitted, dataset
+
+        return compare_settings(self, settings, fit_one)
 
     def load(self, path: FilePath) -> Fit:
         """A fit of this model that `fit.save` or `emdsl fit -o` wrote."""
@@ -125,17 +135,19 @@ class Fitter:
         spec: Any = None,
         labels: Any = None,
         in_parts: bool = False,
+        keep: Sequence[str] | None = None,
     ) -> Dataset:
         """The one place where data become a data set. Later data must agree with the `labels` of a fit.
 
         With `in_parts`, large files and Dask frames may stay out of memory. Close such a data set after use.
+        `keep` says that its posteriors will be written out, and names the columns that its parts must carry for that.
         """
         reading = {name: given[name] for name in DATA_KEYWORDS if given.get(name) is not None}
         binder, is_file = bind_data, isinstance(data, str | os.PathLike)
         scale = {name: given[name] for name in SCALE_KEYWORDS if given.get(name) is not None}
         if in_parts and (is_file or scale or is_dask_frame(data)):
             with needing_extras("reading a file" if is_file else "data in parts"):
-                binder, reading = import_module("emdsl.scale.opening").open_data, reading | scale
+                binder, reading = import_module("emdsl.scale.opening").open_data, reading | scale | {"keep": keep}
         elif is_file:
             # emdsl's file readers give tables of its own classes, which this module's pasted copies do not recognise.
             with needing_extras("reading a file"):

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from emdsl.runtime.blocks import Block, cut_block, gather_last, totals_by_owner
+from emdsl.runtime.blocks import Block, cut_block, gather_last, rows_are_units, totals_by_owner
 from emdsl.runtime.grouping import hash_rows, number_keys, pack_digits, stable_order
 from emdsl.runtime.spec import Array, Column, Spec
 
@@ -14,6 +14,7 @@ _TRIAL_ROWS = 8192
 _FEWEST_ROWS_TO_MERGE = 200
 _FEWEST_ROWS_TO_SUMMARISE = 2000
 _WORTHWHILE_SHARE = 0.7
+_WORTHWHILE_SHARE_ONCE = 0.2  # for a single pass
 _ROWS_PER_PRODUCT = 8192
 
 
@@ -22,17 +23,34 @@ def merge_rows(spec: Spec, whole: Block, has_gaps: bool) -> Block:
     if not spec.plates or not spec.divisible or spec.sequence or len(whole.weight) < _FEWEST_ROWS_TO_MERGE:
         return whole
     rows = len(whole.weight)
-    columns = [column for column in spec.columns if column.dims[:1] == spec.plates[:1]]
+    columns = _row_columns(spec)
     summarised = [c.name for c in columns if c.name in spec.quadratic_in and c.labels is None and not c.only_bound]
     if summarised and not has_gaps and rows >= _FEWEST_ROWS_TO_SUMMARISE:
         points = 1 + sum(whole.data[name].size // rows for name in summarised)
         others = [column for column in columns if column.name not in summarised]
         if strata := _find_strata(spec, whole, others, _WORTHWHILE_SHARE * rows / points):
             return _summarise_strata(spec, whole, summarised, *strata)
-    if strata := _find_strata(spec, whole, columns, _WORTHWHILE_SHARE * rows):
-        codes, example = strata
-        return replace(_keep_rows(spec, whole, example), weight=np.bincount(codes, whole.weight))
-    return whole
+    merged = _merge_equal(spec, whole, _WORTHWHILE_SHARE)
+    return merged[0] if merged else whole
+
+
+def equal_rows(spec: Spec, whole: Block) -> tuple[Block, Array] | None:
+    """Where rows are units and many repeat: one of each kind, with their total weight; and each row's kind."""
+    if not (spec.divisible and rows_are_units(spec)) or len(whole.weight) < _FEWEST_ROWS_TO_MERGE:
+        return None
+    return _merge_equal(spec, whole, _WORTHWHILE_SHARE_ONCE)
+
+
+def _row_columns(spec: Spec) -> list[Column]:
+    return [column for column in spec.columns if column.dims[:1] == spec.plates[:1]]
+
+
+def _merge_equal(spec: Spec, whole: Block, share: float) -> tuple[Block, Array] | None:
+    strata = _find_strata(spec, whole, _row_columns(spec), share * len(whole.weight))
+    if strata is None:
+        return None
+    codes, example = strata
+    return replace(_keep_rows(spec, whole, example), weight=np.bincount(codes, whole.weight)), codes
 
 
 def _keep_rows(spec: Spec, whole: Block, rows: Array) -> Block:

@@ -164,7 +164,9 @@ def place_labels(reading: Reading, book: DimensionBook) -> None:
 
 def spelling_notes(dim: str, values: Sequence[LabelText], labels: Sequence[LabelText]) -> list[str]:
     """Warnings of labels that may not be what the user meant: two spellings read as one, or one read as two."""
-    texts = [value for value in dict.fromkeys(values) if isinstance(value, str)]
+    if str not in set(map(type, values)):
+        return []
+    texts = list(dict.fromkeys(str(value) for value in values if isinstance(value, str | int)))
     merged = not isinstance(labels[0], str)
     if len(texts) <= len(labels) if merged else len(texts) > _MOST_LABELS_COMPARED:
         return []

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
 from itertools import product
 from typing import Any
@@ -121,19 +121,32 @@ class Fit:
         self._covariance: Array | None = record.get("covariance")
         self._dataset = dataset
 
-    def evaluate(self, data: Any, *, every_row: bool = False, in_parts: bool = False, **keywords: Any) -> Evaluation:
+    def evaluate(
+        self,
+        data: Any,
+        *,
+        every_row: bool = False,
+        in_parts: bool = False,
+        keep: Sequence[str] | None = None,
+        **keywords: Any,
+    ) -> Evaluation:
         """Read data once for several questions. The result's `labels` name the groups, in the order of its arrays.
 
         `every_row` is for posteriors: where weights have no bearing on those, it keeps the rows of weight 0.
-        `in_parts` is for totals, which need not have all the data in memory; see `Fitter.read`.
+        `in_parts` is for a caller that need not have all the data in memory; see `Fitter.read` for it and `keep`.
         """
         check_keywords(keywords, [*DATA_KEYWORDS, "threads", *(SCALE_KEYWORDS if in_parts else ())])
         given = self.data_options(keywords)
-        dataset = self.fitter.read(data, self.params.settings, given, labels=self.params.labels, in_parts=in_parts)
-        if every_row and "weights" in given and rows_are_units(self.spec) and dataset.places:
+
+        def read(options: Mapping[str, Any]) -> Dataset:
+            settings, labels = self.params.settings, self.params.labels
+            return self.fitter.read(data, settings, options, labels=labels, in_parts=in_parts, keep=keep)
+
+        dataset = read(given)
+        if every_row and "weights" in given and rows_are_units(self.spec) and (dataset.in_parts or dataset.places):
             with suppress(ValueError):  # a row of weight 0 may hold anything
-                unweighted = {**given, "weights": None, "bind": dataset.bind}
-                dataset = self.fitter.read(data, self.params.settings, unweighted, labels=self.params.labels)
+                weighted, dataset = dataset, read({**given, "weights": None, "bind": dataset.bind})
+                weighted.close()
         for note in dataset.notes:
             if note not in self.warnings:
                 warn(note, stacklevel=3)

@@ -5,18 +5,21 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
+from dataclasses import replace
 from itertools import islice, product
 from typing import Any
 
 import numpy as np
 
 from emdsl.runtime.dataset import Dataset
+from emdsl.runtime.dimensions import DimensionBook
 from emdsl.runtime.evaluation import Evaluation, plate_among
 from emdsl.runtime.extras import needing_extras
 from emdsl.runtime.faults import FitError, InputError
 from emdsl.runtime.listing import Listing, html_text
 from emdsl.runtime.record import json_ready, json_text
 from emdsl.runtime.result import Fit
+from emdsl.runtime.spec import Givens
 from emdsl.runtime.summary import settings_text
 
 MOST_SELECTION_FITS = 1000
@@ -108,6 +111,20 @@ def compare_settings(
     if not fits:
         raise FitError("\n".join(warnings))
     return Selection(fitter, list(over), fits, classes, warnings)
+
+
+def under_settings(dataset: Dataset, before: Mapping[str, Any], settings: Mapping[str, Any]) -> Dataset | None:
+    """Data that were read under other settings; None where a setting that differs bears on how they are read."""
+    spec, changed = dataset.spec, {name for name, value in settings.items() if value is not before[name]}
+    bearing = {dim for column in spec.columns for dim in (*column.dims, column.labels)}
+    bearing |= {*spec.plates, *(dim for rule in spec.size_rules for dim in rule[:2])}
+    free = {dim.name for dim in spec.dims if dim.settable and not dim.mentioned} - bearing
+    if dataset.in_parts or not changed <= free | set(spec.consts):
+        return None
+    book, givens = DimensionBook(spec, settings, None), dataset.givens
+    labels = {dim: book.labels[dim] for dim in free}
+    size = givens.size | {dim: len(own) for dim, own in labels.items()}
+    return replace(dataset, givens=Givens(givens.labels | labels, size, book.const, givens.data))
 
 
 def _class_measures(fitted: Fit, dataset: Dataset, over: Sequence[str]) -> dict[str, float]:

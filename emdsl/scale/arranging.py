@@ -97,6 +97,9 @@ def _read_piece(
 ) -> tuple[list[Rows], tuple[Deal, list[str]]]:
     table = piece()
     rows = read_rows(table, recipe.header, recipe.wanted, recipe.missing, title)
+    if recipe.kept:  # read apart, since the model may take the same columns as numbers
+        kept = read_rows(piece(), recipe.header, dict.fromkeys(recipe.kept, True), frozenset(), title)
+        rows.cells |= {~at: kept.cells[position] for at, position in enumerate(recipe.kept)}
     rows.origin += number << _ROW_BITS
     if recipe.unit_column is not None and len(rows):
         fragments, deal = _deal(recipe, rows, buckets, 0)

@@ -86,6 +86,7 @@ class PartedDataset:
         if parts is not None:
             parts.store.close()
             parts.stored.clear()
+            parts.in_order.clear()
 
     def engine(self, form: Form, threads: int | None) -> PartedEngine:
         return PartedEngine(self, form, threads)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +17,7 @@ from emdsl.scale.budget import Budget, machine_memory, parse_memory
 if TYPE_CHECKING:
     from emdsl.scale.dataset import PartedDataset
     from emdsl.scale.parts import Parts
+    from emdsl.scale.recipe import Recipe
     from emdsl.scale.sources import Source
 
 
@@ -49,9 +51,12 @@ def _source_of(binding: Binding, data: Any) -> Source | None:
 
 
 def open_data(
-    spec: Spec, data: Any, memory: Any = None, scheduler: Any = None, **options: Any
+    spec: Spec, data: Any, memory: Any = None, scheduler: Any = None, keep: Sequence[str] | None = None, **options: Any
 ) -> Dataset | PartedDataset:
-    """As `bind_data`, but files that need more than `memory`, and Dask frames, are taken in parts."""
+    """As `bind_data`, but files that need more than `memory`, and Dask frames, are taken in parts.
+
+    With `keep`, there must be room for posteriors too, and parts carry those columns.
+    """
     allowed = machine_memory() // 2 if memory is None else parse_memory(memory)
     dask = is_dask_frame(data) and options.get("cells") is None
     binding = Binding(spec, data._meta if dask else data, **options)
@@ -61,7 +66,8 @@ def open_data(
             raise InputError("a scheduler takes CSV or Parquet files or a Dask frame, and no matrix of --cells")
         return binding.dataset()
     sizes = {dim: size for dim in binding.book.dims if (size := binding.book.size_of(dim))}
-    budget = Budget(allowed, binding.wanted, pass_width(spec.general, sizes))
+    kept = [binding.table.locate(name, "which --keep names") for name in keep or ()]
+    budget = Budget(allowed, binding.wanted | {~position: True for position in kept}, pass_width(spec.general, sizes))
     if subject := _why_undivided(binding, options.get("weights")):
         # Nothing can be streamed, so by default all of the machine is at the fit's disposal.
         budget = replace(budget, memory=machine_memory()) if memory is None else budget
@@ -71,24 +77,28 @@ def open_data(
         if scheduler is not None:
             dataset.notes.append(f"the cluster was not used: {subject} must be in memory at once")
         return dataset
-    if not dask and scheduler is None and source.estimated_rows() * budget.row_bytes <= budget.memory:
+    row_bytes = budget.row_bytes if keep is None else budget.unit_row_bytes
+    if not dask and scheduler is None and source.estimated_rows() * row_bytes <= budget.memory:
         return binding.dataset()
-    return _in_parts(binding, options, source, budget, scheduler, dask, memory is None)
+    return _in_parts(_recipe(binding, options, kept), source, budget, scheduler, dask, memory is None)
 
 
-def _in_parts(
-    binding: Binding, options: dict[str, Any], source: Source, budget: Budget, scheduler: Any, dask: bool, default: bool
-) -> PartedDataset:
-    from emdsl.scale.cluster import ClusterStore, current_client
-    from emdsl.scale.dataset import PartedDataset
-    from emdsl.scale.parts import load_parts
+def _recipe(binding: Binding, options: dict[str, Any], kept: Sequence[int]) -> Recipe:
     from emdsl.scale.recipe import Recipe
-    from emdsl.scale.stores import DiskStore
 
     spec = binding.book.spec
     holder = spec.parents[spec.plates[-2]] if len(spec.plates) > 1 else None
     unit_column = next((each.positions[0] for each in binding.sources if each.column.name == holder), None)
-    recipe = Recipe(spec, options, binding.table.names, binding.wanted, binding.missing, unit_column)
+    return Recipe(spec, options, binding.table.names, binding.wanted, binding.missing, unit_column, kept)
+
+
+def _in_parts(
+    recipe: Recipe, source: Source, budget: Budget, scheduler: Any, dask: bool, default: bool
+) -> PartedDataset:
+    from emdsl.scale.cluster import ClusterStore, current_client
+    from emdsl.scale.dataset import PartedDataset
+    from emdsl.scale.parts import load_parts
+    from emdsl.scale.stores import DiskStore
 
     def load() -> Parts:
         cluster = current_client() if scheduler is None and dask else scheduler

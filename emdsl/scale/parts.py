@@ -12,7 +12,7 @@ import numpy as np
 from emdsl.data.sets import Rows, join_rows
 from emdsl.runtime.binding import Binding, labels_found, learn_labels, readings_by_labels
 from emdsl.runtime.blocks import Block
-from emdsl.runtime.cells import show_cell
+from emdsl.runtime.cells import CodedCells, show_cell
 from emdsl.runtime.dataset import Dataset
 from emdsl.runtime.dimensions import DimensionBook
 from emdsl.runtime.faults import InputError
@@ -34,6 +34,7 @@ class Part:
     places: dict[str, tuple[Array, int]]
     labels: dict[str, list[LabelText]]  # of its own groups
     origin: Array  # of the rows as they were read
+    kept: Sequence[Array | CodedCells] = ()  # the cells of `Recipe.kept` in those rows
 
     def dataset(self, spec: Spec, givens: Givens) -> Dataset:
         return Dataset(
@@ -63,6 +64,7 @@ class Parts:
     recipe: Handle
     shared_givens: Handle
     stored: list[Stored]
+    in_order: list[Handle]  # also of the parts that have no rows left, and so no plates
     names: RowNames
     outline: Dataset  # the givens, totals and notes of the whole, with no rows
     has_gaps: bool
@@ -85,6 +87,7 @@ class _Outline:
     width: int
     givens: Givens  # without its groups' labels
     words: dict[str, Array]  # of the labels of each inner group
+    textual: set[str]  # the groups whose labels are text
 
 
 def _read_part(recipe: Recipe, fragments: list[Rows], names: RowNames) -> tuple[Binding, Rows, bool]:
@@ -105,20 +108,30 @@ def _find_labels(recipe: Recipe, fragments: list[Rows], names: RowNames, dims: t
 
 
 def _bind_part(
-    recipe: Recipe, fragments: list[Rows], names: RowNames, learned: Mapping[str, tuple[list[LabelText], str]]
+    recipe: Recipe,
+    fragments: list[Rows],
+    names: RowNames,
+    learned: Mapping[str, tuple[list[LabelText], str]],
+    textual: Sequence[str],
 ) -> tuple[list[Part], tuple[list[Omission], _Outline | None]]:
     binding, rows, has_rows = _read_part(recipe, fragments, names)
     omissions = [each._replace(first=int(rows.origin[each.first])) for each in binding.intake.omissions]
+    kept = [rows.cells[~at] for at in range(len(recipe.kept))]
     if not has_rows:
-        return [], (omissions, None)
+        return [Part(Block({}, {}, {}, np.zeros(0)), 0, {}, {}, rows.origin, kept)], (omissions, None)
     for dim, (labels, source) in learned.items():
         binding.book.give(dim, list(labels), source)
+    for plate in textual:
+        values, columns = labels_found(readings_by_labels(binding.readings)[plate])
+        binding.book.give(plate, [*sorted(set(map(str, values)))], f"the values in column {columns[0]!r}")
     data, plates = binding.assemble(), recipe.spec.plates
     own = {plate: data.givens.labels.pop(plate) for plate in plates[1:]}
     words = {plate: label_words(own[plate]) for plate in plates[1:-1]}
-    size = data.whole.size
-    outline = _Outline(size, data.n, data.gaps, data.notes, data.bind, data.has_gaps, data.width, data.givens, words)
-    return [Part(data.whole, data.n, data.places, own, rows.origin)], (omissions, outline)
+    size, texts = data.whole.size, {plate for plate, labels in own.items() if isinstance(labels[0], str)}
+    outline = _Outline(
+        size, data.n, data.gaps, data.notes, data.bind, data.has_gaps, data.width, data.givens, words, texts
+    )
+    return [Part(data.whole, data.n, data.places, own, rows.origin, kept)], (omissions, outline)
 
 
 def _label_with_word(part: Part, plate: str, word: int) -> list[LabelText]:
@@ -173,6 +186,19 @@ def _whole_outline(spec: Spec, outlines: Sequence[_Outline], notes: list[str]) -
     return Dataset(spec, givens, Block({}, {}, size, np.zeros(0)), n, dict(gaps), notes, first.bind)
 
 
+def _bind_parts(
+    spec: Spec, store: Store, jobs: list[list[Any]]
+) -> tuple[list[Handle], list[Stored], list[_Outline], list[Omission]]:
+    in_order, stored, outlines, omissions = [], [], list[_Outline](), []
+    for handles, (left_out, own) in store.make(_bind_part, jobs):
+        in_order += handles
+        omissions += left_out
+        if own is not None:
+            stored.append(Stored(handles[0], own.size, own.size[spec.plates[0]], own.n))
+            outlines.append(replace(own, givens=replace(own.givens, labels={})) if outlines else own)
+    return in_order, stored, outlines, omissions
+
+
 def load_parts(recipe: Recipe, source: Source, store: Store, budget: Budget) -> Parts:
     shared = store.share(recipe)
     arrangement = Arrangement(recipe, shared, source, store, budget)
@@ -184,12 +210,11 @@ def load_parts(recipe: Recipe, source: Source, store: Store, budget: Budget) -> 
     nothing = Rows({}, None, np.zeros(0))
     learned, notes = _learn_labels(recipe.binding(nothing, arrangement.names).book, store, jobs)
     known = store.share(learned)
-    stored, outlines, omissions = [], list[_Outline](), []
-    for handles, (left_out, own) in store.make(_bind_part, [[*job, known] for job in jobs]):
-        omissions += left_out
-        if own is not None:
-            stored.append(Stored(handles[0], own.size, own.size[recipe.spec.plates[0]], own.n))
-            outlines.append(replace(own, givens=replace(own.givens, labels={})) if outlines else own)
+    in_order, stored, outlines, omissions = _bind_parts(recipe.spec, store, [[*job, known, ()] for job in jobs])
+    textual = {plate for outline in outlines for plate in outline.textual}
+    if any(outline.textual != textual for outline in outlines):  # 007 is not 7 where another part's label is a word
+        jobs = [[*job, known, tuple(textual)] for job in jobs]
+        in_order, stored, outlines, omissions = _bind_parts(recipe.spec, store, jobs)
     omissions = _total_omissions(omissions)
     if not outlines:
         reasons = [each.reason for each in omissions] or ["of weight 0"]
@@ -198,4 +223,5 @@ def load_parts(recipe: Recipe, source: Source, store: Store, budget: Budget) -> 
     notes = [*arrangement.notes, *omission_notes(omissions, arrangement.names), *notes]
     outline = _whole_outline(recipe.spec, outlines, notes)
     has_gaps, width = any(each.has_gaps for each in outlines), outlines[0].width
-    return Parts(store, shared, store.share(outline.givens), stored, arrangement.names, outline, has_gaps, width)
+    givens = store.share(outline.givens)
+    return Parts(store, shared, givens, stored, in_order, arrangement.names, outline, has_gaps, width)

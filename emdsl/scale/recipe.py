@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import linecache
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,6 +35,7 @@ class Recipe:
     wanted: Mapping[int, bool]
     missing: frozenset[LabelText]
     unit_column: int | None  # the position of the units' labels; None where each row is a unit
+    kept: Sequence[int] = ()  # columns that parts carry as they were written; in `Rows`, the nth is at ~n
 
     def binding(self, rows: Rows, describe: Callable[[int], str]) -> Binding:
         return Binding(self.spec, _RowsTable(self.header, rows, describe), **self.options)

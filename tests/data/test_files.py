@@ -11,6 +11,7 @@ import scipy.sparse
 from handmade import given, make_spec, observed, restored
 from numpy.testing import assert_array_equal
 
+from emdsl.data.files import open_file
 from emdsl.runtime.binding import bind_data
 from emdsl.runtime.faults import InputError
 
@@ -171,3 +172,12 @@ def test_reading_a_text_file_imports_nothing_heavy(tmp_path):
     )
     command = [sys.executable, "-c", script, write(tmp_path, FORMS["clean"])]
     assert subprocess.check_output(command, cwd=Path(__file__).parent, text=True).strip() == "set()"
+
+
+@pytest.mark.parametrize("last", ["3", "007", "-1", "", "word"])
+@pytest.mark.parametrize("kinds", [4, 100])
+def test_labels_are_read_as_written_however_they_began(kinds, last, tmp_path):
+    texts = [*(str(at % kinds) for at in range(10_050)), last]
+    table = open_file(str(write(tmp_path, "kind,y\n" + "".join(f"{text},1\n" for text in texts))), ["kind"])
+    cells = table.read({0: True}, frozenset())[0]
+    assert [str(cells.values[code]) for code in cells.codes] == texts

@@ -10,7 +10,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from emdsl.cli import gallery
-from emdsl.cli.sheets import csv_text
+from emdsl.data.writing import csv_bytes
 from emdsl.runtime import command
 
 
@@ -107,7 +107,7 @@ def test_predict_and_simulate_for_groups(run, folder):
 
 def test_formulas_stay_text_and_numbers_stay_numbers():
     cells = ["=1+1", " @a", "-2+3", "\tx", "-2.5e3", "a=b", 'a,"b"\n=c']
-    text = csv_text([("+x", np.array(cells)), ("n", np.array([-1.5, np.nan, 1, 2, 3, 4, 5]))])
+    text = b"".join(csv_bytes([("+x", np.array(cells)), ("n", np.array([-1.5, np.nan, 1, 2, 3, 4, 5]))])).decode()
     rows = rows_of(text)
     assert [row["'+x"] for row in rows] == [*(f"'{cell}" for cell in cells[:4]), *cells[4:]]
     assert [row["n"] for row in rows[:2]] == ["-1.5", ""]
@@ -134,3 +134,12 @@ def test_an_example_is_copied_once(run, folder, monkeypatch):
     (folder / "bumps" / "model.em").write_text("edited")
     assert "exists already" in run("examples bumps", status=2).err
     assert (folder / "bumps" / "model.em").read_text() == "edited"
+
+
+@pytest.mark.parametrize("copies", [1, 3])
+def test_numbers_are_written_exactly_and_briefly(copies):
+    values = np.concatenate([2.0 ** np.arange(-1074, 1024, 7), np.random.default_rng(0).normal(size=99), [-np.inf, 0]])
+    values = np.tile(values, copies)
+    whole = np.full(len(values), 2**62 + 1)
+    lines = b"".join(csv_bytes([("x", values), ("n", whole)])).decode().splitlines()
+    assert lines[1:] == [f"{repr(value).removesuffix('.0')},{2**62 + 1}" for value in values.tolist()]

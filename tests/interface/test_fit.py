@@ -207,3 +207,31 @@ def test_the_manual_runs(capsys):
     page = (Path(__file__).parents[2] / "docs" / "python.md").read_text(encoding="utf-8")
     exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {})
     assert "Best by BIC: K=2" in capsys.readouterr().out
+
+
+def test_rows_that_repeat_get_their_own_answers(model):
+    rng = np.random.default_rng(0)
+    y, weights = rng.integers(6, size=(500, 2)).astype(float), rng.integers(3, size=500)
+    y[::7, 0] = np.nan
+    start = {"w": [0.3, 0.7], "mu": [[1, 2], [4, 3]], "sd": 1.5}
+    fit = model("vectors").fit({"y": y}, init=start, max_iter=0)
+    joint = start["w"] * np.nanprod(stats.norm.pdf(y[:, None], start["mu"], 1.5), axis=2)
+    assert fit.evaluate({"y": y}).engine.dataset.rows <= 42
+    assert_allclose(fit.posterior({"y": y})["z"], joint / joint.sum(1, keepdims=True))
+    assert_allclose(fit.score({"y": y}, each=True, weights=weights), weights * np.log(joint.sum(1)))
+    assert fit.score({"y": y}, weights=weights) == pytest.approx(weights @ np.log(joint.sum(1)))
+    y[weights == 0, 1] = np.inf  # so that these rows stay out
+    decoded = fit.decode({"y": y}, weights=weights)["z"]
+    assert_array_equal(decoded, np.where(weights > 0, joint.argmax(1), np.nan))
+
+
+def test_select_reads_once_unless_a_setting_bears_on_the_data(model, heights, monkeypatch):
+    mixture, reads = model("vectors"), []
+    alone = [mixture.fit(heights, K=size).loglik for size in (1, 2)]
+    read = mixture.FITTER.read
+    monkeypatch.setattr(mixture.FITTER, "read", lambda *given, **more: reads.append(None) or read(*given, **more))
+    assert [each.loglik for each in mixture.select(heights, K=[1, 2]).fits] == alone and len(reads) == 1
+    with pytest.raises(ValueError, match="size 7"):
+        mixture.select(heights, N=[200, 7])
+    first, second = model("line").select({"x": np.arange(200), **heights}, scale=[1, 2]).fits
+    assert first.params["b"] == pytest.approx(2 * second.params["b"])

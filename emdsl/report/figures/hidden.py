@@ -147,8 +147,7 @@ def posterior_panels(replicas: Replicas) -> Iterator[Panel]:
     # An observation is a latent only in its empty cells, and is worth showing only as partly known classes.
     latents = [each for each in replicas.spec.latents if each.name not in observed or (each.labels and not each.chain)]
     latents = [each for each in latents if each.name not in observed or replicas.dataset.has_gaps]
-    means = replicas.evaluation.posterior() if latents else {}
-    spreads = replicas.evaluation.posterior_sd() if any(not each.labels for each in latents) else {}
+    means, spreads = replicas.evaluation.posterior_and_sd() if latents else ({}, {})
     for latent in latents:
         plate = next((dim for dim in latent.loops if dim in replicas.spec.plates), None)
         if plate is None or latent.name not in means:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice, product
@@ -87,16 +88,16 @@ def _sampled(dataset: Any) -> Any:
 class Replicas:
     def __init__(self, fit: Any, data: Any, **data_options: Any) -> None:
         self.fit, self.spec = fit, fit.spec
-        self.everything = fit.evaluate(data, **data_options)
-        self.dataset = _sampled(self.everything.dataset)
+        self.everything = fit.evaluate(data, in_parts=True, **data_options)
+        with closing(self.everything.dataset) as whole:
+            self.dataset = _sampled(whole.reservoir if whole.in_parts else whole)
         self.givens, self.block = self.dataset.givens, as_one_block(self.dataset)
         self.is_sample = self.dataset.n < self.everything.dataset.n - 1
 
     @cached_property
     def evaluation(self) -> Any:
         """Of the sample."""
-        whole = self.everything
-        return type(whole)(self.spec, self.dataset, self.fit.params, whole.level, whole.threads)
+        return self.everything.of(self.dataset)
 
     @cached_property
     def drawn(self) -> list[dict[str, Array]]:

@@ -1,0 +1,91 @@
+"""The CSV of `predict`, from data in memory or in parts."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+from itertools import chain, islice
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from emdsl.cli.sheets import as_written, kept_columns, posterior_columns
+from emdsl.data.writing import csv_bytes, encoded_lines, header_line, line_runs
+from emdsl.runtime.evaluation import Evaluation
+
+if TYPE_CHECKING:
+    from emdsl.scale.parts import Part, Parts
+
+FEWEST_LINES_IN_A_RUN = 64
+LINES_WRITTEN_AT_ONCE = 20_000
+
+KeyedLines = tuple[list[Any], list[str]]  # the keys rise, and give the lines' places in the whole
+
+
+def predictions(
+    fitted: Any, path: str, latents: Sequence[str], keep: Sequence[str], options: Mapping[str, Any]
+) -> Iterator[bytes]:
+    """Any fault comes before the first bytes."""
+    evaluation = fitted.evaluate(path, every_row=True, in_parts=True, keep=keep, **options)
+    with closing(evaluation.dataset) as dataset:
+        if dataset.in_parts:
+            yield from _PartedSheet(evaluation, dataset.parts, latents, keep).content(dataset.budget.part_rows)
+        else:
+            kept = kept_columns(path, options.get("cells"), keep, dataset.bind)
+            yield from csv_bytes(posterior_columns(evaluation, latents, kept)[1])
+
+
+class _PartedSheet:
+    """The same lines as in memory, made a part at a time. The parts are in this process's store."""
+
+    def __init__(self, evaluation: Evaluation, parts: Parts, latents: Sequence[str], keep: Sequence[str]) -> None:
+        self._evaluation, self._parts, self._latents, self._keep = evaluation, parts, latents, keep
+        self._rows = evaluation.spec.plates[0]
+        self._plate, columns = self._asked(self._columns, parts.stored[0].handle)
+        self._names = [name for name, _ in columns]
+
+    def _asked(self, function: Any, handle: Any) -> Any:
+        return next(self._parts.store.ask(function, [[handle]]))
+
+    def _kept(self, part: Part) -> dict[str, Any]:
+        return dict(zip(self._keep, map(as_written, part.kept)))
+
+    def _columns(self, part: Part) -> tuple[Any, list[Any]]:
+        dataset = part.dataset(self._evaluation.spec, self._parts.outline.givens)
+        dataset.bind = self._parts.outline.bind
+        return posterior_columns(self._evaluation.of(dataset), self._latents, self._kept(part))
+
+    def _lines(self, part: Part) -> Iterator[list[str]]:
+        if part.whole.size:
+            return line_runs([values for _, values in self._columns(part)[1]])
+        if self._plate != self._rows:
+            return iter(())
+        kept = list(self._kept(part).values())
+        return line_runs(kept + [np.full(len(part.origin), np.nan)] * (len(self._names) - len(kept)))
+
+    def _keyed_runs(self, part: Part, length: int) -> tuple[list[KeyedLines], None]:
+        lines = list(chain.from_iterable(self._lines(part)))
+        keys: list[Any] = part.labels.get(self._plate, [])
+        if self._plate == self._rows:
+            order = np.argsort(part.origin, kind="stable")
+            keys, lines = part.origin[order].tolist(), np.array(lines, object)[order].tolist()
+        return [(keys[at : at + length], lines[at : at + length]) for at in range(0, len(lines), length)], None
+
+    def _merged(self, most_lines: int) -> Iterable[list[str]]:
+        """A unit's rows may lie anywhere in the source, so each part's lines are spilled, and then merged."""
+        handles = self._parts.in_order
+        length = max(FEWEST_LINES_IN_A_RUN, most_lines // len(handles))
+        spilled = self._parts.store.make(self._keyed_runs, [[handle, length] for handle in handles])
+        streams = [
+            chain.from_iterable(self._asked(lambda run: zip(*run), each) for each in runs) for runs, _ in spilled
+        ]
+        lines = (line for _, line in heapq.merge(*streams))
+        return iter(lambda: list(islice(lines, LINES_WRITTEN_AT_ONCE)), [])
+
+    def content(self, most_lines: int) -> Iterator[bytes]:
+        if len(self._evaluation.spec.plates) > 1:
+            runs = self._merged(most_lines)
+        else:
+            runs = chain.from_iterable(self._asked(self._lines, handle) for handle in self._parts.in_order)
+        return map(encoded_lines, chain([[header_line(self._names)]], runs))
