@@ -10,7 +10,7 @@ from emdsl.algebra.calls import substitute
 from emdsl.algebra.expr import Call, Const, Expr, Index, Operand, Output, Ref, Symbol, free_in, is_apply, terms_of
 from emdsl.codegen.naming import shape_note
 from emdsl.codegen.program import ATOM, Op, Scope, literal
-from emdsl.codegen.values import Value, aligned, slots, tuple_slots, view
+from emdsl.codegen.values import FORMED, Value, aligned, slots, tuple_slots, view
 
 if TYPE_CHECKING:
     from emdsl.codegen.lower import Lowering
@@ -37,11 +37,14 @@ def _symbol(lower: Lowering, symbol: Symbol) -> Stored:
         return _parameter(lower, symbol), places
     if lower.separator.in_block(symbol):
         prepare = lower.stages["prepare"] if "prepare" in lower.reaches else scope
+        if symbol.role == "previous":
+            return lower.once(
+                prepare, symbol, "{0}.previous", _sequences(lower, prepare), hint="previous", fresh=False
+            ), places
         texts = {
             "data": f"d.data[{name}]",
             "seen": f"d.seen[{name}]",
             "extent": f"d.size[{name}]",
-            "previous": "previous_step(d.first)",
         }
         moves = symbol.role == "data" and symbol.name in lower.movable
         texts["data"] = f"g.moved({name}, {texts['data']})" if moves else texts["data"]
@@ -54,7 +57,7 @@ def _symbol(lower: Lowering, symbol: Symbol) -> Stored:
             texts.get(symbol.role, f"d.{symbol.role}"),
             hint=hint,
             fresh=False,
-            cheap=symbol.role != "previous" and not moves,
+            cheap=not moves,
         )
         return op, places[1:] + places[:1]
     size = f"g.size[{name}]"
@@ -72,6 +75,10 @@ def _symbol(lower: Lowering, symbol: Symbol) -> Stored:
     return lower.once(
         scope.top, symbol, texts.get(symbol.role, size), hint=symbol.name, fresh=False, cheap=cheap
     ), places
+
+
+def _sequences(lower: Lowering, scope: Scope) -> Op:
+    return lower.once(scope, "sequences", "Sequences(d.first, d.lane_length)", hint="sequences")
 
 
 def _parameter(lower: Lowering, symbol: Symbol) -> Op:
@@ -131,7 +138,10 @@ def _output(lower: Lowering, output: Output) -> Stored:
     result = op.results[output.place] if op.results else op
     result.hint, result.named = output.name, True
     if call.function == "finite_chain" and 0 < output.place < output.siblings - 1:
-        lower.once(op.scope, ("factors", call.form), "", cheap=True).template = "True"
+        wanted = lower.once(op.scope, ("factors", call.form), "", cheap=True)
+        wanted.template = "True" if lower.hoists or wanted.template == "True" else "infer.in_full"
+    if (op.scope, ("unformed", call.form)) in lower.shared and output.place == 0:
+        result = lower.scope.add(FORMED, result, hint=output.name, fresh=False)
     return result, places
 
 
@@ -220,7 +230,7 @@ def _call(lower: Lowering, call: Call, batch: tuple[Index, ...]) -> Op:
         lead = [inference(lower)] + [scope.add(literal(name), cheap=True)] * isinstance(name, str)
     if chain := "sequences" in options:
         if options.pop("sequences"):
-            lead.append(lower.once(lower.stages["prepare"], "sequences", "Sequences(d.first)", hint="sequences"))
+            lead.append(_sequences(lower, lower.stages["prepare"]))
         else:
             lead.append(scope.add("None", cheap=True))
     if call.integrand:
@@ -228,7 +238,11 @@ def _call(lower: Lowering, call: Call, batch: tuple[Index, ...]) -> Op:
     elif function in ("finite_posterior", "finite_chain"):
         first, axes = call.operands[0], call.operands[0].core + batch
         plain = _as_product(lower, first) if function == "finite_posterior" else None
-        joint = in_full(lower, plain or first.body, axes, always=function == "finite_chain")
+        looked_up = lower.tables.product(plain) if plain and set(plain.free) == set(axes) else None
+        if looked_up and looked_up.axes == axes:
+            joint = lower.shared[scope, ("unformed", call.form)] = looked_up.op
+        else:
+            joint = in_full(lower, plain or first.body, axes, always=function == "finite_chain")
         joint.hint, joint.note, joint.named = f"{'joint' if plain else 'log_joint'}_{name}", shape_note(axes), True
         function = "product_posterior" if plain else function
         operands = [scope.add("{0}", joint, consumes=True, binds=ATOM, cheap=True)]

@@ -11,7 +11,7 @@ from emdsl.algebra.expr import Expr, Index, Sum, factors_of, free_in, symbol_of,
 from emdsl.codegen.contractions import by_label
 from emdsl.codegen.naming import describe, shape_note
 from emdsl.codegen.program import Names, Op, literal
-from emdsl.codegen.values import Value, slots, tuple_slots
+from emdsl.codegen.values import FORMED, Value, slots, tuple_slots
 
 if TYPE_CHECKING:
     from emdsl.codegen.lower import Lowering
@@ -108,17 +108,36 @@ class Tables:
         if others:
             tabled = lower.signed(add(*[term for term in terms_of(expr) if term not in others]))
             return lower.added([tabled, lower.signed(add(*others))], expr.free)
+        return self._applied("combine", monomials, expr, row)
+
+    def product(self, expr: Expr) -> Value | None:
+        """A product of parameters, some picked by the labels of a row, as look-ups in the table."""
+        rows, separator = self.separator.rows_in(expr.free), self.separator
+        found = [separator.features(factor, separator.is_constant_over_rows) or [] for factor in factors_of(expr)]
+        if not self.available or len(rows) != 1 or any(len(parts) != 1 for parts in found):
+            return None
+        monomials = [parts[0] for parts in found]
+        for monomial in monomials:
+            labels, rest = by_label(factors_of(monomial.basis), monomial.bound)
+            if mul(*rest) != ONE or len(labels) != len(monomial.bound) or set(free_in(labels.values())) - set(rows):
+                return None
+        distinct = len({monomial.basis.form for monomial in monomials}) == len(monomials)
+        return self._applied("product", monomials, expr, rows[0]) if distinct else None
+
+    def _applied(self, method: str, monomials: list[Monomial], expr: Expr, row: Index) -> Value:
+        lower = self.lower
         lead = lower.order([i for i in expr.free if i is not row and i in free_in(m.coefficient for m in monomials)])
         keywords, operands, table = [], [], None
         for monomial in sorted(monomials, key=lambda m: (len(m.bound), len(factors_of(m.basis)), m.basis != ONE)):
             table, name, axes = self._feature(monomial.basis, row)
             home = lower.home(monomial.coefficient.sources | {s for s in expr.sources if s.role == "old"})
             with lower.inside(home):
-                operands.append(lower.at(monomial.coefficient, lead + axes))
+                op = lower.at(monomial.coefficient, lead + axes)
+            operands.append(home.add(f"label_major({{0}}, {len(lead)})", op) if method == "product" and axes else op)
             operands[-1].hint, operands[-1].note = f"times_{name}", shape_note(lead + axes)
             keywords.append(f"{name}={{{len(operands)}}}")
         assert table
-        return Value(lower.scope.add(f"{{0}}.combine({', '.join(keywords)})", table, *operands), (*lead, row))
+        return Value(lower.scope.add(f"{{0}}.{method}({', '.join(keywords)})", table, *operands), (*lead, row))
 
     def copies(self) -> Op:
         return self.lower.once(self.lower.stages["prepare"], "copies", "unless_all_ones(d.weight)", hint="copies")
@@ -151,8 +170,10 @@ class Tables:
         if key not in self.batches:
             order = lower.order([index for index in weights.free if index is not row])
             op = lower.at(weights, (*order, row))
-            op = self.weighted(op) if copies else op
-            self.batches[key] = lower.scope.add("{0}.totals({1})", table, op), tuple(map(weights.free.index, order)), []
+            op = op.operands[0] if op.template == FORMED else op
+            counts = self.copies() if copies else lower.scope.add("None", cheap=True)
+            batch = lower.scope.add("{0}.totals({1}, {2})", table, op, counts)
+            self.batches[key] = batch, tuple(map(weights.free.index, order)), []
         batch, places, names = self.batches[key]
         if name not in names:
             names.append(name)

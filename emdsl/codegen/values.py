@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from emdsl.algebra.expr import Index
 from emdsl.codegen.program import ATOM, Op, Scope
 
+FORMED = "np.asarray({0})"  # of a posterior that may be held as factors, which only `Features.totals` can use
+
 
 @dataclass(frozen=True)
 class Value:

@@ -51,12 +51,13 @@ def pick(choice: Any, *options: Any) -> Array:
 
 def any_from_here_on(values: Array, previous: Array) -> Array:
     """1 where this step or a later one of its sequence has a value above 0. Time is the first axis."""
-    steps = len(previous)
-    starts = np.flatnonzero(previous.ravel() == np.arange(steps))
-    ends = np.repeat(np.append(starts[1:], steps) - 1, np.diff(starts, append=steps))
-    marked = np.broadcast_to(values > 0, (steps, *values.shape[1:]))
-    so_far = np.cumsum(marked, axis=0)
-    return indicator(marked | (so_far[ends] > so_far))
+    previous = previous.ravel()
+    marked, earlier = np.broadcast_to(values > 0, (len(previous), *values.shape[1:])).copy(), previous
+    while (marked > marked[previous]).any():  # each round reaches twice as far back
+        steps, *others = np.nonzero(marked)
+        marked[(earlier[steps], *others)] = True
+        earlier = earlier[earlier]
+    return indicator(marked)
 
 
 def log_sum_exp(values: Array) -> Array:

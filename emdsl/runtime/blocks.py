@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from emdsl.runtime.grouping import cache_runs
+from emdsl.runtime.sequences import Sequences, interleaving, lane_length_for
 from emdsl.runtime.spec import Array, Spec
 
 
@@ -20,6 +21,7 @@ class Block:
     weight: Array
     first: Array | None = None
     origin: dict[str, slice | Array] = field(default_factory=dict)  # its elements' places in the data set, by plate
+    lane_length: int = 0  # if the rows are not in order of time, but in that of `interleaving`
 
 
 def gather_last(values: Array, index: slice | Array) -> Array:
@@ -65,6 +67,18 @@ def cut_block(spec: Spec, whole: Block, origin: dict[str, slice | Array]) -> Blo
     return Block(data, seen, size, gather_last(whole.weight, rows), first, origin)
 
 
+def cut_for_passes(spec: Spec, whole: Block, origin: dict[str, slice | Array]) -> Block:
+    """`cut_block`, with the rows of a long finite chain in the order in which its recursion visits them."""
+    chains = [latent for latent in spec.latents if latent.chain]
+    if whole.first is None or not spec.divisible or not chains or not all(latent.labels for latent in chains):
+        return cut_block(spec, whole, origin)
+    rows = origin[spec.plates[0]]
+    assert isinstance(rows, slice)
+    if length := lane_length_for(whole.first[rows]):
+        origin = origin | {spec.plates[0]: rows.start + interleaving(rows.stop - rows.start, length)}
+    return replace(cut_block(spec, whole, origin), lane_length=length)
+
+
 def rows_are_units(spec: Spec) -> bool:
     return len(spec.plates) == 1 and not spec.sequence
 
@@ -89,7 +103,7 @@ def ancestor_of(spec: Spec, block: Block, plate: str, ancestor: str) -> Array:
 def unit_of(spec: Spec, block: Block, plate: str) -> Array:
     """The unit of each element of a plate."""
     if len(spec.plates) == 1 and block.first is not None:
-        return np.cumsum(block.first, dtype=np.intp) - 1
+        return Sequences(block.first, block.lane_length).numbers
     return ancestor_of(spec, block, plate, spec.plates[-1])
 
 

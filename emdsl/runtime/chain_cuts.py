@@ -129,24 +129,27 @@ def _entering_by_transfers(steps: ChainSteps, directions: list[bool]) -> list[Ar
 
 def _lane_length(sequences: Sequences, balanced: float) -> int:
     # An odd length keeps the columns of a transposition out of each other's cache lines.
-    return min(int(balanced) | 1, sequences.rows)
+    return sequences.lane_length or min(int(balanced) | 1, sequences.rows)
 
 
 def guess_entering(
     sequences: Sequences, batch: int, costs: ChainCosts, build: Callable[[Lanes], _StepsT]
 ) -> tuple[_StepsT, list[Array]] | None:
     """Like `enter_lanes`, from the last few steps of each neighbouring lane alone. `guesses_hold` must confirm them."""
-    reach, work = sequences.warm_up, sequences.rows * batch
+    reach, work = min(sequences.warm_up, sequences.longest), sequences.rows * batch
     length = _lane_length(sequences, max(2 * reach, math.sqrt(work * costs.message * reach / (40 * costs.calls))))
-    if reach > _LONGEST_WARM_UP or sequences.rows < _FEWEST_GUESSED_LANES * length or sequences.longest < 2 * length:
+    uncut = sequences.equally_long and sequences.longest < 2 * length
+    if sequences.warm_up > _LONGEST_WARM_UP or sequences.rows < _FEWEST_GUESSED_LANES * length or uncut:
         return None
     steps, entering = build(sequences.lanes(length)), []
     for backward in (False, True):
-        message, order = steps.flat_message(), range(length)[:: -1 if backward else 1][-reach:]
-        for low in range(0, reach, steps.period):
-            message = steps.advance(message, order[low : low + steps.period], backward)
-            steps.normalise(message)
-        entering.append(_handed_on(steps, message, backward))
+        message, order = steps.flat_message(), range(length)[:: -1 if backward else 1]
+        for left in [(reach - 1) % length + 1] + [length] * ((reach - 1) // length):
+            for low in range(length - left, length, steps.period):
+                message = steps.advance(message, order[low : low + steps.period], backward)
+                steps.normalise(message)
+            message = _handed_on(steps, message, backward)
+        entering.append(message)
     return steps, entering
 
 
@@ -168,8 +171,8 @@ def enter_lanes(
     length = _lane_length(sequences, math.sqrt(work * costs.product / (3 * costs.calls)))
     by_transfers = work * (costs.transfer + costs.product / length) + 3 * length * costs.calls
     uncut = sequences.longest if sequences.equally_long else sequences.rows
-    by_whole_sequences = 2 * uncut * costs.calls
-    exact = min(by_transfers, by_whole_sequences)
+    by_whole_sequences = 2 * uncut * costs.calls if sequences.lane_length in (0, uncut) else math.inf
+    exact = 0 if sequences.lane_length == uncut else min(by_transfers, by_whole_sequences)
 
     long_length = _lane_length(sequences, max(_MEMORY_STEPS, math.sqrt(work * costs.message / costs.calls)))
     one_pass = len(directions) * (work * costs.message + long_length * costs.calls)

@@ -8,11 +8,22 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
+from typing import NamedTuple
 
 import numpy as np
 
 from emdsl.runtime.sequences import Lanes
 from emdsl.runtime.spec import IMPOSSIBLE, LOG_ZERO, Array
+
+
+class ChainPosterior(NamedTuple):
+    """The probability of state j at step t - 1 and k at t is `before[j, t] * link[j, k, t] * after[k, t]`."""
+
+    marginal: Array
+    before: Array
+    link: Array
+    after: Array
+    log_norm: Array  # its sum over a sequence is the sequence's log-likelihood
 
 
 class ChainSteps(ABC):

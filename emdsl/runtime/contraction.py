@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from emdsl.runtime.spec import Array
+from emdsl.runtime.threads import for_each_piece, shares
 
 _PairProduct = Callable[[Array, Array], Array]
 _AxisSizes = dict[str, int]
@@ -19,10 +20,12 @@ _PairOrder = tuple[tuple[int, int, str], ...]  # two operands' positions, and th
 _TINY_CONTRACTION = 1000  # products; so few take less time than the calls that would save some
 _SMALL_PRODUCT = 150_000  # multiplications
 _SHORTEST_PIECE, _LONGEST_PIECE = 64, 2048
+_MOST_DOTS = 1200
+_FREEING_RESULT = 512
 _EXHAUSTIVE_OPERANDS = 4  # with more operands than this, the cheapest pair is taken without looking ahead
 
 
-def _in_pieces(matrix: Array, length: int) -> Array:
+def in_pieces(matrix: Array, length: int) -> Array:
     """A view [piece, row, length] of the columns that make up whole pieces."""
     count = matrix.shape[1] // length
     return matrix[:, : count * length].reshape(len(matrix), count, length).swapaxes(0, 1)
@@ -30,26 +33,46 @@ def _in_pieces(matrix: Array, length: int) -> Array:
 
 def _piece_length(a: Array, b: Array) -> int:
     """BLAS is several times quicker on a thin product when it is small. 0 where it is not worth cutting."""
-    length = min(_SMALL_PRODUCT // max(len(a) * len(b), 1), _LONGEST_PIECE)
+    length = min(_SMALL_PRODUCT // (len(a) * len(b) or _SMALL_PRODUCT), _LONGEST_PIECE)
     return length if _SHORTEST_PIECE <= length <= b.shape[1] // 2 else 0
+
+
+def _matmul_by_piece(left: Array, right: Array, out: Array) -> None:
+    def multiply(run: slice) -> None:
+        np.matmul(left[run] if left.ndim == 3 else left, right[run], out=out[run])
+
+    for_each_piece(multiply, shares(len(out), right[0].size + max(out[0].size, left.shape[-2] * left.shape[-1])))
 
 
 def times_long(a: Array, b: Array) -> Array:
     """`a @ b`, where `b` has very many columns."""
+    if len(b) == 1:
+        return a * b
     if not (length := _piece_length(a, b)):
         return a @ b
     result, whole = np.empty((len(a), b.shape[1])), b.shape[1] // length * length
-    np.matmul(a, _in_pieces(b, length), out=_in_pieces(result, length))
+    _matmul_by_piece(a, in_pieces(b, length), in_pieces(result, length))
     result[:, whole:] = a @ b[:, whole:]
     return result
 
 
+def few_dots(left: int, right: int) -> list[slice]:
+    """Ranges of the rows of `b` for `a @ b.T`, given the rows of each. BLAS is twice as quick on a small result."""
+    groups = -(-right // (_MOST_DOTS // max(left, 1))) if 8 * left <= _MOST_DOTS else 1
+    return [slice(right * group // groups, right * (group + 1) // groups) for group in range(groups)]
+
+
 def over_long(a: Array, b: Array) -> Array:
     """`a @ b.T`, where both have very many columns."""
-    if not (length := _piece_length(a, b)):
+    length = _piece_length(a, b)
+    # Unlike dot, matmul lets other threads run only if its result is large enough.
+    length = min(length, max(b.shape[1] * len(a) * len(b) // _FREEING_RESULT, _LONGEST_PIECE // 4))
+    if not length or len(a) * len(b) == 1:
         return np.dot(a, b.T)
-    whole = b.shape[1] // length * length
-    pieces = np.matmul(_in_pieces(a, length), _in_pieces(b, length).swapaxes(1, 2))
+    left, right, whole = in_pieces(a, length), in_pieces(b, length).swapaxes(1, 2), b.shape[1] // length * length
+    pieces = np.empty((len(left), len(a), len(b)))
+    for rows in few_dots(len(a), len(b)):
+        _matmul_by_piece(left, right[..., rows], pieces[..., rows])
     return pieces.sum(0) + np.dot(a[:, whole:], b[:, whole:].T)
 
 
@@ -97,7 +120,6 @@ def _plan_matmul(left: str, right: str, out: str, sizes: _AxisSizes) -> _PairPro
     right_order, right_shape = _regrouping(right, [*looped, summed, columns], sizes)
     made = looped + rows + columns
     shape, order = [sizes[axis] for axis in made], [made.index(axis) for axis in out]
-    # Unlike matmul, dot lets other threads run even when its result is small.
     product: Any = (lambda a, b: over_long(a, b.T)) if not looped and _extent(out, sizes) <= 512 else np.matmul
     return lambda a, b: (
         product(a.transpose(left_order).reshape(left_shape), b.transpose(right_order).reshape(right_shape))

@@ -13,7 +13,7 @@ from emdsl.runtime.blocks import (
     Block,
     ancestor_of,
     count_units,
-    cut_block,
+    cut_for_passes,
     rows_are_units,
     totals_by_owner,
     unit_of,
@@ -78,7 +78,7 @@ class Dataset:
             origins = [{spec.plates[0]: rows} for rows in self._row_runs(rows_per_block)]
         else:
             origins = self._unit_runs(rows_per_block)
-        return [cut_block(spec, self.whole, origin) for origin in origins]
+        return [cut_for_passes(spec, self.whole, origin) for origin in origins]
 
     def _row_runs(self, length: int) -> list[slice | Array]:
         masks = [pack_digits(seen != 0) for seen in self.whole.seen.values() if seen.shape[-1] > 1]

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
@@ -17,6 +15,7 @@ from emdsl.runtime.constraints import LEAST_POSITIVE
 from emdsl.runtime.dataset import Dataset
 from emdsl.runtime.inference import Inference
 from emdsl.runtime.spec import Array, Form, Spec, Values
+from emdsl.runtime.threads import available_cores, map_on_threads, one_blas_thread
 
 _BlockResult = TypeVar("_BlockResult")
 
@@ -24,7 +23,8 @@ _BLOCK_CELLS = 1 << 20  # numbers that a pass makes for one block
 _BLOCK_ROWS = (512, 65_536)
 _SHORT_BLOCK_ROWS = 4096
 _FEATURES_PER_CELL = 3
-_SEQUENCE_BLOCK_FACTOR = 2  # sequences advance together, so a step works on a small part of its block
+_CELLS_PER_ELEMENT = 12
+_SEQUENCE_BLOCK_FACTOR = 4  # sequences advance together, so a step works on a small part of its block
 _SMALL_PASS_CELLS = 1 << 17  # below this, threads cost more than they save
 _KEPT_POSTERIOR_CELLS = 1 << 23
 # Once glibc has freed an array this large, it keeps smaller ones instead of faulting them in for each block.
@@ -38,33 +38,6 @@ def named_values(spec: Spec, params: Mapping[str, Any]) -> Values:
     return Values(**{spec.attribute[name]: np.asarray(np.maximum(params[name], least[name])) for name in least})
 
 
-def available_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-@cache
-def _block_workers(threads: int, process: int) -> Any:
-    """A pool for each process, since a forked one does not inherit its parent's threads."""
-    from concurrent.futures import ThreadPoolExecutor
-
-    return ThreadPoolExecutor(threads, thread_name_prefix="emdsl")
-
-
-@cache
-def _blas_controller() -> Any:
-    try:
-        from threadpoolctl import ThreadpoolController
-    except ImportError:
-        return None
-    return ThreadpoolController()
-
-
-def one_blas_thread(worthwhile: bool) -> AbstractContextManager[Any]:
-    """BLAS's own threads only slow down products of this size. Finding the library takes as long as a small fit."""
-    controller = _blas_controller() if worthwhile else None
-    return controller.limit(limits=1, user_api="blas") if controller else nullcontext()
-
-
 def _axis_length(dim: str, size: Mapping[str, int]) -> int:
     """Besides dimensions, the axes of a pass are quadrature nodes and joint states, written `#A^B`."""
     base, _, power = dim[1:].partition("^")
@@ -76,6 +49,18 @@ def _axis_length(dim: str, size: Mapping[str, int]) -> int:
 def pass_width(form: Form, size: Mapping[str, int]) -> int:
     """The numbers that a pass makes for each row."""
     return 1 + sum(math.prod(_axis_length(dim, size) for dim in dims) for dims in form.widths)
+
+
+def _block_rows(spec: Spec, dataset: Dataset, width: int) -> int:
+    # The data's features should stay in the cache too, but are not worth very short blocks.
+    rows = max(_BLOCK_CELLS // (width + _FEATURES_PER_CELL * dataset.width), _SHORT_BLOCK_ROWS)
+    rows = min(max(min(rows, _BLOCK_CELLS // width), _BLOCK_ROWS[0]), _BLOCK_ROWS[1])
+    # Each block makes statistics as large as the parameters, which must not outweigh its rows.
+    elements = sum(math.prod(dataset.givens.size[dim] for dim in parameter.dims) for parameter in spec.parameters)
+    rows = max(rows, _CELLS_PER_ELEMENT * elements // width) * (_SEQUENCE_BLOCK_FACTOR if spec.sequence else 1)
+    count = max(-(-dataset.rows // rows), 1)
+    count += count % 2 if count > 1 else 0  # an even number of blocks leaves no thread idle
+    return -(-max(dataset.rows, 1) // count)
 
 
 def add_statistics(parts: Iterable[Mapping[str, Array]]) -> Values:
@@ -99,14 +84,7 @@ class Engine:
         self.cells = (width + dataset.width) * dataset.rows  # a measure of the work in one pass
         self.threads = 1 if self.cells < _SMALL_PASS_CELLS else threads or available_cores()
 
-        # The data's features should stay in the cache too, but are not worth very short blocks.
-        rows = max(_BLOCK_CELLS // (width + _FEATURES_PER_CELL * dataset.width), _SHORT_BLOCK_ROWS)
-        rows = min(max(min(rows, _BLOCK_CELLS // width), _BLOCK_ROWS[0]), _BLOCK_ROWS[1])
-        # Each block makes statistics as large as the parameters, which must not outweigh its rows.
-        elements = sum(math.prod(size[dim] for dim in parameter.dims) for parameter in spec.parameters)
-        rows = max(rows, 6 * elements // width)
-        self._rows_per_block = rows * _SEQUENCE_BLOCK_FACTOR if spec.sequence else rows
-
+        self._rows_per_block = _block_rows(spec, dataset, width)
         raw = dataset.blocks(self._rows_per_block)
         with np.errstate(all="ignore"):
             self.givens = replace(dataset.givens, centre=centre or form.centres(raw[0], dataset.givens))
@@ -118,28 +96,15 @@ class Engine:
         return self.dataset.blocks(self._rows_per_block)
 
     def _each(self, function: Callable[[Any], _BlockResult], items: list[Any]) -> Iterator[_BlockResult]:
-        def quietly(item: Any) -> _BlockResult:
-            with np.errstate(all="ignore"):
-                return function(item)
-
         with one_blas_thread(self.cells >= _SMALL_PASS_CELLS):
-            if self.threads == 1 or len(items) == 1:
-                yield from map(quietly, items)
-            else:
-                yield from _block_workers(self.threads, os.getpid()).map(quietly, items)
+            yield from map_on_threads(function, items, self.threads)
 
     def map(self, function: Callable[[Values], _BlockResult]) -> list[_BlockResult]:
         """`function(d)` for each prepared block."""
         return list(self._each(function, self.blocks))
 
-    def _inference(self, hard: bool, level: int, invented: Any = None) -> Inference:
-        inference = Inference(hard=hard, level=level, invented=invented)
-        if len(self.blocks) == 1:
-            inference.threads = self.threads
-        return inference
-
     def _visit(
-        self, p: Values, function: Callable[..., _BlockResult], hard: bool, level: int, invent: Any = None
+        self, p: Values, function: Callable[..., _BlockResult], infer: Inference, invent: Any = None
     ) -> Iterator[_BlockResult]:
         form, g = self.form, self.givens
         with np.errstate(all="ignore"):
@@ -147,7 +112,7 @@ class Engine:
 
         def visit(number: int) -> _BlockResult:
             d = self.blocks[number]
-            inference = self._inference(hard, level, invent(number) if invent else None)
+            inference = replace(infer, invented=invent(number)) if invent else infer
             return function(d, c, form.e_step(d, c, g, inference), g)
 
         return self._each(visit, list(range(len(self.blocks))))
@@ -156,14 +121,15 @@ class Engine:
         self, p: Values, function: Callable[..., _BlockResult], hard: bool = False, level: int = 0
     ) -> list[_BlockResult]:
         """`function(d, c, post, g)` for each block, after an E-step at `p`."""
-        return list(self._visit(p, function, hard, level))
+        return list(self._visit(p, function, Inference(hard, level, in_full=True)))
 
     def loglik(self, p: Values, hard: bool = False, level: int = 0) -> float:
-        return sum(self._visit(p, lambda d, c, post, g: float(post.loglik), hard, level))
+        return sum(self._visit(p, lambda d, c, post, g: float(post.loglik), Inference(hard, level)))
 
     def expect(self, p: Values, hard: bool, level: int, invent: Any = None, keep: bool = False) -> Expectation:
         """An E-step. `invent(number)` gives a block's invented posterior; `keep` says that a sweep will follow."""
         keep = self.cells <= (_KEPT_POSTERIOR_CELLS if keep else _SMALL_PASS_CELLS)
+        infer = Inference(hard, level)
         logliks: list[float] = []
         kept: list[tuple[Any, ...]] = []
 
@@ -171,7 +137,7 @@ class Engine:
             return float(state[2].loglik), self.form.statistics(*state), state if keep else None
 
         def parts() -> Iterator[dict[str, Array]]:
-            for loglik, part, state in self._visit(p, summarise, hard, level, invent):
+            for loglik, part, state in self._visit(p, summarise, infer, invent):
                 logliks.append(loglik)
                 kept.append(state)
                 yield part
@@ -179,7 +145,7 @@ class Engine:
         def sweep(function: Callable[..., dict[str, Array]], newer: Values) -> Values:
             if keep:
                 return add_statistics(self._each(lambda state: function(*state, newer), kept))
-            return add_statistics(self._visit(p, lambda *state: function(*state, newer), hard, level, invent))
+            return add_statistics(self._visit(p, lambda *state: function(*state, newer), infer, invent))
 
         total = add_statistics(parts())
         return Expectation(sum(logliks), total, sweep)

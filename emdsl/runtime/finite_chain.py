@@ -6,29 +6,19 @@ Below `finite_chain`, `log_local` is [state, batch, rows] and `log_move` [previo
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from emdsl.runtime.chain_cuts import ChainCosts, enter_lanes, guess_entering, guesses_hold
-from emdsl.runtime.chain_steps import BestSteps, LogSteps, ScaledSteps, moves_into_states
+from emdsl.runtime.chain_cuts import ChainCosts, enter_lanes
+from emdsl.runtime.chain_steps import BestSteps, ChainPosterior, LogSteps, moves_into_states
 from emdsl.runtime.contraction import contract
 from emdsl.runtime.faults import InputError
-from emdsl.runtime.sequences import ChainAxes, Lanes, Sequences, cached_ranges, for_each_piece
+from emdsl.runtime.scaled_chain import scaled_chain
+from emdsl.runtime.sequences import ChainAxes, Lanes, Sequences
 from emdsl.runtime.spec import IMPOSSIBLE, LOG_ZERO, Array
 
 MAX_CHAIN_STATES = 1024
-_WEAKEST_LINK = 1e-90  # its cube is still far from underflow
-
-
-class ChainPosterior(NamedTuple):
-    """The probability of state j at step t - 1 and k at t is `before[j, t] * link[j, k, t] * after[k, t]`."""
-
-    marginal: Array
-    before: Array
-    link: Array
-    after: Array
-    log_norm: Array  # its sum over a sequence is the sequence's log-likelihood
 
 
 def finite_chain(
@@ -40,7 +30,7 @@ def finite_chain(
     from the previous state to the current one, and is ignored at first steps. Without `sequences`, time comes before
     the batch axes. Factors beyond `marginal` mean something only as a product; `link` may vary along any axis.
     """
-    return _chain_posterior(infer, name, sequences, log_local, log_move, states, False)
+    return _chain_posterior(infer, name, sequences, log_local, log_move, states, False, None)
 
 
 def chain_with_move_totals(
@@ -57,7 +47,7 @@ def chain_with_move_totals(
 
     Unless the `factors` are wanted, they may be left out, which saves most of the work of smoothing.
     """
-    found = _chain_posterior(infer, name, sequences, log_local, log_move, states, not factors and weight is None)
+    found = _chain_posterior(infer, name, sequences, log_local, log_move, states, not factors, weight)
     if not found.before.size:
         return *found, found.link[..., 0]
     size, shape = math.prod(log_local.shape[:states]), found.link.shape[: 2 * states] + log_local.shape[states:-1]
@@ -68,14 +58,21 @@ def chain_with_move_totals(
 
 
 def _chain_posterior(
-    infer: Any, name: str, sequences: Sequences | None, log_local: Array, log_move: Array, states: int, totals: bool
+    infer: Any,
+    name: str,
+    sequences: Sequences | None,
+    log_local: Array,
+    log_move: Array,
+    states: int,
+    totals: bool,
+    weight: Array | None,
 ) -> ChainPosterior:
     """With `totals`, `before` and `after` may come back empty, and `link` is then the count of each move."""
     core, shape = log_local.shape[:states], log_local.shape[states:]
     size = math.prod(core)
     if size > MAX_CHAIN_STATES:
         raise InputError(f"the chain of {name} has {size} joint states, and the limit is {MAX_CHAIN_STATES}")
-    axes = ChainAxes(sequences, shape)
+    axes = ChainAxes(sequences, shape, interleave=True)
     sequences = axes.sequences
     invented = infer.invented(name, (size, *shape)) if infer.invented else None
     move_shape = log_move.shape[2 * states :]
@@ -96,25 +93,23 @@ def _chain_posterior(
     elif infer.hard:
         result = _best_chain(sequences, log_local, log_move)
     else:
-        scaled = _scaled_chain(sequences, log_local, log_move, getattr(infer, "threads", 1), totals)
+        scaled = scaled_chain(sequences, log_local, log_move, totals, weight)
         result = scaled or _log_chain(sequences, log_local, log_move)
     cores = (core, core, core + core, core, ())
     return ChainPosterior(*[axes.restore(part, own) if part.size else part for part, own in zip(result, cores)])
 
 
 def _one_step_later(sequences: Sequences, values: Array) -> Array:
-    result = np.empty_like(values)
-    result[..., 1:] = values[..., :-1]
+    result = values.take(sequences.previous, -1)
     result[..., sequences.starts] = 0.0
     return result
 
 
-def _through_link(before: Array, link: Array, out: Array | None = None) -> Array:
+def _through_link(before: Array, link: Array) -> Array:
     """The sum over j of `before[j] * link[j, k]`."""
     if link.shape[-1] > 1:
-        return np.einsum("j...,jk...->k...", before, link, out=out)
-    target = None if out is None else out.swapaxes(0, 1)
-    return np.matmul(np.ascontiguousarray(link[..., 0].T), before.swapaxes(0, 1), out=target).swapaxes(0, 1)
+        return np.einsum("j...,jk...->k...", before, link)
+    return np.matmul(np.ascontiguousarray(link[..., 0].T), before.swapaxes(0, 1)).swapaxes(0, 1)
 
 
 def _invented_chain(sequences: Sequences, weights: Array, log_local: Array, log_move: Array) -> ChainPosterior:
@@ -125,115 +120,6 @@ def _invented_chain(sequences: Sequences, weights: Array, log_local: Array, log_
     allowed = log_move >= IMPOSSIBLE
     score = log_local + _through_link(before, np.where(allowed, log_move, 0.0))
     return ChainPosterior(marginal, before, allowed.astype(float), marginal.copy(), (marginal * score).sum(axis=0))
-
-
-def _scaled_chain(
-    sequences: Sequences, log_local: Array, log_move: Array, threads: int, totals: bool
-) -> ChainPosterior | None:
-    """The forward-backward recursion on probabilities, or None where that cannot be trusted.
-
-    Links weaker than `_WEAKEST_LINK` are raised to it, after which no path that matters can underflow. The posterior
-    probability of taking a raised link is then exactly the error that this makes.
-    """
-    size, batch, rows = log_local.shape
-    move_peak = log_move.max(axis=(0, 1))
-    link = log_move - move_peak
-    np.exp(link, out=link)
-    weakest = float(link.min())
-    raised = not weakest >= _WEAKEST_LINK
-    safe_link = np.maximum(link, _WEAKEST_LINK) if raised else link
-    log_norm = np.empty((batch, rows))
-
-    def find_peak(span: slice) -> None:
-        np.maximum.reduce(log_local[..., span], 0, out=log_norm[:, span])
-
-    def build(lanes: Lanes) -> ScaledSteps:
-        local = lanes.split(log_local, log_norm, threads)
-        return ScaledSteps(lanes, local, safe_link, _WEAKEST_LINK if raised else weakest)
-
-    for_each_piece(find_peak, cached_ranges(rows, batch), threads)
-    per_message = 0.5 * size + (0.04 if link.shape[-1] == 1 else 0.6) * size**2
-    costs = ChainCosts(3000, per_message, size * per_message, 60 + 20 * size**2)
-    guessed = guess_entering(sequences, batch, costs, build)
-    steps, entering = guessed or enter_lanes(sequences, batch, costs, build)
-    moves = np.zeros((batch, size, size)) if totals and link.shape[-1] == 1 and not raised else None
-    earlier, leaving = _scaled_sweeps(steps, entering[0], entering[1].copy(), log_norm, moves)
-    if guessed and not guesses_hold(steps, entering, leaving):
-        sequences.warm_up += sequences.warm_up // 2
-        return _scaled_chain(sequences, log_local, log_move, threads, totals)
-    starts, at_starts = sequences.starts, log_norm[:, sequences.starts]
-    log_norm += move_peak
-    log_norm[:, starts] = at_starts
-    if moves is not None:
-        counts, nothing = link * moves.transpose(1, 2, 0)[..., None], np.empty(0)
-        return ChainPosterior(steps.lanes.join(steps.local, earlier, threads), nothing, counts, nothing, log_norm)
-    error = _WEAKEST_LINK * steps.local.sum() if raised else 0.0
-    if error > 1e-16:
-        return None
-
-    # Fresh memory is slow to touch, so results take the place of arrays that have served their purpose.
-    before = steps.lanes.join(earlier, None, threads)
-    after = steps.lanes.join(steps.local, earlier, threads)
-    marginal = log_local if log_local.flags.carray else np.empty(log_local.shape)
-    before[..., starts] = 0.0
-
-    def smooth(span: slice) -> None:
-        _through_link(before[..., span], link[..., span] if link.shape[-1] > 1 else link, marginal[..., span])
-        marginal[..., span] *= after[..., span]
-
-    for_each_piece(smooth, cached_ranges(rows, size * batch), threads)
-    marginal[..., starts] = after[..., starts]
-    if raised:  # a state that only raised links lead to has probability 0, exactly
-        real = marginal > error
-        marginal *= real
-        after *= real
-        before[..., 1:] *= real[..., :-1]
-    return ChainPosterior(marginal, before, link, after, log_norm)
-
-
-def _scaled_sweeps(
-    steps: ScaledSteps, forward: Array, backward: Array, log_norm: Array, moves: Array | None
-) -> tuple[Array, list[Array]]:
-    """Returns `before` in lanes and the two messages that leave them, and turns `steps.local` into `after`.
-
-    Each scale that the forward pass takes out is added to `log_norm` [batch, rows], and also taken out of `local`. The
-    product of the two messages then sums to 1 at every step, and the backward pass needs no scaling of its own.
-
-    Given `moves` [batch, previous, current], it adds up `before` times `after` there, and turns `local` into marginals.
-    """
-    local, length = steps.local, steps.lanes.length
-    messages = np.empty((length + 1, *forward.shape))
-    messages[0] = forward
-    for step in range(length):
-        forward = steps.cross(forward, step, False, messages[step + 1])
-        forward *= local[step]
-        if (length - 1 - step) % steps.period == 0:
-            scale = steps.normalise(forward)
-            local[step] /= scale
-            logs = log_norm[:, step::length]
-            logs += np.log(scale[:, 0, : logs.shape[1]])
-    end, lane = steps.lanes.inner_ends
-    if len(end):
-        scale = messages[end + 1, :, :, lane].sum(axis=-1, keepdims=True)
-        local[end, :, :, lane] /= scale
-        log_norm[:, lane * length + end] += np.log(scale[..., 0].T)
-
-    backward /= steps.total(forward * backward, -2)
-    spare = np.empty_like(backward)
-    for step in range(length - 1, -1, -1):
-        after = local[step]
-        after *= backward
-        steps.cross(after, step, True, backward)
-        if moves is not None:
-            before = messages[step]
-            reached = steps.cross(before, step, False, spare)
-            if step in steps.lanes.starting:
-                before[..., steps.lanes.starting[step]] = 0.0
-            if 0 < steps.lanes.rows % length <= step:  # the dummy steps that fill up the last lane
-                before[..., -1] = 0.0
-            moves += before @ after.swapaxes(1, 2)
-            after *= reached
-    return messages[:-1], [messages[-1], backward]
 
 
 def _log_forward(
@@ -273,8 +159,7 @@ def _log_chain(sequences: Sequences, log_local: Array, log_move: Array) -> Chain
     marginal, filtered, log_norm = (steps.lanes.join(values) for values in (smoothed, filtered, scales))
     np.exp(marginal, out=marginal)
     marginal /= marginal.sum(axis=0)
-    ends = np.append(sequences.starts[1:], sequences.rows) - 1
-    log_norm[..., ends] += steps.total(filtered[..., ends], 0)
+    log_norm[..., sequences.ends] += steps.total(filtered[..., sequences.ends], 0)
 
     # The pair's probability is the marginal of the current state, shared among the states that lead to it.
     log_before = _one_step_later(sequences, np.where(marginal > 1e-40, filtered, LOG_ZERO))
@@ -325,7 +210,7 @@ def _best_chain(sequences: Sequences, log_local: Array, log_move: Array) -> Chai
     steps, (entering,), best, scales = _log_forward(BestSteps, sequences, log_local, log_move)
     path = _best_path(steps, entering, best)
     batches, rows = np.arange(log_move.shape[2])[:, None], np.arange(log_move.shape[3])
-    score = log_move[np.roll(path, 1, axis=-1), path, batches, rows]
+    score = log_move[path.take(sequences.previous, -1), path, batches, rows]
     score[:, sequences.starts] = np.nan if np.isnan(scales).any() else 0.0  # the path may avoid a NaN, but must tell
     score += np.take_along_axis(log_local, path[None], axis=0)[0]
     marginal = (path == np.arange(len(log_local))[:, None, None]).astype(float)

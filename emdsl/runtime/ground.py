@@ -10,9 +10,10 @@ import numpy as np
 
 from emdsl.runtime.constraints import Space
 from emdsl.runtime.dataset import Dataset
-from emdsl.runtime.engine import Engine, engine_for, one_blas_thread
+from emdsl.runtime.engine import Engine, engine_for
 from emdsl.runtime.spec import Array, Spec
 from emdsl.runtime.surface import Surface
+from emdsl.runtime.threads import one_blas_thread
 
 _FIRST_SAMPLE_ROWS = 2000
 _FEWEST_SAMPLED_UNITS = 200

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -22,7 +23,7 @@ class Inference:
     level: int = 0  # of quadrature: a higher level has more nodes
     # (name, shape) -> positive weights that replace a finite latent's posterior to make a start, or None to keep it
     invented: Callable[[str, tuple[int, ...]], Array | None] | None = None
-    threads: int = 1  # that one block may use, where the data are too few blocks to share out
+    in_full: bool = False  # also make the parts of the posterior that only questions about a fit need
 
 
 def _invented_posterior(weights: Array, log_joint: Array) -> tuple[Array, Array]:
@@ -66,11 +67,14 @@ def finite_posterior(infer: Inference, name: str, log_joint: Array) -> tuple[Arr
     return r, np.log(total) if shift is None else np.log(total) + shift
 
 
-def product_posterior(infer: Inference, name: str, joint: Array) -> tuple[Array, Array]:
-    """`finite_posterior`, from probabilities instead of their logarithms. Overwrites `joint`."""
+def product_posterior(infer: Inference, name: str, joint: Any) -> tuple[Any, Array]:
+    """`finite_posterior`, from probabilities instead of their logarithms. Overwrites `joint`, or keeps it unformed."""
     if infer.invented is None and not infer.hard:
-        total = joint.sum(0)
+        formed = isinstance(joint, np.ndarray)
+        total = joint.sum(0) if formed else joint.sum_over_states()
         if total.min(initial=1.0) > 1e-290:
+            if not formed:
+                return replace(joint, scale=1.0 / total), np.log(total)
             reusable = joint.flags.carray and joint.dtype == float
             return np.multiply(joint, 1.0 / total, out=joint if reusable else None), np.log(total)
-    return finite_posterior(infer, name, log(joint))
+    return finite_posterior(infer, name, log(np.asarray(joint)))

@@ -2,56 +2,47 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from functools import lru_cache
-from typing import Any
+import math
+from functools import cached_property, lru_cache
 
 import numpy as np
 
 from emdsl.runtime.spec import Array
+from emdsl.runtime.threads import cached_ranges, for_each_piece
 
-_CACHED_ELEMENTS = 40_000
-_PIECES_FOR_A_THREAD = 8  # fewer do not repay starting it
-
-
-def previous_step(first: Array) -> Array:
-    """The row before each row, or the row itself at the first step of a sequence."""
-    return np.arange(len(first), dtype=np.intp) - (first == 0)
+_FEWEST_INTERLEAVED_ROWS = 20_000  # fewer fit the cache in any order, and the best lanes for them depend on the model
+_SHORTEST_CUT_LANE = 64
 
 
-def cached_ranges(count: int, width: int) -> list[slice]:
-    """Cuts `count` items of `width` elements each into ranges that fit the cache."""
-    stride = max(_CACHED_ELEMENTS // width, 1)
-    return [slice(low, low + stride) for low in range(0, count, stride)]
+def lane_length_for(first: Array) -> int:
+    """The lanes in whose order a finite chain's rows are best stored, given them in order of time; 0 for none."""
+    if len(first) < _FEWEST_INTERLEAVED_ROWS:
+        return 0
+    timed, length = Sequences(first), max(_SHORTEST_CUT_LANE, math.isqrt(len(first)) // 3)
+    return timed.longest if timed.equally_long and timed.longest <= 2 * length else length
 
 
-def for_each_piece(work: Callable[[Any], None], pieces: Sequence[Any], threads: int) -> None:
-    """Does independent pieces of work, on several threads where there are many."""
-    threads = min(threads, len(pieces) // _PIECES_FOR_A_THREAD)
-    if threads <= 1:
-        for piece in pieces:
-            work(piece)
-        return
-    from concurrent.futures import ThreadPoolExecutor
+def interleaving(rows: int, length: int) -> Array:
+    """The place in time of each row, when they are stored as each lane's first step, each lane's second, and so on.
 
-    def share(index: int) -> None:
-        with np.errstate(all="ignore"):
-            for_each_piece(work, pieces[index * len(pieces) // threads : (index + 1) * len(pieces) // threads], 1)
-
-    with ThreadPoolExecutor(threads - 1) as pool:
-        others = pool.map(share, range(1, threads))
-        share(0)
-        list(others)
+    What does not fill a lane comes last. A `length` of 0 leaves the order of time.
+    """
+    order, whole = np.arange(rows), rows // length * length if length else 0
+    if whole:
+        order[:whole] = (np.arange(length)[:, None] + np.arange(0, whole, length)).ravel()
+    return order
 
 
 class Lanes:
     """All rows, cut into `count` runs of `length` steps that advance together, whatever sequences they hold.
 
     An array [A, batch, rows] becomes [length, batch, A, count]. A dummy sequence fills up the last lane.
+    `starts` are places in time, whether or not the rows are stored `interleaved`.
     """
 
-    def __init__(self, starts: Array, rows: int, length: int) -> None:
-        self.rows, self.length, self.count = rows, length, -(-rows // length)
+    def __init__(self, starts: Array, rows: int, length: int, interleaved: bool) -> None:
+        self.rows, self.length, self.count, self._interleaved = rows, length, -(-rows // length), interleaved
+        self.whole, self.rest = divmod(rows, length)  # the full lanes, and the real steps of the one after them
         lane, step = np.divmod(np.append(starts, rows) if rows % length else starts, length)
         self.has_cuts = np.count_nonzero(step == 0) < self.count  # some sequence runs on into the next lane
         self.has_start = np.bincount(lane, minlength=self.count) > 0
@@ -61,85 +52,121 @@ class Lanes:
         # For each step, the lanes in which a sequence begins there.
         self.starting: dict[int, Array] = dict(zip(steps.tolist(), np.split(lane[order], bounds[1:]), strict=True))
 
-    def _pieces(self, size: int, batch: int, count: int) -> list[tuple[slice, slice]]:
-        """Ranges of the first axis and of lanes, each small enough to be transposed within the cache."""
-        lanes = max(_CACHED_ELEMENTS // (self.length * batch), 128)
-        if count <= lanes:
-            return [(part, slice(0, count)) for part in cached_ranges(size, self.length * batch * count)]
-        runs = [slice(low, min(low + lanes, count)) for low in range(0, count, lanes)]
-        return [(slice(index, index + 1), run) for run in runs for index in range(size)]
+    def row(self, step: Array | int, lane: Array) -> Array:
+        """Where these steps are stored."""
+        timed = lane * self.length + step
+        return np.where(lane < self.whole, step * self.whole + lane, timed) if self._interleaved else timed
 
-    def split(self, values: Array, peak: Array | None = None, threads: int = 1) -> Array:
-        """From rows to lanes, with 1 in the dummy steps. Given `peak` [batch, rows], takes `exp(values - peak)`."""
-        size, batch, _ = values.shape
-        whole, rest = divmod(self.rows, self.length)
-        result = np.empty((self.length, batch, size, self.count))
+    def view(self, values: Array) -> Array:
+        """The full lanes of rows [A, batch, rows], in lanes and without a copy."""
+        full = values[..., : self.whole * self.length]
+        if self._interleaved:
+            return full.reshape(*values.shape[:2], self.length, self.whole).transpose(2, 1, 0, 3)
+        return full.reshape(*values.shape[:2], self.whole, self.length).transpose(3, 1, 0, 2)
 
-        def read(part: slice, rows: slice) -> Array:
-            if peak is None:
-                return values[part, :, rows]
-            shifted = values[part, :, rows] - peak[:, rows]
-            return np.exp(shifted, out=shifted)
+    def _pairs(self, in_lanes: Array, *in_rows: Array) -> list[list[Array]]:
+        """Matching views of the arrays, in pieces that fit the cache and together cover the real steps."""
+        views = [in_lanes[..., : self.whole], *map(self.view, in_rows)]
+        pairs = [[view[steps] for view in views] for steps in cached_ranges(self.length, in_lanes[0].size)]
+        if self.rest:
+            pairs.append([in_lanes[: self.rest, ..., -1:], *[rows[..., -self.rest :].T[..., None] for rows in in_rows]])
+        return pairs
 
-        def transpose(piece: tuple[slice, slice]) -> None:
-            part, run = piece
-            source = read(part, slice(run.start * self.length, run.stop * self.length))
-            result[:, :, part, run] = source.reshape(len(source), batch, -1, self.length).transpose(3, 1, 0, 2)
+    def split(self, values: Array, peak: Array | None = None) -> Array:
+        """From rows to lanes, with 1 in the dummy steps.
 
-        for_each_piece(transpose, self._pieces(size, batch, whole), threads)
-        if rest:
-            result[:rest, :, :, -1] = read(slice(None), slice(-rest, None)).T
-            result[rest:, :, :, -1] = 1.0
+        Given `peak` [batch, rows], it puts each row's largest value there, and takes `exp(values - peak)`.
+        """
+        result = np.empty((self.length, values.shape[1], len(values), self.count))
+        result[self.rest :, ..., self.whole :] = 1.0
+
+        def exponentiate(piece: list[Array]) -> None:
+            target, source, largest = piece
+            np.subtract(source, np.maximum.reduce(source, 2, keepdims=True, out=largest), out=target)
+            np.exp(target, out=target)
+
+        if peak is None:
+            for_each_piece(lambda piece: np.copyto(*piece), self._pairs(result, values))
+        else:
+            for_each_piece(exponentiate, self._pairs(result, values, peak[None]))
         return result
 
-    def join(self, values: Array, spent: Array | None = None, threads: int = 1) -> Array:
-        """From lanes to rows, in the memory of `spent`: an array in lanes like `values` that is no longer needed."""
-        _, batch, size, _ = values.shape
-        memory = np.empty(values.shape, values.dtype) if spent is None else spent
-        target, source = memory.reshape(size, batch, self.count, self.length), values.transpose(2, 1, 3, 0)
+    def join(self, values: Array, out: Array | None = None) -> Array:
+        """From lanes to rows."""
+        out = np.empty((values.shape[2], values.shape[1], self.rows), values.dtype) if out is None else out
+        for_each_piece(lambda piece: np.copyto(piece[1], piece[0]), self._pairs(values, out))
+        return out
 
-        def transpose(piece: tuple[slice, slice]) -> None:
-            target[piece[0], :, piece[1]] = source[piece[0], :, piece[1]]
-
-        for_each_piece(transpose, self._pieces(size, batch, self.count), threads)
-        return target.reshape(size, batch, -1)[..., : self.rows]
+    def add(self, totals: Array, step: int, values: Array) -> None:
+        """Adds one step's values [batch, 1, lane] to `totals` [batch, rows]."""
+        self.view(totals[None])[step] += values[..., : self.whole]
+        if step < self.rest:
+            totals[:, step - self.rest] += values[:, 0, -1]
 
 
 class Sequences:
-    """The sequences of one block. `first` is 1.0 at the first row of each."""
+    """The sequences of one block. `first` is 1.0 at the first row of each.
 
-    def __init__(self, first: Array) -> None:
-        self.rows = len(first)
+    With a `lane_length`, the rows are stored in the order of `interleaving`, and those are the only lanes there are.
+    """
+
+    def __init__(self, first: Array, lane_length: int = 0) -> None:
+        self.rows, self.lane_length = len(first), lane_length
         self.starts = np.flatnonzero(first)
-        lengths = np.diff(self.starts, append=self.rows)
+        self._start_times = np.sort(interleaving(self.rows, lane_length)[self.starts]) if lane_length else self.starts
+        lengths = np.diff(self._start_times, append=self.rows)
         self.longest = int(lengths.max(initial=0))
         self.equally_long = bool((lengths == self.longest).all())
         self.warm_up = 24  # steps in which the chain is taken to forget; raised whenever it turns out not to
         self._lanes: dict[int, Lanes] = {}
 
     def lanes(self, length: int) -> Lanes:
+        """Of this length, if there is a choice."""
+        length = self.lane_length or length
         if length not in self._lanes:
-            self._lanes[length] = Lanes(self.starts, self.rows, length)
+            self._lanes[length] = Lanes(self._start_times, self.rows, length, self.lane_length > 0)
         return self._lanes[length]
+
+    def _stored(self, times: Array) -> Array:
+        return self.lanes(0).row(times % self.lane_length, times // self.lane_length) if self.lane_length else times
+
+    @cached_property
+    def previous(self) -> Array:
+        """The row before each row, or the row itself at the first step of a sequence."""
+        previous = self._stored(interleaving(self.rows, self.lane_length) - 1)
+        previous[self.starts] = self.starts
+        return previous
+
+    @cached_property
+    def ends(self) -> Array:
+        return self._stored(np.append(self._start_times[1:], self.rows) - 1)
+
+    @cached_property
+    def numbers(self) -> Array:
+        """The sequence of each row, in order of time."""
+        return np.searchsorted(self._start_times, interleaving(self.rows, self.lane_length), "right") - 1
 
 
 @lru_cache(maxsize=8)
-def _equal_sequences(count: int, length: int) -> Sequences:
-    return Sequences(np.arange(count * length) % length == 0)
+def _equal_sequences(count: int, length: int, interleaved: bool = False) -> Sequences:
+    rows = np.arange(count * length)
+    return Sequences(rows < count, length) if interleaved else Sequences(rows % length == 0)
 
 
 class ChainAxes:
     """Brings a chain's operands to the form [*core, batch or 1, rows or 1], and its results back.
 
     `shape` is what follows the core axes: (*batch, time), or (time, *batch) in the wide layout, where `sequences` is
-    None. There the sequences along the last batch axis are put end to end.
+    None. There the sequences along the last batch axis are put end to end, or with `interleave` perhaps side by side.
     """
 
-    def __init__(self, sequences: Sequences | None, shape: tuple[int, ...]) -> None:
+    def __init__(self, sequences: Sequences | None, shape: tuple[int, ...], interleave: bool = False) -> None:
         self._wide = sequences is None and len(shape) > 1
         if self._wide:
-            self._batch, self._time = shape[1:-1], (shape[-1], shape[0])
-            sequences = _equal_sequences(*self._time)
+            interleave = interleave and 4 * shape[-1] >= shape[0]
+            self._batch, self._time = shape[1:-1], (shape[0], shape[-1]) if interleave else (shape[-1], shape[0])
+            self._time_axis = -2 if interleave else -1
+            sequences = _equal_sequences(shape[-1], shape[0], interleave)
         else:
             sequences = sequences or _equal_sequences(1, shape[0])
             self._batch, self._time = shape[:-1], (sequences.rows,)  # type: ignore[assignment]
@@ -147,7 +174,7 @@ class ChainAxes:
 
     def flatten(self, values: Array, core: int) -> Array:
         if self._wide:
-            values = np.moveaxis(values, core, -1)
+            values = np.moveaxis(values, core, self._time_axis)
         elif not self._batch:
             return values[..., None, :]
         head, middle = values.shape[:core], core + len(self._batch)
@@ -162,4 +189,4 @@ class ChainAxes:
         batch = self._batch if values.shape[-2] > 1 else (1,) * len(self._batch)
         time = self._time if values.shape[-1] > 1 else (1,) * len(self._time)
         values = values.reshape(core + batch + time)
-        return np.moveaxis(values, -1, len(core)) if self._wide else values
+        return np.moveaxis(values, self._time_axis, len(core)) if self._wide else values

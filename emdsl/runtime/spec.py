@@ -12,6 +12,7 @@ sequence). A *block* is a run of whole units. In a block `d`, for each `Column` 
     d.size[plate]   the number of elements in the block
     d.weight        float64, one for each row (constant within a sequence)
     d.first         in a model with `sequence`: 1.0 at the first row of each sequence. Rows are in order of time
+                    unless `d.lane_length` says otherwise; `Sequences` knows which row follows which
 
 Parameters always have their declared shape. The logarithm of 0 is `LOG_ZERO`, which is finite so that 0 log 0 is 0 even
 inside a matrix product; anything below `IMPOSSIBLE` means minus infinity.

@@ -4,7 +4,10 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from emdsl.runtime.features import Features, Indicator, Outer
+from emdsl.runtime.features import Features
+from emdsl.runtime.indicators import Indicator, TwoWayProduct, label_major
+from emdsl.runtime.inference import Inference, product_posterior
+from emdsl.runtime.outers import Outer
 from emdsl.runtime.spec import LOG_ZERO
 
 
@@ -47,7 +50,7 @@ def test_combine_and_totals_agree_with_the_full_arrays(n, lead):
         assert_allclose(combined, sum(np.tensordot(v, a, a.ndim - 1) for v, a in zip(values, arrays)), atol=1e-10)
         for length in (1, n):
             weights = rng.normal(size=(*lead, length))
-            for total, array in zip(features.totals(weights, *names), arrays, strict=True):
+            for total, array in zip(features.totals(weights, None, *names), arrays, strict=True):
                 assert_allclose(total, np.tensordot(weights * np.ones(n), array, (-1, -1)), atol=1e-10)
 
 
@@ -70,3 +73,58 @@ def test_wide_features_take_no_more_room_than_their_data():
     x, words = np.ones((64, 1000)), np.arange(1000)
     features = Features(1000, square=Outer(x, x), word=Indicator((words,), (50_000,)))
     assert x.nbytes <= features.nbytes < 2 * (x.nbytes + words.nbytes)
+
+
+def marks_and_their_features(n, rng):
+    y = (rng.random((12, n)) < rng.uniform(0.2, 0.8, (12, 1))).astype(float)
+    y[3] = 1.0
+    y[4, : n // 2] = y[5, : n // 2]  # equal for a while, and not after
+    arrays = {"one": np.ones(n), "no": 1 - y, "yes": y, "x": rng.normal(size=(2, n)), "rare": np.arange(n) % 500 == 0}
+    labels = rng.integers(3, size=(2, n))
+    features = Features(n, **arrays | {"one": 1}, kind=Indicator((labels,), (3,)))
+    return arrays | {"kind": np.eye(3)[labels].transpose(0, 2, 1)}, features
+
+
+@pytest.mark.parametrize("names", [["one", "no", "yes", "x", "rare", "kind"], ["yes"], ["rare"], ["kind", "x"]])
+def test_implied_and_rare_features_are_left_out_without_a_trace(names):
+    rng, n = np.random.default_rng(0), 9001
+    arrays, features = marks_and_their_features(n, rng)
+    assert features.nbytes < 0.6 * sum(8 * array.size for array in arrays.values())
+    values = {name: rng.normal(size=(3, *arrays[name].shape[:-1])) for name in names}
+    expected = sum(np.tensordot(values[name], arrays[name], arrays[name].ndim - 1) for name in names)
+    assert_allclose(features.combine(**values), expected, atol=1e-12)
+    weights, copies = rng.random((3, n)), rng.random(n)
+    for total, name in zip(features.totals(weights, copies, *names), names, strict=True):
+        assert_allclose(total, np.tensordot(weights * copies, arrays[name], (-1, -1)), rtol=1e-11)
+
+
+def test_an_implied_feature_keeps_its_digits_at_an_edge():
+    rng, n = np.random.default_rng(1), 9001
+    arrays, features = marks_and_their_features(n, rng)
+    no, yes = rng.normal(size=(2, 2, 12))
+    no[0, 7] = yes[1, 8] = LOG_ZERO
+    assert_allclose(features.combine(no=no, yes=yes), no @ arrays["no"] + yes @ arrays["yes"], atol=1e-12)
+    weights = rng.random((2, n)) * np.array([arrays["yes"][7], arrays["no"][8] + 1e-30])
+    for total, name in zip(features.totals(weights, None, "no", "yes"), ("no", "yes"), strict=True):
+        assert_allclose(total, weights @ arrays[name].T, rtol=1e-10)
+
+
+@pytest.mark.parametrize(
+    ("n", "sizes", "unformed"), [(9000, (70, 90), True), (9000, (2, 90), False), (50, (7, 9), False)]
+)
+def test_a_product_of_look_ups_has_the_posterior_and_totals_of_the_full_array(n, sizes, unformed):
+    rng = np.random.default_rng(2)
+    i, j, copies = rng.integers(sizes[0], size=n), rng.integers(sizes[1], size=n), rng.random(n)
+    w, a, b, x = rng.random(4), rng.random((4, sizes[0])), rng.random((4, sizes[1])), rng.normal(size=n)
+    features = Features(n, one=1, i=Indicator((i,), sizes[:1]), j=Indicator((j,), sizes[1:]), x=x)
+    product = features.product(one=w, i=label_major(a, 1), j=label_major(b, 1))
+    assert isinstance(product, TwoWayProduct) == unformed
+    r, log_norm = product_posterior(Inference(), "z", product)
+    joint = w[:, None] * a[:, i] * b[:, j]
+    assert_allclose(log_norm, np.log(joint.sum(0)), atol=1e-13)
+    assert_allclose(np.asarray(r), joint / joint.sum(0))
+    mass = joint / joint.sum(0) * copies
+    expected = {"one": mass.sum(1), "i": mass @ np.eye(sizes[0])[i], "j": mass @ np.eye(sizes[1])[j], "x": mass @ x}
+    for names in (["one", "i", "j"], ["j"], ["x", "i"]):
+        for total, name in zip(features.totals(r, copies, *names), names, strict=True):
+            assert_allclose(total, expected[name])

@@ -8,7 +8,7 @@ import pytest
 from emdsl.runtime import chain_cuts
 from emdsl.runtime.faults import InputError
 from emdsl.runtime.finite_chain import finite_chain
-from emdsl.runtime.sequences import Sequences, previous_step
+from emdsl.runtime.sequences import Sequences, interleaving
 from emdsl.runtime.spec import IMPOSSIBLE, LOG_ZERO
 
 SOFT = SimpleNamespace(hard=False, invented=None)
@@ -23,12 +23,17 @@ def spans(lengths):
     return [slice(end - length, end) for length, end in zip(lengths, np.cumsum(lengths), strict=True)]
 
 
-def run(infer, lengths, local, move, states=1):
-    sequences = None if lengths is None else Sequences(first_rows(lengths))
+def run(infer, lengths, local, move, states=1, lane_length=0):
+    order = interleaving(local.shape[-1], lane_length)
+
+    def reordered(array, order):
+        return array[..., order] if array.shape[-1] > 1 else array.copy()
+
+    sequences = None if lengths is None else Sequences(first_rows(lengths)[order], lane_length)
     with np.errstate(all="ignore"):
-        result = finite_chain(infer, "z", sequences, local.copy(), move, states)
+        result = finite_chain(infer, "z", sequences, reordered(local, order), reordered(move, order), states)
     assert all(np.isfinite(part).all() for part in result)
-    return result
+    return type(result)(*[reordered(part, np.argsort(order)) for part in result])
 
 
 def pairs(result):
@@ -51,7 +56,12 @@ def recursion(local, move):
 
 
 def check(lengths, local, move, skip=()):
-    soft, hard = run(SOFT, lengths, local, move), run(HARD, lengths, local, move)
+    for lane_length in (0, min(7, sum(lengths)), max(sum(lengths) // 10, 1)):
+        check_in_order(lengths, local, move, skip, lane_length)
+
+
+def check_in_order(lengths, local, move, skip, lane_length):
+    soft, hard = (run(infer, lengths, local, move, 1, lane_length) for infer in (SOFT, HARD))
     move = np.broadcast_to(move, (len(local), *local.shape))
     soft_pairs, hard_pairs = pairs(soft), pairs(hard)
     for batch in np.ndindex(local.shape[1:-1]):
@@ -76,7 +86,7 @@ def left_to_right(size):
 
 def test_sequences_know_their_previous_steps_and_survive_pickling():
     first = first_rows([2, 1, 3])
-    assert previous_step(first).tolist() == [0, 0, 2, 3, 3, 4]
+    assert Sequences(first).previous.tolist() == [0, 0, 2, 3, 3, 4]
     sequences = Sequences(first)
     rows = np.arange(12.0).reshape(2, 1, 6)
     split = sequences.lanes(4).split(rows)
@@ -119,6 +129,7 @@ def test_random_chains_agree_with_the_recursion(seed):
 def test_lanes_that_rely_on_forgetting_are_exact(kind, lengths, monkeypatch):
     costs = chain_cuts.ChainCosts(calls=1, message=1e-3, transfer=1, product=1)  # as for a much larger chain
     monkeypatch.setattr("emdsl.runtime.finite_chain.ChainCosts", lambda *_: costs)
+    monkeypatch.setattr("emdsl.runtime.scaled_chain.ChainCosts", lambda *_: costs)
     rng = np.random.default_rng(1)
     leak = {"forgetful": 0.1, "sticky": 0.01}.get(kind, 1e-12)
     move = left_to_right(4) if kind == "left to right" else np.log(np.eye(4) + leak)[..., None]
