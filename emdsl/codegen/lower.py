@@ -93,6 +93,7 @@ class Lowering:
         self.shared: dict[tuple[Scope, object], Op] = {}
         self.call_axes: dict[int, list[int]] = {}  # by call, the order in which its batch axes are stored
         self.widths: list[tuple[str, ...]] = []
+        self.integrals: set[str] = set()
         self.tables = Tables(self)
 
     @contextmanager

@@ -66,7 +66,9 @@ def _call(function: str, arguments: dict[str, object]) -> Code:
 def _form(builder: FormBuilder) -> Code:
     whole = [u.name for u in builder.algorithm.m_step.updates if isinstance(u, Closed) and u.whole_rows]
     functions: dict[str, object] = {name: Code(builder.prefix + name) for name in FORM_FUNCTIONS}
-    return _call("Form", functions | {"widths": builder.lower.widths} | ({"whole_rows": whole} if whole else {}))
+    optional = {"integrals": sorted(builder.lower.integrals), "whole_rows": whole}
+    given = {name: value for name, value in optional.items() if value}
+    return _call("Form", functions | {"widths": builder.lower.widths} | given)
 
 
 def _spec(

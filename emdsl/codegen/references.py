@@ -5,9 +5,27 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from emdsl.algebra.build import ONE, exp, ref
+from emdsl.algebra.build import ONE, exp, ref, whole_number
 from emdsl.algebra.calls import substitute
-from emdsl.algebra.expr import Call, Const, Expr, Index, Operand, Output, Ref, Symbol, free_in, is_apply, terms_of
+from emdsl.algebra.expr import (
+    Add,
+    Call,
+    Const,
+    Expr,
+    Index,
+    Mul,
+    Operand,
+    Output,
+    Pow,
+    Ref,
+    Sum,
+    Symbol,
+    call_of,
+    free_in,
+    is_apply,
+    terms_of,
+    walk,
+)
 from emdsl.codegen.naming import shape_note
 from emdsl.codegen.program import ATOM, Op, Scope, literal
 from emdsl.codegen.values import FORMED, Value, aligned, slots, tuple_slots, view
@@ -192,7 +210,19 @@ def nested_function(lower: Lowering, name: str, hole: Symbol, body: Expr, axes: 
     return outer.add("", result, hint=name, body=scope)
 
 
-def _integrand(lower: Lowering, call: Call, batch: tuple[Index, ...]) -> list[Op]:
+def _is_separable(lower: Lowering, body: Expr, hole: Symbol, axes: Sequence[Index]) -> bool:
+    """Whether the data only multiply functions of `hole`, or meet it in a power that is taken once for each unit."""
+    for node in walk(body):
+        if hole not in node.sources or isinstance(node, Add | Mul | Sum):
+            continue
+        of_unit = isinstance(node, Pow) and whole_number(node.args[1]) == 2 and set(node.free) <= set(axes)
+        if call_of(node) or not of_unit and (lower.separator.reads_block(node) or node.has("soft")):
+            return False
+    return True
+
+
+def _integrand(lower: Lowering, call: Call, batch: tuple[Index, ...], options: dict[str, object]) -> list[Op]:
+    """The operands of a quadrature. Adds to its `options`."""
     assert call.integrand
     latent, node, depth = call.integrand, Index("#nodes"), call.pinned
     unit, event = call.batch[len(call.batch) - depth :][::-1], latent.dims[depth:]
@@ -205,6 +235,10 @@ def _integrand(lower: Lowering, call: Call, batch: tuple[Index, ...]) -> list[Op
         return ref(hole, *at[depth:], node, *[here.get(index, index) for index in batch])
 
     body = substitute(call.operands[0].body, {latent: element}, [node, *[i for i in batch if i not in unit]])
+    lower.integrals.add(event[0] if event else "#count" if options["discrete"] else "#number")
+    continuous = not event and not options["discrete"]
+    if continuous and all(map(_has_known_size, batch)) and _is_separable(lower, body, hole, (node, *batch)):
+        options["separable"] = True
     function = nested_function(lower, f"log_density_{latent.name}", hole, body, (node, *batch))
     rest = [lower.at(operand.body, batch, full_rank=False) for operand in call.operands[1:]]
     shape = shape_of(lower, batch)
@@ -234,7 +268,7 @@ def _call(lower: Lowering, call: Call, batch: tuple[Index, ...]) -> Op:
         else:
             lead.append(scope.add("None", cheap=True))
     if call.integrand:
-        operands = _integrand(lower, call, batch)
+        operands = _integrand(lower, call, batch, options)
     elif function in ("finite_posterior", "finite_chain"):
         first, axes = call.operands[0], call.operands[0].core + batch
         plain = _as_product(lower, first) if function == "finite_posterior" else None

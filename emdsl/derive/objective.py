@@ -21,7 +21,7 @@ from emdsl.algebra.build import (
     total,
 )
 from emdsl.algebra.calculus import derivative
-from emdsl.algebra.collect import distribute
+from emdsl.algebra.collect import Monomial, common_factor, distribute, divided
 from emdsl.algebra.expr import Add, Expr, Index, Mul, Pow, Sum, Symbol, factors_of, is_apply, symbol_of, terms_of, walk
 from emdsl.algebra.signs import is_condition
 
@@ -52,7 +52,36 @@ def normal_form(
                 pending += [(bound, case) for case in cases]
             else:
                 products.append(total(bound, term))
-    return list(terms_of(add(*products))) if products else []
+    return list(terms_of(add(*_with_data_cancelled(products)))) if products else []
+
+
+def _with_data_cancelled(products: Sequence[Expr]) -> list[Expr]:
+    """Join the sums that differ only in factors of data which cancel, as y f + (1 - y) f does to f."""
+    groups: dict[object, list[tuple[Expr, Monomial]]] = {}
+    for product in products:
+        number, rest = split_number(product)
+        bound, body = opened(rest) if isinstance(rest, Sum) else ((), rest)
+        data = [factor for factor in factors_of(body) if not factor.has("old", "new", "soft", "nodes", "latent")]
+        basis = mul(*[factor for factor in factors_of(body) if factor not in data])
+        bound = tuple(sorted(bound, key=lambda index: index.dim))
+        alike = {index.dim: index for index in bound}
+        key = (
+            (basis.form, *[index.dim for index in basis.free], None, *alike)
+            if len(alike) == len(bound) > 0
+            else product
+        )
+        groups.setdefault(key, []).append((product, Monomial(bound, basis, mul(const(number), *data))))
+    result = []
+    for members in groups.values():
+        first = members[0][1]
+        shares = [replace(each.coefficient, dict(zip(each.bound, first.bound))) for _, each in members]
+        common = common_factor(shares, lambda factor: symbol_of(factor) is not None and factor.has("weight", "seen"))
+        shares = [add(divided(share, common)) for share in shares]
+        if len(terms_of(add(*shares))) < len(members):
+            result.append(total(first.bound, mul(first.basis, common, add(*shares))))
+        else:
+            result += [product for product, _ in members]
+    return result
 
 
 def _cases(term: Expr, holding: Sequence[Expr], fixed_size: Callable[[str], int | None]) -> list[Expr]:

@@ -13,7 +13,7 @@ from emdsl.runtime.peaks import (
 )
 from emdsl.runtime.spec import IMPOSSIBLE, LOG_ZERO, Array
 
-_COUNT_NODES = (256, 512, 1024, 4096, 16384)  # by level: the most integers that are listed one by one
+COUNT_NODES = (256, 512, 1024, 4096, 16384)  # by level: the most integers that are listed one by one
 
 
 def _count_window(integrand: Integrand, low: Array, high: Array, depth: float) -> tuple[Array, Array, Array]:
@@ -61,7 +61,7 @@ def count_nodes(infer: Inference, integrand: Integrand, low: Array, high: Array)
     first, last, mode = _count_window(integrand, low, high, 0.0 if infer.hard else COVERED_DEPTH[infer.level] + 6)
     if infer.hard:
         return mode[None], np.zeros((1, *mode.shape))
-    needed, most = int((last - first).max()) + 1, _COUNT_NODES[infer.level]
+    needed, most = int((last - first).max()) + 1, COUNT_NODES[infer.level]
     if needed <= most:
         x = first + down_first_axis(np.arange(needed), first.ndim)
         log_weight = np.where(x <= last, 0.0, LOG_ZERO)

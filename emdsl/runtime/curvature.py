@@ -18,6 +18,8 @@ _NO_INFORMATION = 1e-14
 _LONGEST_UNITLESS_PROBE = 1e-2
 _MOST_LIFTED_SCALES = 20
 _ON_THE_EDGE = 1e-4  # the objective's change on the way to an edge, if that is to count as no way at all
+# Where to try differences to one side only: the data's weight, the cost of a pass, and the relative error allowed.
+_ONE_SIDED_ROWS, _ONE_SIDED_COST, _ONE_SIDED_ERROR = 10_000, 10, 1e-3
 # Eigenvalues of the information, once it is scaled to a unit diagonal:
 _WEAK_CURVATURE = 2e-3
 _FLAT_CURVATURE = 1e-11
@@ -28,24 +30,44 @@ class Curvature:
     """Minus the Hessian at a point, over the chart's independent coordinates, scaled to a unit diagonal."""
 
     def __init__(self, surface: Surface, chart: Chart, point: Point, central: bool = False) -> None:
-        self.surface, self.chart, self.central = surface, chart, central
+        """`central` asks for the accuracy of central differences, which on large data one side alone may have."""
+        self._frugal = central and surface.n >= _ONE_SIDED_ROWS and surface.cost >= _ONE_SIDED_COST
+        self.surface, self.chart, self.central = surface, chart, central and not self._frugal
         self._stand_at(point)
         self._lifted = np.zeros(chart.size, bool)
         self._lift_scales()
         kept = chart.independent(self.u)
         columns = np.array([self._column(at)[kept] for at in kept]).reshape(len(kept), len(kept))
-        self.diagonal = np.zeros(chart.size)
+        doubtful = self._assemble(kept, columns)
+        if self._frugal and doubtful.any():
+            for row in np.flatnonzero((doubtful & (self.probes > 0))[kept]):
+                change = np.where(np.arange(chart.size) == kept[row], -self.probes, 0.0)
+                if (fall := self._difference(change, False)) is not None:
+                    columns[row] = (columns[row] + fall[kept] / change[kept[row]]) / 2
+            del self.on_edge
+            self._assemble(kept, columns)
+
+    def _assemble(self, kept: Array, columns: Array) -> Array:
+        """Make the matrix. Returns the coordinates for which a difference to one side would not do, as a mask."""
+        self.diagonal = np.zeros(self.chart.size)
         self.diagonal[kept] = np.diagonal(columns)
         informed = abs(self.diagonal * self.probes**2)[kept] > _NO_INFORMATION
         self.kept, self.dead = kept[informed], kept[~informed]
         self.scale = abs(self.diagonal[self.kept]) ** -0.5
         scaled = columns[informed][:, informed] * self.scale * self.scale[:, None]
         # A kink, as in abs(x), breaks the symmetry. So does rounding near an edge, or where there is little to measure.
-        sure = ((self.probes**2 * abs(self.diagonal) > _USABLE_PROBE_SIZES[0]) & ~self.on_edge)[self.kept]
-        self.smooth = self._lifted.any() or not (abs(scaled - scaled.T)[sure][:, sure] > 0.3).any()
+        sure = (self.probes**2 * abs(self.diagonal) > _USABLE_PROBE_SIZES[0]) & ~self.on_edge
+        among_sure = np.ix_(sure[self.kept], sure[self.kept])
+        asymmetry = abs(scaled - scaled.T)[among_sure].max(initial=0.0)
+        self.smooth = self._lifted.any() or not asymmetry > 0.3
         # Of two mirror entries, trust the one whose probe was the longer for its coordinate's curvature.
         trust = np.minimum(self.probes[self.kept] / self.scale, _PROBE_SIZE**0.5)[:, None] ** 2
         self.matrix = (scaled * trust + (scaled * trust).T) / (trust + trust.T)
+        # The asymmetry is a sample of the errors, which inverting magnifies. Weak directions are probed again anyway.
+        if self._frugal and asymmetry < _ONE_SIDED_ERROR:
+            roots = np.linalg.eigvalsh(self.matrix[among_sure])
+            return ~sure | (asymmetry > _ONE_SIDED_ERROR * max(roots.min(initial=1.0), _WEAK_CURVATURE))
+        return np.ones(self.chart.size, bool)
 
     def _stand_at(self, point: Point) -> None:
         self.point, self.u = point, self.chart.coordinates(point.x)

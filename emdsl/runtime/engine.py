@@ -14,6 +14,7 @@ from emdsl.runtime.blocks import Block
 from emdsl.runtime.constraints import LEAST_POSITIVE
 from emdsl.runtime.dataset import Dataset
 from emdsl.runtime.inference import Inference
+from emdsl.runtime.quadrature import most_nodes
 from emdsl.runtime.spec import Array, Form, Spec, Values
 from emdsl.runtime.threads import available_cores, map_on_threads, one_blas_thread
 
@@ -30,6 +31,8 @@ _KEPT_POSTERIOR_CELLS = 1 << 23
 # Once glibc has freed an array this large, it keeps smaller ones instead of faulting them in for each block.
 _ALLOCATOR_PRIMER_CELLS = 3_000_000
 _USUAL_QUADRATURE_NODES = 32
+_QUADRATURE_BLOCK_ROWS = 16_384
+_LARGEST_NODE_ARRAY = 1 << 24
 
 
 def named_values(spec: Spec, params: Mapping[str, Any]) -> Values:
@@ -51,10 +54,19 @@ def pass_width(form: Form, size: Mapping[str, int]) -> int:
     return 1 + sum(math.prod(_axis_length(dim, size) for dim in dims) for dims in form.widths)
 
 
-def _block_rows(spec: Spec, dataset: Dataset, width: int) -> int:
+def _quadrature_rows(form: Form, size: Mapping[str, int]) -> int:
+    """Placing nodes takes hundreds of calls a block, so blocks are as long as memory allows at the most nodes."""
+    size = {**size, "#nodes": max(most_nodes(integral, size) for integral in form.integrals)}
+    widest = max((math.prod(_axis_length(dim, size) for dim in dims) for dims in form.widths), default=1)
+    return min(_LARGEST_NODE_ARRAY // max(widest, 1), _QUADRATURE_BLOCK_ROWS)
+
+
+def _block_rows(spec: Spec, dataset: Dataset, form: Form, width: int) -> int:
     # The data's features should stay in the cache too, but are not worth very short blocks.
     rows = max(_BLOCK_CELLS // (width + _FEATURES_PER_CELL * dataset.width), _SHORT_BLOCK_ROWS)
     rows = min(max(min(rows, _BLOCK_CELLS // width), _BLOCK_ROWS[0]), _BLOCK_ROWS[1])
+    if form.integrals:
+        rows = max(rows, _quadrature_rows(form, dataset.givens.size))
     # Each block makes statistics as large as the parameters, which must not outweigh its rows.
     elements = sum(math.prod(dataset.givens.size[dim] for dim in parameter.dims) for parameter in spec.parameters)
     rows = max(rows, _CELLS_PER_ELEMENT * elements // width) * (_SEQUENCE_BLOCK_FACTOR if spec.sequence else 1)
@@ -84,7 +96,7 @@ class Engine:
         self.cells = (width + dataset.width) * dataset.rows  # a measure of the work in one pass
         self.threads = 1 if self.cells < _SMALL_PASS_CELLS else threads or available_cores()
 
-        self._rows_per_block = _block_rows(spec, dataset, width)
+        self._rows_per_block = _block_rows(spec, dataset, form, width)
         raw = dataset.blocks(self._rows_per_block)
         with np.errstate(all="ignore"):
             self.givens = replace(dataset.givens, centre=centre or form.centres(raw[0], dataset.givens))

@@ -267,6 +267,27 @@ def _invert_by_bordering(a: Array) -> tuple[Array, Array]:
     return result, np.log(pivots).sum(0)
 
 
+def whitening(precision: Array) -> tuple[Array, Array]:
+    """The inverse of the Cholesky factor of each precision[:, :, ...], and the log of its determinant."""
+    size = len(precision)
+    if size == 1:
+        inverse = 1.0 / np.sqrt(precision)
+        return inverse, np.log(inverse[0, 0])
+    # Row operations that turn the precision into its transposed factor turn the identity into the factor's inverse.
+    rows = np.zeros((size, 2 * size, *precision.shape[2:]))
+    rows[:, :size] = precision
+    log_determinant = np.zeros(precision.shape[2:])
+    for index, row in enumerate(rows):
+        row[size + index] = 1.0
+        if index:
+            above = rows[:index, index : size + index]
+            row[index : size + index] -= np.einsum("j...,jk...->k...", above[:, 0], above)
+        scale = 1.0 / np.sqrt(row[index])
+        row[index : size + index + 1] *= scale
+        log_determinant += np.log(scale)
+    return rows[:, size:], log_determinant
+
+
 def _invert_by_cholesky(a: Array) -> tuple[Array, Array]:
     factor = np.linalg.cholesky(a.transpose(2, 0, 1))
     diagonal = factor.diagonal(axis1=1, axis2=2)

@@ -37,7 +37,7 @@ def uncertainty(
     threads: int | None = None,
     restated: Callable[[Values], dict[str, Array]] | None = None,
 ) -> Uncertainty:
-    """Invert the objective's curvature at `params`. It takes about two passes for each free value.
+    """Invert the objective's curvature at `params`. It takes one or two passes for each free value.
 
     `restated` turns the parameters into those whose errors are wanted.
     """

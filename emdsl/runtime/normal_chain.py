@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from emdsl.runtime.functions import whitening
 from emdsl.runtime.sequences import ChainAxes, Sequences
 from emdsl.runtime.spec import Array
 
@@ -82,27 +83,6 @@ def _block_product(left: Array, right: Array) -> Array:
     return left * right if len(right) == 1 else np.einsum("ij...,jk...->ik...", left, right)
 
 
-def _whitening_blocks(precision: Array) -> tuple[Array, Array]:
-    """The inverse of each block's Cholesky factor, and the log of its determinant."""
-    size = len(precision)
-    if size == 1:
-        inverse = 1.0 / np.sqrt(precision)
-        return inverse, np.log(inverse[0, 0])
-    # Row operations that turn the precision into its transposed factor turn the identity into the factor's inverse.
-    rows = np.zeros((size, 2 * size, *precision.shape[2:]))
-    rows[:, :size] = precision
-    log_determinant = np.zeros(precision.shape[2:])
-    for index, row in enumerate(rows):
-        row[size + index] = 1.0
-        if index:
-            above = rows[:index, index : size + index]
-            row[index : size + index] -= np.einsum("j...,jk...->k...", above[:, 0], above)
-        scale = 1.0 / np.sqrt(row[index])
-        row[index : size + index + 1] *= scale
-        log_determinant += np.log(scale)
-    return rows[:, size:], log_determinant
-
-
 def _reduce_chain(precision: Array, coupling: Array, shift: Array, log_volume: Array) -> None:
     """Overwrites the first three with the covariance, the lag covariance and the mean, and fills in `log_volume`."""
     size, _, batch, rows = precision.shape
@@ -122,7 +102,7 @@ def _reduce_chain(precision: Array, coupling: Array, shift: Array, log_volume: A
     for low in range(0, odd_count, stride):
         high = min(low + stride, odd_count)
         odd, earlier, later = slice(2 * low + 1, 2 * high, 2), slice(low, high), slice(low + 1, high + 1)
-        whiten, log_volume[:, odd] = _whitening_blocks(precision[..., odd])
+        whiten, log_volume[:, odd] = whitening(precision[..., odd])
         ties = np.concatenate([coupling[..., odd].swapaxes(0, 1), kept_coupling[..., later], shift[..., odd]], axis=1)
         ties = _block_product(whiten, ties)
         from_left = _block_product(ties[:, left].swapaxes(0, 1), ties)

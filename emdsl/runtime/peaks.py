@@ -16,6 +16,7 @@ from emdsl.runtime.spec import IMPOSSIBLE, LOG_ZERO, Array
 
 LogDensity = Callable[[Array], Array]
 
+AXIS_NODES = {1: (20, 32, 56, 112, 256), 2: (9, 15, 22, 48, 84), 3: (7, 11, 16, 26, 34)}  # by length, then level
 COVERED_DEPTH = (19.0, 23.0, 27.0, 31.0, 35.0)  # by level: the fall from the peak, in nats, that nodes cover
 MODE_SHARPNESS = 1e9  # for `find_peak`, where the peak itself is the answer
 UNUSABLE_HEIGHT = -1e200
@@ -34,7 +35,7 @@ class Integrand:
 
     def __call__(self, x: Array) -> Array:
         heights = self.log_density(x)
-        shape = x.shape[x.ndim - len(self.shape) - 1 :]
+        shape = (x.shape[-len(self.shape) - 1], *self.shape)
         if np.shape(heights) != shape:
             heights = np.broadcast_to(heights, shape)
         usable = np.abs(heights) < -UNUSABLE_HEIGHT

@@ -2,32 +2,36 @@
 
 from __future__ import annotations
 
-import functools
-import itertools
+import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from emdsl.runtime.count_quadrature import count_nodes
-from emdsl.runtime.faults import InputError
+from emdsl.runtime.count_quadrature import COUNT_NODES, count_nodes
 from emdsl.runtime.inference import Inference
 from emdsl.runtime.peaks import (
+    AXIS_NODES,
     COVERED_DEPTH,
     MODE_SHARPNESS,
     UNUSABLE_HEIGHT,
     Integrand,
     LogDensity,
-    Peak,
     down_first_axis,
     find_peak,
     find_tails,
     sinh_rule,
 )
-from emdsl.runtime.spec import IMPOSSIBLE, LOG_ZERO, Array
+from emdsl.runtime.shared_nodes import FEWEST_SHARING_UNITS, shared_grid
+from emdsl.runtime.spec import LOG_ZERO, Array
 
-MAX_QUADRATURE_LENGTH = 3
 _LONGEST_LOG_GAP = 230.0
-_AXIS_NODES = {1: (20, 32, 56, 112, 256), 2: (9, 15, 32, 52, 84), 3: (7, 11, 20, 26, 34)}  # by length, then level
+
+
+def most_nodes(integral: str, size: Mapping[str, int]) -> int:
+    """At the highest level, for one of `Form.integrals`."""
+    length = min(size.get(integral, 1), max(AXIS_NODES))
+    return COUNT_NODES[-1] if integral == "#count" else int(AXIS_NODES[length][-1] ** length)
 
 
 class _Support:
@@ -105,7 +109,7 @@ def _interval_nodes(infer: Inference, support: _Support) -> tuple[Array, Array]:
     height, shape = support.mass_height, support.integrand.shape
     if infer.hard:
         return support.place(_interval_mode(support)[None], jacobian=False)[0], np.zeros((1, *shape))
-    count, depth = _AXIS_NODES[1][infer.level], COVERED_DEPTH[infer.level]
+    count, depth = AXIS_NODES[1][infer.level], COVERED_DEPTH[infer.level]
     peak = find_peak(height, np.zeros(shape))
     tails = find_tails(height, peak, depth)
     u, log_weight = sinh_rule(peak, tails, count)
@@ -126,6 +130,18 @@ def _interval_nodes(infer: Inference, support: _Support) -> tuple[Array, Array]:
     x, log_slope = support.place(u)
     log_weight += log_slope
     return support.integrand.without_faults(x, log_weight, support.place(peak.position, jacobian=False)[0])
+
+
+def _nodes_for_all(infer: Inference, integrand: Integrand, low: Array, high: Array) -> tuple[Array, Array] | None:
+    shape = integrand.shape
+    if math.prod(shape) < FEWEST_SHARING_UNITS:
+        return None
+    support = _Support(integrand, low, high)
+    grid = shared_grid(support.mass_height, len(shape), infer.level)
+    if grid is None or integrand.faulty:
+        return None
+    x, log_slope = support.place(down_first_axis(grid[0], len(shape)))
+    return x, np.broadcast_to(log_slope + math.log(grid[1]), (len(x), *shape))
 
 
 def _open_nodes(infer: Inference, integrand: Integrand, low: Array, high: Array, discrete: bool) -> tuple[Array, Array]:
@@ -167,12 +183,19 @@ def _nodes_beside_points(
 
 
 def quadrature_nodes(
-    infer: Inference, log_density: LogDensity, shape: tuple[int, ...], low: Any, high: Any, discrete: bool = False
+    infer: Inference,
+    log_density: LogDensity,
+    shape: tuple[int, ...],
+    low: Any,
+    high: Any,
+    discrete: bool = False,
+    separable: bool = False,
 ) -> tuple[Array, Array]:
     """Nodes x and log weights, both [q, *shape], for integrating exp(log_density) over [low, high].
 
     `log_density` maps [m, *shape] to [m, *shape]. Equal bounds are a point of weight 1, and an empty interval has no
-    weight. If `discrete`, the integral is a sum over integers.
+    weight. If `discrete`, the integral is a sum over integers. `separable` says that `log_density` is much quicker at
+    points [m, 1, ...] that all units share, and allows x to have that shape.
     """
     shape = tuple(shape)
     low, high = np.asarray(low, dtype=float), np.asarray(high, dtype=float)
@@ -182,112 +205,8 @@ def quadrature_nodes(
     if discrete:
         low, high = np.ceil(low), np.floor(high)
     if (low < high).all() and 0 not in shape:
+        sharing = separable and not infer.hard and low.size == high.size == 1
+        if sharing and (shared := _nodes_for_all(infer, Integrand(log_density, shape), low, high)):
+            return shared
         return _open_nodes(infer, Integrand(log_density, shape), low, high, discrete)
     return _nodes_beside_points(infer, Integrand(log_density, shape), low, high, discrete)
-
-
-def _along_line(integrand: Integrand, centre: Array, direction: Array) -> LogDensity:
-    return lambda t: integrand(centre[:, None] + direction[:, None] * t)
-
-
-def _in_frame(centre: Array, frame: Array, coordinates: Array) -> Array:
-    """Points [length, m, *shape], from coordinates [length, m, ...] along the axes frame[:, j, *shape]."""
-    return centre[:, None] + sum(frame[:, j, None] * coordinate for j, coordinate in enumerate(coordinates))
-
-
-def _slope_and_curvature(integrand: Integrand, centre: Array, frame: Array, reach: float) -> tuple[Array, Array]:
-    """The gradient [*shape, length] and minus the Hessian [*shape, length, length], in the frame's coordinates."""
-    length, shape = len(centre), integrand.shape
-    axes, pairs = np.eye(length), list(itertools.combinations(range(length), 2))
-    offsets = reach * np.array([*axes, *(axes[i] + axes[j] for i, j in pairs)])
-    stencil = np.concatenate([np.zeros((1, length)), offsets, -offsets]).T
-    heights = integrand(_in_frame(centre, frame, stencil.reshape(length, -1, *(1,) * len(shape))))
-    forward, backward = np.split(np.clip(heights[1:] - heights[0], -1e6, 1e6), 2)
-    bends = -(forward + backward) / reach**2
-    curvature = np.empty((*shape, length, length))
-    for i in range(length):
-        curvature[..., i, i] = bends[i]
-    for bend, (i, j) in zip(bends[length:], pairs):
-        curvature[..., i, j] = curvature[..., j, i] = (bend - bends[i] - bends[j]) / 2
-    return np.moveaxis((forward - backward)[:length] / (2 * reach), 0, -1), curvature
-
-
-def _vector_peak(integrand: Integrand, length: int, hard: bool) -> tuple[Array, Array]:
-    """The mode [length, *shape], and a frame [length, length, *shape] in which the curvature there is the identity."""
-    shape = integrand.shape
-    zero, centre, frame = np.zeros(shape), np.zeros((length, *shape)), np.zeros((length, length, *shape))
-    for j in range(length):
-        frame[j, j] = 1.0
-        peak = find_peak(_along_line(integrand, centre, frame[:, j]), zero)
-        centre[j], frame[j, j] = peak.position, peak.spread
-    active = peak.height > IMPOSSIBLE
-    reach, tolerance, sharpness = (1e-3, 1e-6, MODE_SHARPNESS) if hard else (0.7, 0.2, 1.0)
-    for _ in range(40):
-        slope, curvature = _slope_and_curvature(integrand, centre, frame, reach)
-        values, vectors = np.linalg.eigh(curvature)
-        scales = np.clip(np.abs(values), 1e-4, 1e4) ** -0.5
-        root = (vectors * scales[..., None, :]) @ np.swapaxes(vectors, -1, -2)
-        step = np.einsum("...ij,...j->i...", root, slope)
-        frame = np.where(active, np.einsum("ij...,...jk->ik...", frame, root), frame)
-        size = np.sqrt((step * step).sum(0))
-        direction = np.einsum("ij...,j...->i...", frame, step / np.maximum(size, 1e-100))
-        searching = active & (size > (tolerance if hard else 1.0))
-        distance = size
-        if searching.any():
-            found = find_peak(_along_line(integrand, centre, direction), zero, searching, sharpness)
-            distance = np.where(searching, found.position, size)
-        centre = centre + np.where(active, distance, 0.0) * direction
-        active = active & ((np.abs(distance) > tolerance) | (np.abs(np.log(scales)).max(-1) > 0.5))
-        if not active.any():
-            break
-    return centre, frame
-
-
-@functools.cache
-def _ball_of_nodes(count: int, length: int) -> Array:
-    """Indices [length, q] of a product rule, without the corners, which hold no mass."""
-    indices = np.indices((count,) * length).reshape(length, -1)
-    return indices[:, (((indices + 0.5) * 2 / count - 1) ** 2).sum(0) <= 1.3]
-
-
-@functools.cache
-def _hermite_rule(count: int) -> tuple[Array, Array]:
-    nodes, weights = np.polynomial.hermite_e.hermegauss(count)
-    return nodes, np.log(weights) + nodes * nodes / 2
-
-
-def vector_quadrature_nodes(
-    infer: Inference, log_density: LogDensity, length: int, shape: tuple[int, ...]
-) -> tuple[Array, Array]:
-    """Nodes x[length, q, *shape] and log weights [q, *shape] for integrating exp(log_density) over all vectors."""
-    if length > MAX_QUADRATURE_LENGTH:
-        raise InputError(
-            f"a hidden vector of length {length} has no exact posterior in this model, "
-            f"and numerical integration is limited to length {MAX_QUADRATURE_LENGTH}"
-        )
-    shape = tuple(shape)
-    if length == 1:
-        x, log_weight = quadrature_nodes(infer, lambda x: log_density(x[None]), shape, -np.inf, np.inf)
-        return x[None], log_weight
-    if not shape:
-        x, log_weight = vector_quadrature_nodes(infer, lambda x: log_density(x[..., 0])[:, None], length, (1,))
-        return x[..., 0], log_weight[:, 0]
-    integrand = Integrand(log_density, shape)
-    centre, frame = _vector_peak(integrand, length, infer.hard)
-    if infer.hard:
-        return centre[:, None], np.zeros((1, *shape))
-    count = _AXIS_NODES[length][infer.level]
-    if infer.level < 2:  # with few nodes, nothing matches Gauss-Hermite on a posterior that is nearly normal
-        rules: list[Any] = [[down_first_axis(part, len(shape)) for part in _hermite_rule(count)]] * length
-    else:
-        peak = Peak(np.zeros(shape), integrand(centre[:, None])[0], np.ones(shape))
-        lines = [_along_line(integrand, centre, frame[:, j]) for j in range(length)]
-        # A long tail may run between the axes, so the nodes go well beyond what was searched, and must be checked.
-        tails = [0.7 * infer.level * find_tails(line, peak, COVERED_DEPTH[infer.level]) for line in lines]
-        rules = [sinh_rule(peak, extent, count) for extent in tails]
-        integrand.faulty = True
-    indices = _ball_of_nodes(count, length)
-    x = _in_frame(centre, frame, np.array([nodes[index] for (nodes, _), index in zip(rules, indices)]))
-    log_volume = np.linalg.slogdet(np.moveaxis(frame, (0, 1), (-2, -1)))[1]
-    log_weight = log_volume + sum(weights[index] for (_, weights), index in zip(rules, indices))
-    return integrand.without_faults(x, log_weight, centre[:, None])

@@ -301,7 +301,10 @@ class Search:
                 climb.trace[:0] = np.minimum(earlier, climb.objective).tolist()
             elif attempt:
                 break
+            checked_at = climb.objective
             go_on(climb)
+            if climb.objective < checked_at + _SAME_OPTIMUM:  # the nodes were checked all but here
+                break
         return self._sound(climb, self.ground.last, go_on)
 
     def _converge(self, climb: Climb, inspect: bool) -> None:

@@ -121,6 +121,7 @@ class Form:
     m_step: Callable[..., None]  # (p, s, g, step): rebinds p's attributes one after another; see updates.py
     score: Callable[..., dict[str, Array]]  # (p, s, g) -> the objective's gradient, by element, ignoring domains
     widths: tuple[tuple[str, ...], ...] = ()  # the other axes of the arrays that a pass makes for each row
+    integrals: tuple[str, ...] = ()  # what it takes by quadrature: `#number`, `#count`, or a vector's dimension
     whole_rows: tuple[str, ...] = ()  # updates that hold only where no row of the parameter is partly fixed
 
 

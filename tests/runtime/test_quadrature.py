@@ -5,8 +5,9 @@ from scipy import integrate, special, stats
 
 from emdsl.runtime.faults import InputError
 from emdsl.runtime.inference import Inference
-from emdsl.runtime.quadrature import quadrature_nodes, vector_quadrature_nodes
+from emdsl.runtime.quadrature import quadrature_nodes
 from emdsl.runtime.spec import IMPOSSIBLE, LOG_ZERO
+from emdsl.runtime.vector_quadrature import vector_quadrature_nodes
 
 INF, HARD = np.inf, Inference(hard=True)
 LOC, SCALE = np.random.default_rng(0).normal(size=(2, 60))
@@ -159,3 +160,48 @@ def test_a_vector_with_heavy_tails_and_unlike_units():
 def test_a_long_vector_is_refused():
     with pytest.raises(InputError, match="length 4"):
         vector_quadrature_nodes(Inference(), skewed_chain, 4, (5,))
+
+
+def test_vectors_far_up_an_exponential_wall_beside_ordinary_ones():
+    counts = np.array([2, 30, 5000, 1e7, 3])
+    offset = np.array([0, -3, 0, 40, 60])
+
+    def log_gammas(x):
+        return stats.loggamma.logpdf(x[0] + offset, counts) + stats.loggamma.logpdf(x[1] - x[0], counts[::-1])
+
+    x, log_weight = vector_quadrature_nodes(Inference(level=3), log_gammas, 2, (5,))
+    assert_allclose(special.logsumexp(log_gammas(x) + log_weight, 0), 0, atol=1e-6)
+
+
+MANY = np.linspace(-2, 2, 400)
+
+
+def steep_item(x):
+    """Integrates to 1, by symmetry. The poles of the logistic curve need closer nodes than its curvature shows."""
+    return normal(x, MANY) + special.log_expit(4 * (x - MANY)) + np.log(2)
+
+
+def mirrored_peaks(x):
+    return np.logaddexp(normal(x, MANY, 0.3), normal(x, -MANY, 0.3)) - np.log(2)
+
+
+@pytest.mark.parametrize(
+    ("log_density", "low", "high", "shared"),
+    [
+        (stats.norm(MANY, 0.5 + MANY**2 / 8).logpdf, -INF, INF, True),
+        (stats.norm(20 + 4 * MANY, 3).logpdf, -INF, INF, True),
+        (stats.norm(MANY / 100, 0.01).logpdf, -INF, INF, True),
+        (stats.gamma(8 + MANY).logpdf, 0, INF, True),
+        (stats.beta(8 + MANY, 5).logpdf, 0, 1, True),
+        (steep_item, -INF, INF, True),
+        (mirrored_peaks, -INF, INF, True),
+        (stats.norm(MANY, 1e-3).logpdf, -INF, INF, False),
+        (stats.norm(MANY, np.where(MANY < 2, 1, 1e-3)).logpdf, -INF, INF, False),
+        (stats.t(4, MANY).logpdf, -INF, INF, False),
+    ],
+)
+def test_units_share_nodes_only_where_that_is_accurate(log_density, low, high, shared):
+    for level, tolerance in ((0, 1e-7), (1, 1e-9)):
+        x, log_weight = quadrature_nodes(Inference(level=level), log_density, MANY.shape, low, high, separable=True)
+        assert x.shape[1:] == ((1,) if shared else MANY.shape)
+        assert_allclose(special.logsumexp(log_density(x) + log_weight, 0), 0, atol=tolerance if shared else 1e-6)
