@@ -331,7 +331,7 @@ def total(indices: Iterable[Index], body: Expr) -> Expr:
         if isinstance(factor, Add) and (len(inside) == 1 or holds_delta(factor, bound)):
             others = inside[:place] + inside[place + 1 :]
             return add(*[total(bound, mul(*outside, *others, term)) for term in factor.args])
-    inner = mul(*[_summed_axis_first(factor, bound) for factor in inside])
+    inner = mul(*[_summed_axis_first(factor, bound, inside) for factor in inside])
     used = tuple(index for index in inner.free if index in bound)
     counts = [extent(index.dim) for index in bound if index not in used]
     if isinstance(inner, Sum) and used:
@@ -340,11 +340,18 @@ def total(indices: Iterable[Index], body: Expr) -> Expr:
     return mul(*outside, *counts, Sum(used, inner) if used else inner)
 
 
-def _summed_axis_first(factor: Expr, bound: tuple[Index, ...]) -> Expr:
-    """One spelling for a symmetric matrix times a vector, so that its two halves add up."""
-    symmetric = isinstance(factor, Ref) and isinstance(factor.array, Output) and factor.array.is_symmetric
-    if symmetric and factor.args[1] in bound and factor.args[0] not in bound:
-        return rebuild(factor, (factor.args[1], factor.args[0], *factor.args[2:]))
+def _is_symmetric(factor: Expr) -> bool:
+    return isinstance(factor, Ref) and isinstance(factor.array, Output) and factor.array.is_symmetric
+
+
+def _summed_axis_first(factor: Expr, bound: tuple[Index, ...], product: list[Expr]) -> Expr:
+    """One spelling for a symmetric matrix times vectors, so that its two halves add up."""
+    if not _is_symmetric(factor) or factor.args[1] not in bound:
+        return factor
+    first, second, *rest = factor.args
+    met: list[Expr] = [index for other in product if not _is_symmetric(other) for index in other.free]
+    if first not in bound or (first in met and second in met[: met.index(first)]):
+        return rebuild(factor, (second, first, *rest))
     return factor
 
 

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from emdsl.algebra.build import ONE, add, div, mul, rebuild, ref, total
+from emdsl.algebra.build import ONE, ZERO, add, div, mul, opened, rebuild, ref, total
 from emdsl.algebra.expr import Expr, Ref, Sum, Symbol, factors_of, terms_of
 from emdsl.codegen.naming import describe
 from emdsl.codegen.program import Names
 from emdsl.codegen.separate import Separator, with_role
+from emdsl.runtime.spec import GAPS
 
 WIDEST_BRACKET = 3  # a coefficient with more axes is multiplied out, so that it is never formed
 
@@ -17,6 +18,18 @@ WIDEST_BRACKET = 3  # a coefficient with more axes is multiplied out, so that it
 class Pass:
     updated: frozenset[str]  # the parameters that have their new values by then
     statistics: dict[int, tuple[Symbol, Expr]] = field(default_factory=dict)  # by form
+
+
+def _over_gaps_too(expr: Expr) -> Expr:
+    """Make one sum of a sum over rows and those inside it over gaps, which alone would give each row a full matrix."""
+    if not isinstance(expr, Sum):
+        return expr
+    bound, body = opened(expr)
+    for factor in factors_of(body):
+        if isinstance(factor, Sum) and len(factor.bound) > 1 and all(i.dim.startswith(GAPS) for i in factor.bound):
+            slots, inner = opened(factor)
+            return total(bound + slots, mul(inner, *[other for other in factors_of(body) if other is not factor]))
+    return expr
 
 
 class Statistics:
@@ -49,6 +62,7 @@ class Statistics:
                     *[
                         total(bound, mul(term, self._summed(statistic)))
                         for bound, coefficient, statistic in parts
+                        if statistic != ZERO
                         for term in (terms_of(coefficient) if len(coefficient.free) > WIDEST_BRACKET else [coefficient])
                     ]
                 )
@@ -71,7 +85,7 @@ class Statistics:
         """Factors that need no data stay outside, so that more statistics are shared."""
         inside = [factor for factor in factors_of(statistic) if self._needs_data(factor)]
         outside = [factor for factor in factors_of(statistic) if factor not in inside]
-        return mul(*outside, self._statistic(mul(*inside)) if inside else ONE)
+        return mul(*outside, self._statistic(_over_gaps_too(mul(*inside))) if inside else ONE)
 
     def _statistic(self, expr: Expr) -> Expr:
         held = {symbol.name for symbol in expr.sources if symbol.role == "new"}

@@ -212,7 +212,7 @@ class _Elimination:
             self.dimensions[other.symbol] = max(self.dimensions.get(other.symbol, 0), under)
         self.wanted |= expected
         self.pool = [term for term in self.pool if term not in terms]
-        self.pool += [Term(part, unit) for part in terms_of(step.log_normaliser)]
+        self.pool += [Term(part, unit) for part in terms_of(masked(latents[0].counts, step.log_normaliser))]
         self.conditionals.append(step.conditional)
         for latent in latents:
             del self.left[latent.name]

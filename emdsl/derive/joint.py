@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from fractions import Fraction
 
 from emdsl.algebra.build import (
     INFINITY,
@@ -13,26 +12,24 @@ from emdsl.algebra.build import (
     add,
     apply,
     delta,
-    div,
     log,
     mul,
     ref,
     replace,
-    square,
     sub,
     total,
     where,
 )
 from emdsl.algebra.calls import invoke, named, substitute, substitution
-from emdsl.algebra.expr import Expr, Index, Operand, Symbol, factors_of, terms_of
-from emdsl.algebra.signs import is_nonnegative
-from emdsl.derive.densities import LOG_TWO_PI, support_limits
+from emdsl.algebra.expr import Expr, Index, Operand, Symbol, terms_of
+from emdsl.derive.densities import support_limits
 from emdsl.derive.distributions import Densities, Value, either, masked, named_parts
+from emdsl.derive.gaps import Gaps, gaps_of
 from emdsl.derive.observations import add_between, add_equals, restrict
 from emdsl.derive.plates import Loops, Plates, nodes_in, uses_in
 from emdsl.derive.sides import split_at_kinks
-from emdsl.derive.terms import Hidden, SeenSum, Term, is_of_continuous_latents
-from emdsl.derive.translate import Reader, Scope, Translator, first_step, given, previous_step, variable_symbol
+from emdsl.derive.terms import Hidden, SeenSum, Term
+from emdsl.derive.translate import Reader, Scope, Translator, first_step, previous_step, variable_symbol
 from emdsl.language import model as tree
 from emdsl.language.errors import ModelError
 
@@ -49,7 +46,7 @@ class Joint:
         self.densities = Densities(self.translate)
         self.terms: list[Term] = []
         self.hidden: dict[str, Hidden] = {}
-        self.gap_readers: dict[str, Reader] = {}
+        self.filled: dict[str, Gaps] = {}
         self.sums: list[SeenSum] = []
         self.determined: list[tuple[Hidden, Expr]] = []
         self.values: dict[str, tuple[Term, tuple[Index, ...]]] = {}  # of all that has a posterior, with its own axes
@@ -77,9 +74,9 @@ class Joint:
         return indices, {loop.index.name: index for loop, index in zip(loops, indices)}
 
     def seen(self, name: str, *at: Expr) -> Expr:
-        return ref(self._seen_symbol(name), *at) if self.gaps and name not in self.refused else ONE
+        return ref(self.seen_symbol(name), *at) if self.gaps and name not in self.refused else ONE
 
-    def _seen_symbol(self, name: str) -> Symbol:
+    def seen_symbol(self, name: str) -> Symbol:
         return Symbol(name, "seen", self.model.variables[name].dims, "unit")
 
     def add_choice(self, name: str, unit: Loops, options: int, span: tree.Span) -> Expr:
@@ -123,8 +120,8 @@ class Joint:
         variable, draw = self.model.variables[name], self.draw_of(name)
         return draw is not None and len(variable.dims) > len(draw.loops) and variable.support != "real"
 
-    def _new_hidden(self, name: str, draw: tree.Draw) -> tuple[Hidden, Reader]:
-        variable, loops = self.model.variables[draw.name], self._cells(draw)
+    def new_hidden(self, name: str, draw: tree.Draw) -> tuple[Hidden, Reader]:
+        variable, loops = self.model.variables[draw.name], self.cells(draw)
         unit_axes = [axis for axis in range(len(loops)) if axis not in self.plates.joined[draw.name]]
         order = unit_axes + [axis for axis in range(len(variable.dims)) if axis not in unit_axes]
         dims = tuple(variable.dims[axis] for axis in order)
@@ -156,17 +153,18 @@ class Joint:
     def _declare(self, draw: tree.Draw) -> None:
         """Decide what stands for the variable in terms: a latent, the data, or the data with latents in its gaps."""
         variable, loops = self.model.variables[draw.name], self.plates.loops(draw.loops)
-        own = self._cells(draw)[len(loops) :] or tuple(Index(dim) for dim in variable.dims[len(loops) :])
+        own = self.cells(draw)[len(loops) :] or tuple(Index(dim) for dim in variable.dims[len(loops) :])
         seen = self.seen(draw.name, *loops, *own) if variable.role == "observed" else ONE
         if variable.role == "latent":
-            self.translate.readers[draw.name] = self._new_hidden(draw.name, draw)[1]
+            self.translate.readers[draw.name] = self.new_hidden(draw.name, draw)[1]
         elif seen == ONE or self.is_all_or_nothing(draw.name) or not (draw.name in self.parents or own):
             return
         elif variable.support == "real":
-            self._fill_real_gaps(draw)
+            self.filled[draw.name] = gaps_of(self, draw)
+            self.translate.readers[draw.name] = self.filled[draw.name].read
         else:
             data = ref(self.translate.symbols[draw.name], *loops)
-            latent, read = self._new_hidden(draw.name, draw)
+            latent, read = self.new_hidden(draw.name, draw)
             self.translate.readers[draw.name] = read
             if latent.finite:
                 self.add_constraint(mul(seen, log(delta(read(loops, None), data))), loops, draw.name)
@@ -174,7 +172,7 @@ class Joint:
                 restrict(latent, where(seen, data, latent.low), where(seen, data, latent.high))
         self.values[draw.name] = Term(self.translate.readers[draw.name]((*loops, *own), None), loops, draw.name), own
 
-    def _cells(self, draw: tree.Draw) -> Loops:
+    def cells(self, draw: tree.Draw) -> Loops:
         """The statement's loops; and the axis of an observed vector with independent elements, whose gaps are too."""
         variable, (loops, scope) = self.model.variables[draw.name], self.scope(draw.loops)
         if (
@@ -234,32 +232,6 @@ class Joint:
         operands = [Operand((time,), add(*seen)), Operand((time,), previous_step(time, time.dim))]
         return invoke("any_from_here_on", operands, {f"{name}_matters": (time.dim,)})[0](time)
 
-    def _fill_real_gaps(self, draw: tree.Draw) -> None:
-        """Each cell has a latent. Where the cell is seen, that latent is an idle normal."""
-        gap = self._new_hidden(f"{draw.name}#gap", draw)[1]
-        data, seen = self.translate.readers[draw.name], given(self._seen_symbol(draw.name))
-
-        def read(at: tuple[Expr, ...], lagged: int | None) -> Expr:
-            return add(mul(seen(at, lagged), data(at, lagged)), mul(apply("not", seen(at, lagged)), gap(at, lagged)))
-
-        self.translate.readers[draw.name] = read
-        self.gap_readers[draw.name] = gap
-
-    def _add_padding(self, draw: tree.Draw, loops: Loops, scope: Scope) -> None:
-        own = [Index(dim) for dim in self.model.variables[draw.name].dims[len(loops) :]]
-        idle = self.seen(draw.name, *loops, *own)
-        # Any variance will do. Sharing the latent factor of the cells' own keeps that latent conjugate.
-        variance, normal = ONE, draw.distribution
-        if isinstance(normal, tree.Named) and normal.name in ("Normal", "MvNormal") and not draw.initially:
-            spread = self.translate(normal.arguments[1], scope, *map(Index, normal.arguments[1].shape))
-            factor = mul(
-                *filter(is_of_continuous_latents, factors_of(square(spread) if normal.name == "Normal" else spread))
-            )
-            variance = factor if set(factor.free) <= set(loops) and is_nonnegative(factor) else ONE
-        distance = div(square(self.gap_readers[draw.name]((*loops, *own), None)), variance)
-        padding = masked(idle, mul(Fraction(-1, 2), add(distance, log(variance), LOG_TWO_PI)))
-        self.add_constraint(total(own, padding), loops, draw.name)
-
     def _value(self, draw: tree.Draw, element: Index | None) -> Value:
         variable, loops = self.model.variables[draw.name], self.plates.loops(draw.loops)
         read = self.translate.readers[draw.name]
@@ -276,20 +248,20 @@ class Joint:
 
     def _add_draw(self, draw: tree.Draw) -> None:
         loops, scope = self.scope(draw.loops)
-        cells, counts = self._cells(draw) if draw.name in self.gap_readers else loops, ONE
+        cells, counts = self.cells(draw) if draw.name in self.filled else loops, ONE
         value = self._value(draw, cells[-1] if cells != loops else None)
-        if draw.name in self.gap_readers:
-            self._add_padding(draw, cells, scope)
-        elif draw.name not in self.hidden:
+        if draw.name not in self.filled and draw.name not in self.hidden:
             counts = self._any_seen(draw.name, loops)
         density = self.densities.log_density(draw.distribution, scope, value)
         first = self._first_step(draw, scope)
         if draw.initially:
             density = either(first, self.densities.log_density(draw.initially, scope, value), density)
         hidden = draw.name in self.values
-        self.terms.append(
-            Term(masked(counts, density), cells, draw.name, self._matters(draw, loops) if hidden else ONE)
-        )
+        term = Term(masked(counts, density), cells, draw.name, self._matters(draw, loops) if hidden else ONE)
+        if draw.name in self.filled:
+            self.filled[draw.name].add_terms(term)
+        else:
+            self.terms.append(term)
         if value.hidden:
             limits = self.densities.limits(draw.distribution, scope)
             at_first = self.densities.limits(draw.initially or draw.distribution, scope)

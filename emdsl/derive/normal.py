@@ -106,7 +106,9 @@ def conjugate_normal(latent: Hidden, joint: Expr, own: Expr) -> Step:
     )
     shift = define(f"{name}_shift", total(b, mul(inverse(*a, *b, *unit[::-1]), slope)), (*unit, *a))
     mean = define(f"{name}_mean", shifted(shift)(*unit, *a), (*unit, *a)) if latent.prior_mean else shift
-    if start(*a) == ZERO:
+    if slope == ZERO:  # nothing depends on it, and terms in its distance from the prior mean then cancel
+        mean = shifted(shift)
+    elif start(*a) == ZERO:
         mean = shift = define(f"{name}_mean", total(b, mul(inverse(*a, *b, *unit[::-1]), slope)), (*unit, *a))
 
     def spread(*at: Expr) -> Expr:
@@ -115,7 +117,7 @@ def conjugate_normal(latent: Hidden, joint: Expr, own: Expr) -> Step:
         )
 
     height = add(substitute(own, {x: shifted(shift)}), substitute(sub(joint, own), {x: mean}))
-    rescaled = mul(HALF, ref(SOFT), *map(extent, latent.event), log(scale))
+    rescaled = mul(HALF, ref(SOFT), latent.length or mul(*map(extent, latent.event)), log(scale))
     conditional = Conditional(
         (name,),
         "conjugate",

@@ -39,6 +39,8 @@ class Hidden:
     before: Symbol | None = None  # its value at the step before
     time: Index | None = None
     prior_mean: Callable[..., Expr] | None = None  # of a normal, by the subscripts of its event
+    counts: Expr = ONE  # 0 where it stands for nothing, and its integral is left out
+    length: Expr | None = None  # of its event, where that is no fixed dimension
 
     @property
     def finite(self) -> bool:

@@ -9,6 +9,7 @@ import numpy as np
 
 from emdsl.runtime.functions import lgamma, stack
 from emdsl.runtime.inference import Inference
+from emdsl.runtime.peaks import down_first_axis
 from emdsl.runtime.quadrature import quadrature_nodes
 from emdsl.runtime.spec import LOG_ZERO, Array
 
@@ -58,6 +59,18 @@ def any_from_here_on(values: Array, previous: Array) -> Array:
         marked[(earlier[steps], *others)] = True
         earlier = earlier[earlier]
     return indicator(marked)
+
+
+def gap_slots(seen: Array) -> tuple[Array, Array, Array]:
+    """Give each empty cell of the vectors seen[:, ...] a slot.
+
+    Returns which cell is in which slot [cell, slot, ...], the idle slots as a diagonal matrix, and the number of slots.
+    """
+    rank = np.cumsum(seen == 0, axis=0)
+    slots = down_first_axis(np.arange(rank.max(initial=1)), seen.ndim - 1)
+    selects = (seen == 0)[:, None] & (rank[:, None] == slots + 1)
+    idle = (slots[:, None] == slots) & (slots >= rank[-1])
+    return indicator(selects), indicator(idle), np.full(seen.shape[1:], float(len(slots)))
 
 
 def log_sum_exp(values: Array) -> Array:

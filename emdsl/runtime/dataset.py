@@ -22,7 +22,7 @@ from emdsl.runtime.blocks import (
 from emdsl.runtime.grouping import even_slices, hash_rows, number_keys, pack_digits, stable_order
 from emdsl.runtime.merging import merge_rows
 from emdsl.runtime.sampling import content_order, sample_block
-from emdsl.runtime.spec import Array, Column, Givens, Spec
+from emdsl.runtime.spec import GAPS, Array, Column, Givens, Spec
 
 _MOST_ONE_HOT_LABELS = 32
 _MOST_PROFILE_BUCKETS = 256
@@ -88,7 +88,18 @@ class Dataset:
         frequent = np.bincount(patterns) >= max(_FEWEST_ROWS_OF_A_PATTERN, length // 8)
         kinds = (np.cumsum(frequent) * frequent)[patterns]
         parts = np.split(stable_order(kinds), np.cumsum(np.bincount(kinds))[:-1])
+        parts[:1] = self._by_number_of_gaps(parts[0])
         return [part[run] for part in parts for run in even_slices(len(part), length)]
+
+    def _by_number_of_gaps(self, rows: Array) -> list[Array]:
+        """Where a block's work grows with the most gaps that a vector has in it, rows with far more go apart."""
+        axes = {dim for dims in self.spec.general.widths for dim in dims}
+        packed = [seen for name, seen in self.whole.seen.items() if GAPS + name in axes and seen.shape[-1] > 1]
+        if not packed or len(rows) < _FEWEST_ROWS_OF_A_PATTERN:
+            return [rows]
+        gaps = np.concatenate([(seen[..., rows] == 0).sum(-2).reshape(-1, len(rows)) for seen in packed]).max(0)
+        octave = np.ceil(np.log2(np.maximum(gaps, 1)))
+        return [rows[octave == each] for each in np.unique(octave)]
 
     def _unit_runs(self, length: int) -> list[dict[str, slice | Array]]:
         owners = {plate: unit_of(self.spec, self.whole, plate) for plate in self.spec.plates}

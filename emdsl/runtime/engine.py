@@ -15,7 +15,7 @@ from emdsl.runtime.constraints import LEAST_POSITIVE
 from emdsl.runtime.dataset import Dataset
 from emdsl.runtime.inference import Inference
 from emdsl.runtime.quadrature import most_nodes
-from emdsl.runtime.spec import Array, Form, Spec, Values
+from emdsl.runtime.spec import GAPS, Array, Form, Spec, Values
 from emdsl.runtime.threads import available_cores, map_on_threads, one_blas_thread
 
 _BlockResult = TypeVar("_BlockResult")
@@ -30,6 +30,7 @@ _SMALL_PASS_CELLS = 1 << 17  # below this, threads cost more than they save
 _KEPT_POSTERIOR_CELLS = 1 << 23
 # Once glibc has freed an array this large, it keeps smaller ones instead of faulting them in for each block.
 _ALLOCATOR_PRIMER_CELLS = 3_000_000
+_USUAL_GAPS = 3
 _USUAL_QUADRATURE_NODES = 32
 _QUADRATURE_BLOCK_ROWS = 16_384
 _LARGEST_NODE_ARRAY = 1 << 24
@@ -46,7 +47,7 @@ def _axis_length(dim: str, size: Mapping[str, int]) -> int:
     base, _, power = dim[1:].partition("^")
     if dim not in size and base in size and power in size:
         return int(size[base] ** size[power])
-    return size.get(dim, _USUAL_QUADRATURE_NODES)
+    return size.get(dim, _USUAL_GAPS if dim.startswith(GAPS) else _USUAL_QUADRATURE_NODES)
 
 
 def pass_width(form: Form, size: Mapping[str, int]) -> int:
