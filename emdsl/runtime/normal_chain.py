@@ -17,8 +17,11 @@ import numpy as np
 from emdsl.runtime.functions import whitening
 from emdsl.runtime.sequences import ChainAxes, Sequences
 from emdsl.runtime.spec import Array
+from emdsl.runtime.steady_chain import steady_chain
 
 _DENSE_CHAIN = 32  # a chain with no more unknowns than this is solved as one matrix
+_SHORTEST_STEADY_CHAIN = 16384  # unknowns
+_SETTLED = 1e-10
 _CHAIN_PIECE = 49152  # elements of one matrix-valued array that are worked on at a time, to stay in the cache
 
 
@@ -45,19 +48,14 @@ def normal_chain(
     size, starts = max(len(operand) for operand in flat), axes.sequences.starts
     tail = max(operand.shape[2] for operand in flat), axes.sequences.rows
 
-    precision = _with_next_step(own, back, starts, (size, size, *tail))
     shift = _with_next_step(linear, linear_back, starts, (size, 1, *tail))
-    coupling = np.empty(precision.shape)
-    coupling[...] = cross
-    coupling[..., starts] = 0.0
-    log_volume = np.empty(tail)
-    _reduce_chain(precision, coupling, shift, log_volume)
+    found = _mostly_steady_moments(own, back, cross, shift, starts) or _moments(own, back, cross, shift, starts)
+    log_volume = found.log_volume
     log_volume += size * math.log(2 * math.pi) / 2
     if infer.hard:
-        for spread in (precision, coupling, log_volume):
+        for spread in found[1:]:
             spread *= 0.0  # keeps a NaN
-    moments = shift, precision, coupling, log_volume
-    return ChainMoments(*map(axes.restore, moments, ((size,), (size, size), (size, size), ())))
+    return ChainMoments(*map(axes.restore, found, ((size,), (size, size), (size, size), ())))
 
 
 def scalar_normal_chain(
@@ -77,6 +75,75 @@ def _with_next_step(own: Array, back: Array, starts: Array, shape: tuple[int, ..
     total[..., starts - 1] = 0.0
     total += own
     return total
+
+
+def _moments(own: Array, back: Array, cross: Array, shift: Array, starts: Array) -> ChainMoments:
+    """Overwrites `shift`. The log volume lacks its constant."""
+    precision = _with_next_step(own, back, starts, (len(shift), len(shift), *shift.shape[2:]))
+    coupling = np.empty(precision.shape)
+    coupling[...] = cross
+    coupling[..., starts] = 0.0
+    log_volume = np.empty(shift.shape[2:])
+    _reduce_chain(precision, coupling, shift, log_volume)
+    return ChainMoments(shift, precision, coupling, log_volume)
+
+
+def _at_steps(matrices: Array, steps: Array) -> Array:
+    return matrices.take(steps, -1) if matrices.shape[-1] > 1 else matrices
+
+
+def _unusual_steps(terms: tuple[Array, ...], usual: list[Array], starts: Array, rows: int) -> Array:
+    """The ends of sequences, and the steps whose terms are not the usual ones."""
+    unusual = np.zeros(rows, bool)
+    for term, value in zip(terms, usual):
+        if term.shape[-1] > 1:
+            unusual |= (term != value).any((0, 1, 2))
+    unusual[starts] = unusual[starts - 1] = True
+    return np.flatnonzero(unusual)
+
+
+def _mostly_steady_moments(own: Array, back: Array, cross: Array, shift: Array, starts: Array) -> ChainMoments | None:
+    """`_moments`, if nearly all steps have the same matrices.
+
+    Far from the other steps the chain is in its steady state. Cutting those stretches out leaves a short chain that is
+    right near the unusual steps, and that shows the steady covariance where it was cut.
+    """
+    size, _, batch, rows = shift.shape
+    if rows * size < _SHORTEST_STEADY_CHAIN:
+        return None
+    usual = [_at_steps(term, np.array([rows * 3 // 7])) for term in (own, back, cross)]
+    unusual = _unusual_steps((own, back, cross), usual, starts, rows)
+    stretches = 1 + np.count_nonzero(np.diff(unusual) > 1)
+    matrices = [np.broadcast_to(m[..., 0], (size, size, batch)).transpose(2, 0, 1) for m in usual]
+    if not (
+        steady := steady_chain(matrices[0] + matrices[1], matrices[2], (rows - 2 * len(unusual)) // (8 * stretches))
+    ):
+        return None
+    reach = steady.reach + 1  # a step's terms reach the step before
+    edges = unusual[np.diff(unusual, prepend=-2) > 1], unusual[np.diff(unusual, append=rows + 1) > 1]
+    inner, kept = (
+        np.union1d(unusual, np.clip(np.concatenate(edges)[:, None] + np.arange(-far, far + 1), 0, rows - 1))
+        for far in (reach, 2 * reach)
+    )
+    own, back, cross = (_at_steps(term, kept) for term in (own, back, cross))
+    short = _moments(own, back, cross, shift.take(kept, -1), np.searchsorted(kept, starts))
+    is_inner = np.isin(kept, inner)
+    outer = short.covariance[..., ~is_inner]
+    if not outer.size:
+        return None
+    # An unstable state that nothing observes never settles, though the steady chain says that it does.
+    spread = np.sqrt(outer[range(size), range(size), :, :1])
+    if not (abs(outer - outer[..., :1]) <= _SETTLED * spread * spread[:, None]).all():
+        return None
+
+    shift[..., unusual] = 0.0
+    mean = steady.means(shift[:, 0].swapaxes(0, 1)).swapaxes(0, 1)[:, None]
+    settled = [np.repeat(part[..., [is_inner.argmin()]], rows, -1) for part in short[1:3]]
+    found = ChainMoments(mean, settled[0], settled[1], np.repeat(steady.log_volume, rows, -1))
+    for whole, part in zip(found[:3], short):
+        whole[..., inner] = part[..., is_inner]
+    found.log_volume[:, kept] = short.log_volume
+    return found
 
 
 def _block_product(left: Array, right: Array) -> Array:

@@ -2,6 +2,8 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from scipy import sparse
+from scipy.sparse.linalg import splu
 
 from emdsl.runtime.normal_chain import normal_chain, scalar_normal_chain
 from emdsl.runtime.sequences import Sequences
@@ -103,3 +105,49 @@ def test_hard_keeps_the_mean_alone():
 def test_a_precision_that_is_not_positive_definite_gives_nan(rows):
     with np.errstate(all="ignore"):
         assert np.isnan(random_walk(SOFT, np.ones(rows), 1.0, -5.0).log_volume.sum())
+
+
+def banded_moments(own, back, cross, linear, linear_back, first, steps):
+    """By a sparse LU factorisation: the mean, the log volume, and the two covariances at `steps`."""
+    size, rows = linear.shape
+    later = 1 - first
+    blocks = (own + np.roll(back * later, -1, -1)).transpose(2, 0, 1), (cross * later).transpose(2, 0, 1)
+    diagonal, ties = (sparse.bsr_array((part, np.arange(rows), np.arange(rows + 1))) for part in blocks)
+    ties = sparse.eye_array(rows * size, k=size) @ ties
+    factor = splu(sparse.csc_array(diagonal + ties + ties.T))
+    mean = factor.solve((linear + np.roll(linear_back * later, -1, -1)).T.ravel()).reshape(rows, size).T
+    columns = [factor.solve(np.eye(rows * size, size, -size * t)).reshape(rows, size, size) for t in steps]
+    covariance, lag = (np.stack([c[t - before] for c, t in zip(columns, steps)], -1) for before in (0, 1))
+    return mean, (rows * size * np.log(2 * np.pi) - np.log(abs(factor.U.diagonal())).sum()) / 2, covariance, lag
+
+
+@pytest.mark.parametrize("size", [1, 3])
+@pytest.mark.parametrize("lengths", [[40_001], [25_000, 1, 40, 15_000]])
+def test_a_long_chain_with_a_few_unusual_steps(size, lengths):
+    rng, rows = np.random.default_rng(size), sum(lengths)
+    terms = [np.repeat(term, rows, -1) for term in random_terms(rng, size, (2, 1))]
+    terms[3] = rng.normal(5, 1, (size, 2, rows))
+    changed = [0, 700, 730, *range(9000, 9400), rows - 3]
+    for term, other in zip(terms, random_terms(rng, size, (2, len(changed)))):
+        term[..., changed] = other
+    sequences = sequences_of(lengths)
+    result = normal_chain(SOFT, sequences, *terms)
+    assert (result.log_volume[:, 12_000:20_000] == result.log_volume[:, [12_000]]).all()  # the steady state was used
+    first, steps = (
+        np.isin(np.arange(rows), sequences.starts),
+        [1, 20, 699, 715, 790, 9200, 9401, 16_000, 25_042, rows - 1],
+    )
+    for index in range(2):
+        mean, log_volume, covariance, lag = banded_moments(*(term[..., index, :] for term in terms), first, steps)
+        np.testing.assert_allclose(result.mean[:, index], mean, atol=1e-10, rtol=0)
+        np.testing.assert_allclose(result.log_volume[index].sum(), log_volume, rtol=1e-12)
+        np.testing.assert_allclose(result.covariance[:, :, index][..., steps], covariance, atol=1e-12)
+        np.testing.assert_allclose(result.lag_covariance[:, :, index][..., steps], lag, atol=1e-12)
+
+
+def test_a_growing_state_leaves_its_steady_state_once_it_is_unseen():
+    rows, growth = 20_000, 1.02
+    tie = np.array([growth])
+    unseen = np.arange(rows) > rows - 300  # and x[t] = growth x[t-1] + noise throughout
+    result = scalar_normal_chain(SOFT, sequences_of([rows]), 2.0 - unseen, tie**2, -tie, np.zeros(rows), np.zeros(1))
+    np.testing.assert_allclose(result.covariance[-250:], growth**2 * result.covariance[-251:-1] + 1, rtol=1e-8)
