@@ -46,6 +46,23 @@ class Curvature:
                     columns[row] = (columns[row] + fall[kept] / change[kept[row]]) / 2
             del self.on_edge
             self._assemble(kept, columns)
+        if central and self.smooth and not self._lifted.any():
+            self.smooth = self._predicts_a_shorter_probe()
+
+    @property
+    def _sure(self) -> Array:
+        """The coordinates whose differences rounding has not spoilt, as a mask."""
+        return (self.probes**2 * abs(self.diagonal) > _USABLE_PROBE_SIZES[0]) & ~self.on_edge
+
+    def _predicts_a_shorter_probe(self) -> bool:
+        """At a kink the gradient falls as far however short the probe, and the matrix may yet be symmetric."""
+        sure = self._sure[self.kept]
+        step = sure * np.minimum(self.probes[self.kept] / self.scale, _PROBE_SIZE**0.5) / 4
+        change = (self.u + self._spread(step[:, None])[:, 0]) - self.u
+        if not sure.any() or (fall := self._difference(change, False)) is None:
+            return True
+        surprise = fall[self.kept] * self.scale - self.matrix @ (change[self.kept] / self.scale)
+        return not abs(surprise[sure]).max() > 0.3 * step.max()
 
     def _assemble(self, kept: Array, columns: Array) -> Array:
         """Make the matrix. Returns the coordinates for which a difference to one side would not do, as a mask."""
@@ -56,7 +73,7 @@ class Curvature:
         self.scale = abs(self.diagonal[self.kept]) ** -0.5
         scaled = columns[informed][:, informed] * self.scale * self.scale[:, None]
         # A kink, as in abs(x), breaks the symmetry. So does rounding near an edge, or where there is little to measure.
-        sure = (self.probes**2 * abs(self.diagonal) > _USABLE_PROBE_SIZES[0]) & ~self.on_edge
+        sure = self._sure
         among_sure = np.ix_(sure[self.kept], sure[self.kept])
         asymmetry = abs(scaled - scaled.T)[among_sure].max(initial=0.0)
         self.smooth = self._lifted.any() or not asymmetry > 0.3
@@ -66,7 +83,8 @@ class Curvature:
         # The asymmetry is a sample of the errors, which inverting magnifies. Weak directions are probed again anyway.
         if self._frugal and asymmetry < _ONE_SIDED_ERROR:
             roots = np.linalg.eigvalsh(self.matrix[among_sure])
-            return ~sure | (asymmetry > _ONE_SIDED_ERROR * max(roots.min(initial=1.0), _WEAK_CURVATURE))
+            long = self.chart.unitless & (self.probes > _ONE_SIDED_ERROR)
+            return ~sure | long | (asymmetry > _ONE_SIDED_ERROR * roots[roots > _WEAK_CURVATURE].min(initial=1.0))
         return np.ones(self.chart.size, bool)
 
     def _stand_at(self, point: Point) -> None:

@@ -33,7 +33,7 @@ _ALLOCATOR_PRIMER_CELLS = 3_000_000
 _USUAL_GAPS = 3
 _USUAL_QUADRATURE_NODES = 32
 _QUADRATURE_BLOCK_ROWS = 16_384
-_LARGEST_NODE_ARRAY = 1 << 24
+_LARGEST_NODE_ARRAY = 1 << 25
 
 
 def named_values(spec: Spec, params: Mapping[str, Any]) -> Values:

@@ -30,8 +30,10 @@ _LONGEST_LOG_GAP = 230.0
 
 def most_nodes(integral: str, size: Mapping[str, int]) -> int:
     """At the highest level, for one of `Form.integrals`."""
+    if integral == "#count":
+        return COUNT_NODES[-1]
     length = min(size.get(integral, 1), max(AXIS_NODES))
-    return COUNT_NODES[-1] if integral == "#count" else int(AXIS_NODES[length][-1] ** length)
+    return int(AXIS_NODES[length][-1] ** length) if length > 1 else 2 * AXIS_NODES[1][-1]  # for two peaks
 
 
 class _Support:

@@ -1,5 +1,7 @@
 """Nodes that units share, and differences to one side, against sums on a fine grid and known formulas."""
 
+import warnings
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -94,3 +96,22 @@ for i in N:
 """).fit({"x": x, "y": rng.poisson(np.exp(x @ [0.5, 0.3, -0.2, 0.4]))})
     information = (x.T * np.exp(x @ fit.params["b"])) @ x
     assert_allclose(fit.stderr()["b"], np.sqrt(np.diag(np.linalg.inv(information))), rtol=5e-4)
+
+
+@pytest.mark.parametrize("rows", [301, 5000, 150_000])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_kink_at_the_maximum_leaves_no_errors(rows, seed):
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=rows)
+    model = emdsl.loads("""
+dim N
+input x[N] : real
+param a, b : real
+param s : positive
+for i in N:
+    observed y[i] ~ Laplace(a + b * x[i], s)
+""")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # only a small fit looks at its curvature
+        errors = model.fit({"x": x, "y": x + rng.laplace(size=rows)}).stderr()
+    assert np.isnan([errors["a"], errors["b"]]).all()
