@@ -33,6 +33,7 @@ class Curvature:
         """`central` asks for the accuracy of central differences, which on large data one side alone may have."""
         self._frugal = central and surface.n >= _ONE_SIDED_ROWS and surface.cost >= _ONE_SIDED_COST
         self.surface, self.chart, self.central = surface, chart, central and not self._frugal
+        self.smooth: bool = True
         self._stand_at(point)
         self._lifted = np.zeros(chart.size, bool)
         self._lift_scales()
@@ -76,7 +77,7 @@ class Curvature:
         sure = self._sure
         among_sure = np.ix_(sure[self.kept], sure[self.kept])
         asymmetry = abs(scaled - scaled.T)[among_sure].max(initial=0.0)
-        self.smooth = self._lifted.any() or not asymmetry > 0.3
+        self.smooth = bool(self._lifted.any()) or not asymmetry > 0.3
         # Of two mirror entries, trust the one whose probe was the longer for its coordinate's curvature.
         trust = np.minimum(self.probes[self.kept] / self.scale, _PROBE_SIZE**0.5)[:, None] ** 2
         self.matrix = (scaled * trust + (scaled * trust).T) / (trust + trust.T)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import ClassVar
@@ -65,22 +65,23 @@ class Dataset:
         """Whether any observation is empty, so that the general form is needed."""
         return not all(seen.all() for seen in self.whole.seen.values())
 
-    def blocks(self, rows_per_block: int) -> list[Block]:
+    def blocks(self, rows_per_block: int, axes: Collection[str] = ()) -> list[Block]:
         """Runs of whole units, of about that many rows. One block where the model is not divisible.
 
         Where rows are units, each frequent pattern of gaps gets blocks of its own, and the rare ones share some.
+        `axes` are those of the arrays that a pass will make.
         """
         spec, rows_per_block = self.spec, max(1, rows_per_block)
         origins: list[dict[str, slice | Array]]
         if not spec.plates or not spec.divisible:
             origins = [{plate: slice(0, size) for plate, size in self.whole.size.items()}]
         elif rows_are_units(spec):
-            origins = [{spec.plates[0]: rows} for rows in self._row_runs(rows_per_block)]
+            origins = [{spec.plates[0]: rows} for rows in self._row_runs(rows_per_block, axes)]
         else:
             origins = self._unit_runs(rows_per_block)
         return [cut_for_passes(spec, self.whole, origin) for origin in origins]
 
-    def _row_runs(self, length: int) -> list[slice | Array]:
+    def _row_runs(self, length: int, axes: Collection[str]) -> list[slice | Array]:
         masks = [pack_digits(seen != 0) for seen in self.whole.seen.values() if seen.shape[-1] > 1]
         if not masks:
             return list(even_slices(self.rows, length))
@@ -88,12 +89,11 @@ class Dataset:
         frequent = np.bincount(patterns) >= max(_FEWEST_ROWS_OF_A_PATTERN, length // 8)
         kinds = (np.cumsum(frequent) * frequent)[patterns]
         parts = np.split(stable_order(kinds), np.cumsum(np.bincount(kinds))[:-1])
-        parts[:1] = self._by_number_of_gaps(parts[0])
+        parts[:1] = self._by_number_of_gaps(parts[0], axes)
         return [part[run] for part in parts for run in even_slices(len(part), length)]
 
-    def _by_number_of_gaps(self, rows: Array) -> list[Array]:
+    def _by_number_of_gaps(self, rows: Array, axes: Collection[str]) -> list[Array]:
         """Where a block's work grows with the most gaps that a vector has in it, rows with far more go apart."""
-        axes = {dim for dims in self.spec.general.widths for dim in dims}
         packed = [seen for name, seen in self.whole.seen.items() if GAPS + name in axes and seen.shape[-1] > 1]
         if not packed or len(rows) < _FEWEST_ROWS_OF_A_PATTERN:
             return [rows]

@@ -98,7 +98,7 @@ class Engine:
         self.threads = 1 if self.cells < _SMALL_PASS_CELLS else threads or available_cores()
 
         self._rows_per_block = _block_rows(spec, dataset, form, width)
-        raw = dataset.blocks(self._rows_per_block)
+        raw = self._cut()
         with np.errstate(all="ignore"):
             self.givens = replace(dataset.givens, centre=centre or form.centres(raw[0], dataset.givens))
         self.blocks = list(self._each(lambda block: form.prepare(block, self.givens), raw))
@@ -106,7 +106,10 @@ class Engine:
     @cached_property
     def raw(self) -> list[Block]:
         """The blocks before they were prepared. Cut again on demand, so that a fit does not hold both."""
-        return self.dataset.blocks(self._rows_per_block)
+        return self._cut()
+
+    def _cut(self) -> list[Block]:
+        return self.dataset.blocks(self._rows_per_block, {dim for dims in self.form.widths for dim in dims})
 
     def _each(self, function: Callable[[Any], _BlockResult], items: list[Any]) -> Iterator[_BlockResult]:
         with one_blas_thread(self.cells >= _SMALL_PASS_CELLS):
