@@ -1,11 +1,14 @@
 """What must hold of every fitter."""
 
+from copy import copy
 from dataclasses import replace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
+from emdsl.codegen.bundle import runtime_names
 from emdsl.runtime.engine import Engine, named_values
 
 from .oracle import Oracle, log_prior
@@ -166,6 +169,31 @@ def repeated_data_add_up(trial):
     agree(trial, large.loglik / times, trial.steps(1, fixed=options["fixed"]).loglik, "loglik after a step", 100)
 
 
+AS_IF_LARGE = {
+    "_FEWEST_INTERLEAVED_ROWS": 1,
+    "_SHORTEST_CUT_LANE": 2,
+    "_FEWEST_GUESSED_LANES": 1,
+    "_SMALLEST_SHRUNK": 0,
+    "_MARKS_WORTH_RELATING": range(1, 400),
+    "_COLUMNS_FOR_A_RARE_ONE": 2,
+    "_SMALL_FEATURE": 0,
+    "_WIDEST_OUTER": 0,
+    "_SPARSEST_INDICATOR": 0,
+    "FEWEST_SPARSE": 0,
+}
+
+
+def the_layouts_for_large_data_change_nothing(trial):
+    assert AS_IF_LARGE.keys() <= runtime_names()
+    fixed, large = numeric_parameters(trial), copy(trial)
+    expected = trial.steps(1, fixed=fixed).objective
+    with patch.dict(vars(trial.module), AS_IF_LARGE):
+        large.fit = large.steps(0)
+        for check in (likelihood_agrees, posterior_agrees, decoding_is_most_probable, q_agrees):
+            check(large)
+        agree(trial, large.steps(1, fixed=fixed).objective, expected, "objective after a step", 100)
+
+
 PROPERTIES = [
     likelihood_agrees,
     posterior_agrees,
@@ -178,4 +206,5 @@ PROPERTIES = [
     score_is_the_slope,
     forms_take_the_same_step,
     repeated_data_add_up,
+    the_layouts_for_large_data_change_nothing,
 ]
