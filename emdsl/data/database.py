@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import glob
+import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
+from weakref import WeakValueDictionary
 
 import duckdb
 
@@ -31,15 +33,32 @@ class FileTable(Table):
         raise NotImplementedError
 
 
-def connect() -> Any:
-    connection = duckdb.connect(config={"autoinstall_known_extensions": False, "temp_directory": ""})
-    connection.execute("SET enable_progress_bar = false")
-    return connection
+class Database:
+    """Opening one takes longer than reading a small file, so all the tables that are open in a process share it.
+
+    It keeps nothing of a file, and closes with the last of them: its threads must not linger into a fork.
+    """
+
+    _open: ClassVar[WeakValueDictionary[int, Database]] = WeakValueDictionary()
+
+    def __init__(self) -> None:
+        settings = ("autoinstall_known_extensions", "enable_external_file_cache")
+        self._connection = duckdb.connect(config={**dict.fromkeys(settings, False), "temp_directory": ""})
+
+    @classmethod
+    def shared(cls) -> Database:
+        return cls._open.get(os.getpid()) or cls._open.setdefault(os.getpid(), cls())
+
+    def cursor(self) -> Any:
+        cursor = self._connection.cursor()
+        cursor.execute("SET enable_progress_bar = false")
+        return cursor
 
 
 class FileQueries:
     def __init__(self, file: Path) -> None:
-        self._file, self._connection = file, connect()
+        self._file, self._database = file, Database.shared()
+        self._connection = self._database.cursor()
 
     def fetch(self, query: str, **parameters: Any) -> list[Any]:
         """The columns of a query's result, in which `$path` is the file."""

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from emdsl.data.database import FileTable
+from emdsl.data.database import Database, FileTable
 from emdsl.data.files import open_file
 from emdsl.runtime.cells import CodedCells, code_cells
 from emdsl.runtime.faults import InputError
@@ -90,6 +90,7 @@ class FileSet(Table):
         if not self.paths:
             raise InputError(f"no file matches {pattern}.")
         self._asked, self._starts = names, np.zeros(1, np.intp)
+        self._database = Database.shared()  # stays open from one member to the next
         super().__init__(next(self.members()).names)
 
     def members(self) -> Iterator[FileTable]:

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cache
 from itertools import chain, groupby
 from typing import Any
 
 import numpy as np
 
-from emdsl.data.database import connect
+from emdsl.data.database import Database
 from emdsl.runtime.grouping import even_slices, hash_rows, number_keys
 from emdsl.runtime.spec import Array
 
@@ -24,8 +23,6 @@ CELLS_AT_ONCE = 750_000
 NUMBER_TEXT = (
     "CASE WHEN {0} = trunc({0}) AND abs({0}) < 1e16 THEN {0}::BIGINT::VARCHAR ELSE coalesce({0}::VARCHAR, '') END"
 )
-
-_connection = cache(connect)
 
 
 def csv_bytes(columns: Iterable[NamedColumn]) -> Iterator[bytes]:
@@ -48,11 +45,12 @@ def header_line(names: Sequence[str]) -> str:
 
 def line_runs(arrays: Sequence[Array]) -> Iterator[list[str]]:
     """A line for each row, some thousands at a time."""
+    database = Database.shared()
     for run in even_slices(len(arrays[0]), max(1, CELLS_AT_ONCE // len(arrays))):
         pieces: list[list[str]] = []
         for numeric, group in groupby((values[run] for values in arrays), _holds_numbers):
             adjacent = list(group)
-            pieces += [_number_cells(adjacent)] if numeric else map(_text_cells, adjacent)
+            pieces += [_number_cells(database, adjacent)] if numeric else map(_text_cells, adjacent)
         yield pieces[0] if len(pieces) == 1 else list(map(",".join, zip(*pieces, strict=True)))
 
 
@@ -61,13 +59,13 @@ def _holds_numbers(values: Array) -> bool:
     return values.dtype.kind == "f" or values.dtype.kind == "i" and -(2**53) < values.min() <= values.max() < 2**53
 
 
-def _number_cells(arrays: Sequence[Array]) -> list[str]:
+def _number_cells(database: Database, arrays: Sequence[Array]) -> list[str]:
     """Of several columns, joined. Rows that repeat are spelled once."""
     arrays = [np.ascontiguousarray(values, float) for values in arrays]
     kinds, example = number_keys(hash_rows(arrays, len(arrays[0])))
     repeating = 2 * len(example) < len(kinds)
     columns = {f"c{at}": values[example] if repeating else values for at, values in enumerate(arrays)}
-    with _connection().cursor() as cursor:
+    with database.cursor() as cursor:
         cursor.register("numbers", columns)  # in which NaN is NULL
         query = f"SELECT concat_ws(',', {', '.join(map(NUMBER_TEXT.format, columns))}) AS line FROM numbers"
         lines = cursor.execute(query).fetchnumpy()["line"]

@@ -181,3 +181,11 @@ def test_labels_are_read_as_written_however_they_began(kinds, last, tmp_path):
     table = open_file(str(write(tmp_path, "kind,y\n" + "".join(f"{text},1\n" for text in texts))), ["kind"])
     cells = table.read({0: True}, frozenset())[0]
     assert [str(cells.values[code]) for code in cells.codes] == texts
+
+
+def test_a_file_that_is_rewritten_is_read_anew_while_another_table_is_open(tmp_path):
+    tables, path = [], tmp_path / "data.parquet"
+    for value in (1.0, 2.0):
+        pd.DataFrame({"y": [value]}).to_parquet(path)
+        tables.append(open_file(str(path), ["y"]))
+        assert tables[-1].read({0: False}, frozenset())[0].tolist() == [value]
