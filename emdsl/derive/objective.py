@@ -63,13 +63,9 @@ def _with_data_cancelled(products: Sequence[Expr]) -> list[Expr]:
         bound, body = opened(rest) if isinstance(rest, Sum) else ((), rest)
         data = [factor for factor in factors_of(body) if not factor.has("old", "new", "soft", "nodes", "latent")]
         basis = mul(*[factor for factor in factors_of(body) if factor not in data])
-        bound = tuple(sorted(bound, key=lambda index: index.dim))
-        alike = {index.dim: index for index in bound}
-        key = (
-            (basis.form, *[index.dim for index in basis.free], None, *alike)
-            if len(alike) == len(bound) > 0
-            else product
-        )
+        others = sorted((index for index in bound if index not in basis.free), key=lambda index: index.dim)
+        bound = (*[index for index in basis.free if index in bound], *others)
+        key = (basis.form, *[index.dim for index in bound]) if bound and not product.free else product
         groups.setdefault(key, []).append((product, Monomial(bound, basis, mul(const(number), *data))))
     result = []
     for members in groups.values():
