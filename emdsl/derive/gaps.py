@@ -97,7 +97,8 @@ class PackedGaps(Gaps):
     """For a vector that nothing else reads: a latent only as long as the most empty cells of a vector in the block."""
 
     def declare(self) -> None:
-        (axis,), slots = self.axes, GAPS + self.draw.name
+        (axis,) = self.axes
+        slots = GAPS + axis
         symbol = Symbol(self.name, "latent", (*[index.dim for index in self.loops], slots))
         self.latent = self.joint.hidden[self.name] = Hidden(
             self.name, symbol, self.loops, (slots,), "real", self.draw.span

@@ -94,7 +94,8 @@ class Dataset:
 
     def _by_number_of_gaps(self, rows: Array, axes: Collection[str]) -> list[Array]:
         """Where a block's work grows with the most gaps that a vector has in it, rows with far more go apart."""
-        packed = [seen for name, seen in self.whole.seen.items() if GAPS + name in axes and seen.shape[-1] > 1]
+        names = [column.name for column in self.spec.columns if column.dims and GAPS + column.dims[-1] in axes]
+        packed = [seen for name, seen in self.whole.seen.items() if name in names and seen.shape[-1] > 1]
         if not packed or len(rows) < _FEWEST_ROWS_OF_A_PATTERN:
             return [rows]
         gaps = np.concatenate([(seen[..., rows] == 0).sum(-2).reshape(-1, len(rows)) for seen in packed]).max(0)

@@ -30,7 +30,7 @@ _SMALL_PASS_CELLS = 1 << 17  # below this, threads cost more than they save
 _KEPT_POSTERIOR_CELLS = 1 << 23
 # Once glibc has freed an array this large, it keeps smaller ones instead of faulting them in for each block.
 _ALLOCATOR_PRIMER_CELLS = 3_000_000
-_USUAL_GAPS = 3
+_CELLS_PER_GAP = 4  # of a vector, as a guess
 _USUAL_QUADRATURE_NODES = 32
 _QUADRATURE_BLOCK_ROWS = 16_384
 _LARGEST_NODE_ARRAY = 1 << 25
@@ -43,11 +43,13 @@ def named_values(spec: Spec, params: Mapping[str, Any]) -> Values:
 
 
 def _axis_length(dim: str, size: Mapping[str, int]) -> int:
-    """Besides dimensions, the axes of a pass are quadrature nodes and joint states, written `#A^B`."""
+    """Besides dimensions, the axes of a pass are gaps, quadrature nodes and joint states, written `#A^B`."""
+    if dim.startswith(GAPS):
+        return math.ceil(_axis_length(dim.removeprefix(GAPS), size) / _CELLS_PER_GAP)
     base, _, power = dim[1:].partition("^")
     if dim not in size and base in size and power in size:
         return int(size[base] ** size[power])
-    return size.get(dim, _USUAL_GAPS if dim.startswith(GAPS) else _USUAL_QUADRATURE_NODES)
+    return size.get(dim, _USUAL_QUADRATURE_NODES)
 
 
 def pass_width(form: Form, size: Mapping[str, int]) -> int:

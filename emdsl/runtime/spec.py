@@ -34,7 +34,7 @@ LabelText = int | float | str
 
 LOG_ZERO = -1e100
 IMPOSSIBLE = -1e60
-GAPS = "#gaps of "  # before a vector's name: an axis as long as the most empty cells that one has in the block
+GAPS = "#gaps in "  # before a vector's dimension: an axis as long as the most empty cells that one has in the block
 
 
 @dataclass(frozen=True)
