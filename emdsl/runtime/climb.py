@@ -21,7 +21,8 @@ MOST_NEWTON_VALUES = 400
 _ALL_BUT_INFINITE = 1e7
 _LEFT_AT_AN_EDGE = 2e-6
 _LONGEST_LEAP = 30  # in multiples of a real parameter's size
-_REMEMBERED_STEPS = 20
+_REMEMBERED_STEPS = (5, 20)
+_MOST_REMEMBERED_VALUES = 2_000_000
 _NEGLIGIBLE_PROMISE = 1e-4  # where nothing rises any more, a promise below this is rounding
 
 
@@ -41,26 +42,42 @@ class _Bearing:
 
 
 class _Secants:
-    """Recent steps, with the falls of the gradient and of the EM step over each."""
+    """Recent steps, with the falls of the gradient and of the EM step over each. The newest replaces the oldest."""
 
     def __init__(self, size: int) -> None:
-        self.rows = np.zeros((3, 0, size))
+        room = min(max(_MOST_REMEMBERED_VALUES // max(size, 1), _REMEMBERED_STEPS[0]), _REMEMBERED_STEPS[1])
+        self._rows, self._products = np.empty((3, room, size)), np.empty((room, room))
+        self._oldest_first: list[int] = []
 
     def __len__(self) -> int:
-        return self.rows.shape[1]
+        return len(self._oldest_first)
+
+    def clear(self) -> None:
+        self._oldest_first = []
+
+    def for_more_data(self, growth: float) -> _Secants:
+        other = _Secants(self._rows.shape[2])
+        for place in self._oldest_first:
+            step, fall, em_fall = self._rows[:, place]
+            other.add(step, growth * fall, em_fall)
+        return other
 
     def add(self, step: Array, fall: Array, em_fall: Array) -> None:
-        self.rows = np.concatenate([self.rows[:, 1 - _REMEMBERED_STEPS :], np.array([step, fall, em_fall])[:, None]], 1)
+        place = self._oldest_first.pop(0) if len(self) == len(self._products) else len(self)
+        self._oldest_first.append(place)
+        self._rows[0, place], self._rows[1, place], self._rows[2, place] = step, fall, em_fall
+        self._products[: len(self), place] = self._rows[0, : len(self)] @ fall
 
     def direction(self, bearing: _Bearing, factor: Array | None) -> Array:
         """The two loops of L-BFGS, as two triangular solves."""
-        steps, falls, em_falls = self.rows
-        products = np.triu(steps @ falls.T)
-        inverse = np.linalg.inv(products)
+        (steps, falls, em_falls), newest = self._rows[:, : len(self)], self._oldest_first[-1]
+        age = np.argsort(self._oldest_first)
+        products = np.where(age[:, None] <= age, self._products[: len(self), : len(self)], 0.0)
+        inverse = np.linalg.inv(products[self._oldest_first][:, self._oldest_first])[age][:, age]
         weights = inverse @ (steps @ bearing.gradient)
         if factor is None:
             first = bearing.em - weights @ em_falls
-            first *= min(max(products[-1, -1] / (falls[-1] @ em_falls[-1]), 1.0), 10.0)
+            first *= min(max(products[newest, newest] / (falls[newest] @ em_falls[newest]), 1.0), 10.0)
         else:
             first = factor @ ((bearing.gradient - weights @ falls) @ factor)
         return first + ((np.diagonal(products) * weights - falls @ first) @ inverse) @ steps
@@ -98,8 +115,7 @@ class Climb:
     def moved(self, surface: Surface, x: Array | None = None) -> Climb:
         """A climb on other data or another form, that starts with what this one has learnt of the curvature."""
         other, growth = copy(self), surface.n / self.surface.n
-        other.secants = copy(self.secants)
-        other.secants.rows = self.secants.rows * np.array([1, growth, 1])[:, None, None]
+        other.secants = self.secants.for_more_data(growth)
         other.factor = None if self.factor is None else self.factor / growth**0.5
         other._begin(surface, surface.at(self.point.x if x is None else x))
         other._borrowed = True
@@ -118,10 +134,12 @@ class Climb:
     def jump(self, point: Point) -> None:
         """Accept a point that no smooth step leads to."""
         self.accept(point)
-        self.secants, self.factor, self._previous, self.promise = _Secants(self.chart.size), None, None, np.inf
+        self.secants.clear()
+        self.factor, self._previous, self.promise = None, None, np.inf
 
     def use(self, curvature: Curvature) -> None:
-        self.factor, self.secants, self._previous = curvature.newton_factor(), _Secants(self.chart.size), None
+        self.secants.clear()
+        self.factor, self._previous = curvature.newton_factor(), None
         self._measured_at, self._stretch, self.stalled, self.promise = self.iterations, 1.0, False, np.inf
         self._borrowed = False
 
@@ -198,7 +216,7 @@ class Climb:
             quick = 0 <= here.em_promise < 0.05 * before.em_promise
             self._trusted |= self.iterations > 1 and not quick
             if not self._trusted:
-                self.secants = _Secants(self.chart.size)
+                self.secants.clear()
             if step @ fall > 1e-3 * abs(step @ before.gradient):
                 self.secants.add(step, fall, before.em - here.em)
                 self._stretch = 1.0
@@ -210,7 +228,7 @@ class Climb:
             if corrected @ here.gradient > 0:
                 direction = corrected
             else:
-                self.secants = _Secants(self.chart.size)
+                self.secants.clear()
         return None if direction is here.em and self._stretch == 1 else direction * self._stretch
 
     def _accelerated_iteration(self, tol: float) -> None:
@@ -230,7 +248,7 @@ class Climb:
         if reached is None:
             self._stretch = 1.0
             if direction is not None:
-                self.secants = _Secants(self.chart.size)
+                self.secants.clear()
             if self._borrowed:
                 self.factor = None
             reached = self.surface.em_step(self.point, here.target)

@@ -28,6 +28,7 @@ from emdsl.runtime.search import Search, Settings
 from emdsl.runtime.spec import Array, Spec
 
 _DEFAULT_MAX_ITER = 10_000
+_LARGE_DATA_CELLS = 200_000
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,8 @@ def _check_options(options: Options) -> None:
 
 def _search_settings(options: Options, ground: Ground) -> Settings:
     # Passes over large data are worth saving; on small data further digits cost nothing.
-    tol = (1e-4 if ground.last else 1e-8) if options.tol is None else float(options.tol)
+    large = ground.last > 0 or ground.merged.rows * max(ground.merged.width, 1) > _LARGE_DATA_CELLS
+    tol = (1e-4 if large else 1e-8) if options.tol is None else float(options.tol)
     max_iter = _DEFAULT_MAX_ITER if options.max_iter is None else int(options.max_iter)
     return Settings(options.restarts, max_iter, tol, options.accelerate, options.progress)
 

@@ -62,7 +62,8 @@ class Ground:
         spec, data = self.spec, self.merged
         if not spec.plates or not spec.divisible:
             return []
-        size = max(_FIRST_SAMPLE_ROWS, _ROWS_PER_VALUE * self.space.free.sum() / max(data.width, 1) ** 0.5)
+        values = self.space.free.sum() - self.space.mask("covariance").sum() / 2
+        size = max(_FIRST_SAMPLE_ROWS, _ROWS_PER_VALUE * values / max(data.width**0.5, data.width / 3, 1))
         total = data.rows if spec.sequence else data.units
         if spec.sequence:
             size = max(2 * size, min(data.units, 30) * data.rows / data.units if data.units > 1 and self._owned else 0)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from itertools import islice
 
 import numpy as np
 
@@ -26,6 +27,9 @@ _SCOUT_BUDGET = 800
 _SAMPLED_SEARCH_BUDGET = 1500
 _INSPECTION_BUDGET = 1000
 _MOST_FINALISTS = 3
+_CRAWLING_ITERATIONS, _CRAWLING_PROMISE = 15, 0.02
+_PATIENCE = 3  # moves in vain
+_WORTHWHILE_MOVE = 1.0  # a smaller gain may only be the leader, climbed a little further
 _RUNAWAY_ITERATIONS = 8
 _HIGHEST_LEVEL = 4
 
@@ -52,7 +56,9 @@ class Search:
         self.converged = False
         self.level_settled = True
         self._doubtful: list[Climb] = []  # scouts that win only if there is no other
-        self._moves = self._vain_moves = 0  # tried from a leader: in all, and since the lead last changed
+        self._vain_moves = 0  # tried since the lead last changed
+        self._moves: tuple[Climb, Iterator[Array]] | None = None  # a leader, and the starts that are one move from it
+        self._starts: Starts | None = None
         self._sample_runaway: Array | None = None
 
     def _report(self, stage: str, climb: Climb) -> None:
@@ -90,9 +96,10 @@ class Search:
                 return None
         return climb
 
-    def _scout(self, climb: Climb) -> None:
+    def _scout(self, climb: Climb, leader: float | None = None) -> None:
         """A short run, given up once it has no prospect of catching the leader."""
-        leader = self.scouts[0].objective if self.scouts else -np.inf
+        if leader is None:
+            leader = self.scouts[0].objective if self.scouts else -np.inf
         stage = f"start {self.started}"
 
         def hopeless(climb: Climb) -> bool:
@@ -140,7 +147,7 @@ class Search:
         ground = self.ground
         surface = ground.surface(0, general=not suits_fast_form(start_space))
         starts = Starts(replace(surface, space=start_space, plans={}), ground.seed, given)
-        work, failures = 0.0, 0
+        self._starts, work, failures = starts, 0.0, 0
         while not self._has_looked_enough(work, bool(starts.finite)):
             if self._may_relocate(starts):
                 work += self._relocate(starts)
@@ -153,6 +160,8 @@ class Search:
                 continue
             self.current = self.scouts[0] if self.scouts else climb
             work += self._enter(climb, fresh=True)
+        if not self._vain_moves and self._may_relocate(starts):
+            self._relocate(starts)
         for x in starts.among_inputs() if self.settings.restarts is None else ():
             if climb := self._begin(x, 0):
                 self._enter(climb, fresh=False)
@@ -179,15 +188,22 @@ class Search:
         return self._hits() < 3 and self._vain_moves < 2 * self.ground.space.givens.size[str(latent.labels)]
 
     def _relocate(self, starts: Starts) -> float:
-        """Moves from the leader, until two in a row fail."""
-        work, general = 0.0, self.ground.probe().engine
-        patience = self._vain_moves + 2
-        while self._vain_moves < patience and work < _SAMPLED_SEARCH_BUDGET:
-            self._moves, self._vain_moves, leader = self._moves + 1, self._vain_moves + 1, self.scouts[0]
-            if climb := self._begin(starts.relocate(self._moves, leader.point.x, general), 0):
-                work += self._enter(climb, fresh=False)
-            patience = patience if self.scouts[0] is leader else 2
-        return work
+        """Moves from the leader, until a few in a row fail. Returns the work that the failures took."""
+        wasted, patience = 0.0, self._vain_moves + _PATIENCE
+        while self._vain_moves < patience:
+            leader = self.scouts[0]
+            if self._moves is None or self._moves[0] is not leader:
+                self._moves = leader, starts.relocations(leader.point.x, self.ground.probe().engine)
+            self._vain_moves += 1
+            climb = self._begin(next(self._moves[1]), 0)
+            work = self._enter(climb, fresh=False) if climb else 0.0
+            if self.scouts[0] is not leader and self.scouts[0].objective > leader.objective + _WORTHWHILE_MOVE:
+                patience = _PATIENCE
+            else:
+                wasted += work
+                if wasted > _SAMPLED_SEARCH_BUDGET:
+                    break
+        return wasted
 
     def _finalists(self, climbs: list[Climb], stage: int) -> list[Climb]:
         """The best distinct optima that could still prove the best, given the noise of a sample."""
@@ -225,13 +241,41 @@ class Search:
                 climbs = [climb for climb in (self.promote(c, stage) for c in climbs) if climb.point.valid]
                 for climb in climbs if stage < self.ground.last or len(climbs) > 1 else ():
                     self.current = climb
-                    self._scout(climb)
+                    self._scout(climb, np.inf)  # a few iterations rank them
                 climbs = self._finalists(climbs, stage) if climbs else []
+                if stage == 1 and climbs:
+                    climbs[0] = self._relocated_if_crawling(climbs[0])
             ends = [(end, self.converged, self.curvature) for climb in climbs if (end := self.finish(climb, suspect))]
             if ends:
                 self.current, self.converged, self.curvature = max(ends, key=lambda end: end[0].objective)
                 return self.current
         return None
+
+    def _relocated_if_crawling(self, climb: Climb) -> Climb:
+        """A state that fitted only the noise of the first sample shows itself on more data, by a slow climb."""
+        ground, starts, settings = self.ground, self._starts, self.settings
+        settled = self.at_best >= 3 or settings.restarts is not None
+        if settled or starts is None or not starts.movable_latent() or ground.data(1).in_parts:
+            return climb
+        self.current = climb
+        climb.advance(_CRAWLING_PROMISE, min(_CRAWLING_ITERATIONS, settings.max_iter))
+        if climb.promise < _CRAWLING_PROMISE or climb.iterations < _CRAWLING_ITERATIONS:
+            return climb
+        if ground.data(1, general=True) is not climb.surface.engine.dataset:
+            return climb
+        starts, general = starts.on(climb.surface.engine), ground.surface(1, general=True).engine
+        while True:
+            for x in islice(starts.relocations(climb.point.x, general), _PATIENCE):
+                if rival := self._begin(x, 1):
+                    self._scout(rival, climb.objective)
+                    far_ahead = rival.objective > climb.objective + _WORTHWHILE_MOVE
+                    if far_ahead and collapsed_elements(rival) is None:
+                        self.current = climb = rival
+                        break
+            else:
+                return climb
+            if climb.promise < _CRAWLING_PROMISE:
+                return climb
 
     def _prepare_for_all_data(self, climb: Climb) -> None:
         """Where EM is slow, measure the curvature on the last sample, if that costs less than the passes it saves."""

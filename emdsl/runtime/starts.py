@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from copy import copy
 from dataclasses import replace
 
 import numpy as np
@@ -10,6 +11,8 @@ import numpy as np
 from emdsl.runtime.dataset import block_profile
 from emdsl.runtime.engine import Engine
 from emdsl.runtime.magnitudes import RoughPoint
+from emdsl.runtime.partitions import PARTITION_LEAK, running_mean, seeded_partition, tightest_partition
+from emdsl.runtime.relocation import Relocation
 from emdsl.runtime.spec import Array, Latent
 from emdsl.runtime.surface import Surface
 
@@ -17,59 +20,6 @@ Inventor = Callable[[int], Callable[[str, tuple[int, ...]], Array | None]]  # by
 
 _INPUT_TRIALS = 48
 _INPUT_STARTS = 4
-_MOST_PARTITION_ROUNDS = 15
-_PARTITION_TRIES = 4
-_MOST_PARTITIONED = 4000
-_PARTITION_LEAK = 1e-3  # to the other states, since EM never leaves an exact 0
-
-
-def _squared_distances(profile: Array, lengths: Array, centres: Array) -> Array:
-    return np.maximum(lengths - 2 * centres.T @ profile + (centres**2).sum(0)[:, None], 0.0)
-
-
-def _seeded_partition(profile: Array, weight: Array, states: int, rng: np.random.Generator, careful: bool) -> Array:
-    """Each element's nearest seed. Careful seeds are spread out greedily, and then refined as in k-means."""
-    lengths = (profile**2).sum(0)
-    seeds: list[int] = []
-    nearest = np.ones(len(weight))
-    for number in range(states):
-        reach = np.cumsum(weight * (nearest if careful else nearest > 1e-12) + 1e-300)
-        picks = np.searchsorted(reach[:-1], rng.random(4 if careful and number else 1) * reach[-1])
-        distances = _squared_distances(profile, lengths, profile[:, picks])
-        distances = np.minimum(distances, nearest) if number else distances
-        best = (distances @ weight).argmin()
-        seeds.append(picks[best])
-        nearest = distances[best]
-    centres = profile[:, seeds]
-    # In many dimensions a single element is a poor centre, and it takes more rounds to forget it.
-    for rounds_left in range(min(4 + len(profile) // 3, _MOST_PARTITION_ROUNDS) if careful else 0, -1, -1):
-        members = _squared_distances(profile, lengths, centres).argmin(0) == np.arange(states)[:, None]
-        if rounds_left:
-            totals = members @ weight
-            centres = np.where(totals > 0, profile @ (members * weight).T / totals, centres)
-    return members + _PARTITION_LEAK / states
-
-
-def _tightest_partition(profile: Array, weight: Array, states: int, rng: np.random.Generator) -> Array:
-    """The best of a few careful partitions, found on some of the elements. It is far cheaper than a bad start."""
-    some = rng.permutation(len(weight))[:_MOST_PARTITIONED]
-    tries = []
-    for _ in range(_PARTITION_TRIES):
-        mass = _seeded_partition(profile[:, some], weight[some], states, rng, careful=True) * weight[some]
-        centres = profile[:, some] @ mass.T / mass.sum(1)
-        tries.append((float((centres**2).sum(0) @ mass.sum(1)), centres))
-    distances = _squared_distances(profile, (profile**2).sum(0), max(tries, key=lambda each: each[0])[1])
-    return (distances.argmin(0) == np.arange(states)[:, None]) + _PARTITION_LEAK / states
-
-
-def _weighted_choice(weights: Array, rng: np.random.Generator) -> int:
-    reach = np.cumsum(np.nan_to_num(weights))
-    return int(np.searchsorted(reach[:-1], rng.random() * reach[-1]))
-
-
-def _running_mean(profile: Array, window: int) -> Array:
-    sums = np.cumsum(np.pad(profile, ((0, 0), (window // 2 + 1, (window - 1) // 2))), axis=1)
-    return (sums[:, window:] - sums[:, :-window]) / window
 
 
 class Starts:
@@ -87,9 +37,16 @@ class Starts:
         self.direct = bool(self.finite) and not (continuous or numeric or data.has_gaps or given)
         self.m_steps = 4 if numeric or continuous else 2
         self.rough = RoughPoint(self.surface)
+        self._relocating = np.random.default_rng([seed, 4])
         self._profiles: dict[str, Array] = {}
         if not self.direct:
             self.look_around()
+
+    def on(self, engine: Engine) -> Starts:
+        """For `relocations` on other data."""
+        other = copy(self)
+        other.surface, other._profiles = replace(self.surface, engine=engine), {}
+        return other
 
     def look_around(self) -> None:
         self.direct = False
@@ -126,34 +83,23 @@ class Starts:
         return [point.x for point in sorted(points, key=lambda point: -point.objective)[:_INPUT_STARTS]]
 
     def movable_latent(self) -> Latent | None:
-        """The model's one finite latent, if it has enough interchangeable states for `relocate`."""
+        """The model's one finite latent, if it has enough interchangeable states for `relocations`."""
         spec, size = self.surface.engine.spec, self.surface.space.givens.size
         dims = [dim.name for dim in spec.dims if dim.exchangeable and size[dim.name] > 2]
         latent = next(iter(self.finite.values())) if len(self.finite) == 1 and not self.given else None
         return latent if latent and latent.labels in dims and len(latent.loops) == 1 else None
 
-    def relocate(self, number: int, x: Array, general: Engine) -> Array:
-        """A start near `x`, in which two states that overlap become one, and a wide one becomes two.
-
-        With many states, a fresh start seldom gets them all right, while a good fit is often one move from the best.
-        """
-        latent, rng = self.movable_latent(), np.random.default_rng([self.seed, 4, number])
+    def relocations(self, x: Array, general: Engine) -> Iterator[Array]:
+        """Starts that are one move from `x`."""
+        latent = self.movable_latent()
         assert latent is not None
         plate, parts = latent.loops[0], general.posteriors(self.surface.space.values(x), general.spec.marginals)
         r = np.zeros((len(parts[0][latent.name]), general.dataset.whole.size[plate]))
         for part, block in zip(parts, general.raw):
             r[:, block.origin[plate]] = part[latent.name]
-        profile, weight = self._profile(plate)
-        mass = r * weight
-        totals = mass.sum(1) + 1e-9
-        overlap = (mass @ r.T + 1e-6) / totals[:, None] * (1 - np.eye(len(r)))
-        freed, heir = divmod(_weighted_choice(overlap.ravel(), rng), len(r))
-        scatter = (mass @ (profile**2).sum(0) - ((profile @ mass.T) ** 2).sum(0) / totals) / totals**0.5
-        scatter[freed] = 0.0
-        r[heir] += r[freed]
-        wide = _weighted_choice(scatter**2, rng)
-        r[[freed, wide]] = r[wide] * _seeded_partition(profile, r[wide] * weight, 2, rng, careful=True)
-        return self._from_invented(x, self._inventor(number, {(latent.name, len(r)): r + _PARTITION_LEAK**2}))
+        moves = Relocation(r, *self._profile(plate), latent.chain, self._relocating)
+        while True:
+            yield self._from_invented(x, self._inventor(0, {(latent.name, len(r)): moves.next_posterior()}))
 
     def _profile(self, plate: str) -> tuple[Array, Array]:
         """The plate's elements as standardised points, and their weights."""
@@ -203,11 +149,11 @@ class Starts:
         if number and len(profile) > 1 and kind != 2:  # a random emphasis lets weaker structure show
             profile = profile * rng.exponential(size=(len(profile), 1))
         if latent.chain and spec.sequence and number and rng.random() < 0.5:
-            profile = _running_mean(profile, int(rng.integers(2, 12)))
+            profile = running_mean(profile, int(rng.integers(2, 12)))
         if number == 0 and self.surface.cost > 2:
-            partition = _tightest_partition(profile, weight, states, rng)
+            partition = tightest_partition(profile, weight, states, rng)
         else:
-            partition = _seeded_partition(profile, weight, states, rng, careful=kind != 3)
+            partition = seeded_partition(profile, weight, states, rng, careful=kind != 3)
         blur = 0.2 if kind == 3 or not partition.max(1).min() > 1 else 0.01 * (number > 0)
         return partition + blur / states * rng.exponential(size=partition.shape)
 
@@ -222,4 +168,4 @@ class Starts:
         if groupings:
             group = groupings[rng.integers(len(groupings))]
             posterior = posterior**0.25 * (rng.exponential(size=(states, group.max() + 1)) ** 2)[:, group]
-        return posterior / posterior.sum(0) + _PARTITION_LEAK
+        return posterior / posterior.sum(0) + PARTITION_LEAK
