@@ -20,12 +20,12 @@ from emdsl.runtime.threads import available_cores, map_on_threads, one_blas_thre
 
 _BlockResult = TypeVar("_BlockResult")
 
-_BLOCK_CELLS = 1 << 20  # numbers that a pass makes for one block
-_BLOCK_ROWS = (512, 65_536)
+_BLOCK_CELLS = 1 << 21  # numbers that a pass makes for one block
+_BLOCK_ROWS = (512, 131_072)
 _SHORT_BLOCK_ROWS = 4096
 _FEATURES_PER_CELL = 3
 _CELLS_PER_ELEMENT = 12
-_SEQUENCE_BLOCK_FACTOR = 4  # sequences advance together, so a step works on a small part of its block
+_SEQUENCE_BLOCK_CELLS = 1_400_000  # sequences advance together, so a step works on a small part of its block
 _SMALL_PASS_CELLS = 1 << 17  # below this, threads cost more than they save
 _KEPT_POSTERIOR_CELLS = 1 << 23
 # Once glibc has freed an array this large, it keeps smaller ones instead of faulting them in for each block.
@@ -72,7 +72,7 @@ def _block_rows(spec: Spec, dataset: Dataset, form: Form, width: int) -> int:
         rows = max(rows, _quadrature_rows(form, dataset.givens.size))
     # Each block makes statistics as large as the parameters, which must not outweigh its rows.
     elements = sum(math.prod(dataset.givens.size[dim] for dim in parameter.dims) for parameter in spec.parameters)
-    rows = max(rows, _CELLS_PER_ELEMENT * elements // width) * (_SEQUENCE_BLOCK_FACTOR if spec.sequence else 1)
+    rows = max(rows, _CELLS_PER_ELEMENT * elements // width, _SEQUENCE_BLOCK_CELLS // width if spec.sequence else 0)
     count = max(-(-dataset.rows // rows), 1)
     count += count % 2 if count > 1 else 0  # an even number of blocks leaves no thread idle
     return -(-max(dataset.rows, 1) // count)

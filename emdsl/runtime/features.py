@@ -13,7 +13,7 @@ import numpy as np
 
 from emdsl.runtime.feature_matrix import FeatureMatrix
 from emdsl.runtime.indicators import FEWEST_SPARSE, Indicator, TwoWayProduct, WideIndicator
-from emdsl.runtime.outers import Outer, WideOuter
+from emdsl.runtime.outers import Outer, OuterSide, WideOuter
 from emdsl.runtime.spec import Array
 
 _SMALL_FEATURE = 32768  # elements; anything this small is stored in full
@@ -96,6 +96,12 @@ def _represent_feature(feature: Any, n: int) -> tuple[Any, list[Array]]:
     return _StoredFeature(values.shape[:-1]), [values.reshape(math.prod(values.shape[:-1]), n)]
 
 
+def _represent_features(features: dict[str, Any], n: int) -> dict[str, tuple[Any, list[Array]]]:
+    found = {name: _represent_feature(feature, n) for name, feature in features.items()}
+    wide = {id(features[name].a): part for name, (part, _) in found.items() if isinstance(part, WideOuter)}
+    return found | {name: (OuterSide(wide[id(each)]), []) for name, each in features.items() if id(each) in wide}
+
+
 def _conform_coefficient(coefficient: Array, lead: tuple[int, ...], axes: tuple[int, ...]) -> Array:
     """Broadcast to [lead, *axes], with the lead axes merged."""
     if coefficient.shape != lead + axes:
@@ -115,8 +121,7 @@ class Features:
         self._parts: dict[str, Any] = {}
         pieces: list[Array] = []
         height, ones = 0, None
-        for name, feature in features.items():
-            part, rows = _represent_feature(feature, n)
+        for name, (part, rows) in _represent_features(features, n).items():
             self._parts[name] = part
             if isinstance(part, _ConstantFeature):
                 if ones is None:

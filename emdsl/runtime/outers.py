@@ -56,7 +56,7 @@ class WideOuter:
 
     def _visits(self, lead: int) -> Iterator[tuple[slice, int, Array, Array, Array]]:
         """Each run of tiles with each panel: the panel's rows of `a` and `b`, and room for `lead` times the former."""
-        runs = cached_ranges(len(self.a), lead * _OUTER_PANEL * _TILE_COLUMNS // 2)
+        runs = cached_ranges(len(self.a), lead * _OUTER_PANEL * _TILE_COLUMNS * 2 // 5)
         room = _aligned_empty(runs[0].stop * lead * _OUTER_PANEL * _TILE_COLUMNS)
         for run in runs:
             for number, (rows, columns) in enumerate(self.panels):
@@ -68,22 +68,40 @@ class WideOuter:
         if self.symmetric:
             coefficient = np.tril(coefficient) + np.triu(coefficient, 1).swapaxes(1, 2)
         factors = [coefficient[:, rows, :columns].reshape(-1, columns) for rows, columns in self.panels]
-        sums = np.zeros((len(self.a), lead, _TILE_COLUMNS))
+        sums = np.empty((len(factors), lead, len(self.a) * _TILE_COLUMNS))
+        pieces = [in_pieces(each, _TILE_COLUMNS) for each in sums]
         for run, number, a, b, room in self._visits(lead):
             halfway = np.matmul(factors[number], b, out=room).reshape(len(a), lead, -1, _TILE_COLUMNS)
-            sums[run] += np.einsum("tkin,tin->tkn", halfway, a)
-        result = sums.swapaxes(0, 1).reshape(lead, -1)[:, : self.n]
+            np.einsum("tkin,tin->tkn", halfway, a, out=pieces[number][run])
+        result = sums[..., : self.n].sum(0)
         return result if self.scale is None else result * self.scale
 
     def totals(self, weights: Array) -> Array:
         lead, tiles = len(weights), _tiles(weights if self.scale is None else weights * self.scale, self.n)
-        sums = [np.zeros((lead * (rows.stop - rows.start), columns)) for rows, columns in self.panels]
-        groups = [few_dots(*each.shape) for each in sums]
+        sums = [np.empty((len(tiles), lead * (rows.stop - rows.start), columns)) for rows, columns in self.panels]
+        groups = [few_dots(*each.shape[1:]) for each in sums]
         for run, number, a, b, room in self._visits(lead):
             np.multiply(tiles[run, :, None], a[:, None], out=room.reshape(len(a), lead, -1, _TILE_COLUMNS))
             for group in groups[number]:
-                sums[number][:, group] += np.matmul(room, b[:, group].swapaxes(1, 2)).sum(0)
+                np.matmul(room, b[:, group].swapaxes(1, 2), out=sums[number][run, :, group])
         result = np.zeros((lead, *self.axes))
         for (rows, columns), each in zip(self.panels, sums):
-            result[:, rows, :columns] = each.reshape(lead, -1, columns)
+            result[:, rows, :columns] = each.sum(0).reshape(lead, -1, columns)
         return np.where(np.tri(self.axes[0], dtype=bool), result, result.swapaxes(1, 2)) if self.symmetric else result
+
+
+class OuterSide:
+    """The first vector of a `WideOuter`, as a feature of its own that is read from the same memory."""
+
+    def __init__(self, outer: WideOuter) -> None:
+        self.tiles, self.n, self.axes = outer.a, outer.n, outer.axes[:1]
+
+    def combine(self, coefficient: Array) -> Array:
+        result = np.empty((len(coefficient), len(self.tiles) * _TILE_COLUMNS))
+        np.matmul(np.ascontiguousarray(coefficient), self.tiles, out=in_pieces(result, _TILE_COLUMNS))
+        return result[:, : self.n]
+
+    def totals(self, weights: Array) -> Array:
+        whole, rest = divmod(self.n, _TILE_COLUMNS)
+        sums = np.matmul(in_pieces(weights, _TILE_COLUMNS), self.tiles[:whole].swapaxes(1, 2)).sum(0)
+        return sums + weights[:, self.n - rest :] @ self.tiles[-1, :, :rest].T

@@ -23,6 +23,7 @@ def features_with_their_arrays(n, rng):
         "constant": (constant, constant * np.ones(n)),
         "square": (Outer(x, x, scale), x[:, None] * x * scale),
         "cross": (Outer(x, other), x[:, None] * other),
+        "wide": (wide, wide),
         "wide_square": (Outer(wide, wide), wide[:, None] * wide),
         "wide_cross": (Outer(wide, other, scale), wide[:, None] * other * scale),
         "few": (Indicator((few,), (3,)), eye(3)[:, few]),
