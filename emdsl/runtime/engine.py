@@ -25,7 +25,8 @@ _BLOCK_ROWS = (512, 131_072)
 _SHORT_BLOCK_ROWS = 4096
 _FEATURES_PER_CELL = 3
 _CELLS_PER_ELEMENT = 12
-_SEQUENCE_BLOCK_CELLS = 1_400_000  # sequences advance together, so a step works on a small part of its block
+# Sequences advance together, so a step works on a small part of its block, and small steps gain nothing from threads.
+_SEQUENCE_BLOCK_CELLS = (1_600_000, 3_000_000)
 _SMALL_PASS_CELLS = 1 << 17  # below this, threads cost more than they save
 _KEPT_POSTERIOR_CELLS = 1 << 23
 # Once glibc has freed an array this large, it keeps smaller ones instead of faulting them in for each block.
@@ -72,7 +73,10 @@ def _block_rows(spec: Spec, dataset: Dataset, form: Form, width: int) -> int:
         rows = max(rows, _quadrature_rows(form, dataset.givens.size))
     # Each block makes statistics as large as the parameters, which must not outweigh its rows.
     elements = sum(math.prod(dataset.givens.size[dim] for dim in parameter.dims) for parameter in spec.parameters)
-    rows = max(rows, _CELLS_PER_ELEMENT * elements // width, _SEQUENCE_BLOCK_CELLS // width if spec.sequence else 0)
+    rows = max(rows, _CELLS_PER_ELEMENT * elements // width)
+    if spec.sequence:
+        least, most = (cells // width for cells in _SEQUENCE_BLOCK_CELLS)
+        rows = max(rows, least, min(-(-dataset.rows // 2), most))
     count = max(-(-dataset.rows // rows), 1)
     count += count % 2 if count > 1 else 0  # an even number of blocks leaves no thread idle
     return -(-max(dataset.rows, 1) // count)
