@@ -62,7 +62,7 @@ class FormBuilder:
         }
         valued = [v.labels for v in derivation.model.variables.values() if v.role == "latent" and v.labels]
         self.lower = Lowering(self.separator, attributes, [*valued, *derivation.model.dimensions], stages)
-        self.lower.movable = derivation.shifts
+        self.lower.movable = {*derivation.shifts, *derivation.designs}
 
     def function(self, name: str, signature: str, doc: str, handle: str | None = None) -> Scope:
         self.scopes.append(Scope(self.prefix + name, signature, doc, handle))

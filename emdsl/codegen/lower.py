@@ -83,7 +83,7 @@ class Lowering:
         self.scope = stages["prepare"]
         self.reaches: set[str] = set()  # the stages that the present function can read
         self.hoists = True  # whether it may give them more work
-        self.movable: Collection[str] = ()  # the inputs that are read about an origin
+        self.movable: Collection[str] = ()  # the inputs that are read about an origin, or in another basis
         self.exact_division = False  # 0 / 0 must be NaN
         self.holes: dict[Symbol, Op] = {}  # the arguments of the nested functions now open, outermost first
         self.statistics: dict[Symbol, tuple[str, tuple[int, ...]]] = {}  # where each is read, and the order of its axes

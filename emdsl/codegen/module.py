@@ -102,6 +102,7 @@ def _spec(
         "has_prior": bool(model.priors),
         "has_quadrature": any(conditional.rule == "quadrature" for conditional in conditionals),
         "movable": movable,
+        "designs": derivation.designs,
         "quadratic_in": facts.quadratic_columns(derivation),
     }
     return _call("Spec", fields | {name: value for name, value in optional.items() if value})

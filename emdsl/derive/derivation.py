@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from emdsl.algebra.build import add, mul, sub, total
 from emdsl.algebra.collect import TooLarge
 from emdsl.algebra.expr import Expr, terms_of
+from emdsl.derive.designs import Slopes, find_designs
 from emdsl.derive.eliminate import EStep, eliminate, new_parameters
 from emdsl.derive.joint import Joint
 from emdsl.derive.maximise import MStep, maximise
@@ -37,6 +38,7 @@ class Derivation:
     complete: Algorithm
     general: Algorithm
     shifts: dict[str, Shift]  # by input
+    designs: dict[str, Slopes]  # likewise
 
 
 def weighted_total(plates: Plates, terms: tuple[Term, ...] | list[Term]) -> Expr:
@@ -105,6 +107,5 @@ def _with_gaps(model: Model, plates: Plates) -> Algorithm:
 
 def derive(model: Model) -> Derivation:
     plates = find_plates(model)
-    return Derivation(
-        model, plates, _complete(model, plates), _with_gaps(model, plates), find_shifts(Joint(model, plates))
-    )
+    complete, general, joint = _complete(model, plates), _with_gaps(model, plates), Joint(model, plates)
+    return Derivation(model, plates, complete, general, find_shifts(joint), find_designs(joint))

@@ -1,4 +1,4 @@
-"""Inputs whose origin does not matter, because intercepts can absorb any shift of it.
+"""Inputs whose origin does not matter, because intercepts and lower powers can absorb any shift of it.
 
 A predictor far from 0, such as a time stamp, makes its slope and its intercept almost collinear. Where the model is
 provably the same with the input measured from elsewhere, the runtime fits it about the input's mean and converts back.
@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from emdsl.algebra.build import ZERO, add, delta, div, mul, ref, replace, split_number, sub, total
+from emdsl.algebra.build import ONE, ZERO, add, delta, div, mul, ref, replace, split_number, sub, total
 from emdsl.algebra.calculus import degree
 from emdsl.algebra.calls import Element, substitute
-from emdsl.algebra.collect import collect, distribute
+from emdsl.algebra.collect import HIGHEST_POWER, collect, distribute
 from emdsl.algebra.expr import Const, Expr, Index, Symbol, call_of, factors_of, symbol_of, terms_of, walk
 from emdsl.derive.joint import Joint
 from emdsl.derive.plates import uses_in
@@ -29,10 +29,17 @@ class Shift:
     gains: dict[str, tuple[tuple[Index, ...], Expr]]
 
 
-def _bare_terms(node: Expr) -> Iterator[tuple[Const, Expr, Symbol]]:
+def _data_factor(term: Expr) -> Expr:
+    return mul(*[factor for factor in factors_of(term) if factor.has("data") and not factor.has("old", "latent")])
+
+
+def _bare_terms(node: Expr, factor: Expr = ONE) -> Iterator[tuple[Const, Expr, Symbol]]:
+    """The terms that are a number times `factor` times an element of a parameter or latent."""
     for term in terms_of(node):
         number, rest = split_number(term)
-        if (symbol := symbol_of(rest)) and symbol.role in ("old", "latent") and not symbol.labels:
+        rest = mul(*[each for each in factors_of(rest) if each not in factors_of(factor)])
+        symbol = symbol_of(rest) if _data_factor(term) == factor else None
+        if symbol and symbol.role in ("old", "latent") and not symbol.labels:
             yield Const(number), rest, symbol
 
 
@@ -49,6 +56,7 @@ def _sheared(to: Expr, source: Expr, rate: Expr, array: Element, axis: int) -> E
 
 class _Search:
     def __init__(self, joint: Joint, data: Symbol) -> None:
+        self.data, self.absorbing = data, set[tuple[object, ...]]()
         self.joint, self.origin = joint, Symbol(data.name, "centre", data.dims[1:])
         self.in_part: set[Symbol] = set()  # only some of their elements move, so the others may be slopes
         self.sheared: dict[Symbol, Hidden] = {}  # vector latents of which one element absorbs a multiple of another
@@ -63,11 +71,18 @@ class _Search:
             for x in self.joint.hidden.values()
         )
 
+    def _is_linear(self, term: Expr) -> bool:
+        """In what moves; or in one parameter, whose factor may be a power of the input."""
+        if degree(term, self.moves.keys() - self.in_part) <= 1:
+            return True
+        bare = any(symbol.role == "old" for _, _, symbol in _bare_terms(term, _data_factor(term)))
+        return bare and degree(term, {self.data}) <= HIGHEST_POWER
+
     def _changes(self, node: Expr) -> Iterator[tuple[Expr, Expr]]:
         """The outermost linear parts of `node` whose values the moves so far would change, and by how much."""
         if node.sources.isdisjoint(self.moves):
             return
-        linear = add(*[term for term in terms_of(node) if degree(term, self.moves.keys() - self.in_part) <= 1])
+        linear = add(*filter(self._is_linear, terms_of(node)))
         found = collect(sub(substitute(linear, self.moves), linear), lambda part: part.sources.isdisjoint(self.moves))
         change = add(*[total(m.bound, mul(m.basis, m.coefficient)) for m in found])
         change = add(*[total(*part) for part in distribute(change, lambda factor: True)])
@@ -79,14 +94,24 @@ class _Search:
                 yield from self._changes(part)
 
     def _absorb(self, node: Expr, change: Expr) -> bool:
-        """Find a term of `node` that can make up for its change."""
-        for scale, element, symbol in sorted(_bare_terms(node), key=lambda bare: bare[2].role != "old"):
-            at = tuple(map(Index, symbol.dims))
-            gain = replace(div(change, Const(-scale.value)), {s: i for s, i in zip(element.args, at) if s.free})
+        """Find a term of `node` that can make up for the part of its change with the highest power of the input."""
+        parts: dict[Expr, Expr] = {}
+        for term in terms_of(change):
+            factor = _data_factor(term)
+            rest = mul(*[each for each in factors_of(term) if each not in factors_of(factor)])
+            parts[factor] = add(parts.get(factor, ZERO), rest)
+        factor = max(parts, key=lambda each: (degree(each, {self.data}), each != ONE))
+        for scale, element, symbol in sorted(_bare_terms(node, factor), key=lambda bare: bare[2].role != "old"):
+            at, before = self.gains.get(symbol, (tuple(map(Index, symbol.dims)), ZERO))
+            gain = replace(div(parts[factor], Const(-scale.value)), {s: i for s, i in zip(element.args, at) if s.free})
             picked = [delta(s, i) for s, i in zip(element.args, at) if not s.free]
-            fits = set(gain.free) <= set(at) and gain.sources.isdisjoint(self.moves) and not gain.has("data", "latent")
-            if fits and symbol not in self.moves and (picked or symbol not in gain.sources) and self._may_move(symbol):
-                gain = mul(gain, *picked)
+            place = (symbol, *[s for s in element.args if not s.free])
+            has_room = bool(picked) and symbol in self.in_part and symbol not in self.sheared
+            unused = place not in self.absorbing and (symbol not in self.moves or has_room)
+            fits = set(gain.free) <= set(at) and not gain.has("data", "latent")
+            if fits and unused and (picked or symbol not in gain.sources) and self._may_move(symbol):
+                gain = add(before, mul(gain, *picked))
+                self.absorbing.add(place)
                 self.in_part.update([symbol] * bool(picked))
                 self.gains[symbol] = at, gain
                 self.moves[symbol] = lambda *here, s=symbol, at=at, gain=gain: add(  # type: ignore[misc]

@@ -165,11 +165,17 @@ def impossible_data_error(
     return (InputError if given else FitError)(f"the objective is not finite {where}")
 
 
+def unidentified_elements(curvature: Curvature) -> Array:
+    _, flat, rising = curvature.directions
+    level = flat.size or rising.size or len(curvature.dead)
+    return curvature.undetermined(curvature.jacobian()) if level else np.zeros(curvature.surface.space.size, bool)
+
+
 def curvature_warnings(curvature: Curvature) -> list[str]:
     space, warnings = curvature.surface.space, []
     _, flat, rising = curvature.directions
     if flat.size or rising.size or len(curvature.dead):
-        loose = curvature.undetermined(curvature.jacobian())
+        loose = unidentified_elements(curvature)
         if not curvature.smooth:
             warnings.append("the objective is not smooth at its maximum, so its curvature gives no standard errors")
         elif rising.size:

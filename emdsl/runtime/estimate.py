@@ -19,6 +19,7 @@ from emdsl.runtime.diagnosis import (
     curvature_warnings,
     empty_state_warnings,
     impossible_data_error,
+    unidentified_elements,
 )
 from emdsl.runtime.engine import engine_for
 from emdsl.runtime.faults import InputError
@@ -65,6 +66,7 @@ class Estimate:
     starts_at_best: int
     level: int  # of quadrature; later work on this fit should use the same
     interrupted: bool
+    identified: bool  # false only where the curvature was measured, and found level in some direction
 
 
 def _check_options(options: Options) -> None:
@@ -176,6 +178,7 @@ def _estimate_from(search: Search, climb: Climb, options: Options, interrupted: 
         starts_at_best=search.at_best,
         level=surface.level,
         interrupted=interrupted,
+        identified=not (converged and search.curvature and unidentified_elements(search.curvature).any()),
     )
 
 

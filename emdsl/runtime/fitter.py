@@ -19,8 +19,8 @@ from emdsl.runtime.estimate import Options
 from emdsl.runtime.extras import needing_extras
 from emdsl.runtime.faults import InputError
 from emdsl.runtime.files import FilePath
+from emdsl.runtime.frames import estimate_in_frames
 from emdsl.runtime.keywords import DATA_KEYWORDS, READING_KEYWORDS, SCALE_KEYWORDS, split_keywords
-from emdsl.runtime.origins import estimate_about_origins
 from emdsl.runtime.record import json_ready, read_fit_record
 from emdsl.runtime.result import Fit, fit_record
 from emdsl.runtime.selection import Selection, compare_settings, under_settings
@@ -64,7 +64,7 @@ class Fitter:
     ) -> tuple[Fit, Dataset]:
         options = Options(**{name: given[name] for name in DRIVER_KEYWORDS if given.get(name) is not None})
         with closing(read or self.read(data, settings, given, in_parts=True)) as dataset:
-            record = fit_record(self.spec, dataset, estimate_about_origins(self.spec, dataset, options), options)
+            record = fit_record(self.spec, dataset, estimate_in_frames(self.spec, dataset, options), options)
         # JSON has no infinity, but a setting may be spelled as text.
         record["set"] = {
             name: str(value) if value in (-math.inf, math.inf) else json_ready(value)

@@ -51,7 +51,9 @@ class Ground:
         )
         self.level = 0
         self.has_fast = spec.fast is not spec.general and not dataset.has_gaps and suits_fast_form(space)
-        self.merged = dataset.merged() if suits_fast_form(space) or not spec.quadratic_in else dataset
+        # A summary of columns that are almost collinear would lose what sets them apart.
+        collinear = any(frame.basis is not None for frame in dataset.givens.frames.values())
+        self.merged = dataset.merged() if suits_fast_form(space) and not collinear or not spec.quadratic_in else dataset
         self._plans: dict[Any, Any] = {}
         self._engines: dict[tuple[int, bool], Engine] = {}
         self._samples: dict[int, Dataset] = {}

@@ -20,10 +20,10 @@ from emdsl.runtime.evaluation import Evaluation
 from emdsl.runtime.extras import needing_extras
 from emdsl.runtime.faults import InputError
 from emdsl.runtime.files import FilePath, write_atomically
+from emdsl.runtime.frames import uncertainty_in_frames
 from emdsl.runtime.intervals import wald_interval
 from emdsl.runtime.keywords import DATA_KEYWORDS, SCALE_KEYWORDS, check_keywords
 from emdsl.runtime.listing import Listing
-from emdsl.runtime.origins import uncertainty_about_origins
 from emdsl.runtime.record import FIT_FORMAT, FIT_KEYS, json_ready, json_text
 from emdsl.runtime.spec import Array, LabelText, Spec
 from emdsl.runtime.summary import summary_html, summary_text
@@ -211,9 +211,7 @@ class Fit:
             raise InputError("a saved fit does not hold its data; pass the data again, as in fit.stderr(data)")
         free = {name: slot.free for name, slot in Space(self.spec, dataset.givens, self.fixed).slots.items()}
         with closing(dataset):
-            found = uncertainty_about_origins(
-                self.spec, dataset, self.params, free, self.quadrature_level, self.threads
-            )
+            found = uncertainty_in_frames(self.spec, dataset, self.params, free, self.quadrature_level, self.threads)
         self.errors = {name: np.asarray(error) for name, error in found.stderr.items()}
         self._covariance = found.covariance
         self.warnings = list(dict.fromkeys([*self.warnings, *found.warnings]))

@@ -85,6 +85,18 @@ class Latent:
     chain: bool = False
 
 
+@dataclass(frozen=True)
+class Frame:
+    """An input, measured from another origin (see `Spec.movable`) and then in another basis (see `Spec.designs`)."""
+
+    origin: Array | None = None
+    basis: Array | None = None
+
+    def of(self, values: Array) -> Array:
+        values = values if self.origin is None else values - self.origin[..., None]
+        return values if self.basis is None else self.basis @ values
+
+
 @dataclass
 class Givens:
     """What all blocks share: `g` in generated code."""
@@ -94,10 +106,10 @@ class Givens:
     const: dict[str, float]
     data: dict[str, Array] = field(default_factory=dict)  # inputs on no plate, in their declared shape
     centre: Values = field(default_factory=Values)  # from `Form.centres`
-    origin: dict[str, Array] = field(default_factory=dict)  # what is taken off each input; see `Spec.movable`
+    frames: dict[str, Frame] = field(default_factory=dict)  # of the inputs that are not fitted as they are given
 
     def moved(self, name: str, values: Array) -> Array:
-        return values - self.origin[name][..., None] if name in self.origin else values
+        return self.frames[name].of(values) if name in self.frames else values
 
     def position(self, dim: str, label: LabelText) -> int:
         return self.labels[dim].index(label)
@@ -162,4 +174,6 @@ class Spec:
     quadratic_in: tuple[str, ...] = ()
     # Inputs whose origin is arbitrary. (p, g, origin) -> what each intercept gains when `origin` is taken off.
     movable: Mapping[str, Callable[..., dict[str, Array]]] = field(default_factory=dict)
+    # Vector inputs whose basis is arbitrary: the parameters that each is multiplied by, with the axis that is summed.
+    designs: Mapping[str, tuple[tuple[str, int], ...]] = field(default_factory=dict)
     simulate: Callable[..., dict[str, Array]] | None = None

@@ -14,7 +14,7 @@ import numpy as np
 
 from emdsl.runtime.diagnosis import impossible_data_error
 from emdsl.runtime.engine import Engine, Expectation, add_statistics, pass_width
-from emdsl.runtime.spec import IMPOSSIBLE, Array, Form, Givens, Values
+from emdsl.runtime.spec import IMPOSSIBLE, Array, Form, Frame, Givens, Values
 from emdsl.runtime.threads import available_cores, one_blas_thread
 from emdsl.scale.arranging import RowNames
 from emdsl.scale.parts import Part
@@ -36,13 +36,13 @@ class _Prepared:
     givens: Givens
     part: Part
     form_name: str
-    origin: dict[str, Array]
+    frames: dict[str, Frame]
     centre: Values
     row_bytes: int
 
     @cached_property
     def engine(self) -> Engine:
-        spec, givens = self.recipe.spec, replace(self.givens, origin=self.origin)
+        spec, givens = self.recipe.spec, replace(self.givens, frames=self.frames)
         return Engine(spec, self.part.dataset(spec, givens), getattr(spec, self.form_name), 1, self.centre)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -83,8 +83,8 @@ def _held(store: Store, jobs: list[list[Any]], affordable: int) -> list[Handle]:
     return kept + [Deferred(_Prepared, job) for job in rest]
 
 
-def _centre(recipe: Recipe, givens: Givens, part: Part, form_name: str, origin: dict[str, Array]) -> Values:
-    givens = replace(givens, origin=origin)
+def _centre(recipe: Recipe, givens: Givens, part: Part, form_name: str, frames: dict[str, Frame]) -> Values:
+    givens = replace(givens, frames=frames)
     with np.errstate(all="ignore"):
         block = part.dataset(recipe.spec, givens).blocks(_CENTRE_ROWS)[0]
         return getattr(recipe.spec, form_name).centres(block, givens)
@@ -118,10 +118,10 @@ class PartedEngine:
         self.cells = (pass_width(form, dataset.givens.size) + dataset.width) * dataset.rows
         rows = [each.rows for each in parts.stored]
         self.threads = min(threads or available_cores(), budget.parts_at_once(max(rows)))
-        origin = dict(dataset.givens.origin)
-        (centre,) = parts.store.ask(_centre, parts.jobs(name, origin)[:1])
+        frames = dict(dataset.givens.frames)
+        (centre,) = parts.store.ask(_centre, parts.jobs(name, frames)[:1])
         self.givens = replace(dataset.givens, centre=centre)
-        self._jobs = parts.jobs(name, origin, centre, budget.row_bytes)
+        self._jobs = parts.jobs(name, frames, centre, budget.row_bytes)
         self._prepared = _held(parts.store, self._jobs, int((np.cumsum(rows) <= budget.kept_rows).sum()))
 
     def _each(self, function: Callable[..., Any], *arguments: Any) -> Iterator[Any]:

@@ -1,0 +1,70 @@
+"""Vector inputs whose basis does not matter, because they enter only through products such as `x[i] @ b`.
+
+Columns such as 1, a year and its square are almost collinear. The runtime fits them made orthogonal, and converts back.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from emdsl.algebra.build import opened
+from emdsl.algebra.expr import Expr, Index, Sum, Symbol, call_of, factors_of, symbol_of, terms_of
+from emdsl.derive.joint import Joint
+
+Slopes = tuple[tuple[str, int], ...]  # parameters, each with its axis that meets the input
+
+
+def _paired(factors: list[Expr], column: Index, data: Symbol) -> bool:
+    """Whether only two factors have this index: the input's element, and a parameter's or a sum of such."""
+    inputs = [factor for factor in factors if symbol_of(factor) == data and factor.args[1] is column]
+    others = [factor for factor in factors if column in factor.free and factor not in inputs]
+    slopes = list(terms_of(others[0])) if len(inputs) == len(others) == 1 else []
+    return bool(slopes) and all(
+        (symbol := symbol_of(slope))
+        and symbol.role == "old"
+        and [subscript for subscript in slope.args if column in subscript.free] == [column]
+        for slope in slopes
+    )
+
+
+def _uses(node: Expr, data: Symbol, columns: set[Index], met: set[Expr]) -> Iterator[tuple[Symbol, int | None]]:
+    """Each use of an array, with its one axis that is summed in a product with the input, or None."""
+    if columns.isdisjoint(node.free):
+        if node in met:
+            return
+        met.add(node)
+    parts = list(node.args)
+    if isinstance(node, Sum):
+        bound, body = opened(node)
+        parts, columns = [body], columns | {index for index in bound if _paired(list(factors_of(body)), index, data)}
+    elif symbol := symbol_of(node):
+        axes = [axis for axis, subscript in enumerate(node.args) if subscript in columns]
+        yield symbol, axes[0] if len(axes) == 1 else None
+    elif call := call_of(node):
+        parts += [operand.body for operand in call.operands]
+    for part in parts:
+        yield from _uses(part, data, columns, met)
+
+
+def _slopes_of(joint: Joint, data: Symbol) -> Slopes:
+    exprs = [term.expr for term in joint.terms + joint.priors]
+    exprs += [end for latent in joint.hidden.values() for end in (latent.low, latent.high)]
+    met: set[Expr] = set()
+    axes: dict[Symbol, set[int | None]] = {}
+    for symbol, axis in (use for expr in exprs for use in _uses(expr, data, set(), met)):
+        axes.setdefault(symbol, set()).add(axis)
+    slopes = {symbol.name: found for symbol, found in axes.items() if found != {None} and symbol != data}
+    free = all(len(found) == 1 and joint.model.variables[name].domain == "real" for name, found in slopes.items())
+    if axes.get(data) != {1} or not free:
+        return ()
+    return tuple(sorted((name, axis) for name, (axis,) in slopes.items() if axis is not None))
+
+
+def find_designs(joint: Joint) -> dict[str, Slopes]:
+    found = {}
+    for name, symbol in joint.translate.symbols.items():
+        variable = joint.model.variables[name]
+        is_vector = variable.role == "input" and not variable.labels and len(symbol.dims) == 2
+        if is_vector and symbol.dims[0] in joint.plates.order and (slopes := _slopes_of(joint, symbol)):
+            found[name] = slopes
+    return found

@@ -1,0 +1,90 @@
+"""Predictors that are almost collinear, as calendar years and their powers are, give the fit of well-behaved ones."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import emdsl
+
+YEAR = 2010
+NORMAL = "param s : positive\nfor i in N:\n    observed y[i] ~ Normal({}, s)\n"
+DESIGN = "dim N, P\ninput x[N, P] : real\n"
+SCALARS = "dim N\ndim F = 0..3\ninput t[N], v[N] : real\ninput d[N] : binary\n"
+MIXTURE = """dim K = 2
+param w[K] : simplex
+param b[K, P] : real
+param s : positive
+for i in N:
+    latent z[i] ~ Categorical(w)
+    observed y[i] ~ Normal(x[i] @ b[z[i]], s)
+"""
+
+
+def columns(rows, offset):
+    rng = np.random.default_rng(0)
+    t, v, d = rng.integers(-10, 11, rows).astype(float), rng.normal(size=rows), rng.integers(2, size=rows)
+    y = 0.3 + 0.1 * t - 0.01 * t**2 + 5 * d + rng.normal(size=rows)
+    return {"t": t + offset, "v": v + offset, "d": d, "y": y, "x": np.vander(t + offset, 4)}
+
+
+@pytest.mark.parametrize("rows", [300, 20_000])
+def test_a_cubic_in_years_agrees_with_least_squares(rows):
+    near, fit = columns(rows, 0), emdsl.loads(DESIGN + "param b[P] : real\n" + NORMAL.format("x[i] @ b"))
+    slopes, squares, *_ = np.linalg.lstsq(near["x"], near["y"])
+    variance = squares[0] / rows
+    found = fit.fit(columns(rows, YEAR))
+    assert found.converged and not found.warnings
+    assert found.loglik == pytest.approx(-rows / 2 * np.log(2 * np.pi * np.e * variance), abs=1e-4)
+    np.testing.assert_allclose(columns(rows, YEAR)["x"] @ found.params["b"], near["x"] @ slopes, atol=1e-4)
+    error = np.sqrt(variance * np.linalg.inv(near["x"].T @ near["x"])[0, 0])
+    assert found.stderr()["b"][0] == pytest.approx(error, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        SCALARS + "param a, b, c, e : real\n" + NORMAL.format("a - b * t[i] + c * t[i]^2 / 2 + e * t[i]^3"),
+        SCALARS + "param b[F] : real\n" + NORMAL.format("b[0] + b[1] * t[i] + b[2] * t[i]^2 + b[3] * t[i] ^ 3"),
+        SCALARS + "param a, b, c, e : real\n" + NORMAL.format("a + b * t[i] + c * d[i] + e * t[i] * d[i]"),
+        SCALARS + "param a, b, c, e : real\n" + NORMAL.format("a + b * t[i] + c * v[i] + e * t[i] * v[i]"),
+        DESIGN + MIXTURE,
+    ],
+)
+def test_the_origin_of_a_predictor_changes_nothing(text):
+    model, far = emdsl.loads(text), columns(400, YEAR)
+    expected, found = model.fit(columns(400, 0)), model.fit(far)
+    assert found.converged and not found.warnings
+    assert found.loglik == pytest.approx(expected.loglik, abs=1e-6)
+    assert found.score(far) == pytest.approx(expected.loglik, abs=1e-4)
+    assert all(np.isfinite(errors).all() for errors in found.stderr().values())
+    assert model.fit(far, init=found.params).iterations <= 3
+
+
+def test_a_streamed_fit_uses_the_same_basis(tmp_path):
+    data, model = columns(30_000, YEAR), emdsl.loads(DESIGN + MIXTURE)
+    pd.DataFrame(data["x"], columns=[*"abcd"]).assign(y=data["y"]).to_csv(tmp_path / "years.csv", index=False)
+    streamed = model.fit(tmp_path / "years.csv", bind={"x": [*"abcd"]}, memory="2MB")
+    assert streamed.loglik == pytest.approx(model.fit(columns(30_000, 0)).loglik, abs=1e-3)
+
+
+def test_a_held_coefficient_keeps_its_value():
+    model = emdsl.loads(DESIGN + "param b[P] : real\n" + NORMAL.format("x[i] @ b"))
+    found = model.fit(columns(300, YEAR), fixed={"b": [0, None, None, None]})
+    assert found.params["b"][0] == 0
+    assert found.loglik == pytest.approx(model.fit(columns(300, 0), fixed={"b": [0, None, None, None]}).loglik)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "param b[P] : real\nprior b ~ Normal(0, 1)\n" + NORMAL.format("x[i] @ b"),
+        "param b[P] : positive\n" + NORMAL.format("x[i] @ b"),
+        "param b[P] : real\n" + NORMAL.format("x[i] @ b + sum(b[p] for p in P)"),
+        "param b[P] : real\n" + NORMAL.format("x[i] @ b + sum(x[i, p] for p in P)"),
+        "param b[P] : real\n" + NORMAL.format("sum(x[i, p]^2 * b[p] for p in P)"),
+        "param b[P, P] : real\n" + NORMAL.format("x[i] @ b @ x[i]"),
+        "input u[N, P] : real\nparam b[P] : real\n" + NORMAL.format("x[i] @ b + u[i] @ b"),
+    ],
+)
+def test_a_basis_that_matters_is_left_alone(text):
+    assert not emdsl.loads(DESIGN + text).SPEC.designs
