@@ -14,10 +14,10 @@ from emdsl.algebra.budget import MOST_NODES, OverBudget, limited
 from emdsl.algebra.collect import TooLarge
 from emdsl.codegen.module import module_text
 from emdsl.derive.derivation import Derivation, derive
-from emdsl.derive.plates import nodes_in
 from emdsl.language.checker import check_source
 from emdsl.language.errors import ModelError
 from emdsl.language.model import Model
+from emdsl.language.trees import nodes_in
 
 
 @contextmanager

@@ -6,8 +6,8 @@ from emdsl.algebra.build import neg
 from emdsl.algebra.calculus import degree
 from emdsl.algebra.expr import Expr, Ref, Symbol, is_apply, symbol_of, terms_of
 from emdsl.derive.derivation import Derivation
-from emdsl.derive.plates import nodes_in, uses_in
 from emdsl.language import model as tree
+from emdsl.language.trees import nodes_in, uses_in
 from emdsl.runtime.spec import Column, Dim, Latent, Parameter
 
 

@@ -18,10 +18,10 @@ from emdsl.codegen.separate import Separator
 from emdsl.codegen.values import slots, tuple_slots
 from emdsl.derive.derivation import Derivation
 from emdsl.derive.distributions import Densities, named_parts
-from emdsl.derive.plates import nodes_in, uses_in
 from emdsl.derive.translate import Scope as Loops
 from emdsl.derive.translate import Translator, first_step, given, variable_symbol
 from emdsl.language import model as tree
+from emdsl.language.trees import nodes_in, uses_in
 
 T = TypeVar("T")
 Statement = tree.Draw | tree.Equals

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from dataclasses import dataclass
+from functools import cache, partial
 
 from emdsl.algebra.build import add, mul, sub, total
 from emdsl.algebra.collect import TooLarge
@@ -59,7 +60,7 @@ def _algorithm(joint: Joint) -> Algorithm:
     expected = weighted_total(plates, e_step.expected)
     objective = [expected, new_parameters(joint)(log_prior)]
     q = normal_form(objective, joint.translate.fixed_size)
-    uncased = normal_form(objective, joint.translate.fixed_size, most_cases=0)
+    uncased = cache(partial(normal_form, objective, joint.translate.fixed_size, most_cases=0))
     domains = {
         dataclasses.replace(symbol, role="new"): str(model.variables[name].domain)
         for name, symbol in joint.translate.symbols.items()

@@ -26,12 +26,13 @@ from emdsl.derive.densities import support_limits
 from emdsl.derive.distributions import Densities, Value, either, masked, named_parts
 from emdsl.derive.gaps import Gaps, gaps_of
 from emdsl.derive.observations import add_between, add_equals, restrict
-from emdsl.derive.plates import Loops, Plates, nodes_in, uses_in
+from emdsl.derive.plates import Loops, Plates
 from emdsl.derive.sides import split_at_kinks
 from emdsl.derive.terms import Hidden, SeenSum, Term
 from emdsl.derive.translate import Reader, Scope, Translator, first_step, previous_step, variable_symbol
 from emdsl.language import model as tree
 from emdsl.language.errors import ModelError
+from emdsl.language.trees import nodes_in, uses_in
 
 DOMAIN_SUPPORTS = {"positive": "positive", "unit": "open_unit", "simplex": "open_unit"}
 

@@ -45,7 +45,9 @@ def _components(symbols: Iterable[Symbol], linked: Callable[[Symbol, list[Symbol
 
 
 class _Maximiser:
-    def __init__(self, q: Sequence[Expr], uncased: Sequence[Expr], domains: dict[Symbol, str], cancel: bool) -> None:
+    def __init__(
+        self, q: Sequence[Expr], uncased: Callable[[], Sequence[Expr]], domains: dict[Symbol, str], cancel: bool
+    ) -> None:
         self.q, self.uncased, self.domains, self.cancel = q, uncased, domains, cancel
         self.at = {symbol: tuple(map(Index, symbol.dims)) for symbol in domains}
         self.gradient = {symbol: gradient(q, symbol, self.at[symbol]) for symbol in domains}
@@ -96,7 +98,7 @@ class _Maximiser:
                 return formula_update(self.q, symbol, self.at[symbol], split_exponentials)
             except Unsolved:
                 with suppress(Unsolved):  # each element may meet just one case of a condition
-                    return formula_update(self.uncased, symbol, self.at[symbol], split_exponentials)
+                    return formula_update(self.uncased(), symbol, self.at[symbol], split_exponentials)
                 raise
         except (Unsolved, TooLarge) as reason:
             self.numeric.setdefault(symbol, str(reason) or "Q is too large to multiply out in it")
@@ -131,6 +133,8 @@ class _Maximiser:
         )
 
 
-def maximise(q: Sequence[Expr], uncased: Sequence[Expr], domains: dict[Symbol, str], cancel: bool) -> MStep:
-    """`uncased` is Q with its conditions left whole. With `cancel`, an inverse covariance cancels out of a mean."""
+def maximise(
+    q: Sequence[Expr], uncased: Callable[[], Sequence[Expr]], domains: dict[Symbol, str], cancel: bool
+) -> MStep:
+    """`uncased` gives Q with its conditions left whole. With `cancel`, an inverse covariance cancels out of a mean."""
     return _Maximiser(q, uncased, domains, cancel).run()

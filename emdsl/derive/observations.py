@@ -28,11 +28,12 @@ from emdsl.algebra.calculus import degree, derivative
 from emdsl.algebra.calls import named, substitute
 from emdsl.algebra.expr import Expr, Index, Symbol, is_apply
 from emdsl.derive.distributions import named_parts
-from emdsl.derive.plates import Loops, uses_in
+from emdsl.derive.plates import Loops
 from emdsl.derive.preimage import Box, Interval, Preimage, exclusive_sets, same_value
 from emdsl.derive.terms import Hidden, Inapplicable, SeenSum
 from emdsl.language import model as tree
 from emdsl.language.errors import ModelError
+from emdsl.language.trees import uses_in
 
 if TYPE_CHECKING:
     from emdsl.derive.joint import Joint

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from emdsl.algebra.build import ONE, delta, mul, ref, total
@@ -11,27 +10,9 @@ from emdsl.algebra.expr import Expr, Index, Symbol
 from emdsl.derive.translate import first_step, variable_symbol
 from emdsl.language import model as tree
 from emdsl.language.errors import ModelError
+from emdsl.language.trees import uses_in
 
 Loops = tuple[Index, ...]
-
-
-def nodes_in(part: object) -> Iterator[tree.Node]:
-    """Every expression node in a part of a model, each shared node once."""
-    met: set[int] = set()
-    stack = [part]
-    while stack:
-        part = stack.pop()
-        if isinstance(part, tuple):
-            stack.extend(reversed(part))
-        elif dataclasses.is_dataclass(part) and not isinstance(part, tree.Span) and id(part) not in met:
-            met.add(id(part))
-            if isinstance(part, tree.Node):
-                yield part
-            stack.extend(reversed(vars(part).values()))
-
-
-def uses_in(part: object) -> Iterator[tree.Use]:
-    return (node for node in nodes_in(part) if isinstance(node, tree.Use))
 
 
 @dataclass

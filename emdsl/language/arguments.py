@@ -10,7 +10,7 @@ from emdsl.language.errors import ModelError
 from emdsl.language.model import Choice, ListOf, Node, Operation, Pick, Use, UserDistribution, Variable
 from emdsl.language.scope import Scope
 from emdsl.language.shapes import shape_words
-from emdsl.language.trees import uses, walk
+from emdsl.language.trees import nodes_in, uses_in
 
 _RANKS = {"mean": (0, 1), "alpha": (0, 1), "simplex": (1,), "ordered": (1,), "covariance": (2,)}
 _RANK_WORDS = ("a single number", "a vector", "a matrix")
@@ -42,11 +42,11 @@ def refuse_parameters(scope: Scope, node: Node, place: str, hint: str = "") -> N
 def edge_arguments(distribution: UserDistribution) -> set[str]:
     """The arguments that decide, with the value, whether a user's density is 0."""
     found: set[str] = set()
-    for node in walk(distribution.log_density):
+    for node in nodes_in(distribution.log_density):
         if isinstance(node, Choice) and -math.inf in (constant(node.then), constant(node.otherwise)):
-            for test in walk(node.condition):
+            for test in nodes_in(node.condition):
                 if isinstance(test, Operation) and test.operator in ("<", "<=", ">", ">="):
-                    names = {use.name for use in uses(test)}
+                    names = {use.name for use in uses_in(test)}
                     found |= names if distribution.variable in names else set()
     return found
 

@@ -26,7 +26,7 @@ from emdsl.language.model import (
 from emdsl.language.parser import Syntax, parse
 from emdsl.language.scope import Scope
 from emdsl.language.shapes import is_implicit
-from emdsl.language.trees import expressions_of, uses, walk
+from emdsl.language.trees import expressions_of, nodes_in, uses_in
 
 Statement = Draw | Equals | Between | Prior | Fix
 _TOP_LEVEL = {
@@ -200,7 +200,7 @@ def _require_complete(
     if all(isinstance(s, Draw) and scope.variables[s.name].role == "latent" for s in statements):
         hint = "Say what the data are:  observed y[i] ~ Normal(mu, sigma)"
         raise ModelError(Span(end.line, 1, end.line, 1), "the model observes nothing", hint)
-    used = {use.name for statement in (*statements, *priors) for use in uses(*_expressions(statement))}
+    used = {use.name for statement in (*statements, *priors) for use in uses_in(*_expressions(statement))}
     seen = {dim for v in scope.variables.values() if v.role == "observed" for dim in (*v.dims, v.labels)}
     seen |= {dim for rule in scope.size_rules.values() for dim in (rule.dim, rule.other)}
     for name, variable in scope.variables.items():
@@ -217,7 +217,7 @@ def _require_same_sequences(statements: Sequence[Draw | Equals | Between]) -> No
     """All the chains along a dimension divide it into the same sequences."""
     first: dict[str | None, Loop] = {}
     for statement in statements:
-        steps = {node.of for node in walk(*_expressions(statement)) if isinstance(node, Previous)}
+        steps = {node.of for node in nodes_in(*_expressions(statement)) if isinstance(node, Previous)}
         for loop in (loop for loop in statement.loops if loop.index in steps):
             earlier = first.setdefault(loop.index.labels, loop)
             if earlier.by != loop.by:
@@ -228,7 +228,7 @@ def _require_same_sequences(statements: Sequence[Draw | Equals | Between]) -> No
 def _derived(scope: Scope) -> Iterator[Derived]:
     of_parameters = {dim for variable in scope.variables.values() if variable.role == "param" for dim in variable.dims}
     for name, let in scope.lets.items():
-        roles = {scope.variables[use.name].role for use in uses(let.value)}
+        roles = {scope.variables[use.name].role for use in uses_in(let.value)}
         indices = (*let.captured, *let.indices)
         sized = all(index.labels in of_parameters or scope.labels(index.labels or "") for index in indices)
         if "param" in roles and roles <= {"param", "const"} and let.value.labels is None and sized:

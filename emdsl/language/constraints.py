@@ -17,7 +17,7 @@ from emdsl.language.model import Fix, Label, LoopIndex, Node, Prior, Span, Use, 
 from emdsl.language.parser import Syntax
 from emdsl.language.scope import Scope
 from emdsl.language.shapes import meet, meet_shapes, shape_words
-from emdsl.language.trees import expressions_of, free_indices, uses
+from emdsl.language.trees import expressions_of, free_indices, uses_in
 
 _SUPPORT_RANGES = {"positive": (0, math.inf), "nonnegative": (0, math.inf), "open_unit": (0, 1)}
 
@@ -45,7 +45,7 @@ def prior(scope: Scope, syntax: Syntax) -> Prior:
             random.span, f"a prior cannot depend on '{random.name}', which is {scope.describe(random.name)}"
         )
     refuse_steps((target, *expressions_of(distribution)))
-    for used in uses(*expressions_of(distribution)):
+    for used in uses_in(*expressions_of(distribution)):
         if used == target:
             raise ModelError(used.span, f"the prior of '{used.name}' cannot depend on '{used.name}' itself")
     for loop in scope.loops:

@@ -15,7 +15,7 @@ from emdsl.language.model import Dimension, Domain, LabelText, LoopIndex, UserDi
 from emdsl.language.parser import Syntax
 from emdsl.language.scope import ROLE_WORDS, Let, Scope
 from emdsl.language.shapes import is_implicit
-from emdsl.language.trees import free_indices, uses
+from emdsl.language.trees import free_indices, uses_in
 
 
 def _add_dimension(scope: Scope, name: Syntax, labels: tuple[LabelText, ...] | None, settable: bool = False) -> None:
@@ -183,7 +183,7 @@ def distribution(scope: Scope, syntax: Syntax) -> None:
         density = scalar(scope, body, "a log density")
     finally:
         scope.arguments = ()
-    for used in uses(density):
+    for used in uses_in(density):
         if used.name not in names and (role := scope.variables[used.name].role) != "const":
             message = f"'{used.name}' is {ROLE_WORDS[role]}; a distribution can use only its arguments and consts"
             raise ModelError(used.span, message, "Pass it as an argument, after the '|'.")

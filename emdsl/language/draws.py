@@ -23,7 +23,7 @@ from emdsl.language.parser import Syntax
 from emdsl.language.references import no_first_step
 from emdsl.language.scope import Scope
 from emdsl.language.shapes import is_implicit, is_positions
-from emdsl.language.trees import children, expressions_of, walk
+from emdsl.language.trees import children, expressions_of, nodes_in
 
 _NO_FIRST_STEP = "only a statement with '~' and 'initially' can refer to the previous step"
 
@@ -102,7 +102,7 @@ def _evident_dimension(scope: Scope, syntax: Syntax) -> str | None:
 
 
 def _first_step(nodes: tuple[Node, ...]) -> Previous | None:
-    return next((node for node in walk(*nodes) if isinstance(node, Previous)), None)
+    return next((node for node in nodes_in(*nodes) if isinstance(node, Previous)), None)
 
 
 def refuse_steps(nodes: tuple[Node, ...], message: str = _NO_FIRST_STEP) -> None:
@@ -111,7 +111,7 @@ def refuse_steps(nodes: tuple[Node, ...], message: str = _NO_FIRST_STEP) -> None
 
 
 def _check_steps(scope: Scope, nodes: tuple[Node, ...], initially: Span) -> None:
-    steps = [(node, child) for node in walk(*nodes) for child in children(node) if isinstance(child, Previous)]
+    steps = [(node, child) for node in nodes_in(*nodes) for child in children(node) if isinstance(child, Previous)]
     if not steps:
         raise ModelError(
             initially, "'initially' is only for a statement that refers to the previous step, as in z[t-1]"

@@ -25,7 +25,7 @@ from emdsl.language.model import (
 )
 from emdsl.language.scope import Scope
 from emdsl.language.shapes import dim_words, is_implicit, is_positions, require_size, shape_words
-from emdsl.language.trees import walk
+from emdsl.language.trees import nodes_in
 
 # The `labels` of strings that have not yet met a dimension. No checked model holds it.
 LOOSE = "#?"
@@ -54,7 +54,7 @@ def literal_label(scope: Scope, value: LabelText, dim: str, span: Span) -> Label
 
 
 def loose_strings(*nodes: Node) -> tuple[LabelText, ...]:
-    return tuple(dict.fromkeys(n.value for n in walk(*nodes) if isinstance(n, Label) and n.labels == LOOSE))
+    return tuple(dict.fromkeys(n.value for n in nodes_in(*nodes) if isinstance(n, Label) and n.labels == LOOSE))
 
 
 def settle(scope: Scope, node: Node, dim: str) -> Node:

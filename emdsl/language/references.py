@@ -11,7 +11,7 @@ from emdsl.language.labels import LOOSE, as_index, look_up
 from emdsl.language.model import LabelValue, LoopIndex, Node, Operation, Pick, Previous, Span, Total, Use, Variable
 from emdsl.language.scope import Scope
 from emdsl.language.shapes import adopt, is_positions, meet, shape_words
-from emdsl.language.trees import map_children, uses, walk
+from emdsl.language.trees import map_children, nodes_in, uses_in
 
 Indices = Sequence[Node | None]
 _DATA_ROLES = ("input", "latent", "observed")
@@ -98,7 +98,7 @@ def inline(scope: Scope, name: str, indices: Indices, span: Span) -> Node:
     """The value of a `let` at the given indices. Any beyond its own pick from that value."""
     let, owner = scope.lets[name], f"'{name}'"
     scope.spend(let.value, span)
-    for hidden in uses(let.value) if scope.arguments else ():
+    for hidden in uses_in(let.value) if scope.arguments else ():
         if hidden.name in scope.arguments:
             raise ModelError(
                 span, f"{owner} uses '{hidden.name}', which an argument hides here", "Rename the argument."
@@ -124,7 +124,7 @@ def inline(scope: Scope, name: str, indices: Indices, span: Span) -> Node:
         # The body may use the label's own number or text, so a position in another dimension is translated.
         differs = labels is not None and labels != scope.labels(value.labels or dim)
         values[formal.name] = look_up(scope, value, labels or (), dim) if differs else value
-    taken = taken_names(scope) | {node.name for node in walk(*given) if isinstance(node, LoopIndex)}
+    taken = taken_names(scope) | {node.name for node in nodes_in(*given) if isinstance(node, LoopIndex)}
     body = _substitute(let.value, values, taken | {index.name for index in let.captured}, span)
     scope.require_within_limits(body, span)
     return pick(scope, replace(body, span=span), indices[len(let.indices) :], owner, span)

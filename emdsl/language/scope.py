@@ -20,7 +20,7 @@ from emdsl.language.model import (
     Variable,
 )
 from emdsl.language.parser import Syntax
-from emdsl.language.trees import children, uses
+from emdsl.language.trees import children, uses_in
 
 ROLE_WORDS = {
     "const": "a const",
@@ -120,7 +120,7 @@ class Scope:
 
     def first_use(self, roles: tuple[str, ...], *nodes: Node) -> Use | None:
         """The first mention of a variable that has one of the roles."""
-        return next((use for use in uses(*nodes) if self.variable(use.name).role in roles), None)
+        return next((use for use in uses_in(*nodes) if self.variable(use.name).role in roles), None)
 
     def variable(self, name: str) -> Variable:
         """What a checked `Use` refers to."""

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from dataclasses import is_dataclass
 from typing import Any
 
-from emdsl.language.model import Distribution, Either, LoopIndex, Named, Node, Total, Use
+from emdsl.language.model import Distribution, Either, LoopIndex, Named, Node, Span, Total, Use
 
 
 def children(node: Node) -> Iterator[Node]:
@@ -22,17 +23,23 @@ def map_children(node: Node, change: Callable[[Node], Node]) -> Node:
     return type(node)(**{name: changed(value) for name, value in vars(node).items()})
 
 
-def walk(*roots: Node) -> Iterator[Node]:
-    """Every node, parents first and from left to right."""
-    pending = list(reversed(roots))
+def nodes_in(*parts: object) -> Iterator[Node]:
+    """Every expression node in some parts of a model, parents first and from left to right; a shared one once."""
+    met: set[int] = set()
+    pending: list[object] = [parts]
     while pending:
-        node = pending.pop()
-        yield node
-        pending.extend(reversed(list(children(node))))
+        part = pending.pop()
+        if isinstance(part, tuple):
+            pending.extend(reversed(part))
+        elif is_dataclass(part) and not isinstance(part, Span) and id(part) not in met:
+            met.add(id(part))
+            if isinstance(part, Node):
+                yield part
+            pending.extend(reversed(vars(part).values()))
 
 
-def uses(*roots: Node) -> Iterator[Use]:
-    return (node for node in walk(*roots) if isinstance(node, Use))
+def uses_in(*parts: object) -> Iterator[Use]:
+    return (node for node in nodes_in(*parts) if isinstance(node, Use))
 
 
 def free_indices(node: Node) -> dict[str, LoopIndex]:

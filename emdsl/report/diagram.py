@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from emdsl.derive.plates import nodes_in, uses_in
 from emdsl.language import model as tree
+from emdsl.language.trees import nodes_in, uses_in
 from emdsl.report.layout import Diagram, Math, Name, Vertex, Word, commas, minus, phrase, printable, related
 from emdsl.report.names import Names
 from emdsl.report.wrapping import typeset_width

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Sequence
 
-from emdsl.derive.plates import nodes_in
 from emdsl.language import model as tree
+from emdsl.language.trees import nodes_in
 from emdsl.report.layout import Fenced, Math, Name, Word, indexed, number, printable
 
 _SPELLED = (

@@ -25,7 +25,8 @@ from emdsl.runtime.engine import engine_for
 from emdsl.runtime.faults import InputError
 from emdsl.runtime.ground import Ground, fitting_environment
 from emdsl.runtime.presentation import count_parameters, ordered_components, wrapped_angles
-from emdsl.runtime.search import Search, Settings
+from emdsl.runtime.scouting import Settings
+from emdsl.runtime.search import Search
 from emdsl.runtime.spec import Array, Spec
 
 _DEFAULT_MAX_ITER = 10_000

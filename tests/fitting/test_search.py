@@ -116,6 +116,42 @@ def test_many_groups_of_unequal_size_are_all_found():
     np.testing.assert_allclose(fit.params["mu"], 8.0 * np.arange(10), atol=0.6)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_twenty_groups_in_thirty_dimensions_are_all_found(seed):
+    source = """
+dim K = 20
+dim N, D
+param w[K] : simplex
+param mu[K, D] : real
+param s[K, D] : positive
+for i in N:
+    latent z[i] ~ Categorical(w)
+    for j in D:
+        observed y[i, j] ~ Normal(mu[z[i], j], s[z[i], j])
+"""
+    rng = np.random.default_rng(seed)
+    centres = rng.normal(size=(20, 30))
+    fit = compiled(source).fit({"y": centres[rng.integers(20, size=30_000)] + rng.normal(size=(30_000, 30))})
+    assert np.linalg.norm(fit.params["mu"][:, None] - centres, axis=-1).min(0).max() < 0.5
+
+
+def test_a_chain_of_eight_states_over_symbols_reaches_the_optimum_near_the_truth():
+    source = """
+dim K = 8
+dim T, V
+param start[K], move[K, K], emit[K, V] : simplex
+for t in T:
+    latent z[t] ~ Categorical(move[z[t-1]]) initially Categorical(start)
+    observed y[t] ~ Categorical(emit[z[t]])
+"""
+    rng = np.random.default_rng(0)
+    emit = rng.dirichlet(np.full(20, 0.4), 8)
+    z = rng.integers(8, size=6000).repeat(rng.geometric(0.1, 6000))
+    data = {"y": (rng.random((len(z), 1)) > emit.cumsum(1)[z, :-1]).sum(1)}
+    truth = {"start": np.full(8, 1 / 8), "move": 0.9 * np.eye(8) + 0.1 / 8, "emit": emit}
+    assert compiled(source).fit(data).loglik > compiled(source).fit(data, init=truth, max_iter=0).loglik
+
+
 def test_a_laplace_location_is_the_median():
     y = np.random.default_rng(0).laplace(size=101)
     source = "dim N\nparam m : real\nparam s : positive\nfor i in N:\n    observed y[i] ~ Laplace(m, s)\n"

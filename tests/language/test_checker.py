@@ -15,7 +15,7 @@ from emdsl.language.checker import check_source
 from emdsl.language.constants import constant
 from emdsl.language.lexer import EmLexer
 from emdsl.language.model import Label, LabelOf, LabelValue, Number, Pick, Previous, Total, Use
-from emdsl.language.trees import uses, walk
+from emdsl.language.trees import nodes_in, uses_in
 
 MODELS = Path(__file__).parent / "models"
 
@@ -108,7 +108,7 @@ def test_coupled_chains_see_the_previous_step_of_later_variables():
     assert mood.initially.arguments[0].shape == ("Mood",)
     assert [index.labels for index in first_argument(model, 0).indices[:2]] == ["Mood", "K"]
     stepped = {
-        use.name for use in uses(y.distribution.arguments[0]) if use.indices and isinstance(use.indices[0], Previous)
+        use.name for use in uses_in(y.distribution.arguments[0]) if use.indices and isinstance(use.indices[0], Previous)
     }
     assert stepped == {"y", "dose"}
 
@@ -181,9 +181,9 @@ def test_a_dirichlet_can_take_its_size_from_the_data():
 def test_free_names_shadow_built_ins():
     names = ["lambda", "by", "on", "pi", "gamma", "free", "sum", "real", "class", "inf", "exp", "µ", "μ", "initial"]
     model = checked(f"param {', '.join(names)} : real", f"observed y[i] ~ Normal({' + '.join(names)}, 1)")
-    assert [use.name for use in uses(first_argument(model))] == names
+    assert [use.name for use in uses_in(first_argument(model))] == names
     unshadowed = first_argument(checked("", "observed y[i] ~ Normal(pi, 1)"))
-    assert [node.value for node in walk(unshadowed) if isinstance(node, Number)] == [math.pi]
+    assert [node.value for node in nodes_in(unshadowed) if isinstance(node, Number)] == [math.pi]
 
 
 def test_highlighting_keeps_the_text_and_knows_free_names():

@@ -9,9 +9,9 @@ from functools import partial
 import numpy as np
 from matplotlib.axes import Axes
 
-from emdsl.derive.plates import uses_in
 from emdsl.language.checker import check_source
 from emdsl.language.model import Between
+from emdsl.language.trees import uses_in
 from emdsl.report.figures import canvas
 from emdsl.report.figures.canvas import DATA, MODEL, Panel
 from emdsl.report.figures.replicas import Replicas, Series
