@@ -15,7 +15,7 @@ from timing import chosen, heading, row, seconds, summarise
 import emdsl
 
 jax.config.update("jax_enable_x64", True)
-SHORT = 2
+SHORT, ROUNDS = 2, 4
 
 
 def ours(text, data, init, **options):
@@ -138,10 +138,17 @@ JOBS = {
 }
 
 
-def per_iteration(run, more):
-    """Seconds, and the log-likelihood after the short run. The best of three leaves out any compiling."""
-    short, loglik = seconds(lambda: run(SHORT), 3)
-    return (seconds(lambda: run(SHORT + more), 3)[0] - short) / more, loglik
+def per_iteration(runs):
+    """By name: seconds, and the log-likelihood after the short run.
+
+    The runs take turns, so that a slow spell of the machine meets them all, and the best of each leaves out compiling.
+    """
+    times, logliks = {name: [] for name in runs}, {}
+    for _ in range(ROUNDS):
+        for name, (run, more) in runs.items():
+            short, logliks[name] = seconds(functools.partial(run, SHORT))
+            times[name].append((short, seconds(functools.partial(run, SHORT + more))[0]))
+    return {name: (np.diff(np.min(times[name], 0))[0] / more, logliks[name]) for name, (_, more) in runs.items()}
 
 
 def main():
@@ -149,8 +156,8 @@ def main():
     ratios = []
     for name, (make, *sizes) in chosen(JOBS, __doc__).items():
         rows, run, peers = make(*sizes)
-        time, loglik = per_iteration(run, 30)
-        timed = {peer: per_iteration(peer_run, 4) for peer, peer_run in peers.items()}
+        timed = per_iteration({"emdsl": (run, 30)} | {peer: (peer_run, 6) for peer, peer_run in peers.items()})
+        time, loglik = timed.pop("emdsl")
         fastest = min(timed, key=lambda peer: timed[peer][0])
         gaps = [f"{abs(loglik - theirs) / rows:.0e}" for _, theirs in timed.values() if theirs is not None]
         ratios.append(timed[fastest][0] / time)

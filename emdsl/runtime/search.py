@@ -16,6 +16,7 @@ from emdsl.runtime.spec import Array
 
 _INSPECTION_BUDGET = 1000  # in the units of `Surface.cost`
 _MOST_FINALISTS = 3
+_ROWS_PER_MEASURED_VALUE = 20  # with fewer, the curvature of a sample says little of the whole
 _RUNAWAY_ITERATIONS = 8
 _HIGHEST_LEVEL = 4
 
@@ -77,7 +78,7 @@ class Search(Scouting):
     def _prepare_for_all_data(self, climb: Climb) -> None:
         """Where EM is slow, measure the curvature on the last sample, if that costs less than the passes it saves."""
         size, surface = climb.chart.size, climb.surface
-        if climb.accelerate and size <= MOST_NEWTON_VALUES:
+        if climb.accelerate and size <= min(MOST_NEWTON_VALUES, surface.n / _ROWS_PER_MEASURED_VALUE):
             saved = (climb.iterations - 3) * self.ground.surface().cost
             if size * surface.cost < saved:
                 climb.use(Curvature(surface, climb.chart, climb.point))

@@ -66,7 +66,8 @@ class Starts:
         surface, rough, rng = self.surface, self.rough, np.random.default_rng([self.seed, 5])
         spec, data = surface.engine.spec, surface.engine.dataset.whole.data
         inputs = [c for c in spec.columns if not (c.observed or c.only_bound or c.labels) and c.name in data]
-        lines = [data[c.name] for c in inputs if len(c.dims) == 1 and c.support != "binary"]
+        scalars = [c.name for c in inputs if len(c.dims) == 1 and c.support != "binary"]
+        lines = [data[name] for name in scalars if not self._has_only_slopes(name)]
         slots = [s for s in rough.reals + rough.scales if s.parameter.update != "closed" and s.domain != "covariance"]
         if not lines or not slots or self.direct:
             return []
@@ -81,6 +82,12 @@ class Starts:
             if point.objective > rough.height - 2 * rough.units:
                 points.append(surface.em_step(point))
         return [point.x for point in sorted(points, key=lambda point: -point.objective)[:_INPUT_STARTS]]
+
+    def _has_only_slopes(self, name: str) -> bool:
+        """Then, with the slopes at 0, no parameter has to follow a shift of the input, as a knot would."""
+        space, gains = self.surface.space, self.surface.engine.spec.movable.get(name)
+        level = space.values(np.where(space.mask("real"), 0.0, self.rough.x))
+        return gains is not None and not any(gain.any() for gain in gains(level, space.givens, np.ones(())).values())
 
     def movable_latent(self) -> Latent | None:
         """The model's one finite latent, if it has enough interchangeable states for `relocations`."""
