@@ -10,18 +10,19 @@ from collections.abc import Iterator
 from emdsl.algebra.build import opened
 from emdsl.algebra.expr import Expr, Index, Sum, Symbol, call_of, factors_of, symbol_of, terms_of
 from emdsl.derive.joint import Joint
+from emdsl.derive.shifts import normal_law_of
 
 Slopes = tuple[tuple[str, int], ...]  # parameters, each with its axis that meets the input
 
 
 def _paired(factors: list[Expr], column: Index, data: Symbol) -> bool:
-    """Whether only two factors have this index: the input's element, and a parameter's or a sum of such."""
+    """Whether only two factors have this index: the input's element, and a slope or a sum of slopes."""
     inputs = [factor for factor in factors if symbol_of(factor) == data and factor.args[1] is column]
     others = [factor for factor in factors if column in factor.free and factor not in inputs]
     slopes = list(terms_of(others[0])) if len(inputs) == len(others) == 1 else []
     return bool(slopes) and all(
         (symbol := symbol_of(slope))
-        and symbol.role == "old"
+        and symbol.role in ("old", "latent")
         and [subscript for subscript in slope.args if column in subscript.free] == [column]
         for slope in slopes
     )
@@ -46,18 +47,29 @@ def _uses(node: Expr, data: Symbol, columns: set[Index], met: set[Expr]) -> Iter
         yield from _uses(part, data, columns, met)
 
 
-def _slopes_of(joint: Joint, data: Symbol) -> Slopes:
-    exprs = [term.expr for term in joint.terms + joint.priors]
+def _axes_met(joint: Joint, data: Symbol, ignored: set[str]) -> dict[Symbol, set[int | None]]:
+    exprs = [term.expr for term in joint.terms + joint.priors if term.about not in ignored]
     exprs += [end for latent in joint.hidden.values() for end in (latent.low, latent.high)]
     met: set[Expr] = set()
     axes: dict[Symbol, set[int | None]] = {}
     for symbol, axis in (use for expr in exprs for use in _uses(expr, data, set(), met)):
         axes.setdefault(symbol, set()).add(axis)
-    slopes = {symbol.name: found for symbol, found in axes.items() if found != {None} and symbol != data}
-    free = all(len(found) == 1 and joint.model.variables[name].domain == "real" for name, found in slopes.items())
-    if axes.get(data) != {1} or not free:
+    return {symbol: found for symbol, found in axes.items() if found != {None}}
+
+
+def _slopes_of(joint: Joint, data: Symbol) -> Slopes:
+    random = [x for x in joint.hidden.values() if x.symbol in _axes_met(joint, data, set())]
+    axes = _axes_met(joint, data, {x.name for x in random})
+    plain = [x for x in random if not (x.before or x.restricted) and axes.get(x.symbol) == {len(x.unit)}]
+    laws = [normal_law_of(joint, x) if x in plain else None for x in random]
+    if axes.pop(data, None) != {1} or None in laws or any(len(found) > 1 for found in axes.values()):
         return ()
-    return tuple(sorted((name, axis) for name, (axis,) in slopes.items() if axis is not None))
+    fixed = {symbol.name: axis for symbol, (axis,) in axes.items() if symbol.role == "old" and axis is not None}
+    if len(fixed) + len(random) < len(axes) or any(joint.model.variables[name].domain != "real" for name in fixed):
+        return ()
+    # The mean of a random slope follows it, and so does each side of its covariance.
+    following = [(each.name, -1) for law in laws for each in law or ()] + [(law[-1].name, -2) for law in laws if law]
+    return tuple(sorted([*fixed.items(), *following]))
 
 
 def find_designs(joint: Joint) -> dict[str, Slopes]:

@@ -139,9 +139,11 @@ class _Elimination:
                 self._apply(seen_sum.members, lambda joint, own: split(seen_sum, joint))
             elif latent.before:
                 chains = self._coupled_chains(latent)
-                rule = finite_chain if latent.finite else normal_chain
                 rows_are_steps = latent.time is not None and latent.time.dim == self.plates.order[0]
-                self._apply(chains, lambda joint, own: rule(chains, joint, rows_are_steps))
+                if latent.finite:
+                    self._apply(chains, lambda joint, own: finite_chain(chains, joint, rows_are_steps))
+                else:
+                    self._apply(chains, lambda joint, own: normal_chain(chains, joint, own, rows_are_steps))
             elif latent.finite:
                 self._check_joint_values(latent)
                 self._apply([latent], lambda joint, own: enumerate_values(latent, joint))
@@ -197,7 +199,7 @@ class _Elimination:
                 "fall into independent units"
             )
         lifted = [self.plates.lift(term.expr, term.loops, unit) for term in terms]
-        own = add(*[expr for expr, term in zip(lifted, terms) if term.about == latents[0].name])
+        own = add(*[expr for expr, term in zip(lifted, terms) if any(term.about == x.name for x in latents)])
         step = rule(add(*lifted), own)
         symbols = [symbol for latent in latents for symbol in latent.symbols]
         expected = {}

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from emdsl.algebra.build import ONE, add, apply, div, log, mul, ref, square, sub, total
 from emdsl.algebra.calls import invoke
-from emdsl.algebra.expr import SOFT, Expr, Index, Operand, Symbol, factors_of, terms_of
+from emdsl.algebra.expr import Expr, Index, Operand, Symbol, factors_of, terms_of
 from emdsl.algebra.signs import is_nonnegative
 from emdsl.derive.densities import LOG_TWO_PI
 from emdsl.derive.distributions import Value, masked
@@ -56,7 +56,7 @@ class Gaps(ABC):
             )
             variance = factor if set(factor.free) <= set(self.cells) and is_nonnegative(factor) else ONE
         # The normaliser cancels an integral. A maximum has none, and it would move that of the latent factor.
-        terms = add(div(squared, variance), mul(ref(SOFT), log(variance)), LOG_TWO_PI)
+        terms = add(div(squared, variance), mul(self.latent.soft, log(variance)), LOG_TWO_PI)
         self.joint.add_constraint(total(at, masked(idle, mul(Fraction(-1, 2), terms))), self.cells, self.draw.name)
 
 
@@ -84,7 +84,7 @@ class IndependentGaps(Gaps):
             for read in (self.data, self.gap)
         )
         seen = self.seen(self.cells, None)
-        self.latent.counts = apply("not", seen)
+        self.latent.counts, self.latent.always_integrated = apply("not", seen), True
         self.latent.prior_mean = lambda: joint.densities.arguments(normal, self.scope)[0](element)
         joint.terms.append(Term(masked(seen, known), self.cells, self.draw.name))
         # The terms that hold the latent stay whole, to give it a distribution; its integral is masked afterwards.
@@ -101,7 +101,7 @@ class PackedGaps(Gaps):
         slots = GAPS + axis
         symbol = Symbol(self.name, "latent", (*[index.dim for index in self.loops], slots))
         self.latent = self.joint.hidden[self.name] = Hidden(
-            self.name, symbol, self.loops, (slots,), "real", self.draw.span
+            self.name, symbol, self.loops, (slots,), "real", self.draw.span, always_integrated=True
         )
         cell, name = Index(axis), self.draw.name
         self.selects, self.idle, length = invoke(

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from emdsl.algebra.build import (
     HALF,
@@ -97,12 +98,14 @@ def conjugate_normal(latent: Hidden, joint: Expr, own: Expr) -> Step:
     full_precision = neg(_curvature(joint, x, a, x, b))
     scale, precision, slope = _scale_of(full_precision, slope)
     core = latent.event * 2
+    options: dict[str, Any] = {"soft": True} if latent.always_integrated else {}
     inverse, covariance, log_volume = invoke(
         "normal_posterior" if a else "scalar_normal_posterior",
         [Operand((*a, *b), precision)],
         {f"{name}_inverse_precision": core, f"{name}_cov" if a else f"{name}_var": core, f"{name}_log_volume": ()},
         unit[::-1],
         infer=True,
+        **options,
     )
     shift = define(f"{name}_shift", total(b, mul(inverse(*a, *b, *unit[::-1]), slope)), (*unit, *a))
     mean = define(f"{name}_mean", shifted(shift)(*unit, *a), (*unit, *a)) if latent.prior_mean else shift
@@ -117,7 +120,7 @@ def conjugate_normal(latent: Hidden, joint: Expr, own: Expr) -> Step:
         )
 
     height = add(substitute(own, {x: shifted(shift)}), substitute(sub(joint, own), {x: mean}))
-    rescaled = mul(HALF, ref(SOFT), latent.length or mul(*map(extent, latent.event)), log(scale))
+    rescaled = mul(HALF, latent.soft, latent.length or mul(*map(extent, latent.event)), log(scale))
     conditional = Conditional(
         (name,),
         "conjugate",
@@ -214,7 +217,7 @@ def _stacked(latents: Sequence[Hidden]) -> tuple[Hidden, Callable[[Expr], Expr]]
     return dataclasses.replace(latents[0], name=name, symbol=now, before=before, event=event), substitution(values)
 
 
-def normal_chain(latents: Sequence[Hidden], joint: Expr, rows_are_steps: bool) -> Step:
+def normal_chain(latents: Sequence[Hidden], joint: Expr, own: Expr, rows_are_steps: bool) -> Step:
     if any(latent.support != "real" or latent.restricted or len(latent.event) > 1 for latent in latents):
         raise Inapplicable("a continuous chain must be normal, and must not itself be censored")
     latent, stack = _stacked(latents)
@@ -225,17 +228,29 @@ def normal_chain(latents: Sequence[Hidden], joint: Expr, rows_are_steps: bool) -
     layout.at_first(joint, [before])
     later, a, b = layout.at_later(joint), latent.event_indices(), latent.event_indices()
     matrix, vector = (*a, *b, *layout.core), (*a, *layout.core)
+
+    def of_one_step(terms: Expr) -> tuple[Operand, Operand]:
+        linear = _at_zero(derivative(terms, x, a), [x, before])
+        return Operand(matrix, neg(_curvature(terms, x, a, x, b))), Operand(vector, linear)
+
+    back_precision = Operand(matrix, neg(_curvature(later, before, a, before, b)))
+    cross = Operand(matrix, neg(_curvature(later, before, a, x, b)))
+    back_linear = Operand(vector, _at_zero(derivative(later, before, a), [x, before]))
     quantities = {
-        "precision of a step": Operand(matrix, neg(_curvature(joint, x, a, x, b))),
-        "precision added to the step before": Operand(matrix, neg(_curvature(later, before, a, before, b))),
-        "precision between the two": Operand(matrix, neg(_curvature(later, before, a, x, b))),
-        "linear term of a step": Operand(vector, _at_zero(derivative(joint, x, a), [x, before])),
-        "linear term added to the step before": Operand(vector, _at_zero(derivative(later, before, a), [x, before])),
+        "precision of a step": of_one_step(joint)[0],
+        "precision added to the step before": back_precision,
+        "precision between the two": cross,
+        "linear term of a step": of_one_step(joint)[1],
+        "linear term added to the step before": back_linear,
     }
+    # What is seen of each step stays apart from the chain's own law, whose precision may be far larger.
+    evidence = sub(joint, stack(own))
+    apart = before not in evidence.sources
+    precision, linear = of_one_step(stack(own) if apart else joint)
     one, two = latent.event + layout.dims, latent.event * 2 + layout.dims
     mean, covariance, lag, log_volume = invoke(
         "normal_chain" if a else "scalar_normal_chain",
-        list(quantities.values()),
+        [precision, back_precision, cross, linear, back_linear, *(of_one_step(evidence) if apart else ())],
         {f"{name}_mean": one, f"{name}_cov": two, f"{name}_lag_cov": two, f"{name}_log_volume": layout.dims},
         layout.unit,
         pinned=True,

@@ -54,6 +54,20 @@ def _sheared(to: Expr, source: Expr, rate: Expr, array: Element, axis: int) -> E
     return element
 
 
+def normal_law_of(joint: Joint, latent: Hidden) -> list[Symbol] | None:
+    """The parameters of a latent drawn as MvNormal(0 or a parameter, a covariance), if nothing else uses them."""
+    model, draw = joint.model, joint.draw_of(latent.name)
+    law = draw.distribution if draw and not draw.initially and len(draw.loops) == len(latent.unit) else None
+    if not (isinstance(law, tree.Named) and law.name == "MvNormal"):
+        return None
+    given = [part for part in law.arguments if not (isinstance(part, tree.Number) and part.value == 0)]
+    names = [part.name for part in given if isinstance(part, tree.Use) and part.indices[-1:] == (None,)]
+    uses = [use.name for use in uses_in((model.statements, model.priors))]
+    kinds = [(model.variables[name].role, model.variables[name].domain, uses.count(name)) for name in names]
+    fits = len(names) == len(given) and kinds == [("param", "real", 1), ("param", "covariance", 1)][-len(names) :]
+    return [joint.translate.symbols[name] for name in names] if fits else None
+
+
 class _Search:
     def __init__(self, joint: Joint, data: Symbol) -> None:
         self.data, self.absorbing = data, set[tuple[object, ...]]()
@@ -120,26 +134,15 @@ class _Search:
                 return True
         return False
 
-    def _law_of(self, latent: Hidden) -> list[Symbol] | None:
-        """The parameters of a latent drawn as MvNormal(0 or a parameter, a covariance), if nothing else uses them."""
-        model, draw = self.joint.model, self.joint.draw_of(latent.name)
-        law = draw.distribution if draw and not draw.initially and len(draw.loops) == len(latent.unit) else None
-        if not (isinstance(law, tree.Named) and law.name == "MvNormal"):
-            return None
-        given = [part for part in law.arguments if not (isinstance(part, tree.Number) and part.value == 0)]
-        names = [part.name for part in given if isinstance(part, tree.Use) and part.indices[-1:] == (None,)]
-        uses = [use.name for use in uses_in((model.statements, model.priors))]
-        kinds = [(model.variables[name].role, model.variables[name].domain, uses.count(name)) for name in names]
-        fits = len(names) == len(given) and kinds == [("param", "real", 1), ("param", "covariance", 1)][-len(names) :]
-        return [self.joint.translate.symbols[name] for name in names] if fits else None
-
     def _shear(self, node: Expr, change: Expr) -> bool:
         """A random intercept absorbs the shift of a random slope, and their mean and covariance follow."""
         for scale, element, symbol in _bare_terms(node):
             latent = next((x for x in self.joint.hidden.values() if x.symbol == symbol and x.event), None)
             part = add(*[term for term in terms_of(change) if symbol in term.sources])
             slopes = [factor for factor in factors_of(part) if symbol_of(factor) == symbol]
-            if not (latent and symbol not in self.moves and len(slopes) == 1 and (law := self._law_of(latent))):
+            if not (
+                latent and symbol not in self.moves and len(slopes) == 1 and (law := normal_law_of(self.joint, latent))
+            ):
                 continue
             to, source, rate = element.args[-1], slopes[0].args[-1], div(part, mul(slopes[0], Const(-scale.value)))
             if to.free or source.free or to == source or rate.free or rate.sources != {self.origin}:

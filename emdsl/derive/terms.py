@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from emdsl.algebra.build import INFINITY, MINUS_INFINITY, ONE, ref
-from emdsl.algebra.expr import Expr, Index, Symbol
+from emdsl.algebra.expr import SOFT, Expr, Index, Symbol
 from emdsl.derive.densities import support_limits
 from emdsl.derive.plates import Loops
 from emdsl.language.model import Span
@@ -41,6 +41,12 @@ class Hidden:
     prior_mean: Callable[..., Expr] | None = None  # of a normal, by the subscripts of its event
     counts: Expr = ONE  # 0 where it stands for nothing, and its integral is left out
     length: Expr | None = None  # of its event, where that is no fixed dimension
+    always_integrated: bool = False  # also where other latents take their most probable values
+
+    @property
+    def soft(self) -> Expr:
+        """1 where it is integrated out, and 0 where it takes its most probable value."""
+        return ONE if self.always_integrated else ref(SOFT)
 
     @property
     def finite(self) -> bool:

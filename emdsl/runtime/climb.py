@@ -20,6 +20,7 @@ from emdsl.runtime.surface import Point, Surface
 MOST_NEWTON_VALUES = 400
 _ALL_BUT_INFINITE = 1e7
 _LEFT_AT_AN_EDGE = 2e-6
+_CREEPING = 100  # times EM's own promise
 _LONGEST_LEAP = 30  # in multiples of a real parameter's size
 _REMEMBERED_STEPS = (5, 20)
 _MOST_REMEMBERED_VALUES = 2_000_000
@@ -89,6 +90,7 @@ class Climb:
         self.accelerate = accelerate and not surface.hard
         self.secants = _Secants(self.chart.size)
         self.factor: Array | None = None  # of the inverse curvature, once that has been measured
+        self.reserve: Array | None = None  # such a factor, to be taken up only if EM promises far less than it does
         self._borrowed = False  # it was measured on other data, and may mislead
         self._begin(surface, point)
 
@@ -117,6 +119,7 @@ class Climb:
         other, growth = copy(self), surface.n / self.surface.n
         other.secants = self.secants.for_more_data(growth)
         other.factor = None if self.factor is None else self.factor / growth**0.5
+        other.reserve = None if self.reserve is None else self.reserve / growth**0.5
         other._begin(surface, surface.at(self.point.x if x is None else x))
         other._borrowed = True
         return other
@@ -233,6 +236,11 @@ class Climb:
 
     def _accelerated_iteration(self, tol: float) -> None:
         here = self.bearing()
+        if self.factor is None and self.reserve is not None:
+            promise = float(np.sum((here.gradient @ self.reserve) ** 2))
+            if promise > max(tol, _CREEPING * abs(here.em_promise)):
+                self.factor, self.reserve, self._borrowed = self.reserve, None, True
+                self.secants.clear()
         direction, em_promise = self._direction(here), abs(here.em_promise)
         slope = em_promise if direction is None else float(here.gradient @ direction)
         # EM's own promise says nothing of slow directions, until a few steps have shown them.

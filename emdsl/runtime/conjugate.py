@@ -17,18 +17,18 @@ _Moments = tuple[Any, ...]
 _LOST_LOG = 42.0  # mass this many nats below the bulk is lost in rounding
 
 
-def normal_posterior(infer: Inference, precision: Array) -> _Moments:
+def normal_posterior(infer: Inference, precision: Array, soft: bool = False) -> _Moments:
     """The inverse of precision[a, b, ...], the covariance, and logdet(2 pi covariance) / 2."""
     covariance, logdet = inverse_and_logdet(precision)
-    if infer.hard:
+    if infer.hard and not soft:
         return covariance, np.zeros(covariance.shape), np.zeros(logdet.shape)
     return covariance, covariance, len(precision) * LOG_ROOT_TWO_PI - 0.5 * logdet
 
 
-def scalar_normal_posterior(infer: Inference, precision: Any) -> _Moments:
+def scalar_normal_posterior(infer: Inference, precision: Any, soft: bool = False) -> _Moments:
     """1 / precision, the variance, and log(2 pi variance) / 2."""
     variance = np.divide(1.0, precision)
-    if infer.hard:
+    if infer.hard and not soft:
         return variance, np.zeros(variance.shape), np.zeros(variance.shape)
     return variance, variance, LOG_ROOT_TWO_PI + 0.5 * np.log(variance)
 

@@ -14,6 +14,7 @@ from emdsl.runtime.surface import Point, Surface
 # A probe of length h along a coordinate of curvature H is sized by h^2 H, which is free of units.
 _PROBE_SIZE = 1e-6
 _USABLE_PROBE_SIZES = (1e-9, 1e-4)
+_LARGEST_PROBE_SIZE, _ABOVE_NOISE = 1e-2, 1e3  # a probe grows until its effect is this many times the rounding
 _NO_INFORMATION = 1e-14
 _LONGEST_UNITLESS_PROBE = 1e-2
 _MOST_LIFTED_SCALES = 20
@@ -26,6 +27,23 @@ _FLAT_CURVATURE = 1e-11
 _LEAST_NEWTON_CURVATURE = 1e-7
 
 
+def vanishing_scales(surface: Surface, chart: Chart, point: Point) -> Array:
+    """The coordinates of the positive elements that could as well be 0, though not anything at all.
+
+    Their score is mostly rounding, so the objective itself is asked.
+    """
+
+    def loses(at: int, factor: float) -> bool:
+        x = point.x.copy()
+        x[chart.element[at]] *= factor
+        return not surface.height(x) > point.objective - _ON_THE_EDGE
+
+    found, scales = np.zeros(chart.size, bool), np.flatnonzero(surface.space.positive[chart.element])
+    for at in scales.tolist() if surface.has_continuous_latents and len(scales) <= _MOST_LIFTED_SCALES else ():
+        found[at] = not loses(at, 0.1) and loses(at, 1e6)
+    return found
+
+
 class Curvature:
     """Minus the Hessian at a point, over the chart's independent coordinates, scaled to a unit diagonal."""
 
@@ -34,9 +52,12 @@ class Curvature:
         self._frugal = central and surface.n >= _ONE_SIDED_ROWS and surface.cost >= _ONE_SIDED_COST
         self.surface, self.chart, self.central = surface, chart, central and not self._frugal
         self.smooth: bool = True
+        self.exact = central  # good enough for standard errors
         self._stand_at(point)
         self._lifted = np.zeros(chart.size, bool)
         self._lift_scales()
+        self._vanishing = vanishing_scales(surface, chart, self.point)
+        self._noise = self._rounding_of_gradient()
         kept = chart.independent(self.u)
         columns = np.array([self._column(at)[kept] for at in kept]).reshape(len(kept), len(kept))
         doubtful = self._assemble(kept, columns)
@@ -53,7 +74,15 @@ class Curvature:
     @property
     def _sure(self) -> Array:
         """The coordinates whose differences rounding has not spoilt, as a mask."""
-        return (self.probes**2 * abs(self.diagonal) > _USABLE_PROBE_SIZES[0]) & ~self.on_edge
+        quiet = self._noise**2 * _ABOVE_NOISE**2 < _USABLE_PROBE_SIZES[1] * abs(self.diagonal)
+        return (self.probes**2 * abs(self.diagonal) > _USABLE_PROBE_SIZES[0]) & quiet & ~self.on_edge
+
+    def _rounding_of_gradient(self) -> Array:
+        """How far it is from straight over a tiny step. Large sums that cancel can leave it few digits."""
+        nudge = self.u * np.where(self.chart.unitless, 3e-7, 1e-15)
+        sides = [self._slope(self.u + side * nudge) for side in (1, -1) if self.surface.has_continuous_latents]
+        slopes = [slope for slope in sides if slope is not None]
+        return abs(sum(slopes) / 2 - self.gradient) if len(slopes) == 2 else np.zeros(self.chart.size)
 
     def _predicts_a_shorter_probe(self) -> bool:
         """At a kink the gradient falls as far however short the probe, and the matrix may yet be symmetric."""
@@ -79,7 +108,8 @@ class Curvature:
         asymmetry = abs(scaled - scaled.T)[among_sure].max(initial=0.0)
         self.smooth = bool(self._lifted.any()) or not asymmetry > 0.3
         # Of two mirror entries, trust the one whose probe was the longer for its coordinate's curvature.
-        trust = np.minimum(self.probes[self.kept] / self.scale, _PROBE_SIZE**0.5)[:, None] ** 2
+        noise = np.maximum(self._noise[self.kept] * self.scale * _ABOVE_NOISE / _PROBE_SIZE**0.5, 1.0)
+        trust = np.minimum((self.probes[self.kept] / self.scale)[:, None] / noise, _PROBE_SIZE**0.5) ** 2
         self.matrix = (scaled * trust + (scaled * trust).T) / (trust + trust.T)
         # The asymmetry is a sample of the errors, which inverting magnifies. Weak directions are probed again anyway.
         if self._frugal and asymmetry < _ONE_SIDED_ERROR:
@@ -137,9 +167,10 @@ class Curvature:
                 length *= 1e-2
                 continue
             column, self.probes[at], size = fall / length, length, abs(fall[at]) * length
-            better = length * min(max((_PROBE_SIZE / size) ** 0.5, 1e-5), 1e4)
+            clear = min(np.nan_to_num(size * (_ABOVE_NOISE * self._noise[at] / fall[at]) ** 2), _LARGEST_PROBE_SIZE)
+            better = length * min(max((max(_PROBE_SIZE, clear) / size) ** 0.5, 1e-5), 1e4)
             better = min(better, _LONGEST_UNITLESS_PROBE) if unitless else max(better, 4 * np.spacing(abs(value)))
-            if _USABLE_PROBE_SIZES[0] < size < _USABLE_PROBE_SIZES[1] or 0.5 < better / length < 2:
+            if max(_USABLE_PROBE_SIZES[0], clear / 10) < size < _USABLE_PROBE_SIZES[1] or 0.5 < better / length < 2:
                 break
             length = better
         return column
@@ -160,7 +191,9 @@ class Curvature:
         """The coordinates that have reached an edge, as a mask."""
         away = self.u - self.chart.edges(self.u)
         pressed = (self.gradient * away < 0) | (abs(away) < 1e-4)
-        return self._lifted | (self.probes > 0) & pressed & (away**2 * abs(self.diagonal) < _ON_THE_EDGE)
+        return (
+            self._lifted | self._vanishing | (self.probes > 0) & pressed & (away**2 * abs(self.diagonal) < _ON_THE_EDGE)
+        )
 
     @cached_property
     def directions(self) -> tuple[Array, Array, Array]:

@@ -139,10 +139,10 @@ class Dataset:
             return values
         return totals_by_owner(values, unit_of(self.spec, block, plate), count_units(self.spec, block))
 
-    def sample(self, units: int, rng: np.random.Generator) -> Dataset:
+    def sample(self, units: int, rng: np.random.Generator, cut: bool = True) -> Dataset:
         """About that many random units, with the same givens; itself if it has no more, or is not divisible.
 
-        In a model with `sequence`, `units` counts steps, and long sequences give stretches as separate sequences.
+        In a model with `sequence`, `units` counts steps, and with `cut` long ones give stretches as sequences.
         The choice follows the units' contents and not their order. The result is for fitting only.
         """
         if (
@@ -151,7 +151,7 @@ class Dataset:
             or units >= (self.rows if self.spec.sequence else self.units)
         ):
             return self
-        whole = sample_block(self.spec, self.whole, self._content_order, max(1, units), rng)
+        whole = sample_block(self.spec, self.whole, self._content_order, max(1, units), rng, cut)
         return replace(self, whole=whole, n=float(whole.weight.sum()), places={})
 
     def affordable(self, sizes: list[int]) -> list[int]:

@@ -173,15 +173,13 @@ def unidentified_elements(curvature: Curvature) -> Array:
 
 def curvature_warnings(curvature: Curvature) -> list[str]:
     space, warnings = curvature.surface.space, []
-    _, flat, rising = curvature.directions
-    if flat.size or rising.size or len(curvature.dead):
-        loose = unidentified_elements(curvature)
-        if not curvature.smooth:
-            warnings.append("the objective is not smooth at its maximum, so its curvature gives no standard errors")
-        elif rising.size:
-            warnings.append(f"this is not a maximum: the objective curves upwards in {space.describe(loose)}")
-        elif loose.any():
-            warnings.append(f"not identified: other values of {space.describe(loose)} fit the data equally well")
+    loose = unidentified_elements(curvature)
+    if not curvature.smooth and (loose.any() or curvature.exact):
+        warnings.append("the objective is not smooth at its maximum, so its curvature gives no standard errors")
+    elif curvature.directions[2].size:
+        warnings.append(f"this is not a maximum: the objective curves upwards in {space.describe(loose)}")
+    elif loose.any():
+        warnings.append(f"not identified: other values of {space.describe(loose)} fit the data equally well")
     scales = curvature.on_edge & ~curvature.chart.share
     if scales.any():
         warnings.append(

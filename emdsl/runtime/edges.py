@@ -16,6 +16,7 @@ _NEGLIGIBLE_COUNT = 1e-3
 _SHARE_STEPS = (1e-4, 1e-3, 1e-2, 1e-1)
 _SCALE_STEPS = (1e-2, 0.1, 1.0, 3.0, 6.0, 9.0, 12.0, 15.0, 18.0, 22.0)
 _MOST_SINGLE_TRIALS = 4
+_WORTH_SHRINKING = 1e-5
 
 
 def higher_along(climb: Climb, u: Array, direction: Array, lengths: Iterable[float]) -> Point | None:
@@ -61,6 +62,15 @@ def release_edges(climb: Climb, curvature: Curvature | None = None) -> Point | N
         if chosen.any() and (found := higher_along(climb, u, chosen * inward, lengths)):
             return found
     return None
+
+
+def shrink_scales(climb: Climb, curvature: Curvature) -> Point | None:
+    """A higher point, nearer to 0 in the scales that are on their way there. Their score is too rough to lead."""
+    chosen = climb.chart.elements(curvature.on_edge) & climb.surface.space.positive
+    if not chosen.any():
+        return None
+    shrunk = climb.surface.at(np.where(chosen, climb.point.x / 10, climb.point.x))
+    return shrunk if shrunk.objective > climb.objective + _WORTH_SHRINKING + 100 * climb.point.rounding else None
 
 
 def snap_to_edges(climb: Climb) -> Point | None:

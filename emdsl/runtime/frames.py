@@ -26,6 +26,7 @@ _ROUNDING_SPREAD = 1e-14  # of the mean; a column that varies less is constant
 _ROWS_FOR_ORIGIN = 2000
 # What is left of a column beside the earlier ones, as a share of its length:
 _ALMOST_COLLINEAR = 2e-3
+_COLLINEAR_IF_RANDOM = 0.1
 _COLLINEAR = 1e-13
 
 
@@ -38,8 +39,8 @@ def _lies_beyond(distance: float, mean: Array, spread: Array) -> Array:
     return (np.abs(mean) > distance * spread) & (spread > _ROUNDING_SPREAD * np.abs(mean))
 
 
-def _orthogonalising(columns: Array) -> Array | None:
-    """The matrix that takes from each of `columns` [column, row] its part along the earlier ones, if that is needed."""
+def _orthogonalising(columns: Array) -> tuple[Array, float]:
+    """The matrix that takes from each of `columns` its part along the earlier ones, and the least share left of any."""
     columns, basis = np.array(columns, dtype=float), np.eye(len(columns))
     lengths, squares, least = np.linalg.norm(columns, axis=1), np.full(len(columns), np.inf), 1.0
     for at, column in enumerate(columns):
@@ -50,7 +51,7 @@ def _orthogonalising(columns: Array) -> Array | None:
             combination -= parts @ basis[:at]
         if (left := np.linalg.norm(column)) > _COLLINEAR * lengths[at]:
             basis[at], squares[at], least = combination, left**2, min(least, left / lengths[at])
-    return basis if least < _ALMOST_COLLINEAR else None
+    return basis, least
 
 
 class _Frames:
@@ -74,8 +75,14 @@ class _Frames:
             if any(space.slots[each].domain == "covariance" for each in changed):
                 _refuse_if_lost(name, mean, spread)
         for name in spec.designs:
-            basis = _orthogonalising(self.chosen.get(name, Frame()).of(sample.whole.data[name]))
-            if basis is not None:
+            basis, least = _orthogonalising(self.chosen.get(name, Frame()).of(sample.whole.data[name]))
+            random = any(space.slots[each].domain == "covariance" for each, _ in spec.designs[name])
+            if random and least < 1 / _LOST_ORIGIN:
+                raise InputError(
+                    f"the columns of the input {name} are too nearly collinear to have random slopes. "
+                    "Subtract a constant from any that lies far from 0, before taking its powers."
+                )
+            if least < (_COLLINEAR_IF_RANDOM if random and not plain else _ALMOST_COLLINEAR):
                 self._adopt(name, Frame(basis=basis))
 
     def _adopt(self, name: str, step: Frame) -> Collection[str]:
@@ -103,15 +110,16 @@ class _Frames:
             gains = self.spec.movable[name](named_values(self.spec, params), self.givens, sign * step.origin)
             return {each: params[each] + gain for each, gain in gains.items()}
         assert step.basis is not None
-        changed = {}
+        changed: dict[str, Array] = {}
         for each, axis in self.spec.designs[name]:
-            slopes = np.array(np.moveaxis(params[each], axis, -1), dtype=float)
+            slopes = np.array(np.moveaxis(changed.get(each, params[each]), axis, -1), dtype=float)
             if sign < 0:
                 slopes = slopes @ step.basis
             else:  # the basis is a triangle with a unit diagonal
                 for at in range(slopes.shape[-1] - 2, -1, -1):
                     slopes[..., at] -= slopes[..., at + 1 :] @ step.basis[at + 1 :, at]
-            changed[each] = np.moveaxis(slopes, -1, axis)
+            twice = each in changed  # a covariance, which rounding must leave symmetric
+            changed[each] = (slopes + slopes.mT) / 2 if twice else np.moveaxis(slopes, -1, axis)
         return changed
 
     def moved(self, params: Mapping[str, Array], sign: int) -> dict[str, Array]:

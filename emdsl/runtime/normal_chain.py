@@ -18,10 +18,14 @@ from emdsl.runtime.functions import whitening
 from emdsl.runtime.sequences import ChainAxes, Sequences
 from emdsl.runtime.spec import Array
 from emdsl.runtime.steady_chain import steady_chain
+from emdsl.runtime.stiff_chain import block_product, stiff_chain
 
 _DENSE_CHAIN = 32  # a chain with no more unknowns than this is solved as one matrix
 _SHORTEST_STEADY_CHAIN = 16384  # unknowns
 _SETTLED = 1e-10
+_VECTOR_TERMS = (3, 4, 6)
+_STIFFNESS_PROBES = 256
+_NEVER_STIFF, _STIFFEST, _STIFFEST_FAR = 10.0, 2e3, 1e19
 _CHAIN_PIECE = 49152  # elements of one matrix-valued array that are worked on at a time, to stay in the cache
 
 
@@ -32,24 +36,28 @@ class ChainMoments(NamedTuple):
     log_volume: Array  # its sum over a sequence is log det(2 pi C) / 2, where C is the joint covariance
 
 
-def normal_chain(
-    infer: Any, sequences: Sequences | None, own: Array, back: Array, cross: Array, linear: Array, linear_back: Array
-) -> ChainMoments:
+def normal_chain(infer: Any, sequences: Sequences | None, *terms: Array) -> ChainMoments:
     """The moments of the density whose log is the sum over steps, with x this step's value and w the previous, of
 
-        - x' own x / 2 - w' back w / 2 - w' cross x + linear' x + linear_back' w.
+        - x' own x / 2 - w' back w / 2 - w' cross x + linear' x + linear_back' w - x' seen x / 2 + linear_seen' x.
 
+    The `terms` come in that order. The last two may be left out; with them, the others must be a law of x given w.
     Matrices are [D, D, *batch, T] and vectors [D, *batch, T]; without `sequences`, time comes before the batch axes.
     Terms in w are ignored at first steps. A precision that is not positive definite gives NaN.
     """
-    operands = own, back, cross, linear[:, None], linear_back[:, None]
+    operands = [term[:, None] if place in _VECTOR_TERMS else term for place, term in enumerate(terms)]
     axes = ChainAxes(sequences, np.broadcast_shapes(*(operand.shape[2:] for operand in operands)))
-    own, back, cross, linear, linear_back = flat = [axes.flatten(operand, 2) for operand in operands]
+    own, back, cross, linear, linear_back, *seen = flat = [axes.flatten(operand, 2) for operand in operands]
     size, starts = max(len(operand) for operand in flat), axes.sequences.starts
     tail = max(operand.shape[2] for operand in flat), axes.sequences.rows
 
     shift = _with_next_step(linear, linear_back, starts, (size, 1, *tail))
-    found = _mostly_steady_moments(own, back, cross, shift, starts) or _moments(own, back, cross, shift, starts)
+    if seen:
+        shift += seen[1]
+    joined = own + seen[0] if seen else own, back, cross
+    found = _mostly_steady_moments(*joined, shift, starts) or _moments(*joined, shift, starts)
+    if seen and _is_stiff(own, found):
+        found = ChainMoments(*stiff_chain(own, cross, linear, seen[0], seen[1], starts, shift.shape))
     log_volume = found.log_volume
     log_volume += size * math.log(2 * math.pi) / 2
     if infer.hard:
@@ -58,15 +66,21 @@ def normal_chain(
     return ChainMoments(*map(axes.restore, found, ((size,), (size, size), (size, size), ())))
 
 
-def scalar_normal_chain(
-    infer: Any, sequences: Sequences | None, own: Array, back: Array, cross: Array, linear: Array, linear_back: Array
-) -> ChainMoments:
+def scalar_normal_chain(infer: Any, sequences: Sequences | None, *terms: Array) -> ChainMoments:
     """`normal_chain` without the D axes."""
-    matrices = own[None, None], back[None, None], cross[None, None]
-    mean, variance, lag_covariance, log_volume = normal_chain(
-        infer, sequences, *matrices, linear[None], linear_back[None]
-    )
+    with_axes = [term[None] if place in _VECTOR_TERMS else term[None, None] for place, term in enumerate(terms)]
+    mean, variance, lag_covariance, log_volume = normal_chain(infer, sequences, *with_axes)
     return ChainMoments(mean[0], variance[0, 0], lag_covariance[0, 0], log_volume)
+
+
+def _is_stiff(own: Array, found: ChainMoments) -> bool:
+    """Whether a step varies so much more than its move does that adding precisions has lost what was seen."""
+    size, steps = len(found.mean), slice(None, None, found.mean.shape[-1] // _STIFFNESS_PROBES + 1)
+    variance = found.covariance[range(size), range(size), :, steps]
+    ratio = variance * np.broadcast_to(own, (size, size, *own.shape[2:]))[range(size), range(size), :, steps]
+    # The mean's relative error grows as the square of this ratio, which counts for more where the mean is far from 0.
+    accurate = (ratio < _STIFFEST) & (ratio**3 * found.mean[:, 0, :, steps] ** 2 < _STIFFEST_FAR * variance)
+    return not (accurate | (ratio < _NEVER_STIFF) & (ratio >= 0)).all()
 
 
 def _with_next_step(own: Array, back: Array, starts: Array, shape: tuple[int, ...]) -> Array:
@@ -146,10 +160,6 @@ def _mostly_steady_moments(own: Array, back: Array, cross: Array, shift: Array, 
     return found
 
 
-def _block_product(left: Array, right: Array) -> Array:
-    return left * right if len(right) == 1 else np.einsum("ij...,jk...->ik...", left, right)
-
-
 def _reduce_chain(precision: Array, coupling: Array, shift: Array, log_volume: Array) -> None:
     """Overwrites the first three with the covariance, the lag covariance and the mean, and fills in `log_volume`."""
     size, _, batch, rows = precision.shape
@@ -171,9 +181,9 @@ def _reduce_chain(precision: Array, coupling: Array, shift: Array, log_volume: A
         odd, earlier, later = slice(2 * low + 1, 2 * high, 2), slice(low, high), slice(low + 1, high + 1)
         whiten, log_volume[:, odd] = whitening(precision[..., odd])
         ties = np.concatenate([coupling[..., odd].swapaxes(0, 1), kept_coupling[..., later], shift[..., odd]], axis=1)
-        ties = _block_product(whiten, ties)
-        from_left = _block_product(ties[:, left].swapaxes(0, 1), ties)
-        from_right = _block_product(ties[:, right].swapaxes(0, 1), ties[:, size:])
+        ties = block_product(whiten, ties)
+        from_left = block_product(ties[:, left].swapaxes(0, 1), ties)
+        from_right = block_product(ties[:, right].swapaxes(0, 1), ties[:, size:])
         kept_precision[..., earlier] -= from_left[:, left]
         kept_precision[..., later] -= from_right[:, left]
         kept_shift[..., earlier] -= from_left[:, -1:]
@@ -188,14 +198,14 @@ def _reduce_chain(precision: Array, coupling: Array, shift: Array, log_volume: A
 
     for odd, earlier, later, root, ties in eliminated:
         # Given its neighbours n, an odd step has mean `gain[:, -1] - gain[:, both] @ n` and covariance `root @ root'`.
-        gain = _block_product(root, ties)
+        gain = block_product(root, ties)
         joint = np.empty((2 * size, 2 * size + 1, *root.shape[2:]))
         joint[left, left], joint[left, right] = covariance[..., earlier], lag[..., later]
         joint[right, left], joint[right, right] = lag[..., later].swapaxes(0, 1), covariance[..., later]
         joint[left, -1:], joint[right, -1:] = mean[..., earlier], mean[..., later]
-        pulled = _block_product(gain[:, both], joint)
-        spread = _block_product(pulled[:, both], gain[:, both].swapaxes(0, 1))
-        spread += _block_product(root, root.swapaxes(0, 1))
+        pulled = block_product(gain[:, both], joint)
+        spread = block_product(pulled[:, both], gain[:, both].swapaxes(0, 1))
+        spread += block_product(root, root.swapaxes(0, 1))
         precision[..., odd] = spread if size == 1 else 0.5 * (spread + spread.swapaxes(0, 1))
         np.subtract(gain[:, -1:], pulled[:, -1:], out=shift[..., odd])
         coupling[..., odd] = -pulled[:, left].swapaxes(0, 1)

@@ -46,7 +46,9 @@ def _even_picks(total: float, count: int, rng: np.random.Generator) -> Array:
     return (np.arange(count) + rng.random()) * (total / count)
 
 
-def sample_block(spec: Spec, whole: Block, ranked: Array, size: int, rng: np.random.Generator) -> Block:
+def sample_block(
+    spec: Spec, whole: Block, ranked: Array, size: int, rng: np.random.Generator, cut: bool = True
+) -> Block:
     """`size` units, or steps in a model of sequences."""
     rows = spec.plates[0]
     if rows_are_units(spec):
@@ -59,7 +61,7 @@ def sample_block(spec: Spec, whole: Block, ranked: Array, size: int, rng: np.ran
     ranked = ranked[lengths[rows][ranked] > 0]
     if spec.sequence:
         stretch = max(_SHORTEST_STRETCH, size // _STRETCHES_IN_A_SAMPLE)
-        if len(spec.plates) <= 2 and lengths[rows].max() > 2 * stretch:
+        if cut and len(spec.plates) <= 2 and lengths[rows].max() > 2 * stretch:
             return _sample_stretches(spec, whole, ranked, lengths[rows], stretch, size, rng)
         size = round(size * len(ranked) / whole.size[rows])
     chosen = ranked[_even_picks(len(ranked), min(max(size, 1), len(ranked)), rng).astype(np.intp)]

@@ -9,12 +9,13 @@ import numpy as np
 from emdsl.runtime.climb import MOST_NEWTON_VALUES, Climb
 from emdsl.runtime.curvature import Curvature
 from emdsl.runtime.diagnosis import collapsed_elements, runaway_direction, runs_away
-from emdsl.runtime.edges import higher_along, release_edges, snap_to_edges
+from emdsl.runtime.edges import higher_along, release_edges, shrink_scales, snap_to_edges
 from emdsl.runtime.ground import Ground
 from emdsl.runtime.scouting import SAME_OPTIMUM, SCOUT_ITERATIONS, SCOUT_TOL, Scouting, Settings
 from emdsl.runtime.spec import Array
 
 _INSPECTION_BUDGET = 1000  # in the units of `Surface.cost`
+_MOST_ALWAYS_INSPECTED = 40  # free values
 _MOST_FINALISTS = 3
 _ROWS_PER_MEASURED_VALUE = 20  # with fewer, the curvature of a sample says little of the whole
 _RUNAWAY_ITERATIONS = 8
@@ -54,7 +55,7 @@ class Search(Scouting):
                     if climb.iterations < SCOUT_ITERATIONS and not climb.promise < SCOUT_TOL:
                         climb.advance(SCOUT_TOL, min(SCOUT_ITERATIONS, self.settings.max_iter))
                 self.scouts.sort(key=lambda scout: -scout.objective)
-            self.at_best = self._hits()
+            self.at_best = min(self._hits(), self.started)
             climbs = self._finalists(self.scouts, 0)
             floor = climbs[-1].objective - SAME_OPTIMUM
             self.scouts = [scout for scout in self.scouts if scout.objective < floor]
@@ -83,15 +84,22 @@ class Search(Scouting):
             if size * surface.cost < saved:
                 climb.use(Curvature(surface, climb.chart, climb.point))
 
+    def _may_creep(self, climb: Climb) -> bool:
+        """EM's steps may be so short as to pass for convergence. Only the curvature can tell."""
+        return climb.surface.has_continuous_latents and climb.chart.size <= _MOST_ALWAYS_INSPECTED
+
     def _may_be_unidentified(self, climb: Climb) -> bool:
         """Judged on the first sample, where it is cheap."""
-        if not climb.accelerate or climb.chart.size * climb.surface.cost > _INSPECTION_BUDGET / 10:
+        costly = climb.chart.size * climb.surface.cost > _INSPECTION_BUDGET / 10
+        if not climb.accelerate or costly and not self._may_creep(climb):
             return False
         climb.advance(1e-6, min(climb.iterations + 30, self.settings.max_iter))
         self._sample_runaway = runaway_direction(climb)
         if self._sample_runaway is not None:
             return True
         curvature = Curvature(climb.surface, climb.chart, climb.point)
+        if self._may_creep(climb):
+            climb.reserve = curvature.newton_factor()
         return bool(curvature.directions[1].size or len(curvature.dead) or curvature.on_edge[~climb.chart.share].any())
 
     def runaway_elements(self, climb: Climb) -> Array | None:
@@ -154,7 +162,7 @@ class Search(Scouting):
         settings, surface = self.settings, climb.surface
         self.current, self.converged, self.curvature = climb, False, None
         size = climb.chart.size
-        cheap = size * surface.cost < _INSPECTION_BUDGET and not self.ground.last
+        cheap = (size * surface.cost < _INSPECTION_BUDGET or self._may_creep(climb)) and not self.ground.last
         inspect = size <= MOST_NEWTON_VALUES and (inspect or cheap)
         tol = settings.tol and max(settings.tol, 10 * climb.point.rounding)
 
@@ -178,6 +186,8 @@ class Search(Scouting):
                     if climb.objective > before + 100 * tol:
                         continue
             higher = release_edges(climb, self.curvature)
+            if higher is None and self.curvature and climb.accelerate:
+                higher = shrink_scales(climb, self.curvature)
             if higher is None and self.curvature and climb.accelerate and self.curvature.directions[2].size:
                 higher = higher_along(
                     climb, self.curvature.u, self.curvature.directions[2][:, 0], (0.03, 0.3, 1, 3, 10)

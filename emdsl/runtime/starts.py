@@ -11,6 +11,7 @@ import numpy as np
 from emdsl.runtime.dataset import block_profile
 from emdsl.runtime.engine import Engine
 from emdsl.runtime.magnitudes import RoughPoint
+from emdsl.runtime.one_way import in_order_of_time, one_way_orders, progress_in_sequence, stretches_in_turn
 from emdsl.runtime.partitions import PARTITION_LEAK, running_mean, seeded_partition, tightest_partition
 from emdsl.runtime.relocation import Relocation
 from emdsl.runtime.spec import Array, Latent
@@ -31,12 +32,13 @@ class Starts:
         self.finite = {latent.name: latent for latent in spec.latents if latent.labels is not None}
         observed = {column.name for column in spec.columns if column.observed}
         self.finite = {name: latent for name, latent in self.finite.items() if name not in observed or data.has_gaps}
-        continuous = any(latent.labels is None and latent.name not in observed for latent in spec.latents)
+        continuous = surface.has_continuous_latents
         numeric = any(parameter.update != "closed" for parameter in spec.parameters)
         # Where the posterior is all that an M-step depends on, the point that it starts from hardly matters.
         self.direct = bool(self.finite) and not (continuous or numeric or data.has_gaps or given)
         self.m_steps = 4 if numeric or continuous else 2
         self.rough = RoughPoint(self.surface)
+        self._orders = one_way_orders(surface.space)
         self._relocating = np.random.default_rng([seed, 4])
         self._profiles: dict[str, Array] = {}
         if not self.direct:
@@ -92,9 +94,11 @@ class Starts:
     def movable_latent(self) -> Latent | None:
         """The model's one finite latent, if it has enough interchangeable states for `relocations`."""
         spec, size = self.surface.engine.spec, self.surface.space.givens.size
-        dims = [dim.name for dim in spec.dims if dim.exchangeable and size[dim.name] > 2]
         latent = next(iter(self.finite.values())) if len(self.finite) == 1 and not self.given else None
-        return latent if latent and latent.labels in dims and len(latent.loops) == 1 else None
+        if latent is None or len(latent.loops) > 1 or size[str(latent.labels)] < 3:
+            return None
+        exchangeable = any(dim.exchangeable and dim.name == latent.labels for dim in spec.dims)
+        return latent if exchangeable or latent.name in self._orders else None
 
     def relocations(self, x: Array, general: Engine) -> Iterator[Array]:
         """Starts that are one move from `x`."""
@@ -106,7 +110,14 @@ class Starts:
             r[:, block.origin[plate]] = part[latent.name]
         moves = Relocation(r, *self._profile(plate), latent.chain, self._relocating)
         while True:
-            yield self._from_invented(x, self._inventor(0, {(latent.name, len(r)): moves.next_posterior()}))
+            posterior = self._in_order(latent, moves.next_posterior())
+            yield self._from_invented(x, self._inventor(0, {(latent.name, len(r)): posterior}))
+
+    def _in_order(self, latent: Latent, posterior: Array) -> Array:
+        order, first = self._orders.get(latent.name), self.surface.engine.dataset.whole.first
+        if order is None or first is None or len(order) != len(posterior):
+            return posterior
+        return in_order_of_time(posterior, progress_in_sequence(first), order)
 
     def _profile(self, plate: str) -> tuple[Array, Array]:
         """The plate's elements as standardised points, and their weights."""
@@ -139,8 +150,11 @@ class Starts:
             plate = next((plate for plate in engine.spec.plates if plate in latent.loops), None)
             if plate is None or len(shape) < 2 or engine.raw[block].size[plate] != shape[-1]:
                 return rng.exponential(size=shape) ** 2
+            if len(order := self._orders.get(name, ())) == shape[0] and not engine.spec.sequence:  # steps are columns
+                turns = stretches_in_turn((np.arange(shape[1]) + 0.5) / shape[1], len(order), rng, even=number == 0)
+                return np.expand_dims(turns[np.argsort(order)], tuple(range(2, len(shape)))) * np.ones(shape)
             if (name, shape[0]) not in made:
-                made[name, shape[0]] = self._posterior(latent, plate, shape[0], number, rng)
+                made[name, shape[0]] = self._in_order(latent, self._posterior(latent, plate, shape[0], number, rng))
             part = made[name, shape[0]][:, engine.raw[block].origin[plate]]
             if len(shape) == 2:
                 return part.copy()
@@ -150,12 +164,19 @@ class Starts:
 
     def _posterior(self, latent: Latent, plate: str, states: int, number: int, rng: np.random.Generator) -> Array:
         spec, kind = self.surface.engine.spec, number % 4
+        first = self.surface.engine.dataset.whole.first
+        if latent.name in self._orders and first is not None and kind % 2:
+            return stretches_in_turn(progress_in_sequence(first), states, rng, even=number == 1)
         if kind == 1:
             return self._random_posterior(latent, plate, states, rng)
         profile, weight = self._profile(plate)
         if number and len(profile) > 1 and kind != 2:  # a random emphasis lets weaker structure show
             profile = profile * rng.exponential(size=(len(profile), 1))
-        if latent.chain and spec.sequence and number and rng.random() < 0.5:
+        if latent.name in self._orders and first is not None:
+            lasting = len(first) / np.count_nonzero(first) / states
+            profile = running_mean(profile, max(int(lasting / rng.uniform(5, 30)), 1))
+            profile = np.vstack([profile, progress_in_sequence(first) * profile.std() * rng.uniform(1, 6)])
+        elif latent.chain and spec.sequence and number and rng.random() < 0.5:
             profile = running_mean(profile, int(rng.integers(2, 12)))
         if number == 0 and self.surface.cost > 2:
             partition = tightest_partition(profile, weight, states, rng)

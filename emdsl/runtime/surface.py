@@ -51,6 +51,13 @@ class Surface:
         return self.engine.dataset.n
 
     @property
+    def has_continuous_latents(self) -> bool:
+        """Then the complete data can say vastly more than the data do, so that EM creeps and the score cancels."""
+        spec = self.engine.spec
+        observed = {column.name for column in spec.columns}
+        return any(latent.labels is None and latent.name not in observed for latent in spec.latents)
+
+    @property
     def cost(self) -> float:
         """The time of a pass, in passes over no data. It is reckoned, never measured, so that fits repeat exactly."""
         spec = self.engine.spec

@@ -119,8 +119,8 @@ class PartedDataset:
         """At least one, since starts need data in memory."""
         return [size for size in sizes if size <= self._reservoir_size] or [self._reservoir_size]
 
-    def sample(self, units: int, rng: np.random.Generator) -> Dataset:
-        return self.reservoir.sample(units, rng)
+    def sample(self, units: int, rng: np.random.Generator, cut: bool = True) -> Dataset:
+        return self.reservoir.sample(units, rng, cut)
 
     def scales(self) -> dict[str, tuple[Array, Array]]:
         return self.reservoir.scales()

@@ -60,6 +60,20 @@ def test_the_origin_of_a_predictor_changes_nothing(text):
     assert model.fit(far, init=found.params).iterations <= 3
 
 
+@pytest.mark.parametrize(("mean", "slopes"), [("b", "u[g[i]]"), ("0", "(b + u[g[i]])")])
+def test_random_slopes_on_a_design_in_years(mean, slopes):
+    law = "dim G\ninput g[N] : G\nparam b[P] : real\nparam C[P, P] : covariance\nfor k in G:\n"
+    model = emdsl.loads(f"{DESIGN}{law}    latent u[k] ~ MvNormal({mean}, C)\n{NORMAL.format('x[i] @ ' + slopes)}")
+    rng, g = np.random.default_rng(0), np.arange(2000) // 10
+    t = rng.uniform(-10, 10, 2000)
+    y = rng.normal(size=200)[g] + rng.normal(0.1, 0.1, 200)[g] * t + rng.normal(size=2000)
+    near, far = ({"x": np.vander(t + offset, 2), "g": g, "y": y} for offset in (0, YEAR))
+    expected, found = model.fit(near), model.fit(far)
+    assert not found.warnings and found.score(far) == pytest.approx(expected.loglik, abs=1e-4)
+    assert found.params["C"][0, 0] == pytest.approx(expected.params["C"][0, 0], rel=1e-3)
+    assert found.stderr()["b"][0] == pytest.approx(expected.stderr()["b"][0], rel=1e-3)
+
+
 def test_a_streamed_fit_uses_the_same_basis(tmp_path):
     data, model = columns(30_000, YEAR), emdsl.loads(DESIGN + MIXTURE)
     pd.DataFrame(data["x"], columns=[*"abcd"]).assign(y=data["y"]).to_csv(tmp_path / "years.csv", index=False)

@@ -54,10 +54,7 @@ def test_one_step_and_the_imputations_of_a_mixture(full):
     assert_allclose(fit.score({"y": y}, each=True), special.logsumexp(density + np.log(w), 1), atol=1e-10)
     assert_allclose(fit.posterior({"y": y})["y"], mean, atol=1e-10)
     assert_allclose(fit.posterior_sd({"y": y})["y"] ** 2, variance, atol=1e-10)
-    modes = density + np.log(w)
-    for row, empty in enumerate(np.isnan(y)):
-        modes[row] -= np.linalg.slogdet(spread[row][:, empty][:, :, empty])[1] / 2
-    assert_allclose(fit.decode({"y": y})["y"], filled[range(ROWS), modes.argmax(1)], atol=1e-10)
+    assert_allclose(fit.decode({"y": y})["y"], filled[range(ROWS), r.argmax(1)], atol=1e-10)
 
     r[np.isnan(y).all(1)] = 0
     r /= r.sum(0)
@@ -82,4 +79,4 @@ for i in N:
     seen = ~np.isnan(y)
     rate = 3 + np.array([row[at] @ np.linalg.solve(cov[at][:, at], row[at]) for row, at in zip(y, seen)]) / 2
     assert_allclose(fit.posterior({"y": y})["u"], (3 + seen.sum(1) / 2) / rate)
-    assert_allclose(fit.decode({"y": y})["u"], (2 + WIDTH / 2) / rate)
+    assert_allclose(fit.decode({"y": y})["u"], (2 + seen.sum(1) / 2) / rate)

@@ -152,6 +152,23 @@ for t in T:
     assert compiled(source).fit(data).loglik > compiled(source).fit(data, init=truth, max_iter=0).loglik
 
 
+@pytest.mark.parametrize("steps", [2000, 40_000])
+def test_a_chain_that_never_returns_finds_its_change_points(steps):
+    source = """
+dim K = 4
+dim T
+param move[K, K] : simplex
+param mu[K] : real
+param s[K] : positive
+fix move = [[free, 0, free, 0], [0, free, 0, free], [0, free, free, 0], [0, 0, 0, 1]]
+for t in T:
+    latent z[t] ~ Categorical(move[z[t-1]]) initially Categorical([1, 0, 0, 0])
+    observed y[t] ~ Normal(mu[z[t]], s[z[t]])
+"""
+    y = np.random.default_rng(0).normal(np.repeat([5, 0, 10, -5], np.array([2, 3, 1, 4]) * steps // 10))
+    np.testing.assert_allclose(compiled(source).fit({"y": y}).params["mu"], [5, 10, 0, -5], atol=0.2)
+
+
 def test_a_laplace_location_is_the_median():
     y = np.random.default_rng(0).laplace(size=101)
     source = "dim N\nparam m : real\nparam s : positive\nfor i in N:\n    observed y[i] ~ Laplace(m, s)\n"

@@ -151,3 +151,23 @@ def test_a_growing_state_leaves_its_steady_state_once_it_is_unseen():
     unseen = np.arange(rows) > rows - 300  # and x[t] = growth x[t-1] + noise throughout
     result = scalar_normal_chain(SOFT, sequences_of([rows]), 2.0 - unseen, tie**2, -tie, np.zeros(rows), np.zeros(1))
     np.testing.assert_allclose(result.covariance[-250:], growth**2 * result.covariance[-251:-1] + 1, rtol=1e-8)
+
+
+@pytest.mark.parametrize("size", [1, 3])
+@pytest.mark.parametrize("lengths", [[1], [2], [101], [1, 30, 1, 1, 47, 2]])
+def test_the_reduction_for_stiff_chains_agrees_with_the_dense_joint_normal(size, lengths, monkeypatch):
+    monkeypatch.setattr("emdsl.runtime.normal_chain._is_stiff", lambda *_: True)
+    rng, tail = np.random.default_rng(size), (2, sum(lengths))
+    own, seen, _, linear, linear_seen = random_terms(rng, size, tail)
+    slope = rng.normal(size=(size, size, *tail)) / size
+    cross = -np.einsum("ji...,jk...->ik...", slope, own)
+    back = -np.einsum("ij...,jk...->ik...", cross, slope)
+    linear_back = -np.einsum("ji...,j...->i...", slope, linear)
+    result = normal_chain(SOFT, sequences_of(lengths), own, back, cross, linear, linear_back, seen, linear_seen)
+    for length, end in zip(lengths, np.cumsum(lengths), strict=True):
+        at = (..., 1, slice(end - length, end))
+        terms = own + seen, back, cross, linear + linear_seen, linear_back
+        *moments, log_volume = dense_moments(*(term[at] for term in terms))
+        for found, expected in zip(result, moments, strict=False):
+            np.testing.assert_allclose(found[at], expected, atol=1e-9)
+        assert result.log_volume[at].sum() == pytest.approx(log_volume)
