@@ -35,9 +35,9 @@ def test_the_scan_of_the_runtime_agrees_with_pythons_parser():
 
 
 def test_text_and_comments_reach_nothing():
-    body = """A = "\\"Dim", 'it\\'s # Form', f"Spec {LOG_ZERO:>{9}}", dict(Latent=1)  # "Column\nB = Frame"""
+    body = """A = "\\"Dim", 'it\\'s # Form', f"Spec {LOG_ZERO:>{9}}", dict(Latent=1)  # "Column\nB = Givens"""
     text = bundle('"""A note."""', body, "")
-    assert [node.name for node in ast.parse(text).body if isinstance(node, ast.ClassDef)] == ["Frame"]
+    assert [node.name for node in ast.parse(text).body if isinstance(node, ast.ClassDef)] == ["Frame", "Givens"]
     assert "LOG_ZERO = " in text
 
 
@@ -56,10 +56,10 @@ def test_runtime_modules_import_each_other_only_in_the_form_that_is_pasted():
 
 
 def test_only_what_is_reached_is_pasted_after_the_body():
-    text = bundle('"""A note."""', "def floor_of():\n    return LOG_ZERO, Frame", "FOUND = floor_of()")
+    text = bundle('"""A note."""', "def floor_of():\n    return LOG_ZERO, Givens", "FOUND = floor_of()")
     defined = Counter(node.name for node in ast.parse(text).body if isinstance(node, ast.ClassDef | ast.FunctionDef))
-    assert defined == {"floor_of": 1, "Frame": 1}
-    assert text.index("def floor_of") < text.index("class Frame") < text.index("FOUND =")
+    assert defined == {"floor_of": 1, "Givens": 1, "Frame": 1}
+    assert text.index("def floor_of") < text.index("class Givens") < text.index("FOUND =")
     assert "# of every dimension but the rows" in text
     namespace = {"__name__": "not_in_sys_modules"}
     exec(text, namespace)
