@@ -95,10 +95,18 @@ def parameters(derivation: Derivation) -> list[Parameter]:
             "numeric" if name in derivation.complete.m_step.numeric else "closed",
             _is_angle(derivation, name),
             tuple((fix.indices, fix.values) for fix in model.fixes if fix.name == name),
+            variable.domain == "covariance" and _shapes_only_latents(derivation, name),
         )
         for name, variable in model.variables.items()
         if variable.role == "param"
     ]
+
+
+def _shapes_only_latents(derivation: Derivation, name: str) -> bool:
+    model = derivation.model
+    users = [each for each in model.statements if any(use.name == name for use in uses_in(each))]
+    hidden = [derivation.complete.joint.hidden.get(each.name) for each in users]
+    return all(latent and not latent.restricted for latent in hidden)
 
 
 def _bounds_in(part: object) -> list[tree.Node]:

@@ -236,7 +236,7 @@ def _integrand(lower: Lowering, call: Call, batch: tuple[Index, ...], options: d
 
     body = substitute(call.operands[0].body, {latent: element}, [node, *[i for i in batch if i not in unit]])
     lower.integrals.add(event[0] if event else "#count" if options["discrete"] else "#number")
-    continuous = not event and not options["discrete"]
+    continuous = call.function == "quadrature_nodes" and not options["discrete"]
     if continuous and all(map(_has_known_size, batch)) and _is_separable(lower, body, hole, (node, *batch)):
         options["separable"] = True
     function = nested_function(lower, f"log_density_{latent.name}", hole, body, (node, *batch))

@@ -291,7 +291,7 @@ class Joint:
         low, high = named(f"{name}_low", latent.low), named(f"{name}_high", latent.high)
         exact = named(f"{name}_exact", apply("eq", low, high))
         upper = INFINITY if latent.exact_or_unbounded_above else where(exact, INFINITY, high)
-        mass = self.densities.closed_log_mass(draw.distribution, scope, low, upper)
+        mass = ZERO if latent.exact_or_free else self.densities.closed_log_mass(draw.distribution, scope, low, upper)
         if mass is None:
             return False
         density = substitute(holding[0].expr, {latent.symbol: lambda *at: low})

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from fractions import Fraction
 from typing import Any
 
 from emdsl.algebra.build import (
@@ -24,14 +25,16 @@ from emdsl.algebra.build import (
     log,
     mul,
     neg,
+    power,
     ref,
     replace,
+    square,
     sub,
     total,
     where,
 )
 from emdsl.algebra.calculus import degree, derivative
-from emdsl.algebra.calls import Element, define, invoke, substitute, substitution
+from emdsl.algebra.calls import Element, define, invoke, named, substitute, substitution
 from emdsl.algebra.collect import collect, common_factor, distribute, divided
 from emdsl.algebra.expr import SOFT, Const, Expr, Index, Operand, Symbol, terms_of
 from emdsl.derive.families import power_of
@@ -39,6 +42,8 @@ from emdsl.derive.finite import ChainLayout, Places
 from emdsl.derive.preimage import extended_log
 from emdsl.derive.terms import Conditional, Hidden, Inapplicable, Step, is_of_continuous_latents
 from emdsl.derive.translate import previous_step
+
+_FLATTEST = Fraction(1, 10**13)
 
 
 def _require_quadratic(expr: Expr, symbols: Sequence[Symbol]) -> None:
@@ -142,10 +147,18 @@ def restricted_normal(latent: Hidden, joint: Expr, own: Expr) -> Step:
         raise Inapplicable("the terms are linear in it")
     start = latent.prior_mean() if latent.prior_mean else ZERO
     slope = substitute(derivative(joint, x, []), {x: lambda *at: replace(start, dict(zip(latent.unit, at)))})
-    centre = add(start, *[div(term, precision) for term in terms_of(slope)])
+    centre = used_centre = add(start, *[div(term, precision) for term in terms_of(slope)])
+    used = precision
+    if degree(own, [x]) < 2:
+        # Where nothing is seen the terms are linear, as they are in the far tail of a very wide normal.
+        endless = latent.high == INFINITY or latent.low == MINUS_INFINITY
+        narrow = ZERO if endless else power(sub(latent.high, latent.low), -2)
+        floor = mul(_FLATTEST, add(square(slope), narrow))
+        used = named(f"{name}_precision", where(apply("lt", 0, precision), precision, floor))
+        used_centre = add(start, div(slope, used))
     mean, variance, log_volume = invoke(
         "truncated_normal_posterior",
-        [centre, precision, latent.low, latent.high],
+        [used_centre, used, latent.low, latent.high],
         {f"{name}_mean": (), f"{name}_var": (), f"{name}_log_volume": ()},
         unit,
         infer=True,
@@ -180,7 +193,7 @@ def log_normal(latent: Hidden, joint: Expr, own: Expr) -> Step:
     def tilted(by: int) -> Step:
         # The Jacobian belongs to an integral, not to a maximum; nor to an exact value, as below.
         terms = add(put(joint), mul(add(ref(SOFT), by), logged.at()))
-        return (restricted_normal if latent.restricted else conjugate_normal)(logged, terms, ZERO)
+        return restricted_normal(logged, terms, terms) if latent.restricted else conjugate_normal(logged, terms, ZERO)
 
     step = tilted(0)
 

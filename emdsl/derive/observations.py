@@ -60,6 +60,7 @@ def _options(bound: Expr) -> set[Expr]:
 
 def restrict(latent: Hidden, low: Expr, high: Expr, exact_or_unbounded: bool = False) -> None:
     latent.exact_or_unbounded_above &= high == INFINITY or (exact_or_unbounded and latent.high == INFINITY)
+    latent.exact_or_free = False
     latent.low, latent.high = apply("max", latent.low, low), apply("min", latent.high, high)
 
 
@@ -185,6 +186,7 @@ def _add_boxes(
             return box.sides.get(latent.symbol, whole)
 
         latent.exact_or_unbounded_above &= all(each.point or each.high == INFINITY for each in map(side, boxes))
+        latent.exact_or_free = not latent.restricted and all(each.point or each == whole for each in map(side, boxes))
         latent.low = chosen(f"{latent.name}_low", lambda box: side(box).low, whole.low, whole.low)
         latent.high = chosen(f"{latent.name}_high", lambda box: side(box).high, whole.high, whole.high)
 

@@ -36,6 +36,7 @@ class Hidden:
     low: Expr = MINUS_INFINITY
     high: Expr = INFINITY
     exact_or_unbounded_above: bool = True  # each row has low == high, or no upper bound
+    exact_or_free: bool = False  # each row has low == high, or no bounds but those of the support
     before: Symbol | None = None  # its value at the step before
     time: Index | None = None
     prior_mean: Callable[..., Expr] | None = None  # of a normal, by the subscripts of its event

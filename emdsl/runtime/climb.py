@@ -20,6 +20,7 @@ from emdsl.runtime.surface import Point, Surface
 MOST_NEWTON_VALUES = 400
 _ALL_BUT_INFINITE = 1e7
 _LEFT_AT_AN_EDGE = 2e-6
+_ROUGHEST_PIVOT = 0.05
 _CREEPING = 100  # times EM's own promise
 _LONGEST_LEAP = 30  # in multiples of a real parameter's size
 _REMEMBERED_STEPS = (5, 20)
@@ -90,7 +91,8 @@ class Climb:
         self.accelerate = accelerate and not surface.hard
         self.secants = _Secants(self.chart.size)
         self.factor: Array | None = None  # of the inverse curvature, once that has been measured
-        self.reserve: Array | None = None  # such a factor, to be taken up only if EM promises far less than it does
+        self.reserve: Array | None = None  # such a factor, to be taken up only if it promises far more than EM does
+        self.misled = False  # a curvature from other data promised much, in vain
         self._borrowed = False  # it was measured on other data, and may mislead
         self._begin(surface, point)
 
@@ -144,7 +146,7 @@ class Climb:
         self.secants.clear()
         self.factor, self._previous = curvature.newton_factor(), None
         self._measured_at, self._stretch, self.stalled, self.promise = self.iterations, 1.0, False, np.inf
-        self._borrowed = False
+        self._borrowed = self.misled = False
 
     def advance(
         self, tol: float, most: int, newton: bool = False, watch: Callable[[Climb], object] | None = None
@@ -205,7 +207,9 @@ class Climb:
         x = self.point.x[chart.element]
         tiny, huge = chart.shrunken(u), chart.half_line & (x > _ALL_BUT_INFINITE)
         if tiny.any():
-            tiny &= (gradient <= 0) & (gradient * u > -_LEFT_AT_AN_EDGE)
+            # The score of a covariance's pivot is a difference that is divided by its square.
+            rounding = np.where(chart.pivot, np.minimum(1e-15 * self.surface.n / u**2, _ROUGHEST_PIVOT), 0.0)
+            tiny &= (gradient * u <= rounding) & (gradient * u > -_LEFT_AT_AN_EDGE - rounding)
         if huge.any():
             huge &= (abs(em) < 1e-5) & (abs(gradient) < 1e-6 * self.surface.n) & (x > 100 * chart.origin[chart.element])
         return np.flatnonzero(tiny | huge)
@@ -236,11 +240,8 @@ class Climb:
 
     def _accelerated_iteration(self, tol: float) -> None:
         here = self.bearing()
-        if self.factor is None and self.reserve is not None:
-            promise = float(np.sum((here.gradient @ self.reserve) ** 2))
-            if promise > max(tol, _CREEPING * abs(here.em_promise)):
-                self.factor, self.reserve, self._borrowed = self.reserve, None, True
-                self.secants.clear()
+        if self._reserve_promises(here, max(tol, _CREEPING * abs(here.em_promise))):
+            self._take_up_reserve()
         direction, em_promise = self._direction(here), abs(here.em_promise)
         slope = em_promise if direction is None else float(here.gradient @ direction)
         # EM's own promise says nothing of slow directions, until a few steps have shown them.
@@ -251,20 +252,29 @@ class Climb:
         if self.promise < tol:
             if self._is_jammed():
                 self.promise, self.stalled = np.inf, True
+            elif self._reserve_promises(here, 10 * tol):
+                self._take_up_reserve()
             return
         reached = self._search(here, direction, slope) if direction is not None and slope > 0 else None
         if reached is None:
             self._stretch = 1.0
             if direction is not None:
                 self.secants.clear()
-            if self._borrowed:
-                self.factor = None
+            if self._borrowed and self.factor is not None:
+                self.factor, self.misled = None, slope > 100 * _NEGLIGIBLE_PROMISE
             reached = self.surface.em_step(self.point, here.target)
         if reached.objective > self.objective:
             self.accept(reached)
         else:
             self.promise = min(self.promise, em_promise) if self.factor is None and reached.valid else self.promise
             self._halt(reached)
+
+    def _reserve_promises(self, here: _Bearing, gain: float) -> bool:
+        return self.factor is None and self.reserve is not None and np.sum((here.gradient @ self.reserve) ** 2) > gain
+
+    def _take_up_reserve(self) -> None:
+        self.secants.clear()
+        self.factor, self.reserve, self._borrowed, self.promise = self.reserve, None, True, np.inf
 
     def _restrained(self, here: _Bearing, direction: Array) -> Array:
         direction[here.spent] = 0.0

@@ -14,6 +14,7 @@ from emdsl.runtime.faults import InputError
 from emdsl.runtime.spec import Array, Givens, Parameter, Spec, Values
 
 LEAST_POSITIVE = 1e-100  # stands in for a positive parameter of 0, by which generated code may divide
+_LEAST_LATENT_CORRELATION = 1e-8  # of the eigenvalues; nearer to singular, rounding outweighs what is left to gain
 _GIVEN_SLACK = 1e-6  # how far a user's sums and symmetries may be off, from rounding
 _DOMAIN_BOUNDS = {"positive": (0.0, np.inf), "unit": (0.0, 1.0), "simplex": (0.0, 1.0)}
 _MOST_NAMED_ELEMENTS = 6
@@ -176,6 +177,9 @@ class Space:
             self.size += held.size
         self.free = self.join({name: slot.free for name, slot in self.slots.items()}) > 0
         self.positive = self.join({name: slot.domain == "positive" for name, slot in self.slots.items()}) > 0
+        self._floors = {
+            name: _LEAST_LATENT_CORRELATION for name, slot in self.slots.items() if slot.parameter.of_latent
+        }
         self._layout = [(slot.attribute, slot.span, slot.shape) for slot in self.slots.values()]
 
     def read(self, given: Mapping[str, Any] | None, what: str) -> dict[str, Array]:
@@ -219,6 +223,21 @@ class Space:
 
     def settle(self, x: Array) -> Array:
         return self.join({name: slot.settle(slot.of(x)) for name, slot in self.slots.items()})
+
+    def admit(self, x: Array) -> None:
+        """Let `off_singular` leave this point as it is."""
+        for name, floor in self._floors.items():
+            self._floors[name] = min(floor, float(correlation_floor(self.slots[name].of(x)).min()))
+
+    def off_singular(self, x: Array) -> Array:
+        """With the free variances of latents raised just enough that their covariances can be inverted accurately."""
+        for name, floor in self._floors.items():
+            slot = self.slots[name]
+            lack = floor - correlation_floor(slot.of(x))
+            if (lack > 0.01 * floor).any() and (lack < _GIVEN_SLACK).all():
+                x = x.copy()
+                slot.of(x)[...] *= 1 + np.maximum(lack, 0)[..., None, None] * np.eye(slot.shape[-1]) * slot.free
+        return x
 
     def mask(self, *domains: str) -> Array:
         """The free elements of these domains."""

@@ -234,6 +234,7 @@ class Chart:
         self.share = self._of_kind(_IntervalPatch, _SimplexPatch)
         self.half_line = self._of_kind(_HalfLinePatch)
         self.scale = self.unitless & ~self.share & (self.edges(np.zeros(self.size)) == 0)  # a scale or a pivot
+        self.pivot = self.scale & self._of_kind(_CholeskyPatch)
         self._small = np.where(self.half_line, 1.0, 0.03) * self.scale
         angles = space.join({name: slot.parameter.angle for name, slot in space.slots.items()})
         self._angles = np.flatnonzero((angles[self.element] > 0) & ~self.unitless)

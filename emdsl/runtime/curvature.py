@@ -18,6 +18,7 @@ _LARGEST_PROBE_SIZE, _ABOVE_NOISE = 1e-2, 1e3  # a probe grows until its effect 
 _NO_INFORMATION = 1e-14
 _LONGEST_UNITLESS_PROBE = 1e-2
 _MOST_LIFTED_SCALES = 20
+_SINGULAR_PIVOT = 1e-3  # below this the scores of a whole covariance are mostly rounding
 _ON_THE_EDGE = 1e-4  # the objective's change on the way to an edge, if that is to count as no way at all
 # Where to try differences to one side only: the data's weight, the cost of a pass, and the relative error allowed.
 _ONE_SIDED_ROWS, _ONE_SIDED_COST, _ONE_SIDED_ERROR = 10_000, 10, 1e-3
@@ -57,6 +58,13 @@ class Curvature:
         self._lifted = np.zeros(chart.size, bool)
         self._lift_scales()
         self._vanishing = vanishing_scales(surface, chart, self.point)
+        singular = chart.pivot & (abs(self.u) < _SINGULAR_PIVOT) & surface.has_continuous_latents
+        if (
+            singular.any()
+            and (inside := surface.at(chart.point(np.where(singular, 3 * _SINGULAR_PIVOT, self.u)))).valid
+        ):
+            self._stand_at(inside)
+            self._lifted |= singular
         self._noise = self._rounding_of_gradient()
         kept = chart.independent(self.u)
         columns = np.array([self._column(at)[kept] for at in kept]).reshape(len(kept), len(kept))

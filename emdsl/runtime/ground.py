@@ -58,7 +58,7 @@ class Ground:
         self._plans: dict[Any, Any] = {}
         self._engines: dict[tuple[int, bool], Engine] = {}
         self._samples: dict[int, Dataset] = {}
-        self._one_way = bool(one_way_orders(space))  # then a stretch of a sequence is nothing like a sequence
+        self.one_way = bool(one_way_orders(space))  # then a stretch of a sequence is nothing like a sequence
         self.sizes = self._sample_sizes()
         self.last = len(self.sizes)
 
@@ -70,7 +70,7 @@ class Ground:
         size = max(_FIRST_SAMPLE_ROWS, _ROWS_PER_VALUE * values / max(data.width**0.5, data.width / 3, 1))
         total = data.rows if spec.sequence else data.units
         if spec.sequence:
-            whole = self._one_way or data.units > 1 and self._owned
+            whole = self.one_way or data.units > 1 and self._owned
             size = max(2 * size, min(data.units, 30) * data.rows / data.units if whole else 0)
         else:
             size = max(_FEWEST_SAMPLED_UNITS, size * data.units / max(data.rows, 1))
@@ -94,7 +94,7 @@ class Ground:
             return self.dataset if general and self.spec.quadratic_in else self.merged
         if stage not in self._samples:
             rng = np.random.default_rng([self.seed, stage])
-            self._samples[stage] = self.merged.sample(self.sizes[stage], rng, cut=not self._one_way)
+            self._samples[stage] = self.merged.sample(self.sizes[stage], rng, cut=not self.one_way)
         return self._samples[stage]
 
     def surface(self, stage: int | None = None, general: bool = False) -> Surface:

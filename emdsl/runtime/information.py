@@ -45,6 +45,7 @@ def uncertainty(
     if space.size > MOST_VALUES_WITH_ERRORS:
         raise InputError(f"standard errors are limited to {MOST_VALUES_WITH_ERRORS} values; this fit has {space.size}")
     x = space.join(params)
+    space.admit(x)
     with fitting_environment(dataset, space):
         ground = Ground(spec, dataset, space, threads)
         ground.level = level

@@ -19,6 +19,7 @@ SCOUT_TOL = 1e-3
 SCOUT_ITERATIONS = 100
 _FEWEST_SCOUT_ITERATIONS = 15
 SAME_OPTIMUM = 0.02  # between the objectives of two scouts
+_SOFT_START_TOL = 0.1
 _MOST_STARTS = 120
 _SEARCH_BUDGET = 6000  # in the units of `Surface.cost`, as are the next two
 _SCOUT_BUDGET = 800
@@ -109,7 +110,11 @@ class Scouting:
         if not self.scouts:
             return self.started >= 30 or work > _SEARCH_BUDGET and self.started >= 4
         hits, sampled = self._hits(), self.ground.last > 0
-        if self.started >= _MOST_STARTS or work > (_SAMPLED_SEARCH_BUDGET if sampled else _SEARCH_BUDGET):
+        # A best that was found once, among starts that disagree, is a sign of better ones.
+        unsure = finite and (hits == 1 or self.ground.one_way and hits < 4)
+        if self.started >= _MOST_STARTS or work > (
+            _SAMPLED_SEARCH_BUDGET if sampled and not unsure else _SEARCH_BUDGET
+        ):
             return self.started >= (3 if finite else 1)
         if hits == self.started:
             return hits >= ((3 if sampled else 8) if finite else 2 if sampled or not self.ground.spec.latents else 4)
@@ -122,6 +127,8 @@ class Scouting:
 
     def _next_start(self, starts: Starts) -> Climb | None:
         x = starts.make(self.started)
+        if self.ground.hard and self.started % 2 == 0 and not starts.surface.has_continuous_latents:
+            x = self._after_soft_steps(starts, x)
         if climb := self._begin(x, 0):
             return climb
         self.unusable = x
@@ -131,6 +138,14 @@ class Scouting:
             starts.look_around()
             return self._next_start(starts)
         return None if self.scouts or self.started % 8 != 3 else self._begin(starts.rough.x, 0)
+
+    def _after_soft_steps(self, starts: Starts, x: Array) -> Array:
+        """Hard assignments hardly leave their start, so half of the starts climb the likelihood itself first."""
+        if starts.given or not (point := starts.surface.at(x)).valid:
+            return x
+        climb = Climb(starts.surface, point, True)
+        climb.advance(_SOFT_START_TOL, _FEWEST_SCOUT_ITERATIONS)
+        return climb.point.x
 
     def explore(self, start_space: Space, given: bool) -> None:
         """Short runs from many starts. `start_space` also holds the values that the user gave."""
@@ -179,7 +194,8 @@ class Scouting:
 
     def _relocate(self, starts: Starts) -> float:
         """Moves from the leader, until a few in a row fail. Returns the work that the failures took."""
-        wasted, patience = 0.0, self._vain_moves + _PATIENCE
+        tries = _PATIENCE + starts.swaps
+        wasted, patience = 0.0, self._vain_moves + tries
         while self._vain_moves < patience:
             leader = self.scouts[0]
             if self._moves is None or self._moves[0] is not leader:
@@ -188,10 +204,10 @@ class Scouting:
             climb = self._begin(next(self._moves[1]), 0)
             work = self._enter(climb, fresh=False) if climb else 0.0
             if self.scouts[0] is not leader and self.scouts[0].objective > leader.objective + _WORTHWHILE_MOVE:
-                patience = _PATIENCE
+                patience = tries
             else:
                 wasted += work
-                if wasted > _SAMPLED_SEARCH_BUDGET:
+                if wasted > _SAMPLED_SEARCH_BUDGET and self._vain_moves >= starts.swaps:
                     break
         return wasted
 

@@ -116,10 +116,19 @@ class Search(Scouting):
         return None if change is None else climb.chart.elements(change != 0)
 
     def from_given(self, x: Array) -> Climb | None:
+        self.ground.space.admit(x)
         self.started, climb = 1, self._begin(x, self.ground.last)
         if climb is None:
             self.unusable = x
+        elif climb.accelerate and self.ground.last and self.settings.tol and self.settings.max_iter:
+            self._measure_reserve(climb)
         return climb and self.finish(climb)
+
+    def _measure_reserve(self, climb: Climb) -> None:
+        """A start near the maximum has taken no steps that would show the directions in which EM is slow."""
+        sample = self.ground.surface(0, general=not self.ground.is_fast(climb.surface))
+        if 0 < climb.chart.size <= _MOST_ALWAYS_INSPECTED and (point := sample.at(climb.point.x)).valid:
+            climb.reserve = Curvature(sample, climb.chart, point).newton_factor() * (sample.n / climb.surface.n) ** 0.5
 
     def _needs_more_nodes(self, climb: Climb) -> bool:
         """Raise the level of quadrature until a further rise leaves the log-likelihood as it is."""
@@ -178,7 +187,7 @@ class Search(Scouting):
             if surface.hard:
                 self.converged = not climb.stalled
                 return
-            if inspect:
+            if inspect or (climb.stalled or climb.misled) and self._may_creep(climb):
                 self.curvature, before = Curvature(surface, climb.chart, climb.point), climb.objective
                 if climb.accelerate:
                     climb.use(self.curvature)

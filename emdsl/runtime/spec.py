@@ -57,6 +57,7 @@ class Parameter:
     angle: bool = False  # the objective has period 2 pi in it
     # Each `fix`: a label or None (all) for each axis, and a number or nested tuples in which None leaves one free.
     fixes: tuple[tuple[tuple[LabelText | None, ...], Any], ...] = ()
+    of_latent: bool = False  # a covariance of latents alone, so that the likelihood stays finite as it turns singular
 
 
 @dataclass(frozen=True)

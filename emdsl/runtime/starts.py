@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from copy import copy
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 
@@ -39,6 +40,7 @@ class Starts:
         self.m_steps = 4 if numeric or continuous else 2
         self.rough = RoughPoint(self.surface)
         self._orders = one_way_orders(surface.space)
+        self.swaps = sum(len(order) - 1 for order in self._orders.values())  # among the `relocations`
         self._relocating = np.random.default_rng([seed, 4])
         self._profiles: dict[str, Array] = {}
         if not self.direct:
@@ -108,6 +110,11 @@ class Starts:
         r = np.zeros((len(parts[0][latent.name]), general.dataset.whole.size[plate]))
         for part, block in zip(parts, general.raw):
             r[:, block.origin[plate]] = part[latent.name]
+        order = self._orders.get(latent.name, ())
+        for pair in map(list, pairwise(order)):  # in a one-way chain, neighbours may have each other's places
+            swapped = r + PARTITION_LEAK**2
+            swapped[pair] = swapped[pair[::-1]]
+            yield self._from_invented(x, self._inventor(0, {(latent.name, len(r)): swapped}))
         moves = Relocation(r, *self._profile(plate), latent.chain, self._relocating)
         while True:
             posterior = self._in_order(latent, moves.next_posterior())

@@ -67,6 +67,7 @@ class Surface:
     def _evaluate(self, x: Array, with_statistics: bool) -> Point:
         if not np.isfinite(x).all():
             return Point(x)
+        x = self.space.off_singular(x)
         engine, p, expectation = self.engine, self.space.values(x), None
         self.passes += 1
         try:

@@ -42,3 +42,43 @@ def test_a_censored_count_under_a_beta():
     y = np.array([0, 3, 8, 8, 7])
     expected = special.betaln(1.5 + (y < 8), 4 + y) - special.betaln(1.5, 4)
     assert model.fit({"y": y}, init={"a": 1.5, "b": 4}, max_iter=0).loglik == pytest.approx(expected.sum())
+
+
+def test_a_count_that_is_seen_or_wholly_hidden_needs_no_sum():
+    model = emdsl.loads("""
+dim N
+param on : unit
+param size, mean : positive
+for i in N:
+    latent z[i] ~ Bernoulli(on)
+    latent u[i] ~ NegativeBinomial(size, mean)
+    observed y[i] = z[i] * u[i]
+""")
+    y = np.array([0, 0, 3, 1, 0, 12])
+    fit = model.fit({"y": y}, init={"on": 0.6, "size": 2, "mean": 3}, max_iter=0)
+    assert fit.loglik == pytest.approx(np.log(0.6 * stats.nbinom.pmf(y, 2, 0.4) + 0.4 * (y == 0)).sum())
+    assert not model.SPEC.fast.integrals
+
+
+@pytest.mark.parametrize(("law", "mean", "sd"), [("Exponential(2)", 0.5, 0.5), ("Uniform(1, 4)", 2.5, 0.75**0.5)])
+def test_a_bounded_latent_of_an_empty_cell_keeps_its_own_law(law, mean, sd):
+    model = emdsl.loads(f"""
+dim N
+param a : real
+for i in N:
+    latent u[i] ~ {law}
+    observed y[i] ~ Normal(a - u[i], 1)
+""")
+    data, start = {"y": [0.3, np.nan, -1]}, {"init": {"a": 1.0}, "max_iter": 0}
+    fit = model.fit(data, **start)
+    assert fit.loglik == pytest.approx(model.fit({"y": [0.3, -1]}, **start).loglik, abs=1e-9)
+    assert (fit.posterior(data)["u"][1], fit.posterior_sd(data)["u"][1]) == pytest.approx((mean, sd), rel=1e-6)
+
+
+def test_a_truncated_distribution_whose_mass_needs_quadrature():
+    model = emdsl.loads(
+        "dim N\nparam df : positive\nfor i in N:\n    observed y[i] ~ Truncated(StudentT(df, 0, 1), -1, 3)"
+    )
+    y = np.array([0.2, -0.7, 2.5])
+    expected = stats.t.logpdf(y, 4) - np.log(stats.t.cdf(3, 4) - stats.t.cdf(-1, 4))
+    assert model.fit({"y": y}, init={"df": 4}, max_iter=0).loglik == pytest.approx(expected.sum())

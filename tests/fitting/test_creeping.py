@@ -77,3 +77,45 @@ def test_huge_counts_in_each_group_give_the_mean_of_the_groups():
     fit = emdsl.loads(COUNTS).fit({"g": g, "y": rng.poisson(np.exp(u[g]))})
     assert fit.converged and (fit.params["a"], fit.params["tau"]) == pytest.approx((u.mean(), u.std()), abs=0.01)
     assert fit.stderr()["a"] == pytest.approx(u.std() / np.sqrt(40), rel=0.03)
+
+
+def test_a_start_near_the_maximum_goes_all_the_way():
+    source = """
+dim N, G
+input g[N] : G
+input v[N] : real
+param a, b : real
+param tau, s : positive
+for k in G:
+    latent u[k] ~ Normal(0, tau)
+for i in N:
+    observed y[i] ~ Normal(a + b * v[i] + u[g[i]], s)
+"""
+    rng, g = np.random.default_rng(0), np.arange(5000).repeat(6)
+    v, u = rng.normal(size=(2, 5000)) * [[1], [100]]
+    data = {"g": g, "v": v[g], "y": (2 * v + u)[g] + rng.normal(0, 0.01, len(g))}
+    fit = emdsl.loads(source).fit(data, init={"a": 0, "b": 2, "tau": 100, "s": 0.01})
+    assert (fit.params["b"], fit.params["a"]) == pytest.approx(np.polyfit(v, 2 * v + u, 1), abs=0.05)
+
+
+def test_random_slopes_with_a_singular_covariance():
+    source = """
+dim N, G, P
+input g[N] : G
+input x[N, P] : real
+param b[P] : real
+param C[P, P] : covariance
+param s : positive
+for k in G:
+    latent u[k] ~ MvNormal(b, C)
+for i in N:
+    observed y[i] ~ Normal(x[i] @ u[g[i]], s)
+"""
+    rng, x = np.random.default_rng(1), np.vander(np.arange(6.0), 3, increasing=True)
+    y = (10 + rng.normal(size=(8000, 1)) * [3, 1, 0]) @ x.T + rng.normal(size=(8000, 6))
+    fit = emdsl.loads(source).fit({"g": np.arange(8000).repeat(6), "x": np.tile(x, (8000, 1)), "y": y.ravel()})
+    spread = x @ fit.params["C"] @ x.T + fit.params["s"] ** 2 * np.eye(6)
+    assert fit.converged
+    assert fit.loglik == pytest.approx(stats.multivariate_normal(x @ fit.params["b"], spread).logpdf(y).sum(), abs=1e-3)
+    errors = np.sqrt(np.diag(np.linalg.inv(8000 * x.T @ np.linalg.solve(spread, x))))
+    np.testing.assert_allclose(fit.stderr()["b"], errors, rtol=0.02)
