@@ -70,7 +70,12 @@ class FormBuilder:
 
     def build(self) -> None:
         m_step = self.algorithm.m_step
-        score = {name: self.statistics(slope) for name, slope in m_step.gradient.items()}
+        scattered = {
+            update.name: map_update(update, self.statistics)
+            for update in m_step.updates
+            if isinstance(update, Closed) and update.kind == "covariance"
+        }
+        score = {name: scattered.get(name) or self.statistics(slope) for name, slope in m_step.gradient.items()}
         planned = []
         for update in m_step.updates:
             slopes = [self.statistics(m_step.gradient[name]) for name in names_of(update) if isinstance(update, System)]
@@ -87,10 +92,22 @@ class FormBuilder:
         self.lower.begin(
             self.function("score", "p, s, g", "The gradient of the objective, which is that of Q (Fisher's identity).")
         )
-        slopes_by_name = {name: in_full(self.lower, slope, m_step.at[name]) for name, slope in score.items()}
+        slopes_by_name = {name: self._slope(name, slope) for name, slope in score.items()}
         for name, op in slopes_by_name.items():
             op.hint = f"by_{name}"
         self.return_mapping(slopes_by_name)
+
+    def _slope(self, name: str, slope: Expr | Closed | System) -> Op:
+        if isinstance(slope, Expr):
+            return in_full(self.lower, slope, self.algorithm.m_step.at[name])
+        assert isinstance(slope, Closed)
+        template = f"covariance_score(p.{self.attributes[name]}, {{0}}, {{1}})"
+        return self.lower.scope.add(template, *self._scatter_and_count(slope))
+
+    def _scatter_and_count(self, update: Closed) -> list[Op]:
+        scatter = self.lower.at(update.values[0], update.at)
+        scatter.hint, scatter.named = "scatter_matrix", not scatter.cheap
+        return [scatter, self.lower.at(update.values[1], update.at[:-2], False)]
 
     def return_mapping(self, ops: Mapping[str, Op]) -> None:
         pairs = ", ".join(f"{literal(name)}: {{{place}}}" for place, name in enumerate(ops))
@@ -156,9 +173,7 @@ class FormBuilder:
     def _closed(self, update: Closed) -> tuple[str, list[Op]]:
         lower, name = self.lower, literal(update.name)
         if update.kind == "covariance":
-            operands = [lower.at(update.values[0], update.at), lower.at(update.values[1], update.at[:-2], False)]
-            operands[0].hint, operands[0].named = "scatter_matrix", not operands[0].cheap
-            return f"covariance({name}, {{0}}, {{1}})", operands
+            return f"covariance({name}, {{0}}, {{1}})", self._scatter_and_count(update)
         operands = [lower.at(value, update.at, full_rank=False) for value in update.values]
         for op in operands:
             op.hint = f"count_{update.name}" if update.kind == "simplex" else f"new_{update.name}"

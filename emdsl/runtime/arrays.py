@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from emdsl.runtime.functions import lgamma, stack
+from emdsl.runtime.functions import inverse_and_logdet, lgamma, stack
 from emdsl.runtime.inference import Inference
 from emdsl.runtime.peaks import down_first_axis
 from emdsl.runtime.quadrature import quadrature_nodes
@@ -90,6 +90,13 @@ def log_choose(n: Any, k: Any) -> Array:
     return np.where(
         possible, lgamma(n + 1.0) - lgamma(k + 1.0) - lgamma(np.where(possible, n - k + 1.0, 1.0)), LOG_ZERO
     )
+
+
+def covariance_score(covariance: Array, scatter: Array, count: Any) -> Array:
+    """The gradient of `-count/2 logdet C - tr(C^-1 scatter)/2`. Subtracting first keeps digits near a singular C."""
+    matrices = covariance.reshape(-1, *covariance.shape[-2:]).transpose(1, 2, 0)
+    inverse = inverse_and_logdet(matrices)[0].transpose(2, 0, 1).reshape(covariance.shape)
+    return inverse @ (scatter - np.asarray(count)[..., None, None] * covariance) @ inverse / 2
 
 
 def kink_curvature(x: Any) -> Array:

@@ -18,6 +18,7 @@ _LARGEST_PROBE_SIZE, _ABOVE_NOISE = 1e-2, 1e3  # a probe grows until its effect 
 _NO_INFORMATION = 1e-14
 _LONGEST_UNITLESS_PROBE = 1e-2
 _MOST_LIFTED_SCALES = 20
+_HARMLESS_LOSS, _MOST_DECADES_LIFTED = 1e-2, 6
 _SINGULAR_PIVOT = 1e-3  # below this the scores of a whole covariance are mostly rounding
 _ON_THE_EDGE = 1e-4  # the objective's change on the way to an edge, if that is to count as no way at all
 # Where to try differences to one side only: the data's weight, the cost of a pass, and the relative error allowed.
@@ -57,14 +58,7 @@ class Curvature:
         self._stand_at(point)
         self._lifted = np.zeros(chart.size, bool)
         self._lift_scales()
-        self._vanishing = vanishing_scales(surface, chart, self.point)
-        singular = chart.pivot & (abs(self.u) < _SINGULAR_PIVOT) & surface.has_continuous_latents
-        if (
-            singular.any()
-            and (inside := surface.at(chart.point(np.where(singular, 3 * _SINGULAR_PIVOT, self.u)))).valid
-        ):
-            self._stand_at(inside)
-            self._lifted |= singular
+        self._leave_edges()
         self._noise = self._rounding_of_gradient()
         kept = chart.independent(self.u)
         columns = np.array([self._column(at)[kept] for at in kept]).reshape(len(kept), len(kept))
@@ -114,7 +108,9 @@ class Curvature:
         sure = self._sure
         among_sure = np.ix_(sure[self.kept], sure[self.kept])
         asymmetry = abs(scaled - scaled.T)[among_sure].max(initial=0.0)
-        self.smooth = bool(self._lifted.any()) or not asymmetry > 0.3
+        errors = (self._noise[self.kept] * self.scale) / (self.probes[self.kept] / self.scale)[:, None]
+        unexplained = (abs(scaled - scaled.T) - 30 * (errors + errors.T))[among_sure].max(initial=0.0)
+        self.smooth = bool(self._lifted.any()) or not unexplained > 0.3
         # Of two mirror entries, trust the one whose probe was the longer for its coordinate's curvature.
         noise = np.maximum(self._noise[self.kept] * self.scale * _ABOVE_NOISE / _PROBE_SIZE**0.5, 1.0)
         trust = np.minimum((self.probes[self.kept] / self.scale)[:, None] / noise, _PROBE_SIZE**0.5) ** 2
@@ -148,6 +144,25 @@ class Curvature:
             if best:
                 self._stand_at(best)
                 self._lifted[at] = True
+
+    def _leave_edges(self) -> None:
+        """Likewise from the edges of latents' laws, where all the scores cancel, and so as far as does no harm."""
+        chart, surface = self.chart, self.surface
+        vanishing = vanishing_scales(surface, chart, self.point)
+        singular = chart.pivot & (abs(self.u) < _SINGULAR_PIVOT) & surface.has_continuous_latents
+        if not (vanishing | singular).any():
+            return
+        x = chart.point(np.where(singular, 3 * _SINGULAR_PIVOT, self.u))
+        for element in chart.element[vanishing]:
+            top, grown = surface.height(x), x.copy()
+            for _ in range(_MOST_DECADES_LIFTED):
+                grown[element] *= 10
+                if not surface.height(grown) > top - _HARMLESS_LOSS:
+                    break
+                x = grown.copy()
+        if (inside := surface.at(x)).valid:
+            self._stand_at(inside)
+        self._lifted |= vanishing | singular
 
     def _slope(self, u: Array) -> Array | None:
         """The gradient near by; None where that is outside the domain, or not near after all."""
@@ -199,9 +214,7 @@ class Curvature:
         """The coordinates that have reached an edge, as a mask."""
         away = self.u - self.chart.edges(self.u)
         pressed = (self.gradient * away < 0) | (abs(away) < 1e-4)
-        return (
-            self._lifted | self._vanishing | (self.probes > 0) & pressed & (away**2 * abs(self.diagonal) < _ON_THE_EDGE)
-        )
+        return self._lifted | (self.probes > 0) & pressed & (away**2 * abs(self.diagonal) < _ON_THE_EDGE)
 
     @cached_property
     def directions(self) -> tuple[Array, Array, Array]:

@@ -180,12 +180,11 @@ def curvature_warnings(curvature: Curvature) -> list[str]:
         warnings.append(f"this is not a maximum: the objective curves upwards in {space.describe(loose)}")
     elif loose.any():
         warnings.append(f"not identified: other values of {space.describe(loose)} fit the data equally well")
-    scales = curvature.on_edge & ~curvature.chart.share
-    if scales.any():
-        warnings.append(
-            f"the maximum lies on the edge of the domain of {space.describe(curvature.chart.elements(scales))}"
-        )
-    return warnings
+    return warnings + edge_warnings(space, curvature.chart.elements(curvature.on_edge & ~curvature.chart.share))
+
+
+def edge_warnings(space: Space, elements: Array) -> list[str]:
+    return [f"the maximum lies on the edge of the domain of {space.describe(elements)}"] if elements.any() else []
 
 
 def state_counts(surface: Surface, x: Array, latents: list[Latent]) -> dict[str, Array]:

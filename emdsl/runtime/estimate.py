@@ -17,6 +17,7 @@ from emdsl.runtime.diagnosis import (
     certainty_error,
     collapse_error,
     curvature_warnings,
+    edge_warnings,
     empty_state_warnings,
     impossible_data_error,
     unidentified_elements,
@@ -143,7 +144,9 @@ def _judge(search: Search, climb: Climb) -> tuple[bool, list[str]]:
         return False, [warning + "goes to plus or minus infinity; do the inputs separate some outcomes?"]
     if not search.converged:
         return False, ["not converged: the iteration is stuck, though the objective still rises in some direction"]
-    return True, curvature_warnings(search.curvature) if search.curvature else []
+    if search.curvature:
+        return True, curvature_warnings(search.curvature)
+    return True, edge_warnings(space, search.vanished_elements(climb))
 
 
 def _estimate_from(search: Search, climb: Climb, options: Options, interrupted: bool) -> Estimate:

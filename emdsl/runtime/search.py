@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from emdsl.runtime.climb import MOST_NEWTON_VALUES, Climb
-from emdsl.runtime.curvature import Curvature
+from emdsl.runtime.curvature import Curvature, vanishing_scales
 from emdsl.runtime.diagnosis import collapsed_elements, runaway_direction, runs_away
 from emdsl.runtime.edges import higher_along, release_edges, shrink_scales, snap_to_edges
 from emdsl.runtime.ground import Ground
@@ -114,6 +114,15 @@ class Search(Scouting):
             level[chart.unitless] = 0.0
             change = level if level.any() and runs_away(climb, level) else None
         return None if change is None else climb.chart.elements(change != 0)
+
+    def vanished_elements(self, climb: Climb) -> Array:
+        """The winner's scales that could as well be 0. All the data are asked only if a sample says so."""
+        chart, found = climb.chart, np.zeros(climb.chart.size, bool)
+        if climb.surface.has_continuous_latents and not climb.surface.hard:
+            sample = self.ground.surface(0, general=not self.ground.is_fast(climb.surface))
+            if vanishing_scales(sample, chart, sample.at(climb.point.x)).any():
+                found = vanishing_scales(climb.surface, chart, climb.point)
+        return chart.elements(found)
 
     def from_given(self, x: Array) -> Climb | None:
         self.ground.space.admit(x)
