@@ -14,6 +14,8 @@ import duckdb
 from emdsl.runtime.faults import InputError
 from emdsl.runtime.tables import Table
 
+_SMALL_FILE = 4_000_000  # bytes
+
 
 class UnreadableFile(InputError):
     """DuckDB refused the file."""
@@ -34,7 +36,7 @@ class FileTable(Table):
 
 
 class Database:
-    """Opening one takes longer than reading a small file, so all the tables that are open in a process share it.
+    """Opening one takes longer than reading a small file, so the small tables that are open in a process share one.
 
     It keeps nothing of a file, and closes with the last of them: its threads must not linger into a fork.
     """
@@ -56,8 +58,12 @@ class Database:
 
 
 class FileQueries:
-    def __init__(self, file: Path) -> None:
-        self._file, self._database = file, Database.shared()
+    def __init__(self, file: Path, excerpt: Path | None = None) -> None:
+        # A database holds on to the memory that a query freed, until it is closed.
+        self._file, self._database = (
+            excerpt or file,
+            Database.shared() if file.stat().st_size < _SMALL_FILE else Database(),
+        )
         self._connection = self._database.cursor()
 
     def fetch(self, query: str, **parameters: Any) -> list[Any]:

@@ -55,7 +55,7 @@ class DelimitedTable(FileTable):
 
     def __init__(self, layout: Layout) -> None:
         self.file, self.title = layout.file, layout.file.name
-        self._layout, self._queries = layout, FileQueries(layout.excerpt or layout.file)
+        self._layout, self._queries = layout, FileQueries(layout.file, layout.excerpt)
         self._spaces: list[int] | None = None  # once the file has proved irregular: its lines of spaces
         super().__init__(self._layout.names)
         self.notes += self._layout.notes

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from emdsl.runtime.threads import cached_ranges
 
 _OUTER_PANEL = 8  # rows of the product that are made together
 _TILE_COLUMNS = 256
+_LEAST_SHARE_LEFT = 0.01
 _CACHE_LINE = 64  # bytes
 
 
@@ -69,14 +71,30 @@ class WideOuter:
             coefficient = np.tril(coefficient) + np.triu(coefficient, 1).swapaxes(1, 2)
         factors = [coefficient[:, rows, :columns].reshape(-1, columns) for rows, columns in self.panels]
         sums = np.empty((len(factors), lead, len(self.a) * _TILE_COLUMNS))
-        pieces = [in_pieces(each, _TILE_COLUMNS) for each in sums]
+        pieces, ones = [in_pieces(each, _TILE_COLUMNS) for each in sums], np.ones(_OUTER_PANEL)
         for run, number, a, b, room in self._visits(lead):
             halfway = np.matmul(factors[number], b, out=room).reshape(len(a), lead, -1, _TILE_COLUMNS)
-            np.einsum("tkin,tin->tkn", halfway, a, out=pieces[number][run])
+            halfway *= a[:, None]
+            np.matmul(ones[: a.shape[1]], halfway, out=pieces[number][run])
         result = sums[..., : self.n].sum(0)
         return result if self.scale is None else result * self.scale
 
+    @cached_property
+    def _plain_total(self) -> Array:
+        return self._weighted_totals(np.ones((1, self.n)))[0]
+
     def totals(self, weights: Array) -> Array:
+        """Where the weights are shares of each row, the largest total is what the others leave, unless it is small."""
+        if len(weights) < 2 or not self.symmetric or self.scale is not None or abs(weights.sum(0) - 1).max() > 1e-15:
+            return self._weighted_totals(weights)
+        largest = int(weights.sum(1).argmax())
+        others = self._weighted_totals(np.delete(weights, largest, 0))
+        left = self._plain_total - others.sum(0)
+        if (np.diagonal(left) < _LEAST_SHARE_LEFT * np.diagonal(self._plain_total)).any():
+            left = self._weighted_totals(weights[largest, None])[0]
+        return np.insert(others, largest, left, 0)
+
+    def _weighted_totals(self, weights: Array) -> Array:
         lead, tiles = len(weights), _tiles(weights if self.scale is None else weights * self.scale, self.n)
         sums = [np.empty((len(tiles), lead * (rows.stop - rows.start), columns)) for rows, columns in self.panels]
         groups = [few_dots(*each.shape[1:]) for each in sums]

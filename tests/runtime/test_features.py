@@ -129,3 +129,13 @@ def test_a_product_of_look_ups_has_the_posterior_and_totals_of_the_full_array(n,
     for names in (["one", "i", "j"], ["j"], ["x", "i"]):
         for total, name in zip(features.totals(r, copies, *names), names, strict=True):
             assert_allclose(total, expected[name])
+
+
+@pytest.mark.parametrize("spread", [1.0, 1e-7])
+def test_totals_of_a_wide_square_under_shares_of_each_row(spread):
+    rng, n = np.random.default_rng(3), 3000
+    tight = np.arange(n) < 2000
+    x = rng.normal(size=(20, n)) * np.where(tight, spread, 1.0)
+    shares = np.vstack([~tight * rng.dirichlet([1, 1], n).T, tight])
+    (totals,) = Features(n, square=Outer(x, x)).totals(shares, None, "square")
+    assert_allclose(totals, np.einsum("kn,in,jn->kij", shares, x, x), rtol=1e-9)
