@@ -113,8 +113,10 @@ class Tables:
     def product(self, expr: Expr) -> Value | None:
         """A product of parameters, some picked by the labels of a row, as look-ups in the table."""
         rows, separator = self.separator.rows_in(expr.free), self.separator
+        if not self.available or len(rows) != 1:
+            return None
         found = [separator.features(factor, separator.is_constant_over_rows) or [] for factor in factors_of(expr)]
-        if not self.available or len(rows) != 1 or any(len(parts) != 1 for parts in found):
+        if any(len(parts) != 1 for parts in found):
             return None
         monomials = [parts[0] for parts in found]
         for monomial in monomials:

@@ -59,11 +59,9 @@ class Database:
 
 class FileQueries:
     def __init__(self, file: Path, excerpt: Path | None = None) -> None:
+        self._file = excerpt or file
         # A database holds on to the memory that a query freed, until it is closed.
-        self._file, self._database = (
-            excerpt or file,
-            Database.shared() if file.stat().st_size < _SMALL_FILE else Database(),
-        )
+        self._database = Database.shared() if file.stat().st_size < _SMALL_FILE else Database()
         self._connection = self._database.cursor()
 
     def fetch(self, query: str, **parameters: Any) -> list[Any]:

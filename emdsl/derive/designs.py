@@ -48,17 +48,16 @@ def _uses(node: Expr, data: Symbol, columns: set[Index], met: set[Expr]) -> Iter
 
 
 def _axes_met(joint: Joint, data: Symbol, ignored: set[str]) -> dict[Symbol, set[int | None]]:
-    exprs = [term.expr for term in joint.terms + joint.priors if term.about not in ignored]
-    exprs += [end for latent in joint.hidden.values() for end in (latent.low, latent.high)]
     met: set[Expr] = set()
     axes: dict[Symbol, set[int | None]] = {}
-    for symbol, axis in (use for expr in exprs for use in _uses(expr, data, set(), met)):
+    for symbol, axis in (use for expr in joint.expressions(ignored) for use in _uses(expr, data, set(), met)):
         axes.setdefault(symbol, set()).add(axis)
     return {symbol: found for symbol, found in axes.items() if found != {None}}
 
 
 def _slopes_of(joint: Joint, data: Symbol) -> Slopes:
-    random = [x for x in joint.hidden.values() if x.symbol in _axes_met(joint, data, set())]
+    summed = _axes_met(joint, data, set())
+    random = [x for x in joint.hidden.values() if x.symbol in summed]
     axes = _axes_met(joint, data, {x.name for x in random})
     plain = [x for x in random if not (x.before or x.restricted) and axes.get(x.symbol) == {len(x.unit)}]
     laws = [normal_law_of(joint, x) if x in plain else None for x in random]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from emdsl.algebra.build import (
     INFINITY,
@@ -279,6 +279,11 @@ class Joint:
         lags = [node.of for node in nodes_in(draw.distribution) if isinstance(node, tree.Previous)]
         time = lags[0] if lags else draw.loops[-1].index
         return ref(first_step(str(time.labels)), scope[time.name])
+
+    def expressions(self, ignored: Collection[str] = ()) -> list[Expr]:
+        """All that the density is made of: its terms but those about `ignored`, its priors, and the latents' bounds."""
+        exprs = [term.expr for term in self.terms + self.priors if term.about not in ignored]
+        return exprs + [end for latent in self.hidden.values() for end in (latent.low, latent.high)]
 
     def collapse(self, name: str) -> bool:
         """Replace a censored latent on which nothing depends by the probability of its interval, if that is known."""

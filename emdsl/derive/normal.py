@@ -249,21 +249,23 @@ def normal_chain(latents: Sequence[Hidden], joint: Expr, own: Expr, rows_are_ste
     back_precision = Operand(matrix, neg(_curvature(later, before, a, before, b)))
     cross = Operand(matrix, neg(_curvature(later, before, a, x, b)))
     back_linear = Operand(vector, _at_zero(derivative(later, before, a), [x, before]))
+    precision, linear = of_one_step(joint)
     quantities = {
-        "precision of a step": of_one_step(joint)[0],
+        "precision of a step": precision,
         "precision added to the step before": back_precision,
         "precision between the two": cross,
-        "linear term of a step": of_one_step(joint)[1],
+        "linear term of a step": linear,
         "linear term added to the step before": back_linear,
     }
     # What is seen of each step stays apart from the chain's own law, whose precision may be far larger.
     evidence = sub(joint, stack(own))
-    apart = before not in evidence.sources
-    precision, linear = of_one_step(stack(own) if apart else joint)
+    seen: tuple[Operand, ...] = ()
+    if before not in evidence.sources:
+        (precision, linear), seen = of_one_step(stack(own)), of_one_step(evidence)
     one, two = latent.event + layout.dims, latent.event * 2 + layout.dims
     mean, covariance, lag, log_volume = invoke(
         "normal_chain" if a else "scalar_normal_chain",
-        [precision, back_precision, cross, linear, back_linear, *(of_one_step(evidence) if apart else ())],
+        [precision, back_precision, cross, linear, back_linear, *seen],
         {f"{name}_mean": one, f"{name}_cov": two, f"{name}_lag_cov": two, f"{name}_log_volume": layout.dims},
         layout.unit,
         pinned=True,

@@ -159,9 +159,7 @@ class _Search:
 
     def _all_changes(self) -> list[tuple[Expr, Expr]]:
         settled = {latent.name for latent in self.sheared.values()}
-        exprs = [term.expr for term in self.joint.terms + self.joint.priors if term.about not in settled]
-        exprs += [end for latent in self.joint.hidden.values() for end in (latent.low, latent.high)]
-        return [change for expr in exprs for change in self._changes(expr)]
+        return [change for expr in self.joint.expressions(settled) for change in self._changes(expr)]
 
     def run(self) -> Shift | None:
         while changes := self._all_changes():

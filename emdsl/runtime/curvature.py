@@ -52,9 +52,8 @@ class Curvature:
     def __init__(self, surface: Surface, chart: Chart, point: Point, central: bool = False) -> None:
         """`central` asks for the accuracy of central differences, which on large data one side alone may have."""
         self._frugal = central and surface.n >= _ONE_SIDED_ROWS and surface.cost >= _ONE_SIDED_COST
-        self.surface, self.chart, self.central = surface, chart, central and not self._frugal
+        self.surface, self.chart, self.central = surface, chart, central
         self.smooth: bool = True
-        self.exact = central  # good enough for standard errors
         self._stand_at(point)
         self._lifted = np.zeros(chart.size, bool)
         self._lift_scales()
@@ -185,7 +184,7 @@ class Curvature:
         for _ in range(9):
             length = max(length, 4 * np.spacing(abs(value)))
             change[at] = length = (value + length) - value
-            fall = self._difference(change, self.central)
+            fall = self._difference(change, self.central and not self._frugal)
             if fall is None:
                 length *= 1e-2
                 continue

@@ -174,7 +174,7 @@ def unidentified_elements(curvature: Curvature) -> Array:
 def curvature_warnings(curvature: Curvature) -> list[str]:
     space, warnings = curvature.surface.space, []
     loose = unidentified_elements(curvature)
-    if not curvature.smooth and (loose.any() or curvature.exact):
+    if not curvature.smooth and (loose.any() or curvature.central):
         warnings.append("the objective is not smooth at its maximum, so its curvature gives no standard errors")
     elif curvature.directions[2].size:
         warnings.append(f"this is not a maximum: the objective curves upwards in {space.describe(loose)}")

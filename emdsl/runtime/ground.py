@@ -104,6 +104,9 @@ class Ground:
             self._engines[stage, general] = engine_for(self.spec, self.data(stage, general), form, self.threads)
         return Surface(self._engines[stage, general], self.space, self.hard, self.level, plans=self._plans)
 
+    def in_same_form(self, surface: Surface, stage: int) -> Surface:
+        return self.surface(stage, general=not self.is_fast(surface))
+
     def is_fast(self, surface: Surface) -> bool:
         return self.has_fast and surface.engine.form is self.spec.fast
 

@@ -112,9 +112,8 @@ class Scouting:
         hits, sampled = self._hits(), self.ground.last > 0
         # A best that was found once, among starts that disagree, is a sign of better ones.
         unsure = finite and (hits == 1 or self.ground.one_way and hits < 4)
-        if self.started >= _MOST_STARTS or work > (
-            _SAMPLED_SEARCH_BUDGET if sampled and not unsure else _SEARCH_BUDGET
-        ):
+        budget = _SAMPLED_SEARCH_BUDGET if sampled and not unsure else _SEARCH_BUDGET
+        if self.started >= _MOST_STARTS or work > budget:
             return self.started >= (3 if finite else 1)
         if hits == self.started:
             return hits >= ((3 if sampled else 8) if finite else 2 if sampled or not self.ground.spec.latents else 4)

@@ -45,7 +45,7 @@ class Search(Scouting):
         ground, x = self.ground, climb.point.x
         shares, least = ground.space.mask("simplex", "unit"), 0.1 / max(climb.surface.n, ground.space.size)
         x = ground.space.settle(np.where(shares, np.clip(x, least, 1 - least), x))
-        return climb.moved(ground.surface(stage, general=not ground.is_fast(climb.surface)), x)
+        return climb.moved(ground.in_same_form(climb.surface, stage), x)
 
     def conclude(self) -> Climb | None:
         """Carry the best scouts through the larger samples to convergence. If they fail, the next best get a turn."""
@@ -119,7 +119,7 @@ class Search(Scouting):
         """The winner's scales that could as well be 0. All the data are asked only if a sample says so."""
         chart, found = climb.chart, np.zeros(climb.chart.size, bool)
         if climb.surface.has_continuous_latents and not climb.surface.hard:
-            sample = self.ground.surface(0, general=not self.ground.is_fast(climb.surface))
+            sample = self.ground.in_same_form(climb.surface, 0)
             if vanishing_scales(sample, chart, sample.at(climb.point.x)).any():
                 found = vanishing_scales(climb.surface, chart, climb.point)
         return chart.elements(found)
@@ -135,7 +135,7 @@ class Search(Scouting):
 
     def _measure_reserve(self, climb: Climb) -> None:
         """A start near the maximum has taken no steps that would show the directions in which EM is slow."""
-        sample = self.ground.surface(0, general=not self.ground.is_fast(climb.surface))
+        sample = self.ground.in_same_form(climb.surface, 0)
         if 0 < climb.chart.size <= _MOST_ALWAYS_INSPECTED and (point := sample.at(climb.point.x)).valid:
             climb.reserve = Curvature(sample, climb.chart, point).newton_factor() * (sample.n / climb.surface.n) ** 0.5
 
@@ -144,7 +144,7 @@ class Search(Scouting):
         ground, surface, height = self.ground, climb.surface, climb.objective
         ground.level = surface.level
         if ground.spec.has_quadrature and ground.last:
-            sample = ground.surface(0, general=not ground.is_fast(surface))
+            sample = ground.in_same_form(surface, 0)
             if sample.height(climb.point.x) == replace(sample, level=ground.level + 1).height(climb.point.x):
                 return False  # this form has no nodes
         while ground.spec.has_quadrature and ground.level < _HIGHEST_LEVEL:
