@@ -10,12 +10,14 @@ from __future__ import annotations
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from emdsl.version import __version__ as __version__
+from emdsl.version import require_runtime as require_runtime
+
 if TYPE_CHECKING:
     from emdsl.estimator import Estimator as Estimator
     from emdsl.loading import load, loads
     from emdsl.notebook import load_ipython_extension as load_ipython_extension
 
-__version__ = "0.1.0"
 __all__ = ["load", "loads"]
 
 # Imported on first use, so that `import emdsl` costs nothing and needs no extra.

@@ -18,7 +18,7 @@ from types import CodeType
 from typing import NamedTuple
 
 import emdsl.grammar
-from emdsl.runtime.files import write_atomically
+from emdsl.runtime.base.files import write_atomically
 
 MOST_ENTRIES = 256
 CHECKSUM_BYTES = 32

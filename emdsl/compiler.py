@@ -2,7 +2,7 @@
 
 check     text        -> Model       names resolved and expressions typed (language/)
 derive    Model       -> Derivation  the joint density, the E-step, Q and each update (derive/, on algebra/)
-print     Derivation  -> text        array operations, in a module with the runtime that they use (codegen/)
+print     Derivation  -> text        array operations, in a module that imports the runtime (codegen/)
 """
 
 from __future__ import annotations

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from emdsl.loading import Model, load
-from emdsl.runtime.evaluation import plate_among, spread_over
-from emdsl.runtime.extras import needing_extras
-from emdsl.runtime.faults import InputError
-from emdsl.runtime.keywords import refuse_unknown_name
-from emdsl.runtime.spec import Array, Column, Spec
+from emdsl.runtime.analysis.evaluation import plate_among, spread_over
+from emdsl.runtime.api.keywords import refuse_unknown_name
+from emdsl.runtime.base.extras import needing_extras
+from emdsl.runtime.base.faults import InputError
+from emdsl.runtime.base.spec import Array, Column, Spec
 
 with needing_extras("emdsl.Estimator"):
     from sklearn.base import BaseEstimator, TransformerMixin

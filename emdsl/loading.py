@@ -9,8 +9,8 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from emdsl.cache import Compiled, compiled
-from emdsl.runtime.faults import InputError
-from emdsl.runtime.files import FilePath, read_text_file
+from emdsl.runtime.base.faults import InputError
+from emdsl.runtime.base.files import FilePath, read_text_file
 
 if TYPE_CHECKING:
     from emdsl.notebook import Derivation
@@ -27,9 +27,11 @@ class Model(ModuleType):
         linecache.cache[place] = (len(fitter.python), None, fitter.python.splitlines(keepends=True), place)
         exec(fitter.bytecode, vars(self))
 
-    def python(self) -> str:
-        """The fitter's source code."""
-        return self.__python__
+    def python(self, slim: bool = False) -> str:
+        """The source of the standalone fitter; or with `slim`, of the model's own code alone."""
+        from emdsl.standalone import standalone_text
+
+        return self.__python__ if slim else standalone_text(self.__python__)
 
     def derivation(self) -> Derivation:
         """The derivation of the algorithm. It prints as text, and displays itself in a notebook."""
@@ -66,7 +68,7 @@ def loads(text: str) -> Model:
 
 
 def _module_for(text: str, filename: str) -> Model:
-    fitter = compiled(text, Path(filename).name, lambda: fitter_text(text, filename))
+    fitter = compiled(text, Path(filename).name, lambda: _fitter_text(text, filename))
     name = _module_name(fitter)
     model = sys.modules.get(name)
     if not isinstance(model, Model):
@@ -76,7 +78,7 @@ def _module_for(text: str, filename: str) -> Model:
     return model
 
 
-def fitter_text(text: str, filename: str) -> str:
+def _fitter_text(text: str, filename: str) -> str:
     """The Python source for a model, or for a file that is a fitter already."""
     if _is_python(filename):
         if "\nFITTER = Fitter(" not in text:

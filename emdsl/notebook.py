@@ -6,11 +6,11 @@ import keyword
 from html import escape
 from typing import TYPE_CHECKING, Any
 
-from emdsl.runtime.faults import InputError
-from emdsl.runtime.listing import html_grid
+from emdsl.runtime.api.listing import html_grid
+from emdsl.runtime.base.faults import InputError
 
 if TYPE_CHECKING:
-    from emdsl.runtime.spec import Spec
+    from emdsl.runtime.base.spec import Spec
 
 FORMATS = ("text", "latex", "html", "json")
 

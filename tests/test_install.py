@@ -82,9 +82,9 @@ def test_a_command_names_the_extra_that_it_lacks(home, extra, words):
     with socket.create_server(("127.0.0.1", 0)) as scheduler:  # a port of our own, should the command ever dial it
         options = words.format(port=scheduler.getsockname()[1]).split()
         message = run("venv/bin/emdsl", "fit", "faithful/model.em", *options, folder=home, status=2).stderr
-    assert f"emdsl[{extra}]" in message and "Traceback" not in message
+    assert f".[{extra}]" in message and "Traceback" not in message
 
 
 def test_the_estimator_names_the_extra_that_it_lacks(home):
     failure = run("venv/bin/python", "-c", "import emdsl; emdsl.Estimator", folder=home, status=1)
-    assert "emdsl[sklearn]" in failure.stderr
+    assert ".[sklearn]" in failure.stderr

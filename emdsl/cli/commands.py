@@ -8,8 +8,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import emdsl
-from emdsl.loading import fitter_text
-from emdsl.runtime.arguments import (
+from emdsl.runtime.api.arguments import (
     comma_separated,
     data_keywords,
     fit_keywords,
@@ -18,9 +17,15 @@ from emdsl.runtime.arguments import (
     set_argument,
     values_in_file,
 )
-from emdsl.runtime.command import check_fit_paths, print_warnings, run_fit_command, terminal_progress, write_fit_files
-from emdsl.runtime.faults import InputError
-from emdsl.runtime.files import check_output_paths, read_json_object, read_text_file, write_atomically
+from emdsl.runtime.api.command import (
+    check_fit_paths,
+    print_warnings,
+    run_fit_command,
+    terminal_progress,
+    write_fit_files,
+)
+from emdsl.runtime.base.faults import InputError
+from emdsl.runtime.base.files import check_output_paths, read_json_object, read_text_file, write_atomically
 
 DERIVATION_FORMATS = {".txt": "text", ".tex": "latex", ".html": "html", ".json": "json"}
 
@@ -50,7 +55,7 @@ def derive(args: Namespace) -> None:
 def compile_model(args: Namespace) -> None:
     """Write a model's fitter: a Python module that needs only NumPy and SciPy."""
     check_output_paths([args.output], [args.model])
-    _write(args.output, fitter_text(read_text_file(args.model), args.model))
+    _write(args.output, emdsl.load(args.model).python(args.slim))
 
 
 def fit(args: Namespace) -> None:

@@ -8,9 +8,9 @@ import textwrap
 from importlib.resources import files
 from pathlib import Path
 
-from emdsl.runtime.faults import InputError
-from emdsl.runtime.files import read_json_object
-from emdsl.runtime.keywords import refuse_unknown_name
+from emdsl.runtime.api.keywords import refuse_unknown_name
+from emdsl.runtime.base.faults import InputError
+from emdsl.runtime.base.files import read_json_object
 
 COPIED = ("model.em", "data.csv", "example.json")
 

@@ -10,8 +10,8 @@ from collections.abc import Callable, Sequence
 
 from emdsl import __version__
 from emdsl.cli import commands
-from emdsl.runtime.arguments import add_data_arguments, add_fit_arguments, add_memory_argument, add_set_argument
-from emdsl.runtime.command import exit_status_of
+from emdsl.runtime.api.arguments import add_data_arguments, add_fit_arguments, add_memory_argument, add_set_argument
+from emdsl.runtime.api.command import exit_status_of
 
 FIRST_STEPS = """\
 to begin:
@@ -63,6 +63,7 @@ def build_parser() -> argparse.ArgumentParser:
     compiling = command(
         commands.compile_model, "compile MODEL.em [-o FITTER.py]", "mixture.em -o mixture.py", "a .em file"
     )
+    compiling.add_argument("--slim", action="store_true", help="write the model's code alone, which imports emdsl")
     add_output(compiling, "FITTER.py")
 
     example = "mixture.em faithful.csv --bind y=eruptions,waiting --set K=3 -o fit.json"

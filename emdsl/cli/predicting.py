@@ -12,7 +12,7 @@ import numpy as np
 
 from emdsl.cli.sheets import as_written, kept_columns, posterior_columns
 from emdsl.data.writing import csv_bytes, encoded_lines, header_line, line_runs
-from emdsl.runtime.evaluation import Evaluation
+from emdsl.runtime.analysis.evaluation import Evaluation
 
 if TYPE_CHECKING:
     from emdsl.scale.parts import Part, Parts

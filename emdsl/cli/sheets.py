@@ -8,15 +8,15 @@ from itertools import chain, product
 import numpy as np
 
 from emdsl.data.writing import NamedColumn
-from emdsl.runtime.cells import CodedCells, code_cells
-from emdsl.runtime.dataset import Dataset
-from emdsl.runtime.evaluation import Evaluation, owners_in_user_order, plate_among, spread_over
-from emdsl.runtime.faults import InputError
-from emdsl.runtime.keywords import refuse_unknown_name
-from emdsl.runtime.matrices import cell_table
-from emdsl.runtime.simulation import simulated_variables
-from emdsl.runtime.spec import Array, Latent
-from emdsl.runtime.tables import as_table
+from emdsl.runtime.analysis.evaluation import Evaluation, owners_in_user_order, plate_among, spread_over
+from emdsl.runtime.analysis.simulation import simulated_variables
+from emdsl.runtime.api.keywords import refuse_unknown_name
+from emdsl.runtime.base.faults import InputError
+from emdsl.runtime.base.spec import Array, Latent
+from emdsl.runtime.dataset.cells import CodedCells, code_cells
+from emdsl.runtime.dataset.dataset import Dataset
+from emdsl.runtime.dataset.matrices import cell_table
+from emdsl.runtime.dataset.tables import as_table
 
 
 def _by_element(dataset: Dataset, name: str, dims: Sequence[str], values: Array) -> Iterator[NamedColumn]:

@@ -8,7 +8,7 @@ from emdsl.algebra.expr import Expr, Ref, Symbol, is_apply, symbol_of, terms_of
 from emdsl.derive.derivation import Derivation
 from emdsl.language import model as tree
 from emdsl.language.trees import nodes_in, uses_in
-from emdsl.runtime.spec import Column, Dim, Latent, Parameter
+from emdsl.runtime.base.spec import Column, Dim, Latent, Parameter
 
 
 def is_divisible(derivation: Derivation) -> bool:

@@ -1,4 +1,4 @@
-"""The text of a standalone fitter."""
+"""The text of a fitter: the model's own code, which imports the runtime."""
 
 from __future__ import annotations
 
@@ -7,14 +7,14 @@ import math
 from collections.abc import Sequence
 
 from emdsl.codegen import facts
-from emdsl.codegen.bundle import bundle, runtime_names
 from emdsl.codegen.forms import FormBuilder
+from emdsl.codegen.linking import runtime_imports, runtime_names
 from emdsl.codegen.program import Names, Printer, comment, wrapped
 from emdsl.codegen.simulation import simulation_text
 from emdsl.derive.closed import Closed
 from emdsl.derive.derivation import Derivation
 
-HEADER = '''"""An EM fitter, written by emdsl for the model below. It needs NumPy and SciPy alone.
+HEADER = '''"""An EM fitter, written by emdsl for the model below.
 
     fit(data, ...)    select(data, K=range(1, 7))    load("fit.json")    simulate(params, N=1000)
 
@@ -24,7 +24,7 @@ sizes and constants, `c` the coefficients, `post` a block's posterior and `s` th
 GENERAL = """\
 # The same algorithm in its general form, for data with empty cells, and for data in which tight groups lie so far
 # apart that a square must not be multiplied out. It also answers the questions that are put to a fit."""
-ENTRY_POINTS = """FITTER = Fitter(SPEC, globals())
+ENTRY_POINTS = """FITTER = Fitter(SPEC, __name__)
 fit, select, load, simulate = FITTER.fit, FITTER.select, FITTER.load, FITTER.simulate
 
 if __name__ == "__main__":
@@ -119,7 +119,7 @@ def module_text(derivation: Derivation) -> str:
     general.build_queries()
     movable = {name: Code(function) for name, function in general.build_shifts().items()}
     reserved = (
-        runtime_names()
+        {*runtime_names(), "np", "emdsl", "SPEC", "FITTER"}
         | {scope.name for form in (fast, general) for scope in form.scopes}
         | {f"s{n}" for n in range(len(attributes) + 3)}
     )
@@ -127,4 +127,5 @@ def module_text(derivation: Derivation) -> str:
     body = [model, *Printer(fast.scopes, reserved).functions, GENERAL, *Printer(general.scopes, reserved).functions]
     body.append(simulation_text(derivation, attributes, reserved))
     footer = f"{wrapped('SPEC = ' + _spec(derivation, attributes, [fast, general], movable))}\n\n{ENTRY_POINTS}"
-    return bundle(HEADER, "\n\n\n".join(body), footer)
+    code = "\n\n\n".join([*body, footer])
+    return f"{HEADER}\n\nfrom __future__ import annotations\n\nimport numpy as np\n\n{runtime_imports(code)}\n\n{code}"

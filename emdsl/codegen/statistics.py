@@ -9,7 +9,7 @@ from emdsl.algebra.expr import Expr, Ref, Sum, Symbol, factors_of, terms_of
 from emdsl.codegen.naming import describe
 from emdsl.codegen.program import Names
 from emdsl.codegen.separate import Separator, with_role
-from emdsl.runtime.spec import GAPS
+from emdsl.runtime.base.spec import GAPS
 
 WIDEST_BRACKET = 3  # a coefficient with more axes is multiplied out, so that it is never formed
 

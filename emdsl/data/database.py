@@ -11,8 +11,8 @@ from weakref import WeakValueDictionary
 
 import duckdb
 
-from emdsl.runtime.faults import InputError
-from emdsl.runtime.tables import Table
+from emdsl.runtime.base.faults import InputError
+from emdsl.runtime.dataset.tables import Table
 
 _SMALL_FILE = 4_000_000  # bytes
 

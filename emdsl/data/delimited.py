@@ -16,11 +16,18 @@ from emdsl.data.database import FileQueries, FileTable, UnreadableFile
 from emdsl.data.excerpts import Excerpt, bytes_per_line, estimated_lines, excerpts
 from emdsl.data.layout import Layout
 from emdsl.data.totals import calls_itself_total, refuse_totals
-from emdsl.runtime.cells import EMPTY_SPELLINGS, CodedCells, code_cells, drop_unused_values, show_cell, take_cells
-from emdsl.runtime.faults import InputError
-from emdsl.runtime.grouping import look_up_keys
-from emdsl.runtime.spec import Array, LabelText
-from emdsl.runtime.tables import Table
+from emdsl.runtime.base.faults import InputError
+from emdsl.runtime.base.grouping import look_up_keys
+from emdsl.runtime.base.spec import Array, LabelText
+from emdsl.runtime.dataset.cells import (
+    EMPTY_SPELLINGS,
+    CodedCells,
+    code_cells,
+    drop_unused_values,
+    show_cell,
+    take_cells,
+)
+from emdsl.runtime.dataset.tables import Table
 
 _TEXT = -1.25e308  # stands for a cell that is neither a number nor empty
 _COMMA_NUMBER = r" *[+-]?\d*,\d+([eE][+-]?\d+)? *"

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from emdsl.data.layout import open_bytes
-from emdsl.runtime.faults import InputError
+from emdsl.runtime.base.faults import InputError
 
 _HEAD_BYTES = 1 << 18
 _LONGEST_RECORD_BYTES = 1 << 21  # DuckDB's limit too

@@ -10,7 +10,7 @@ from zipfile import BadZipFile
 
 import numpy as np
 
-from emdsl.runtime.faults import InputError
+from emdsl.runtime.base.faults import InputError
 
 _OTHER_FORMATS = (".xls", ".ods", ".json", ".jsonl", ".sav", ".dta", ".rds", ".rdata", ".feather", ".arrow", ".zip")
 

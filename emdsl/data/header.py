@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from emdsl.runtime.cells import label_key
-from emdsl.runtime.tables import fold_name, match_pattern
+from emdsl.runtime.dataset.cells import label_key
+from emdsl.runtime.dataset.tables import fold_name, match_pattern
 
 HEAD_ROWS = 50
 

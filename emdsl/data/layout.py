@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from emdsl.data.header import HEAD_ROWS, find_header, header_notes
-from emdsl.runtime.faults import InputError
+from emdsl.runtime.base.faults import InputError
 
 _SEPARATORS = ";,\t| "
 

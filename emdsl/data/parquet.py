@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from emdsl.data.database import FileQueries, FileTable
-from emdsl.runtime.cells import CodedCells, code_cells, drop_unused_values
-from emdsl.runtime.grouping import even_slices
-from emdsl.runtime.spec import Array, LabelText
-from emdsl.runtime.tables import Table
+from emdsl.runtime.base.grouping import even_slices
+from emdsl.runtime.base.spec import Array, LabelText
+from emdsl.runtime.dataset.cells import CodedCells, code_cells, drop_unused_values
+from emdsl.runtime.dataset.tables import Table
 
 _SOURCE = "FROM read_parquet($path, hive_partitioning = false)"
 

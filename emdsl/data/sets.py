@@ -12,10 +12,10 @@ import numpy as np
 
 from emdsl.data.database import Database, FileTable
 from emdsl.data.files import open_file
-from emdsl.runtime.cells import CodedCells, code_cells
-from emdsl.runtime.faults import InputError
-from emdsl.runtime.spec import Array, LabelText
-from emdsl.runtime.tables import Table
+from emdsl.runtime.base.faults import InputError
+from emdsl.runtime.base.spec import Array, LabelText
+from emdsl.runtime.dataset.cells import CodedCells, code_cells
+from emdsl.runtime.dataset.tables import Table
 
 
 @dataclass

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from emdsl.runtime.faults import InputError
-from emdsl.runtime.spec import Array
-from emdsl.runtime.tables import Table
+from emdsl.runtime.base.faults import InputError
+from emdsl.runtime.base.spec import Array
+from emdsl.runtime.dataset.tables import Table
 
 
 def calls_itself_total(cells: Sequence[str]) -> bool:

@@ -12,10 +12,10 @@ import numpy as np
 
 from emdsl.data.header import HEAD_ROWS, find_header, header_notes
 from emdsl.data.totals import refuse_totals
-from emdsl.runtime.cells import CodedCells, cells_as_numbers
-from emdsl.runtime.faults import InputError
-from emdsl.runtime.spec import Array, LabelText
-from emdsl.runtime.tables import Table
+from emdsl.runtime.base.faults import InputError
+from emdsl.runtime.base.spec import Array, LabelText
+from emdsl.runtime.dataset.cells import CodedCells, cells_as_numbers
+from emdsl.runtime.dataset.tables import Table
 
 
 def _texts(row: Sequence[Any]) -> list[str]:

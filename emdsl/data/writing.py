@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from emdsl.data.database import Database
-from emdsl.runtime.grouping import even_slices, hash_rows, number_keys
-from emdsl.runtime.spec import Array
+from emdsl.runtime.base.grouping import even_slices, hash_rows, number_keys
+from emdsl.runtime.base.spec import Array
 
 NamedColumn = tuple[str, Array]
 

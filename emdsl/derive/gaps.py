@@ -15,7 +15,7 @@ from emdsl.derive.distributions import Value, masked
 from emdsl.derive.terms import Hidden, Term, is_of_continuous_latents
 from emdsl.derive.translate import given
 from emdsl.language import model as tree
-from emdsl.runtime.spec import GAPS
+from emdsl.runtime.base.spec import GAPS
 
 if TYPE_CHECKING:
     from emdsl.derive.joint import Joint

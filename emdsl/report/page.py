@@ -22,9 +22,9 @@ from emdsl.report.figures.estimates import MOST_MEASURED_VALUES, Estimates, esti
 from emdsl.report.figures.hidden import posterior_panels
 from emdsl.report.figures.replicas import Replicas
 from emdsl.report.writeup import write_up
-from emdsl.runtime.files import FilePath, write_atomically
-from emdsl.runtime.listing import cell_text, html_grid, printable
-from emdsl.runtime.summary import settings_text
+from emdsl.runtime.api.listing import cell_text, html_grid, printable
+from emdsl.runtime.api.summary import settings_text
+from emdsl.runtime.base.files import FilePath, write_atomically
 
 MOST_TABLE_ROWS = 100
 VISIBLE_TABLE_ROWS = 12

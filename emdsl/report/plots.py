@@ -13,7 +13,7 @@ from emdsl.report.figures.checks import check_panels
 from emdsl.report.figures.estimates import estimate_panels, estimates_of, trace_panels
 from emdsl.report.figures.hidden import posterior_panels
 from emdsl.report.figures.replicas import Replicas
-from emdsl.runtime.summary import settings_text
+from emdsl.runtime.api.summary import settings_text
 
 KINDS = ("fit", "posterior", "estimates", "trace")
 CRITERIA = {"bic": "BIC (lower is better)", "aic": "AIC (lower is better)", "loglik": "Log-likelihood"}

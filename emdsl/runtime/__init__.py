@@ -1,1 +1,1 @@
-"""What every fitter shares. These modules are copied into each generated fitter."""
+"""What every fitter shares. A standalone fitter embeds the modules that it imports."""

@@ -16,9 +16,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from emdsl.data.sets import Rows, join_rows, read_rows
-from emdsl.runtime.cells import CodedCells, cells_as_labels, label_key, show_cell, take_cells, tidy_cell
-from emdsl.runtime.grouping import even_slices, hash_rows, stable_order
-from emdsl.runtime.spec import Array, LabelText
+from emdsl.runtime.base.grouping import even_slices, hash_rows, stable_order
+from emdsl.runtime.base.spec import Array, LabelText
+from emdsl.runtime.dataset.cells import CodedCells, cells_as_labels, label_key, show_cell, take_cells, tidy_cell
 from emdsl.scale.budget import Budget
 from emdsl.scale.recipe import Recipe
 from emdsl.scale.sources import Piece, Source

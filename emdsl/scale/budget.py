@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from emdsl.runtime.faults import InputError
+from emdsl.runtime.base.faults import InputError
 
 _SIZE = re.compile(r"\s*([0-9]+\.?[0-9]*|\.[0-9]+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 _LEAST_MEMORY = 100_000

@@ -9,8 +9,8 @@ from uuid import uuid4
 
 import numpy as np
 
-from emdsl.runtime.extras import needing_extras
-from emdsl.runtime.faults import InputError
+from emdsl.runtime.base.extras import needing_extras
+from emdsl.runtime.base.faults import InputError
 from emdsl.scale.stores import Handle, Job
 
 _CONNECT_SECONDS = 10

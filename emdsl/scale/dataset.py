@@ -9,12 +9,12 @@ from functools import cached_property
 
 import numpy as np
 
-from emdsl.runtime.blocks import Block, rows_are_units
-from emdsl.runtime.dataset import Dataset
-from emdsl.runtime.faults import InputError
-from emdsl.runtime.merging import merge_rows
-from emdsl.runtime.sampling import content_order, sample_block
-from emdsl.runtime.spec import Array, Form, Givens, Spec
+from emdsl.runtime.base.faults import InputError
+from emdsl.runtime.base.spec import Array, Form, Givens, Spec
+from emdsl.runtime.dataset.blocks import Block, rows_are_units
+from emdsl.runtime.dataset.dataset import Dataset
+from emdsl.runtime.dataset.merging import merge_rows
+from emdsl.runtime.dataset.sampling import content_order, sample_block
 from emdsl.scale.budget import Budget
 from emdsl.scale.parts import Part, Parts, Stored
 from emdsl.scale.passes import PartedEngine

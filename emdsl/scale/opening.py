@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from emdsl.runtime.binding import Binding
-from emdsl.runtime.dataset import Dataset
-from emdsl.runtime.engine import pass_width
-from emdsl.runtime.faults import InputError
-from emdsl.runtime.spec import Spec
-from emdsl.runtime.tables import is_dask_frame
+from emdsl.runtime.base.faults import InputError
+from emdsl.runtime.base.spec import Spec
+from emdsl.runtime.dataset.binding import Binding
+from emdsl.runtime.dataset.dataset import Dataset
+from emdsl.runtime.dataset.tables import is_dask_frame
+from emdsl.runtime.objective.engine import pass_width
 from emdsl.scale.budget import Budget, machine_memory, parse_memory
 
 if TYPE_CHECKING:

@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 
 from emdsl.data.sets import Rows, join_rows
-from emdsl.runtime.binding import Binding, labels_found, learn_labels, readings_by_labels
-from emdsl.runtime.blocks import Block
-from emdsl.runtime.cells import CodedCells, show_cell
-from emdsl.runtime.dataset import Dataset
-from emdsl.runtime.dimensions import DimensionBook
-from emdsl.runtime.faults import InputError
-from emdsl.runtime.intake import NoRowsLeft, Omission, omission_notes
-from emdsl.runtime.spec import Array, Givens, LabelText, Spec
+from emdsl.runtime.base.faults import InputError
+from emdsl.runtime.base.spec import Array, Givens, LabelText, Spec
+from emdsl.runtime.dataset.binding import Binding, labels_found, learn_labels, readings_by_labels
+from emdsl.runtime.dataset.blocks import Block
+from emdsl.runtime.dataset.cells import CodedCells, show_cell
+from emdsl.runtime.dataset.dataset import Dataset
+from emdsl.runtime.dataset.dimensions import DimensionBook
+from emdsl.runtime.dataset.intake import NoRowsLeft, Omission, omission_notes
 from emdsl.scale.arranging import Arrangement, RowNames, label_words
 from emdsl.scale.budget import Budget
 from emdsl.scale.recipe import Recipe

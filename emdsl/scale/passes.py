@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from emdsl.runtime.diagnosis import impossible_data_error
-from emdsl.runtime.engine import Engine, Expectation, add_statistics, pass_width
-from emdsl.runtime.spec import IMPOSSIBLE, Array, Form, Frame, Givens, Values
-from emdsl.runtime.threads import available_cores, one_blas_thread
+from emdsl.runtime.base.spec import IMPOSSIBLE, Array, Form, Frame, Givens, Values
+from emdsl.runtime.base.threads import available_cores, one_blas_thread
+from emdsl.runtime.objective.engine import Engine, Expectation, add_statistics, pass_width
+from emdsl.runtime.optimise.diagnosis import impossible_data_error
 from emdsl.scale.arranging import RowNames
 from emdsl.scale.parts import Part
 from emdsl.scale.recipe import Recipe

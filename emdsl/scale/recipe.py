@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from emdsl.data.sets import Rows
-from emdsl.runtime.binding import Binding
-from emdsl.runtime.cells import CodedCells
-from emdsl.runtime.faults import InputError
-from emdsl.runtime.spec import Array, LabelText, Spec
-from emdsl.runtime.tables import Table
+from emdsl.runtime.base.faults import InputError
+from emdsl.runtime.base.spec import Array, LabelText, Spec
+from emdsl.runtime.dataset.binding import Binding
+from emdsl.runtime.dataset.cells import CodedCells
+from emdsl.runtime.dataset.tables import Table
 
 
 class _RowsTable(Table):

@@ -10,7 +10,7 @@ from typing import Any
 
 from emdsl.data.database import FileTable
 from emdsl.data.sets import FileSet, open_member
-from emdsl.runtime.tables import FrameTable, Table
+from emdsl.runtime.dataset.tables import FrameTable, Table
 from emdsl.scale.budget import Budget
 
 Piece = Callable[[], Table]

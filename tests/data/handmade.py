@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from emdsl.runtime.spec import Column, Dim, Parameter, Spec
+from emdsl.runtime.base.spec import Column, Dim, Parameter, Spec
 
 
 def observed(name, dims="N", support="real", **options):

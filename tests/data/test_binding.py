@@ -6,10 +6,10 @@ import pytest
 from handmade import given, make_spec, observed, restored
 from numpy.testing import assert_array_equal
 
-from emdsl.runtime.binding import bind_data
-from emdsl.runtime.dimensions import givens_for
-from emdsl.runtime.faults import InputError
-from emdsl.runtime.spec import Dim
+from emdsl.runtime.base.faults import InputError
+from emdsl.runtime.base.spec import Dim
+from emdsl.runtime.dataset.binding import bind_data
+from emdsl.runtime.dataset.dimensions import givens_for
 
 NAN = np.nan
 ONE = make_spec(observed("y"))

@@ -6,8 +6,8 @@ import pytest
 from handmade import given, make_spec, observed, restored
 from numpy.testing import assert_allclose, assert_array_equal
 
-from emdsl.runtime.binding import bind_data
-from emdsl.runtime.dataset import block_profile
+from emdsl.runtime.dataset.binding import bind_data
+from emdsl.runtime.dataset.dataset import block_profile
 
 VECTOR = make_spec(observed("y", "N D"))
 NESTED = (given("cls", labels="Class"), given("school", "Class", labels="School"), observed("y"))

@@ -12,8 +12,8 @@ from handmade import given, make_spec, observed, restored
 from numpy.testing import assert_array_equal
 
 from emdsl.data.files import open_file
-from emdsl.runtime.binding import bind_data
-from emdsl.runtime.faults import InputError
+from emdsl.runtime.base.faults import InputError
+from emdsl.runtime.dataset.binding import bind_data
 
 SPEC = make_spec(given("kind", labels="Kind"), observed("y"))
 ONE = make_spec(observed("y"))
@@ -166,7 +166,7 @@ def test_a_missing_extra_is_named(tmp_path, monkeypatch):
 
 def test_reading_a_text_file_imports_nothing_heavy(tmp_path):
     script = (
-        "import sys; from handmade import *; from emdsl.runtime.binding import bind_data;"
+        "import sys; from handmade import *; from emdsl.runtime.dataset.binding import bind_data;"
         "bind_data(make_spec(given('kind', labels='Kind'), observed('y')), sys.argv[1]);"
         "print({'pandas', 'pyarrow', 'polars', 'scipy'} & set(sys.modules))"
     )

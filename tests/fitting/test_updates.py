@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from scipy import optimize, special
 
-from emdsl.runtime.constraints import Space
-from emdsl.runtime.coordinates import Chart
-from emdsl.runtime.spec import Givens, Parameter
-from emdsl.runtime.updates import Step
+from emdsl.runtime.base.spec import Givens, Parameter
+from emdsl.runtime.objective.constraints import Space
+from emdsl.runtime.objective.coordinates import Chart
+from emdsl.runtime.objective.updates import Step
 
 NAN = np.nan
 

@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 
 from emdsl.cli import gallery
 from emdsl.data.writing import csv_bytes
-from emdsl.runtime import command
+from emdsl.runtime.api import command
 
 
 def rows_of(text):

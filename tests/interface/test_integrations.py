@@ -51,7 +51,7 @@ def test_a_target_comes_from_y_and_a_group_latent_is_repeated_on_rows(model):
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.delitem(sys.modules, "emdsl.estimator", raising=False)
     monkeypatch.setitem(sys.modules, "sklearn.base", None)
-    with pytest.raises(ImportError, match=r"emdsl\[sklearn\]"):
+    with pytest.raises(ImportError, match=r"\.\[sklearn\]"):
         emdsl.Estimator("model.em")
 
 

@@ -1,15 +1,17 @@
 """What must hold of every fitter."""
 
+from contextlib import ExitStack
 from copy import copy
 from dataclasses import replace
+from importlib import import_module
 from unittest.mock import patch
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from emdsl.codegen.bundle import runtime_names
-from emdsl.runtime.engine import Engine, named_values
+from emdsl.runtime.objective.engine import Engine, named_values
+from emdsl.version import runtime_sources
 
 from .oracle import Oracle, log_prior
 from .trial import repeated
@@ -148,7 +150,7 @@ def score_is_the_slope(trial):
 def forms_take_the_same_step(trial):
     """In the closed updates. Their numeric steps may differ, since one form may need fewer hidden values."""
     module, fixed = trial.module, numeric_parameters(trial)
-    general = module.Fitter(replace(module.SPEC, fast=module.SPEC.general, quadratic_in=()), vars(module))
+    general = module.Fitter(replace(module.SPEC, fast=module.SPEC.general, quadratic_in=()), module.__name__)
     reached = [trial.steps(1, fitter, fixed=fixed).objective for fitter in (module, general)]
     agree(trial, *reached, "objective after a step", 100)
 
@@ -184,10 +186,14 @@ AS_IF_LARGE = {
 
 
 def the_layouts_for_large_data_change_nothing(trial):
-    assert AS_IF_LARGE.keys() <= runtime_names()
     fixed, large = numeric_parameters(trial), copy(trial)
     expected = trial.steps(1, fixed=fixed).objective
-    with patch.dict(vars(trial.module), AS_IF_LARGE):
+    with ExitStack() as patches:
+        for name, value in AS_IF_LARGE.items():
+            homes = [import_module(module) for module, text in runtime_sources().items() if name in text]
+            assert homes, name
+            for home in homes:
+                patches.enter_context(patch.object(home, name, value))
         large.fit = large.steps(0)
         for check in (likelihood_agrees, posterior_agrees, decoding_is_most_probable, q_agrees):
             check(large)

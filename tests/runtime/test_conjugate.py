@@ -6,7 +6,8 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy import special, stats
 
-from emdsl.runtime.conjugate import (
+from emdsl.runtime.base.spec import IMPOSSIBLE
+from emdsl.runtime.kernels.conjugate import (
     binomial_log_factorial,
     dirichlet_posterior,
     gamma_posterior,
@@ -14,8 +15,7 @@ from emdsl.runtime.conjugate import (
     scalar_normal_posterior,
     truncated_normal_posterior,
 )
-from emdsl.runtime.inference import Inference
-from emdsl.runtime.spec import IMPOSSIBLE
+from emdsl.runtime.kernels.inference import Inference
 
 SOFT, HARD, INF = Inference(), Inference(hard=True), np.inf
 

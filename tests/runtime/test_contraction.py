@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from emdsl.runtime.contraction import contract, scatter, scatter_at, take
+from emdsl.runtime.kernels.contraction import contract, scatter, scatter_at, take
 
 
 def check_contract(terms, out, sizes, rng, shrink):

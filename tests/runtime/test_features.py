@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from emdsl.runtime.features import Features
-from emdsl.runtime.indicators import Indicator, TwoWayProduct, label_major
-from emdsl.runtime.inference import Inference, product_posterior
-from emdsl.runtime.outers import Outer
-from emdsl.runtime.spec import LOG_ZERO
+from emdsl.runtime.base.spec import LOG_ZERO
+from emdsl.runtime.kernels.features.features import Features
+from emdsl.runtime.kernels.features.indicators import Indicator, TwoWayProduct, label_major
+from emdsl.runtime.kernels.features.outers import Outer
+from emdsl.runtime.kernels.inference import Inference, product_posterior
 
 
 def features_with_their_arrays(n, rng):

@@ -5,11 +5,11 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from emdsl.runtime import chain_cuts
-from emdsl.runtime.faults import InputError
-from emdsl.runtime.finite_chain import finite_chain
-from emdsl.runtime.sequences import Sequences, interleaving
-from emdsl.runtime.spec import IMPOSSIBLE, LOG_ZERO
+from emdsl.runtime.base.faults import InputError
+from emdsl.runtime.base.spec import IMPOSSIBLE, LOG_ZERO
+from emdsl.runtime.kernels.chains import chain_cuts
+from emdsl.runtime.kernels.chains.finite_chain import finite_chain
+from emdsl.runtime.kernels.chains.sequences import Sequences, interleaving
 
 SOFT = SimpleNamespace(hard=False, invented=None)
 HARD = SimpleNamespace(hard=True, invented=None)
@@ -128,8 +128,8 @@ def test_random_chains_agree_with_the_recursion(seed):
 @pytest.mark.parametrize("lengths", [[1500], [700, 1, 40, 500]])
 def test_lanes_that_rely_on_forgetting_are_exact(kind, lengths, monkeypatch):
     costs = chain_cuts.ChainCosts(calls=1, message=1e-3, transfer=1, product=1)  # as for a much larger chain
-    monkeypatch.setattr("emdsl.runtime.finite_chain.ChainCosts", lambda *_: costs)
-    monkeypatch.setattr("emdsl.runtime.scaled_chain.ChainCosts", lambda *_: costs)
+    monkeypatch.setattr("emdsl.runtime.kernels.chains.finite_chain.ChainCosts", lambda *_: costs)
+    monkeypatch.setattr("emdsl.runtime.kernels.chains.scaled_chain.ChainCosts", lambda *_: costs)
     rng = np.random.default_rng(1)
     leak = {"forgetful": 0.1, "sticky": 0.01}.get(kind, 1e-12)
     move = left_to_right(4) if kind == "left to right" else np.log(np.eye(4) + leak)[..., None]

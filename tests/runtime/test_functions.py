@@ -6,9 +6,9 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy import special
 
-from emdsl.runtime import functions
-from emdsl.runtime.faults import InputError
-from emdsl.runtime.spec import LOG_ZERO
+from emdsl.runtime.base.faults import InputError
+from emdsl.runtime.base.spec import LOG_ZERO
+from emdsl.runtime.kernels import functions
 
 POSITIVE = np.geomspace(1e-12, 1e12, 700)
 REAL = np.linspace(-800, 800, 2001)

@@ -3,8 +3,8 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy import special
 
-from emdsl.runtime.inference import Inference, finite_posterior, product_posterior
-from emdsl.runtime.spec import IMPOSSIBLE, LOG_ZERO
+from emdsl.runtime.base.spec import IMPOSSIBLE, LOG_ZERO
+from emdsl.runtime.kernels.inference import Inference, finite_posterior, product_posterior
 
 
 @pytest.mark.parametrize("shape", [(3,), (1, 5), (4, 2, 50)])

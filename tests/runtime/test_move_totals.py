@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
-from emdsl.runtime.finite_chain import chain_with_move_totals
-from emdsl.runtime.functions import log
-from emdsl.runtime.inference import Inference
-from emdsl.runtime.sequences import Sequences, interleaving
-from emdsl.runtime.spec import LOG_ZERO
+from emdsl.runtime.base.spec import LOG_ZERO
+from emdsl.runtime.kernels.chains.finite_chain import chain_with_move_totals
+from emdsl.runtime.kernels.chains.sequences import Sequences, interleaving
+from emdsl.runtime.kernels.functions import log
+from emdsl.runtime.kernels.inference import Inference
 
 
 def plain_recursion(local, move, first):

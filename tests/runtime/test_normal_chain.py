@@ -5,8 +5,8 @@ import pytest
 from scipy import sparse
 from scipy.sparse.linalg import splu
 
-from emdsl.runtime.normal_chain import normal_chain, scalar_normal_chain
-from emdsl.runtime.sequences import Sequences
+from emdsl.runtime.kernels.chains.normal_chain import normal_chain, scalar_normal_chain
+from emdsl.runtime.kernels.chains.sequences import Sequences
 
 SOFT = SimpleNamespace(hard=False)
 
@@ -156,7 +156,7 @@ def test_a_growing_state_leaves_its_steady_state_once_it_is_unseen():
 @pytest.mark.parametrize("size", [1, 3])
 @pytest.mark.parametrize("lengths", [[1], [2], [101], [1, 30, 1, 1, 47, 2]])
 def test_the_reduction_for_stiff_chains_agrees_with_the_dense_joint_normal(size, lengths, monkeypatch):
-    monkeypatch.setattr("emdsl.runtime.normal_chain._is_stiff", lambda *_: True)
+    monkeypatch.setattr("emdsl.runtime.kernels.chains.normal_chain._is_stiff", lambda *_: True)
     rng, tail = np.random.default_rng(size), (2, sum(lengths))
     own, seen, _, linear, linear_seen = random_terms(rng, size, tail)
     slope = rng.normal(size=(size, size, *tail)) / size

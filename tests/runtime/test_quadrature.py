@@ -3,11 +3,11 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy import integrate, special, stats
 
-from emdsl.runtime.faults import InputError
-from emdsl.runtime.inference import Inference
-from emdsl.runtime.quadrature import quadrature_nodes
-from emdsl.runtime.spec import IMPOSSIBLE, LOG_ZERO
-from emdsl.runtime.vector_quadrature import vector_quadrature_nodes
+from emdsl.runtime.base.faults import InputError
+from emdsl.runtime.base.spec import IMPOSSIBLE, LOG_ZERO
+from emdsl.runtime.kernels.inference import Inference
+from emdsl.runtime.kernels.quadrature.scalar import quadrature_nodes
+from emdsl.runtime.kernels.quadrature.vector import vector_quadrature_nodes
 
 INF, HARD = np.inf, Inference(hard=True)
 LOC, SCALE = np.random.default_rng(0).normal(size=(2, 60))

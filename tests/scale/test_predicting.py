@@ -99,7 +99,7 @@ def test_more_rows_take_no_more_memory(name, tmp_path):
 @pytest.mark.parametrize("name", ["rows", "nested"])
 def test_a_report_is_drawn_from_a_sample_of_the_parts(name, tmp_path, monkeypatch):
     files, fit = write_files(frame(name), tmp_path, ".parquet"), fit_in_memory(name)
-    monkeypatch.delattr("emdsl.runtime.binding.Binding.dataset")  # by which data are read whole
+    monkeypatch.delattr("emdsl.runtime.dataset.binding.Binding.dataset")  # by which data are read whole
     fit.report(tmp_path / "page.html", files, memory="1MB")
     page = (tmp_path / "page.html").read_text(encoding="utf-8")
     assert "These plots use a sample of" in page and "id='posteriors'" in page

@@ -13,7 +13,7 @@ from scale_cases import MODELS, ROWS, assert_same_fit, fit_in_memory, frame, mod
 import emdsl
 from emdsl.cli.main import main
 from emdsl.data.excerpts import excerpts
-from emdsl.runtime import engine
+from emdsl.runtime.objective import engine
 from emdsl.scale.budget import parse_memory
 
 LITTLE = "1MB"

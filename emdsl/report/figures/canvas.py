@@ -12,8 +12,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from emdsl.runtime.listing import printable
-from emdsl.runtime.spec import Array
+from emdsl.runtime.api.listing import printable
+from emdsl.runtime.base.spec import Array
 
 Panel = Callable[[Axes], None]
 

@@ -15,7 +15,7 @@ from emdsl.language.trees import uses_in
 from emdsl.report.figures import canvas
 from emdsl.report.figures.canvas import DATA, MODEL, Panel
 from emdsl.report.figures.replicas import Replicas, Series
-from emdsl.runtime.spec import Array
+from emdsl.runtime.base.spec import Array
 
 MOST_GRID_POINTS = 150
 MOST_SPLITS = 2

@@ -13,8 +13,8 @@ from emdsl.report.figures import canvas
 from emdsl.report.figures.canvas import DATA, DATA_FILL, MODEL, Panel, describe
 from emdsl.report.figures.censoring import censoring_panels
 from emdsl.report.figures.replicas import Replicas, Series, means_by, overall_means
-from emdsl.runtime.blocks import ancestor_of
-from emdsl.runtime.spec import Array
+from emdsl.runtime.base.spec import Array
+from emdsl.runtime.dataset.blocks import ancestor_of
 
 MOST_BARS = 30
 MOST_SEPARATE_COLUMNS = 6

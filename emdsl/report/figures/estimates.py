@@ -13,8 +13,8 @@ from matplotlib.axes import Axes
 
 from emdsl.report.figures import canvas
 from emdsl.report.figures.canvas import DATA, MODEL, Panel, describe
-from emdsl.runtime.intervals import wald_interval
-from emdsl.runtime.spec import Array
+from emdsl.runtime.analysis.intervals import wald_interval
+from emdsl.runtime.base.spec import Array
 
 MOST_MEASURED_VALUES = 500  # standard errors cost two passes over the data for each
 LEVEL = 0.95

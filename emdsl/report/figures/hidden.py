@@ -12,8 +12,8 @@ from emdsl.report.figures import canvas
 from emdsl.report.figures.canvas import CLASS_COLOURS, DATA, DATA_FILL, Panel, class_colour, describe
 from emdsl.report.figures.checks import MOST_BARS, MOST_SHOWN_STEPS, bin_edges
 from emdsl.report.figures.replicas import Replicas, Series, overall_means
-from emdsl.runtime.blocks import ancestor_of
-from emdsl.runtime.spec import Array, Latent
+from emdsl.runtime.base.spec import Array, Latent
+from emdsl.runtime.dataset.blocks import ancestor_of
 
 MOST_INTERVALS = 80
 MOST_ELEMENTS = 3  # of a vector latent

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from emdsl.runtime.blocks import cut_block, rows_are_units
-from emdsl.runtime.evaluation import as_one_block
-from emdsl.runtime.spec import Array, Column
+from emdsl.runtime.analysis.evaluation import as_one_block
+from emdsl.runtime.base.spec import Array, Column
+from emdsl.runtime.dataset.blocks import cut_block, rows_are_units
 
 MOST_ROWS = 20_000
 MOST_STEPS = 5_000

@@ -1,0 +1,1 @@
+"""What follows from a fit: standard errors, intervals, posteriors and simulation."""

@@ -1,0 +1,105 @@
+"""Drawing new data from a model."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from emdsl.runtime.analysis.evaluation import as_one_block, in_user_layout, labels_at
+from emdsl.runtime.base.faults import InputError
+from emdsl.runtime.base.spec import Array, Column, Givens, Spec
+from emdsl.runtime.dataset.blocks import Block
+from emdsl.runtime.dataset.dataset import Dataset
+from emdsl.runtime.objective.constraints import checked_params
+from emdsl.runtime.objective.engine import named_values
+
+
+def sizes_of_values(spec: Spec, params: Mapping[str, Any]) -> dict[str, int]:
+    """The sizes that the shapes of parameters imply, of dimensions whose labels the model does not list."""
+    open_dims = {dim.name for dim in spec.dims if dim.settable or dim.labels is None}
+    sizes: dict[str, int] = {}
+    for parameter in spec.parameters:
+        if parameter.name not in params:
+            raise InputError(f"simulation needs a value for '{parameter.name}'")
+        for dim, size in zip(parameter.dims, np.array(params[parameter.name], dtype=object).shape):
+            if dim in open_dims:
+                sizes.setdefault(dim, size)
+    return sizes
+
+
+def inputs_only(spec: Spec) -> Spec:
+    """The model as it reads a table of inputs."""
+    inputs = tuple(replace(column, used_by=()) for column in spec.columns if not column.observed)
+    if not inputs:
+        raise InputError("the model has no inputs; give the number of rows instead, as in N=100 or --set N=100")
+    return replace(spec, columns=inputs)
+
+
+def invented_design(spec: Spec, givens: Givens) -> Dataset:
+    """Rows with no inputs but their groups, which are of equal size and adjacent. There are no bounds."""
+    inputs = [column.name for column in spec.columns if not (column.observed or column.only_bound)]
+    if lacking := [name for name in inputs if name not in spec.parents.values()]:
+        raise InputError(f"simulation needs the inputs {', '.join(lacking)}: give a table with inputs= or --inputs")
+    _check_sizes_known(spec, givens)
+    size = {plate: givens.size[plate] for plate in spec.plates}
+    data = {}
+    for plate, outer in zip(spec.plates, spec.plates[1:]):
+        if size[outer] > size[plate]:
+            raise InputError(f"{outer} ({size[outer]}) cannot be larger than {plate} ({size[plate]})")
+        data[spec.parents[plate]] = np.arange(size[plate]) * size[outer] // size[plate]
+    rows = size[spec.plates[0]] if spec.plates else 1
+    first = None
+    if spec.sequence:
+        first = (np.diff(data.get(spec.sequence_by or "", np.zeros(rows)), prepend=-1) != 0).astype(float)
+    return Dataset(
+        spec, replace(givens, size={**givens.size, **size}), Block(data, {}, size, np.ones(rows), first), rows
+    )
+
+
+def _check_sizes_known(spec: Spec, givens: Givens) -> None:
+    used = [dim for each in simulated_variables(spec).values() for dim in (*each.dims, each.labels) if dim]
+    if unknown := [dim for dim in dict.fromkeys([*spec.plates, *used]) if dim not in givens.size]:
+        name = unknown[0]
+        raise InputError(f"simulation needs the size of {', '.join(unknown)}: give {name}=100, or --set {name}=100")
+
+
+def draw_data(spec: Spec, design: Dataset, params: Mapping[str, Any], seed: Any) -> dict[str, Array]:
+    """Inputs, latents and observations by name, in their declared shapes and with their labels."""
+    if spec.simulate is None:
+        raise InputError("this model cannot be simulated")
+    try:
+        rng = np.random.default_rng(0 if seed is None else seed)
+    except (TypeError, ValueError):
+        raise InputError(f"seed must be a whole number, 0 or more; got {seed!r}") from None
+    givens, block, variables = design.givens, as_one_block(design), simulated_variables(spec)
+    _check_sizes_known(spec, givens)
+    inputs = {**givens.data, **block.data}
+    for column in spec.columns:
+        if column.only_bound:
+            shape = [givens.size[dim] for dim in (*column.dims[1:], *column.dims[:1])]
+            block.data.setdefault(column.name, np.full(shape, np.nan))
+    with np.errstate(all="ignore"):
+        drawn = spec.simulate(named_values(spec, checked_params(spec, givens, params)), givens, block, rng)
+    found = {}
+    for name, values in {**inputs, **drawn}.items():
+        if name not in variables:  # a censored latent's bounds, which only plots use
+            continue
+        column = variables[name]
+        if column.labels in design.places:
+            values = design.places[column.labels][0][values]
+        values = np.array(in_user_layout(design, column.dims, [values], [block]), order="C")
+        if column.labels is not None:
+            values = labels_at(givens.labels[column.labels], values)
+        elif column.support in ("count", "binary") and (abs(values) < 2**53).all():
+            values = values.astype(np.int64)
+        found[name] = values
+    return found
+
+
+def simulated_variables(spec: Spec) -> dict[str, Column]:
+    """Every variable as a column, the latents too."""
+    latents = (Column(each.name, (*each.loops, *each.shape), False, "real", each.labels) for each in spec.latents)
+    return {column.name: column for column in (*latents, *spec.columns)}

@@ -1,0 +1,180 @@
+"""Random values of the built-in distributions, for the `draw_sample` of a generated fitter."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from emdsl.runtime.analysis.inversion import inverted_draws, position_by_weight
+from emdsl.runtime.base.faults import InputError
+from emdsl.runtime.base.spec import Array, Givens
+from emdsl.runtime.dataset.blocks import Block
+from emdsl.runtime.kernels.functions import label_position
+
+_DEFAULT_TRIALS = 100  # of a Multinomial, whose total the model does not state
+_LEAST_ACCEPTED_SHARE = 0.01  # below this, inversion is cheaper than drawing again
+_TRIES_AT_ONCE = 256
+
+# Each takes the generator and arguments of one length.
+_SCALAR_VARIATES: dict[str, Callable[..., Array]] = {
+    "Bernoulli": lambda rng, p: rng.binomial(1, p),
+    "Binomial": lambda rng, n, p: rng.binomial(n.astype(np.int64), p),
+    "Poisson": lambda rng, rate: rng.poisson(rate),
+    "Geometric": lambda rng, p: rng.geometric(p) - 1,
+    "NegativeBinomial": lambda rng, size, mean: rng.poisson(rng.gamma(size, mean / size)),
+    "Normal": lambda rng, mean, sd: rng.normal(mean, sd),
+    "LogNormal": lambda rng, meanlog, sdlog: rng.lognormal(meanlog, sdlog),
+    "Exponential": lambda rng, rate: rng.exponential(1 / rate),
+    "Gamma": lambda rng, shape, rate: np.maximum(rng.gamma(shape, 1 / rate), np.finfo(float).tiny),
+    "InverseGamma": lambda rng, shape, scale: 1 / np.maximum(rng.gamma(shape, 1 / scale), np.finfo(float).tiny),
+    "Weibull": lambda rng, shape, scale: np.maximum(scale * rng.weibull(shape), np.finfo(float).tiny),
+    "Beta": lambda rng, a, b: np.clip(rng.beta(a, b), np.finfo(float).tiny, 1 - np.finfo(float).epsneg),
+    "Uniform": lambda rng, low, high: rng.uniform(low, high),
+    "StudentT": lambda rng, df, loc, scale: loc + scale * rng.standard_t(df),
+    "Laplace": lambda rng, loc, scale: rng.laplace(loc, scale),
+    "VonMises": lambda rng, mean, kappa: rng.vonmises(mean, kappa),
+}
+
+
+def with_own_data(d: Block, g: Givens) -> tuple[Block, Givens]:
+    """Copies to which drawn variables can be added."""
+    return replace(d, data=dict(d.data)), replace(g, data=dict(g.data))
+
+
+def steps_in_order(first: Array) -> list[Array]:
+    """The first positions of all sequences, then their second positions, and so on."""
+    position = np.arange(len(first))
+    age = position - np.maximum.accumulate(position * (first != 0))
+    order, ends = np.argsort(age, kind="stable"), np.cumsum(np.bincount(age)).tolist()
+    return [order[low:high] for low, high in zip([0, *ends], ends)]
+
+
+def run_steps(first: Array, begin: Callable[[Array], Any], advance: Callable[[Array], Any]) -> None:
+    for age, now in enumerate(steps_in_order(first)):
+        (advance if age else begin)(now)
+
+
+def trials_like(counts: Array | None, axis: int, shape: tuple[int, ...]) -> Array:
+    """The totals of a Multinomial: those of the data, where there are data."""
+    return np.full(shape, _DEFAULT_TRIALS) if counts is None else counts.sum(axis)
+
+
+def _matrix_root(cov: Array) -> Array:
+    """R with R R' = cov, for matrices on the last two axes, which may be singular."""
+    try:
+        return np.linalg.cholesky(cov)
+    except np.linalg.LinAlgError:
+        values, vectors = np.linalg.eigh(cov)
+        return vectors * np.sqrt(np.maximum(values, 0))[..., None, :]
+
+
+@dataclass
+class Drawing:
+    """The elements of one variable that are to be drawn. Arguments have their own axes first, then those of `shape`.
+
+    Results hold 0 wherever `wanted` is false, so that the branches of a distribution add up.
+    """
+
+    rng: np.random.Generator
+    name: str
+    shape: tuple[int, ...]
+    wanted: Array | None = None
+
+    def where(self, condition: Any) -> Drawing:
+        wanted = np.broadcast_to(np.not_equal(condition, 0), self.shape)
+        return replace(self, wanted=wanted if self.wanted is None else wanted & self.wanted)
+
+    def _chosen(self, values: Any, rank: int = 0) -> Array:
+        """The wanted elements, along one last axis."""
+        values = np.asarray(values, dtype=float)
+        own = values.shape[:rank]
+        if values.shape != own + self.shape:
+            values = np.broadcast_to(values, own + self.shape)
+        return values.reshape(*own, -1) if self.wanted is None else values[..., self.wanted]
+
+    def _placed(self, values: Array) -> Array:
+        if np.isnan(values).any():
+            raise self._fault("its distribution has no valid value")
+        if self.wanted is None:
+            return values.reshape(values.shape[:-1] + self.shape)
+        result = np.zeros(values.shape[:-1] + self.shape, values.dtype)
+        result[..., self.wanted] = values
+        return result
+
+    def _fault(self, reason: str) -> InputError:
+        return InputError(f"'{self.name}' cannot be simulated from these parameters and inputs: {reason}")
+
+    def _called(self, family: str, sampler: Callable[..., Array], *arguments: Any) -> Array:
+        try:
+            return np.asarray(sampler(*arguments), dtype=float)
+        except (ValueError, OverflowError):
+            raise self._fault(f"an argument of {family} is outside its range") from None
+
+    def scalar(self, family: str, *arguments: Any) -> Array:
+        return self._placed(self._called(family, _SCALAR_VARIATES[family], self.rng, *map(self._chosen, arguments)))
+
+    def limited(self, family: str | None, log_density: Callable[..., Array], discrete: bool, *given: Any) -> Array:
+        """A scalar, `given` its two limits and then its arguments. `family` is None for a user's distribution."""
+        rows = np.array([self._chosen(each) for each in given])
+        values, pending = np.full(rows.shape[1], np.nan), np.arange(rows.shape[1])
+        while family and len(pending):
+            owner = np.repeat(pending, max(_TRIES_AT_ONCE // len(pending), 1))
+            tried = self._called(family, _SCALAR_VARIATES[family], self.rng, *rows[2:, owner])
+            inside = (rows[0, owner] <= tried) & (tried <= rows[1, owner])
+            values[owner[inside]] = tried[inside]
+            pending = pending[np.isnan(values[pending])]
+            if inside.mean() < _LEAST_ACCEPTED_SHARE:
+                break
+        values[pending] = inverted_draws(self.rng, log_density, rows[:, pending], discrete)
+        return self._placed(values)
+
+    def positions(self, values: Array, numbers: Array, dim: str) -> Array:
+        """Drawn numbers, as the labels of a dimension."""
+        return self._placed(label_position(numbers, self._chosen(values), dim))
+
+    def categorical(self, p: Array) -> Array:
+        p = self._chosen(p, 1)
+        running = p.cumsum(0)
+        if not (p.min(initial=0) > -1e-9 and running[-1].all()):
+            raise self._fault("the probabilities of Categorical are not valid")
+        return self._placed(position_by_weight(self.rng, running))
+
+    def ordered_logistic(self, eta: Any, cuts: Array) -> Array:
+        return self._placed((self._chosen(cuts, 1) < self.rng.logistic(self._chosen(eta))).sum(0))
+
+    def ordered_probit(self, eta: Any, cuts: Array) -> Array:
+        return self._placed((self._chosen(cuts, 1) < self.rng.normal(self._chosen(eta))).sum(0))
+
+    def multinomial(self, p: Array, trials: Any) -> Array:
+        p, trials = self._chosen(p, 1), self._chosen(trials).astype(np.int64)
+        return self._placed(self._called("Multinomial", self.rng.multinomial, trials, (p / p.sum(0)).T).T)
+
+    def dirichlet(self, alpha: Array) -> Array:
+        alpha = self._chosen(alpha, 1)
+        # In logarithms, since a gamma of small shape underflows.
+        logs = (
+            np.log(self._called("Dirichlet", self.rng.gamma, alpha + 1)) + np.log(self.rng.random(alpha.shape)) / alpha
+        )
+        shares = np.maximum(np.exp(logs - logs.max(0)), np.finfo(float).tiny)
+        return self._placed(shares / shares.sum(0))
+
+    def _roots(self, cov: Array) -> Array:
+        """Square roots [size, size, wanted elements, or 1 for all]."""
+        cov = cov.reshape(*cov.shape[:2], 1) if cov[0, 0].size == 1 else self._chosen(cov, 2)
+        return np.moveaxis(self._called("a covariance", _matrix_root, np.moveaxis(cov, -1, 0)), 0, -1)
+
+    def multivariate_normal(self, mean: Array, cov: Array) -> Array:
+        mean = self._chosen(mean, 1)
+        return self._placed(mean + np.einsum("de...,e...->d...", self._roots(cov), self.rng.normal(size=mean.shape)))
+
+    def inverse_wishart(self, df: Any, scale: Array) -> Array:
+        """By Bartlett's decomposition."""
+        df, size = self._chosen(df), len(scale)
+        lower = np.tril(self.rng.normal(size=(len(df), size, size)), -1)
+        squares = self._called("InverseWishart", self.rng.chisquare, df[:, None] - np.arange(size))
+        lower += np.sqrt(squares)[..., None] * np.eye(size)
+        half = np.linalg.solve(lower, np.broadcast_to(self._roots(scale).T, lower.shape))
+        return self._placed(np.einsum("nkd,nke->den", half, half))

@@ -1,0 +1,1 @@
+"""What users call: fitters, fits, selections, their JSON and the command line."""

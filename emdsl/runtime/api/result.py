@@ -1,0 +1,281 @@
+"""A fitted model."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import closing, suppress
+from itertools import product
+from typing import Any
+from warnings import warn
+
+import numpy as np
+
+from emdsl.runtime.analysis.evaluation import Evaluation
+from emdsl.runtime.analysis.frames import uncertainty_in_frames
+from emdsl.runtime.analysis.intervals import wald_interval
+from emdsl.runtime.api.keywords import DATA_KEYWORDS, SCALE_KEYWORDS, check_keywords
+from emdsl.runtime.api.listing import Listing
+from emdsl.runtime.api.record import FIT_FORMAT, FIT_KEYS, json_ready, json_text
+from emdsl.runtime.api.summary import summary_html, summary_text
+from emdsl.runtime.base.extras import service
+from emdsl.runtime.base.faults import InputError
+from emdsl.runtime.base.files import FilePath, write_atomically
+from emdsl.runtime.base.spec import Array, LabelText, Spec
+from emdsl.runtime.dataset.blocks import rows_are_units
+from emdsl.runtime.dataset.dataset import Dataset
+from emdsl.runtime.objective.constraints import Space
+from emdsl.runtime.objective.engine import named_values
+from emdsl.runtime.optimise.estimate import Estimate, Options
+
+
+class FittedValues(dict[str, Array]):
+    """Parameters by name. They remember their fit's labels, settings and bindings, which `simulate` needs."""
+
+    labels: dict[str, list[LabelText]]
+    settings: dict[str, Any]
+    bind: dict[str, list[str]]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
+def fit_record(spec: Spec, dataset: Dataset, found: Estimate, options: Options) -> dict[str, Any]:
+    """What a fit's JSON holds, but for the settings and reading options of the call."""
+    givens = dataset.givens
+    with np.errstate(all="ignore"):
+        derived = spec.derived(named_values(spec, found.params), givens)
+    used = {dim for parameter in spec.parameters for dim in parameter.dims}
+    held = {dim for dim in givens.labels if dim not in used and dim not in spec.plates}
+    return {
+        "format": FIT_FORMAT,
+        "model": spec.fingerprint,
+        "params": {name: np.array(value, dtype=float) for name, value in found.params.items()},
+        "derived": {name: np.array(value, dtype=float) for name, value in derived.items()},
+        "dims": {dim: list(labels) for dim, labels in givens.labels.items() if dim in used},
+        "labels": {dim: list(labels) for dim, labels in givens.labels.items() if dim in held},
+        "bind": {name: list(columns) for name, columns in dataset.bind.items()},
+        "fixed": {name: np.where(found.free[name], np.nan, found.params[name]) for name in options.fixed or {}},
+        "gaps": dict(dataset.gaps),
+        "loglik": float(found.loglik),
+        "objective": float(found.objective),
+        "n": int(dataset.n) if float(dataset.n).is_integer() else float(dataset.n),
+        "aic": float(-2 * found.loglik + 2 * found.n_params),
+        "bic": float(-2 * found.loglik + found.n_params * math.log(dataset.n)),
+        **{key: int(getattr(found, key)) for key in ("iterations", "passes", "n_params", "starts", "starts_at_best")},
+        "quadrature_level": int(found.level),
+        "converged": bool(found.converged),
+        "hard": bool(options.hard),
+        "interrupted": bool(found.interrupted),
+        "trace": [float(value) for value in found.trace],
+        "warnings": [*dataset.notes, *found.warnings],
+    }
+
+
+class Fit:
+    """Estimates, and what follows from them. The keys of its JSON are attributes.
+
+    Each method that takes data also takes `weights=`, `bind=`, `cells=`, `missing=`, `drop_incomplete=` and `threads=`.
+    All but `weights` default to what the fit used.
+    """
+
+    format: int
+    model: str
+    params: FittedValues
+    derived: dict[str, Array]
+    dims: dict[str, list[LabelText]]
+    labels: dict[str, list[LabelText]]  # of the other dimensions that later data must share
+    set: dict[str, Any]
+    bind: dict[str, list[str]]
+    fixed: dict[str, Array]
+    reading: dict[str, Any]
+    gaps: dict[str, int]
+    loglik: float
+    objective: float
+    n: float
+    aic: float
+    bic: float
+    iterations: int
+    passes: int
+    n_params: int
+    starts: int
+    starts_at_best: int
+    quadrature_level: int
+    converged: bool
+    hard: bool
+    interrupted: bool
+    trace: list[float]
+    warnings: list[str]
+
+    def __init__(
+        self, fitter: Any, record: Mapping[str, Any], dataset: Dataset | None = None, threads: int | None = None
+    ) -> None:
+        vars(self).update({key: record[key] for key in FIT_KEYS})
+        self.fitter, self.threads = fitter, threads
+        self.spec: Spec = fitter.spec
+        self.params = FittedValues(self.params)
+        self.params.labels, self.params.bind = {**self.labels, **self.dims}, self.bind
+        from_data = {dim.name for dim in self.spec.dims if dim.labels is None}  # later data have their own sizes
+        self.params.settings = {name: value for name, value in self.set.items() if name not in from_data}
+        self.errors: dict[str, Array] | None = record.get("stderr")  # None until they are asked for
+        self._covariance: Array | None = record.get("covariance")
+        self._dataset = dataset
+
+    def evaluate(
+        self,
+        data: Any,
+        *,
+        every_row: bool = False,
+        in_parts: bool = False,
+        keep: Sequence[str] | None = None,
+        **keywords: Any,
+    ) -> Evaluation:
+        """Read data once for several questions. The result's `labels` name the groups, in the order of its arrays.
+
+        `every_row` is for posteriors: where weights have no bearing on those, it keeps the rows of weight 0.
+        `in_parts` is for a caller that need not have all the data in memory; see `Fitter.read` for it and `keep`.
+        """
+        check_keywords(keywords, [*DATA_KEYWORDS, "threads", *(SCALE_KEYWORDS if in_parts else ())])
+        given = self.data_options(keywords)
+
+        def read(options: Mapping[str, Any]) -> Dataset:
+            settings, labels = self.params.settings, self.params.labels
+            return self.fitter.read(data, settings, options, labels=labels, in_parts=in_parts, keep=keep)
+
+        dataset = read(given)
+        if every_row and "weights" in given and rows_are_units(self.spec) and (dataset.in_parts or dataset.places):
+            with suppress(ValueError):  # a row of weight 0 may hold anything
+                weighted, dataset = dataset, read({**given, "weights": None, "bind": dataset.bind})
+                weighted.close()
+        for note in dataset.notes:
+            if note not in self.warnings:
+                warn(note, stacklevel=3)
+        return Evaluation(self.spec, dataset, self.params, self.quadrature_level, given.get("threads", self.threads))
+
+    def data_options(self, keywords: Mapping[str, Any]) -> dict[str, Any]:
+        """How to read later data: as the fit's were, but for the keywords given."""
+        given = {name: value for name, value in keywords.items() if value is not None}
+        options = {**self.reading, **given, "bind": {**self.bind, **given.get("bind", {})}}
+        if not options.get("cells") or ("weights" in given and "cells" not in given):
+            options.pop("cells", None)
+        return options
+
+    def posterior(self, data: Any, **keywords: Any) -> dict[str, Array]:
+        """By latent: the probabilities of a finite one, on the last axis, and the mean of any other."""
+        return self.evaluate(data, every_row=True, **keywords).posterior()
+
+    def posterior_sd(self, data: Any, **keywords: Any) -> dict[str, Array]:
+        """The posterior standard deviation of each latent that is not finite."""
+        return self.evaluate(data, every_row=True, **keywords).posterior_sd()
+
+    def decode(self, data: Any, **keywords: Any) -> dict[str, Array]:
+        """The jointly most probable values of the latents, as labels; for a chain, the Viterbi path."""
+        return self.evaluate(data, every_row=True, **keywords).decode()
+
+    def score(self, data: Any, *, each: bool = False, **keywords: Any) -> Any:
+        """The log-likelihood of the data; with `each`, an array of the shares of its units."""
+        evaluation = self.evaluate(data, in_parts=not each, **keywords)
+        with closing(evaluation.dataset):
+            return evaluation.unit_logliks() if each else evaluation.loglik()
+
+    def q(self, params: Mapping[str, Any], data: Any, **keywords: Any) -> float:
+        """Q(params | self.params): the expected complete-data log-likelihood, without the prior."""
+        return self.evaluate(data, **keywords).q_and_bound(params)[0]
+
+    def lower_bound(self, params: Mapping[str, Any], data: Any, **keywords: Any) -> float:
+        """Jensen's bound on the log-likelihood at `params`, which touches it at `self.params`."""
+        return self.evaluate(data, **keywords).q_and_bound(params)[1]
+
+    def simulate(self, **keywords: Any) -> dict[str, Array]:
+        """New data from the fitted model; see the module's `simulate`."""
+        return self.fitter.simulate(self.params, **keywords)
+
+    def stderr(self, data: Any = None, **keywords: Any) -> dict[str, Array]:
+        """Standard errors from the observed information, by name; NaN where none exists.
+
+        A fit that was loaded or unpickled without them needs its data again.
+        """
+        if self.errors is None or data is not None:
+            self._measure(data, keywords)
+        return dict(self.errors or {})
+
+    def vcov(self, data: Any = None, **keywords: Any) -> Array:
+        """The covariance of the estimates, in the order of the rows of `table()`."""
+        if self._covariance is None or data is not None:
+            self._measure(data, keywords)
+        return np.array(self._covariance)
+
+    def _measure(self, data: Any, keywords: Mapping[str, Any]) -> None:
+        dataset = self._dataset if data is None else self.evaluate(data, in_parts=True, **keywords).dataset
+        if dataset is None:
+            raise InputError("a saved fit does not hold its data; pass the data again, as in fit.stderr(data)")
+        free = {name: slot.free for name, slot in Space(self.spec, dataset.givens, self.fixed).slots.items()}
+        with closing(dataset):
+            found = uncertainty_in_frames(self.spec, dataset, self.params, free, self.quadrature_level, self.threads)
+        self.errors = {name: np.asarray(error) for name, error in found.stderr.items()}
+        self._covariance = found.covariance
+        self.warnings = list(dict.fromkeys([*self.warnings, *found.warnings]))
+
+    def axes(self, name: str) -> list[tuple[str, list[LabelText]]]:
+        """The dimension and labels of each axis of a parameter or a derived quantity."""
+        shape = np.shape(self.params[name] if name in self.params else self.derived[name])
+        declared = {**self.spec.derived_dims, **{each.name: each.dims for each in self.spec.parameters}}
+        dims = declared.get(name, ("#",) * len(shape))
+        return [
+            (str(size) if dim.startswith("#") else dim, self.params.labels.get(dim, list(range(size))))
+            for dim, size in zip(dims, shape)
+        ]
+
+    def table(self, data: Any = None, *, level: float = 0.95, derived: bool = False, **keywords: Any) -> Listing:
+        """A row for each value: `name`, `labels`, `estimate`, `stderr`, and an interval from `lower` to `upper`.
+
+        `derived` adds the `let`s. A loaded fit that has neither standard errors nor `data` gives NaN for them.
+        """
+        measurable = data is not None or self._dataset is not None
+        errors = self.stderr(data, **keywords) if measurable else self.errors or {}
+        parameters = {parameter.name: parameter for parameter in self.spec.parameters}
+        values = {name: self.params[name] for name in parameters} | (self.derived if derived else {})
+        rows = Listing(labelled=2)
+        for name, value in values.items():
+            error = errors.get(name, np.full(np.shape(value), np.nan))
+            numbers = [value, error, *wald_interval(parameters.get(name), np.asarray(value), error, level)]
+            places = product(*(labels for _, labels in self.axes(name)))
+            for row in zip(places, *(np.ravel(each).tolist() for each in numbers)):
+                rows.append({"name": name, **dict(zip(("labels", "estimate", "stderr", "lower", "upper"), row))})
+        return rows
+
+    def summary(self, warnings: bool = True) -> str:
+        """The fit as labelled tables, with standard errors once they have been computed."""
+        return summary_text(self, warnings)
+
+    def report(self, path: FilePath, data: Any, **keywords: Any) -> None:
+        """Write estimates, plots and the derivation as one page that needs no network."""
+        service("write_report", "a report")(self, data, path, **keywords)
+
+    def plot(self, data: Any = None, kind: str = "fit", **keywords: Any) -> Any:
+        """A Matplotlib figure."""
+        return service("plot_fit", "a plot")(self, data, kind, **keywords)
+
+    def _record(self) -> dict[str, Any]:
+        record = {key: getattr(self, key) for key in FIT_KEYS}
+        return record if self.errors is None else {**record, "stderr": self.errors}
+
+    def to_dict(self) -> dict[str, Any]:
+        """The fit's JSON, as plain lists and numbers."""
+        return json_ready(self._record())
+
+    def to_json(self) -> str:
+        return json_text(self.to_dict())
+
+    def save(self, path: FilePath) -> None:
+        """Write the fit as JSON, exactly and atomically. The data are not saved."""
+        write_atomically(path, self.to_json() + "\n")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.fitter.restore, ({**self._record(), "covariance": self._covariance},)
+
+    def __repr__(self) -> str:
+        return self.summary()
+
+    def _repr_html_(self) -> str:
+        return summary_html(self)

@@ -1,0 +1,1 @@
+"""From a user's tables to blocks of checked arrays."""

@@ -1,0 +1,186 @@
+"""The labels and sizes of a model's dimensions: from its text, the settings, a saved fit and the data."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from emdsl.runtime.base.faults import InputError
+from emdsl.runtime.base.spec import Dim, Givens, LabelText, Spec
+from emdsl.runtime.dataset.cells import label_key, show_cell, show_some, suggest_close, tidy_cell
+
+_LARGEST_SET_SIZE = 100_000_000
+
+
+def describe_dim(name: str) -> str:
+    return (
+        f"dimension {name}" if not name.startswith("#") else f"a list of {name[1:]}" if name[1:].isdigit() else name[1:]
+    )
+
+
+def sorted_labels(values: Sequence[LabelText]) -> list[LabelText]:
+    """Distinct labels: numbers in rising order if all are numbers, and otherwise texts by code point."""
+    if set(map(type, values)) <= {int}:
+        return sorted(dict.fromkeys(values))
+    keys = set()
+    for value in values:
+        key = label_key(value)
+        if isinstance(key, str) or key in (math.inf, -math.inf):
+            return [*sorted(set(map(str, values)))]
+        keys.add(key)
+    return sorted(keys)
+
+
+def label_positions(values: Sequence[LabelText | None], labels: Sequence[LabelText]) -> list[int]:
+    """Where each value is among the labels, by its spelling or else by the number it spells; -1 where it is not."""
+    exact: dict[Any, int] = dict(zip(labels, range(len(labels))))
+    found = [exact.get(value, -1) for value in values]
+    if any(position < 0 and value is not None for position, value in zip(found, values)):
+        keyed = {label_key(tidy_cell(label) or label): position for position, label in enumerate(labels)}
+        for index, value in enumerate(values):
+            if found[index] < 0 and value is not None:
+                found[index] = exact.get(str(value), keyed.get(label_key(value), -1))
+    return found
+
+
+def _setting_number(name: str, value: Any) -> int | float:
+    cell = tidy_cell(value)
+    number = None if cell is None else label_key(cell)
+    if number is None or isinstance(number, str):
+        raise InputError(f"{name} must be set to a number, not {value!r}.")
+    return number
+
+
+class DimensionBook:
+    """What is known so far of each dimension, and on whose word."""
+
+    def __init__(self, spec: Spec, settings: Mapping[str, Any], saved: Mapping[str, Sequence[Any]] | None) -> None:
+        self.spec, self.later = spec, saved is not None
+        self.dims = {dim.name: dim for dim in spec.dims}
+        self.const = dict(spec.consts)
+        self.labels: dict[str, list[LabelText]] = {d.name: list(d.labels) for d in spec.dims if d.labels is not None}
+        self.source = dict.fromkeys(self.labels, "the model")
+        self.size: dict[str, int] = {}  # of dimensions that have no labels yet
+        self.saved: set[str] = set()
+        self.indexed = {dim for parameter in spec.parameters for dim in parameter.dims}
+        renewable = {*spec.plates, *(column.dims[0] for column in spec.columns if column.dims)} - self.indexed
+        for name, labels in (saved or {}).items():
+            if name in self.dims and name not in renewable and (name not in self.labels or self.dims[name].settable):
+                self.give(
+                    name, [label.item() if isinstance(label, np.generic) else label for label in labels], "the fit"
+                )
+                self.saved.add(name)
+        for name, value in settings.items():
+            self._set(name, value)
+
+    def _set(self, name: str, value: Any) -> None:
+        if name in self.const:
+            self.const[name] = float(_setting_number(name, value))
+            return
+        if name not in self.dims:
+            choices = [*(dim.name for dim in self.spec.dims if dim.settable), *self.const]
+            listed = f"It can set {', '.join(choices)}." if choices else "It has nothing to set."
+            raise InputError(f"the model has no dim or const {name!r}.{suggest_close(name, choices)} {listed}")
+        size = _setting_number(name, value)
+        if not isinstance(size, int) or not 1 <= size <= _LARGEST_SET_SIZE:
+            raise InputError(f"the size of {name} must be a whole number from 1 to {_LARGEST_SET_SIZE}, not {value!r}.")
+        if name in self.labels and size == len(self.labels[name]):
+            return
+        if name in self.saved:
+            raise InputError(f"{name} cannot be set to {size}: the fit has {name} = {len(self.labels[name])}.")
+        if self.dims[name].labels is not None and not self.dims[name].settable:
+            raise InputError(f"{name} cannot be set, as the model lists its labels. Only a `dim {name} = 3` can be.")
+        if self.dims[name].settable:
+            self.give(name, list(range(size)), "--set")
+        else:
+            self.size[name], self.source[name] = size, "--set"
+
+    def size_of(self, dim: str) -> int | None:
+        return len(self.labels[dim]) if dim in self.labels else self.size.get(dim)
+
+    def give(self, dim: str, labels: list[LabelText], source: str) -> None:
+        if dim in self.size:
+            self.measure(dim, len(labels), source)
+        self.labels[dim], self.source[dim] = labels, source
+
+    def measure(self, dim: str, size: int, source: str) -> None:
+        """Record a size, which must agree with any that is known."""
+        known = self.size_of(dim)
+        if known is None:
+            self.size[dim], self.source[dim] = size, source
+        elif known != size:
+            settable = dim in self.dims and self.dims[dim].settable and dim not in self.saved
+            advice = f" Use --set {dim}={size}." if settable else ""
+            raise InputError(
+                f"{describe_dim(dim)} has size {known} according to {self.source[dim]}, "
+                f"but {size} according to {source}.{advice}"
+            )
+
+    def learn(self, dim: str, values: Sequence[LabelText], source: str) -> None:
+        """Take the labels of a dimension that has none from the values that its columns hold."""
+        named = self.dims[dim].mentioned if self.later else ()  # later data may lack a label that the model names
+        labels = sorted_labels([*values, *named])
+        size = self.size.get(dim, 0)
+        if len(labels) < size and all(isinstance(label, int) and 0 <= label < size for label in labels):
+            labels = list(range(size))
+        if not labels:
+            raise InputError(f"{describe_dim(dim)} has no labels, as every cell of {source} is empty.")
+        self.give(dim, labels, f"the values in {source}")
+
+    def _apply_size_rules(self) -> None:
+        for _ in self.spec.size_rules:
+            for dim, other, offset, reason in self.spec.size_rules:
+                size, other_size = self.size_of(dim), self.size_of(other)
+                if size is None and other_size is not None and other_size + offset > 0:
+                    self.measure(dim, other_size + offset, reason)
+                elif other_size is None and size is not None and size - offset > 0:
+                    self.measure(other, size - offset, reason)
+                elif (size, other_size) != (None, None) and (size or 0) != (other_size or 0) + offset:
+                    sizes = (f"{describe_dim(name)} has size {self.size_of(name) or 0}" for name in (dim, other))
+                    raise InputError(f"{' and '.join(sizes)}, which do not fit: {reason}")
+
+    def _check_labels(self, dim: Dim) -> None:
+        labels = self.labels[dim.name]
+        for label, position in zip(dim.mentioned, label_positions(dim.mentioned, labels) if dim.mentioned else ()):
+            if position < 0:
+                raise InputError(
+                    f"the model names the label {label!r} of {describe_dim(dim.name)}, whose labels, from "
+                    f"{self.source[dim.name]}, are {show_some(labels)}.{suggest_close(label, labels)}"
+                )
+            labels[position] = label  # as the model spells it, so that generated code finds it
+        if dim.numeric and (texts := [label for label in labels if isinstance(label_key(label), str)]):
+            raise InputError(
+                f"the model does arithmetic on the labels of {describe_dim(dim.name)}, but {show_cell(texts[0])}, from "
+                f"{self.source[dim.name]}, is not a number."
+            )
+
+    def givens(self, required: set[str]) -> Givens:
+        """Close the book. Dimensions in `required` must have a size by now."""
+        self._apply_size_rules()
+        rows = self.spec.plates[0] if self.spec.plates else None
+        for name, size in self.size.items():
+            if name not in self.labels and (name != rows or name in self.indexed or self.dims[name].mentioned):
+                self.labels[name] = list(range(size))
+        for dim in self.spec.dims:
+            if dim.name in self.labels:
+                self._check_labels(dim)
+            elif dim.name in required and dim.name not in self.size:
+                raise InputError(
+                    f"nothing gives the size of {describe_dim(dim.name)}. Declare it, as in `dim {dim.name} = 3`, "
+                    f"or use --set {dim.name}=3."
+                )
+        return Givens(self.labels, self.size | {name: len(labels) for name, labels in self.labels.items()}, self.const)
+
+
+def givens_for(
+    spec: Spec, settings: Mapping[str, Any] | None = None, labels: Mapping[str, Sequence[Any]] | None = None
+) -> Givens:
+    """Givens without data. Settings may size what data would; a dimension that no parameter uses may be absent."""
+    book = DimensionBook(spec, settings or {}, labels)
+    for name, known in (labels or {}).items():
+        if name in book.dims and book.size_of(name) is None and name not in spec.plates[:1]:
+            book.give(name, list(known), "the fit")
+    return book.givens(book.indexed)

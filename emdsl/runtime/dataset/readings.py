@@ -1,0 +1,195 @@
+"""The cells of one variable, checked against its support and its labels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NoReturn
+from unicodedata import normalize
+
+import numpy as np
+
+from emdsl.runtime.base.faults import InputError
+from emdsl.runtime.base.spec import Array, Column, LabelText
+from emdsl.runtime.dataset.cells import (
+    CodedCells,
+    cells_as_labels,
+    cells_as_numbers,
+    label_key,
+    show_cell,
+    show_some,
+    suggest_close,
+)
+from emdsl.runtime.dataset.dimensions import DimensionBook, describe_dim, label_positions
+
+_TINIEST = 5e-324
+# For each support: the least and greatest values, whether they are whole, a harmless value, and its description.
+_SUPPORT_RULES: dict[str, tuple[float, float, bool, float, str]] = {
+    "real": (-np.inf, np.inf, False, 0.0, "a number"),
+    "positive": (_TINIEST, np.inf, False, 1.0, "above 0"),
+    "nonnegative": (0.0, np.inf, False, 1.0, "0 or more"),
+    "unit": (0.0, 1.0, False, 0.5, "from 0 to 1"),
+    "open_unit": (_TINIEST, 1 - 2.0**-53, False, 0.5, "strictly between 0 and 1"),
+    "count": (0.0, np.inf, True, 0.0, "a whole number, 0 or more"),
+    "binary": (0.0, 1.0, True, 0.0, "0 or 1"),
+    "simplex": (_TINIEST, 1.0, False, 1.0, "a share above 0"),
+}
+_LARGEST_MAGNITUDE = 1e150  # its square is still finite
+_SIMPLEX_TOLERANCE = 0.011  # shares rounded to two or three places
+_MOST_LABELS_COMPARED = 5000
+
+
+@dataclass
+class Reading:
+    """A variable with its first dimension last. Labels are codes into `found` until `place_labels` has run."""
+
+    column: Column
+    names: list[str]  # the column of each line, or one name for a whole array
+    describe_row: Callable[[int], str]
+    by_rows: bool  # its last axis runs over the data's rows, whatever the variable's first dimension
+    values: Array = field(default_factory=lambda: np.empty(0))
+    empty: Array | None = None
+    found: list[LabelText | None] = field(default_factory=list)
+
+    def line_names(self) -> list[str]:
+        shape = self.values.shape[:-1]
+        if len(self.names) == np.prod(shape):
+            return self.names
+        return [f"{self.names[0]}[{', '.join(map(str, index))}]" for index in np.ndindex(shape)]
+
+    def first_of(self, faulty: Array) -> tuple[str, tuple[int, ...]]:
+        """The place of the first marked cell, in words and as an index."""
+        lines = np.broadcast_to(faulty, self.values.shape).reshape(-1, self.values.shape[-1])
+        row = int(lines.any(0).argmax())
+        line = int(lines[:, row].argmax())
+        index = (*map(int, np.unravel_index(line, self.values.shape[:-1])), row)
+        return f"{self.describe_row(row)}, column {self.line_names()[line]!r}", index
+
+    def refuse(self, faulty: Array, complaint: Callable[[tuple[int, ...]], str]) -> NoReturn:
+        place, index = self.first_of(faulty)
+        others = np.count_nonzero(faulty) - 1
+        more = f" ({others} more cell{'s are' if others > 1 else ' is'} at fault.)" if others else ""
+        raise InputError(f"{place}: {complaint(index)}{more}")
+
+
+def _stack_lines(lines: Sequence[Array], shape: tuple[int, ...] | None) -> Array:
+    if shape is None:
+        return lines[0]
+    return (lines[0] if len(lines) == 1 else np.stack(lines)).reshape(*shape, lines[0].shape[-1])
+
+
+def read_numbers(
+    reading: Reading, parts: Sequence[Array | CodedCells], shape: tuple[int, ...] | None, missing: frozenset[LabelText]
+) -> None:
+    parsed = [cells_as_numbers(part, missing) for part in parts]
+    reading.values = _stack_lines([numbers for numbers, _ in parsed], shape)
+    if any(text is not None for _, text in parsed):
+        faulty = _stack_lines([np.zeros(n.shape, bool) if text is None else text[0] for n, text in parsed], shape)
+        spelled = [n if text is None else np.array(text[1].values, object)[text[1].codes] for n, text in parsed]
+        cells = _stack_lines(spelled, shape)
+        reading.refuse(
+            faulty,
+            lambda at: f"{show_cell(cells[at])} is not a number. If it marks an empty cell, name it with --missing.",
+        )
+    if reading.values.size and np.isnan(reading.values.min()):
+        reading.empty = np.isnan(reading.values)
+
+
+def read_labels(
+    reading: Reading,
+    parts: Sequence[Array | CodedCells],
+    shape: tuple[int, ...] | None,
+    missing: frozenset[LabelText],
+    declared: Sequence[LabelText],
+) -> None:
+    coded = [cells_as_labels(part, missing, declared) for part in parts]
+    if all(part.values == coded[0].values for part in coded[1:]):
+        reading.found, lines = coded[0].values, [part.codes for part in coded]
+    else:
+        reading.found = list(dict.fromkeys(value for part in coded for value in part.values))
+        code_of = {value: code for code, value in enumerate(reading.found)}
+        lines = [np.array([code_of[value] for value in part.values], np.intp)[part.codes] for part in coded]
+    reading.values = _stack_lines(lines, shape)
+    if None in reading.found:
+        reading.empty = np.array([value is None for value in reading.found])[reading.values]
+
+
+def check_support(reading: Reading) -> None:
+    column, values = reading.column, reading.values
+    low, high, whole, _, wanted = _SUPPORT_RULES[column.support]
+    if not values.size:
+        return
+    least, most = np.fmin.reduce(values, axis=None), np.fmax.reduce(values, axis=None)
+    if not column.only_bound and max(-least, most) > _LARGEST_MAGNITUDE:
+        reading.refuse(
+            np.abs(values) > _LARGEST_MAGNITUDE,
+            lambda at: f"{values[at]} is {'infinite' if np.isinf(values[at]) else 'too large: the limit is 1e150'}.",
+        )
+    if least < low or most > high or (whole and (np.floor(values) < values).any()):
+        faulty = (values < low) | (values > high) | (whole & (np.floor(values) < values))
+        reading.refuse(faulty, lambda at: f"{show_cell(values[at])} is not possible: {column.name} must be {wanted}.")
+    if column.support == "simplex":
+        axis = -2 if values.ndim > 1 else -1
+        totals = values.sum(axis, keepdims=True)
+        if (faulty := np.abs(totals - 1) > _SIMPLEX_TOLERANCE).any():
+            sums = np.broadcast_to(totals, values.shape)
+            reading.refuse(faulty, lambda at: f"the shares of {column.name} sum to {sums[at]:.6g}, not to 1.")
+        reading.values = values / np.where(np.isnan(totals), 1.0, totals)
+
+
+def place_labels(reading: Reading, book: DimensionBook) -> None:
+    """Turn codes into positions among the labels of the variable's dimension."""
+    dim = reading.column.labels or ""
+    labels, found, codes = book.labels[dim], reading.found, reading.values
+    if found == labels[: len(found)]:
+        return
+    positions = np.array(label_positions(found, labels), np.intp)
+    unknown = (positions < 0) & np.array([value is not None for value in found], bool)
+
+    def complaint(at: tuple[int, ...]) -> str:
+        value = found[codes[at]]
+        if dim in book.saved:
+            known = f"is a new category of {describe_dim(dim)}: the fit knows only"
+        elif dim.startswith("#"):
+            known = f"is not possible: {reading.column.name} must be one of"
+        else:
+            known = f"is not a label of {describe_dim(dim)}, whose labels, from {book.source[dim]}, are"
+        close = suggest_close(value, labels) if isinstance(value, str) else ""
+        return f"{show_cell(value)} {known} {show_some(labels)}.{close}"
+
+    if unknown.any():
+        reading.refuse(unknown[codes], complaint)
+    reading.values = np.maximum(positions, 0)[codes]
+
+
+def spelling_notes(dim: str, values: Sequence[LabelText], labels: Sequence[LabelText]) -> list[str]:
+    """Warnings of labels that may not be what the user meant: two spellings read as one, or one read as two."""
+    if str not in set(map(type, values)):
+        return []
+    texts = list(dict.fromkeys(str(value) for value in values if isinstance(value, str | int)))
+    merged = not isinstance(labels[0], str)
+    if len(texts) <= len(labels) if merged else len(texts) > _MOST_LABELS_COMPARED:
+        return []
+    first: dict[LabelText, str] = {}
+    for text in sorted(texts):
+        other = first.setdefault(label_key(text) if merged else normalize("NFKC", text).casefold().rstrip("."), text)
+        if other != text and (merged or len(text) > 2):
+            outcome = "one label, as they are the same number" if merged else "different labels"
+            return [f"{other!r} and {text!r} were read as {outcome}, in {describe_dim(dim)}"]
+    return []
+
+
+def filled_values(column: Column, values: Array, empty: Array | None) -> Array:
+    """The values with something harmless in the empty cells."""
+    if empty is None or column.only_bound and column.labels is None:
+        return values
+    if column.labels is not None:
+        return np.where(empty, 0, values)
+    _, _, whole, harmless, _ = _SUPPORT_RULES[column.support]
+    if column.support == "simplex":
+        return np.where(empty, 1 / values.shape[-2], values)
+    if whole:
+        return np.where(empty, harmless if column.observed else 1.0, values)
+    count = np.count_nonzero(~empty, axis=-1, keepdims=True)
+    mean = np.where(empty, 0.0, values).sum(-1, keepdims=True) / np.maximum(count, 1)
+    return np.where(empty, np.where(count > 0, mean, harmless), values)

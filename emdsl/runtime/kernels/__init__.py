@@ -1,0 +1,1 @@
+"""The numerical routines that generated code calls."""

@@ -1,0 +1,1 @@
+"""Smoothing of finite and normal Markov chains."""

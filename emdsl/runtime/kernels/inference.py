@@ -1,0 +1,80 @@
+"""How an E-step is to be taken, and the posterior of a finite latent."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from emdsl.runtime.base.spec import IMPOSSIBLE, LOG_ZERO, Array
+from emdsl.runtime.kernels.functions import log
+
+# A state this far below the best has probability 0. Smaller numbers would slow down exp and every later product.
+_NEGLIGIBLE_LOG = -500.0
+
+
+@dataclass
+class Inference:
+    """`infer` in generated code."""
+
+    hard: bool = False  # take the most probable value of each latent instead of its distribution
+    level: int = 0  # of quadrature: a higher level has more nodes
+    # (name, shape) -> positive weights that replace a finite latent's posterior to make a start, or None to keep it
+    invented: Callable[[str, tuple[int, ...]], Array | None] | None = None
+    in_full: bool = False  # also make the parts of the posterior that only questions about a fit need
+
+
+def _invented_posterior(weights: Array, log_joint: Array) -> tuple[Array, Array]:
+    possible = ~(log_joint < IMPOSSIBLE)
+    r = np.maximum(weights, 1e-200) * (possible | ~possible.any(0))
+    r /= r.sum(0)
+    return r, (r * np.maximum(log_joint, LOG_ZERO)).sum(0)
+
+
+def _most_probable_state(joint: Array) -> tuple[Array, Array]:
+    """Ties go to the first state."""
+    best = joint.max(0)
+    r = (joint == best).astype(float)
+    if r.sum() != best.size:
+        r = np.equal.outer(np.arange(len(joint)), joint.argmax(0)).astype(float)
+    return r, best
+
+
+def finite_posterior(infer: Inference, name: str, log_joint: Array) -> tuple[Array, Array]:
+    """The probabilities of the states, which are on the first axis, and the log normaliser. Overwrites `log_joint`."""
+    if infer.invented is not None and (weights := infer.invented(name, log_joint.shape)) is not None:
+        return _invented_posterior(weights, log_joint)
+    if infer.hard:
+        return _most_probable_state(log_joint)
+    r = log_joint if log_joint.flags.carray and log_joint.dtype == float else np.array(log_joint, float, order="C")
+    least, shift = r.min(initial=0.0), None
+    if not least - r.max(initial=0.0) > _NEGLIGIBLE_LOG:  # otherwise all are near enough to 0 for exp
+        if least == -np.inf:
+            np.maximum(r, LOG_ZERO, out=r)
+        shift = r.max(0)
+        r -= shift
+        least = r.min()
+    if least > _NEGLIGIBLE_LOG:
+        np.exp(r, out=r)
+    else:
+        np.maximum(r, np.full(r.shape[1:], _NEGLIGIBLE_LOG), out=r)  # NumPy is quicker with an array than a number
+        np.exp(r, out=r)
+        r -= np.exp(_NEGLIGIBLE_LOG)
+    total = r.sum(0)
+    r *= 1.0 / total
+    return r, np.log(total) if shift is None else np.log(total) + shift
+
+
+def product_posterior(infer: Inference, name: str, joint: Any) -> tuple[Any, Array]:
+    """`finite_posterior`, from probabilities instead of their logarithms. Overwrites `joint`, or keeps it unformed."""
+    if infer.invented is None and not infer.hard:
+        formed = isinstance(joint, np.ndarray)
+        total = joint.sum(0) if formed else joint.sum_over_states()
+        if total.min(initial=1.0) > 1e-290:
+            if not formed:
+                return replace(joint, scale=1.0 / total), np.log(total)
+            reusable = joint.flags.carray and joint.dtype == float
+            return np.multiply(joint, 1.0 / total, out=joint if reusable else None), np.log(total)
+    return finite_posterior(infer, name, log(np.asarray(joint)))

@@ -1,0 +1,1 @@
+"""Numerical integration over a latent that no exact rule removes."""

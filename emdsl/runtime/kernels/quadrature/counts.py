@@ -1,0 +1,73 @@
+"""The integers over which to sum a latent count that has no upper limit, or a large one."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from emdsl.runtime.base.spec import IMPOSSIBLE, LOG_ZERO, Array
+from emdsl.runtime.kernels.inference import Inference
+from emdsl.runtime.kernels.quadrature.peaks import (
+    COVERED_DEPTH,
+    Integrand,
+    down_first_axis,
+    pick_along_first,
+)
+
+COUNT_NODES = (256, 512, 1024, 4096, 16384)  # by level: the most integers that are listed one by one
+
+
+def _count_window(integrand: Integrand, low: Array, high: Array, depth: float) -> tuple[Array, Array, Array]:
+    """The first and last integers that are within `depth` nats of the most probable, and that one."""
+    shape = integrand.shape
+    origin = np.broadcast_to(np.clip(0.0, low, high), shape)
+    signs = [-1, 1] if (low < origin).any() else [1]
+    for octaves in (8, 16, 32, 52):
+        ladder = np.unique(np.outer(signs, [0, *2.0 ** np.arange(octaves + 1)]))
+        points = np.clip(origin + down_first_axis(ladder, len(shape)), low, high)
+        heights = integrand(points)
+        floor = np.maximum(heights.max(0) - depth, IMPOSSIBLE)
+        open_ended = ((heights[0] >= floor) & (points[0] > low)) | ((heights[-1] >= floor) & (points[-1] < high))
+        if not (open_ended | (floor == IMPOSSIBLE)).any():
+            break
+    fractions = down_first_axis(np.linspace(0, 1, 13), len(shape))
+    while True:
+        mode, top = pick_along_first(points, heights.argmax(0)), heights.max(0)
+        kept = heights >= top - depth
+        inner = np.where(kept, points, np.inf).min(0), np.where(kept, points, -np.inf).max(0)
+        before = np.where(points < inner[0], points + 1, points[0]).max(0)
+        after = np.where(points > inner[1], points - 1, points[-1]).min(0)
+        first, last = (np.where(top > IMPOSSIBLE, end, mode) for end in (before, after))
+        if (last - first <= 1.3 * (inner[1] - inner[0]) + (4 if depth else 0)).all():
+            return first, last, mode
+        points = np.sort(np.concatenate([np.round(first + fractions * (last - first)), mode[None]]), axis=0)
+        heights = integrand(points)
+
+
+def _spaced_counts(first: Array, last: Array, mode: Array, count: int) -> Array:
+    """`count` integers that cover a wider window: evenly for a bell, and otherwise closest together at the mode."""
+    index = down_first_axis(np.arange(count), first.ndim)
+    even = first + index * np.ceil((last - first + 1) / count)
+    left, right = mode - first, last - mode
+    on_left = np.minimum(left, np.maximum(count // 2, count - 1 - right))
+    steps = np.abs(index - on_left)
+    nodes, extent = np.where(index < on_left, on_left, count - 1 - on_left), np.where(index < on_left, left, right)
+    stretch = np.round(np.expm1(steps / np.maximum(nodes, 1) * np.log1p(np.maximum(extent - nodes, 0))))
+    bell = np.maximum(left, right) < 2 * np.minimum(left, right)
+    return np.where(bell | (last - first < count), even, mode + np.sign(index - on_left) * (steps + stretch))
+
+
+def count_nodes(infer: Inference, integrand: Integrand, low: Array, high: Array) -> tuple[Array, Array]:
+    """Integers in [low, high] that hold all but a negligible part of each unit's mass, and their log weights."""
+    first, last, mode = _count_window(integrand, low, high, 0.0 if infer.hard else COVERED_DEPTH[infer.level] + 6)
+    if infer.hard:
+        return mode[None], np.zeros((1, *mode.shape))
+    needed, most = int((last - first).max()) + 1, COUNT_NODES[infer.level]
+    if needed <= most:
+        x = first + down_first_axis(np.arange(needed), first.ndim)
+        log_weight = np.where(x <= last, 0.0, LOG_ZERO)
+    else:
+        # Each node stands for the integers between it and its neighbours, as in the trapezoid rule.
+        x = np.minimum(_spaced_counts(first, last, mode, most), last)
+        gaps = np.diff(x, axis=0, prepend=x[:1] - 1, append=x[-1:] + 1)
+        log_weight = np.maximum(np.log((gaps[1:] + gaps[:-1]) / 2), LOG_ZERO)
+    return integrand.without_faults(np.minimum(x, last), log_weight, mode)

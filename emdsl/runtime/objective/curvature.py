@@ -1,0 +1,272 @@
+"""The observed information, by differences of the score, and the directions in which there is none."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cached_property
+
+import numpy as np
+
+from emdsl.runtime.base.spec import Array
+from emdsl.runtime.objective.coordinates import Chart
+from emdsl.runtime.objective.surface import Point, Surface
+
+# A probe of length h along a coordinate of curvature H is sized by h^2 H, which is free of units.
+_PROBE_SIZE = 1e-6
+_USABLE_PROBE_SIZES = (1e-9, 1e-4)
+_LARGEST_PROBE_SIZE, _ABOVE_NOISE = 1e-2, 1e3  # a probe grows until its effect is this many times the rounding
+_NO_INFORMATION = 1e-14
+_LONGEST_UNITLESS_PROBE = 1e-2
+_MOST_LIFTED_SCALES = 20
+_HARMLESS_LOSS, _MOST_DECADES_LIFTED = 1e-2, 6
+_SINGULAR_PIVOT = 1e-3  # below this the scores of a whole covariance are mostly rounding
+_ON_THE_EDGE = 1e-4  # the objective's change on the way to an edge, if that is to count as no way at all
+# Where to try differences to one side only: the data's weight, the cost of a pass, and the relative error allowed.
+_ONE_SIDED_ROWS, _ONE_SIDED_COST, _ONE_SIDED_ERROR = 10_000, 10, 1e-3
+# Eigenvalues of the information, once it is scaled to a unit diagonal:
+_WEAK_CURVATURE = 2e-3
+_FLAT_CURVATURE = 1e-11
+_LEAST_NEWTON_CURVATURE = 1e-7
+
+
+def vanishing_scales(surface: Surface, chart: Chart, point: Point) -> Array:
+    """The coordinates of the positive elements that could as well be 0, though not anything at all.
+
+    Their score is mostly rounding, so the objective itself is asked.
+    """
+
+    def loses(at: int, factor: float) -> bool:
+        x = point.x.copy()
+        x[chart.element[at]] *= factor
+        return not surface.height(x) > point.objective - _ON_THE_EDGE
+
+    found, scales = np.zeros(chart.size, bool), np.flatnonzero(surface.space.positive[chart.element])
+    for at in scales.tolist() if surface.has_continuous_latents and len(scales) <= _MOST_LIFTED_SCALES else ():
+        found[at] = not loses(at, 0.1) and loses(at, 1e6)
+    return found
+
+
+class Curvature:
+    """Minus the Hessian at a point, over the chart's independent coordinates, scaled to a unit diagonal."""
+
+    def __init__(self, surface: Surface, chart: Chart, point: Point, central: bool = False) -> None:
+        """`central` asks for the accuracy of central differences, which on large data one side alone may have."""
+        self._frugal = central and surface.n >= _ONE_SIDED_ROWS and surface.cost >= _ONE_SIDED_COST
+        self.surface, self.chart, self.central = surface, chart, central
+        self.smooth: bool = True
+        self._stand_at(point)
+        self._lifted = np.zeros(chart.size, bool)
+        self._lift_scales()
+        self._leave_edges()
+        self._noise = self._rounding_of_gradient()
+        kept = chart.independent(self.u)
+        columns = np.array([self._column(at)[kept] for at in kept]).reshape(len(kept), len(kept))
+        doubtful = self._assemble(kept, columns)
+        if self._frugal and doubtful.any():
+            for row in np.flatnonzero((doubtful & (self.probes > 0))[kept]):
+                change = np.where(np.arange(chart.size) == kept[row], -self.probes, 0.0)
+                if (fall := self._difference(change, False)) is not None:
+                    columns[row] = (columns[row] + fall[kept] / change[kept[row]]) / 2
+            del self.on_edge
+            self._assemble(kept, columns)
+        if central and self.smooth and not self._lifted.any():
+            self.smooth = self._predicts_a_shorter_probe()
+
+    @property
+    def _sure(self) -> Array:
+        """The coordinates whose differences rounding has not spoilt, as a mask."""
+        quiet = self._noise**2 * _ABOVE_NOISE**2 < _USABLE_PROBE_SIZES[1] * abs(self.diagonal)
+        return (self.probes**2 * abs(self.diagonal) > _USABLE_PROBE_SIZES[0]) & quiet & ~self.on_edge
+
+    def _rounding_of_gradient(self) -> Array:
+        """How far it is from straight over a tiny step. Large sums that cancel can leave it few digits."""
+        nudge = self.u * np.where(self.chart.unitless, 3e-7, 1e-15)
+        sides = [self._slope(self.u + side * nudge) for side in (1, -1) if self.surface.has_continuous_latents]
+        slopes = [slope for slope in sides if slope is not None]
+        return abs(sum(slopes) / 2 - self.gradient) if len(slopes) == 2 else np.zeros(self.chart.size)
+
+    def _predicts_a_shorter_probe(self) -> bool:
+        """At a kink the gradient falls as far however short the probe, and the matrix may yet be symmetric."""
+        sure = self._sure[self.kept]
+        step = sure * np.minimum(self.probes[self.kept] / self.scale, _PROBE_SIZE**0.5) / 4
+        change = (self.u + self._spread(step[:, None])[:, 0]) - self.u
+        if not sure.any() or (fall := self._difference(change, False)) is None:
+            return True
+        surprise = fall[self.kept] * self.scale - self.matrix @ (change[self.kept] / self.scale)
+        return not abs(surprise[sure]).max() > 0.3 * step.max()
+
+    def _assemble(self, kept: Array, columns: Array) -> Array:
+        """Make the matrix. Returns the coordinates for which a difference to one side would not do, as a mask."""
+        self.diagonal = np.zeros(self.chart.size)
+        self.diagonal[kept] = np.diagonal(columns)
+        informed = abs(self.diagonal * self.probes**2)[kept] > _NO_INFORMATION
+        self.kept, self.dead = kept[informed], kept[~informed]
+        self.scale = abs(self.diagonal[self.kept]) ** -0.5
+        scaled = columns[informed][:, informed] * self.scale * self.scale[:, None]
+        # A kink, as in abs(x), breaks the symmetry. So does rounding near an edge, or where there is little to measure.
+        sure = self._sure
+        among_sure = np.ix_(sure[self.kept], sure[self.kept])
+        asymmetry = abs(scaled - scaled.T)[among_sure].max(initial=0.0)
+        errors = (self._noise[self.kept] * self.scale) / (self.probes[self.kept] / self.scale)[:, None]
+        unexplained = (abs(scaled - scaled.T) - 30 * (errors + errors.T))[among_sure].max(initial=0.0)
+        self.smooth = bool(self._lifted.any()) or not unexplained > 0.3
+        # Of two mirror entries, trust the one whose probe was the longer for its coordinate's curvature.
+        noise = np.maximum(self._noise[self.kept] * self.scale * _ABOVE_NOISE / _PROBE_SIZE**0.5, 1.0)
+        trust = np.minimum((self.probes[self.kept] / self.scale)[:, None] / noise, _PROBE_SIZE**0.5) ** 2
+        self.matrix = (scaled * trust + (scaled * trust).T) / (trust + trust.T)
+        # The asymmetry is a sample of the errors, which inverting magnifies. Weak directions are probed again anyway.
+        if self._frugal and asymmetry < _ONE_SIDED_ERROR:
+            roots = np.linalg.eigvalsh(self.matrix[among_sure])
+            long = self.chart.unitless & (self.probes > _ONE_SIDED_ERROR)
+            return ~sure | long | (asymmetry > _ONE_SIDED_ERROR * roots[roots > _WEAK_CURVATURE].min(initial=1.0))
+        return np.ones(self.chart.size, bool)
+
+    def _stand_at(self, point: Point) -> None:
+        self.point, self.u = point, self.chart.coordinates(point.x)
+        self.gradient = self.chart.pull(self.u, self.surface.score(point))
+        self.probes = np.zeros(self.chart.size)
+
+    def _lift_scales(self) -> None:
+        """A score that divides by a vanishing variance is mostly rounding, so step back from such edges a little."""
+        chart = self.chart
+        tiny = chart.shrunken(self.u)
+        for at in np.flatnonzero(tiny) if tiny.sum() <= _MOST_LIFTED_SCALES else ():
+            u, best = self.u.copy(), None
+            u[at] = max(u[at], 1e-8)
+            while u[at] < 1:
+                u[at] *= 3
+                point = self.surface.at(chart.point(u))
+                if abs(point.objective - self.point.objective) < _ON_THE_EDGE / 10:
+                    best = point
+                elif point.valid and (best or u[at] > 1e-4):
+                    break
+            if best:
+                self._stand_at(best)
+                self._lifted[at] = True
+
+    def _leave_edges(self) -> None:
+        """Likewise from the edges of latents' laws, where all the scores cancel, and so as far as does no harm."""
+        chart, surface = self.chart, self.surface
+        vanishing = vanishing_scales(surface, chart, self.point)
+        singular = chart.pivot & (abs(self.u) < _SINGULAR_PIVOT) & surface.has_continuous_latents
+        if not (vanishing | singular).any():
+            return
+        x = chart.point(np.where(singular, 3 * _SINGULAR_PIVOT, self.u))
+        for element in chart.element[vanishing]:
+            top, grown = surface.height(x), x.copy()
+            for _ in range(_MOST_DECADES_LIFTED):
+                grown[element] *= 10
+                if not surface.height(grown) > top - _HARMLESS_LOSS:
+                    break
+                x = grown.copy()
+        if (inside := surface.at(x)).valid:
+            self._stand_at(inside)
+        self._lifted |= vanishing | singular
+
+    def _slope(self, u: Array) -> Array | None:
+        """The gradient near by; None where that is outside the domain, or not near after all."""
+        point = self.surface.at(self.chart.point(u))
+        near = abs(point.objective - self.point.objective - self.gradient @ (u - self.u)) < 0.1
+        return self.chart.pull(u, self.surface.score(point)) if near else None
+
+    def _difference(self, change: Array, central: bool) -> Array | None:
+        """The fall of the gradient over a change; from one side only where the other is outside the domain."""
+        ahead = self._slope(self.u + change)
+        behind = self._slope(self.u - change) if central or ahead is None else None
+        if ahead is None:
+            return None if behind is None else behind - self.gradient
+        return self.gradient - ahead if behind is None else (behind - ahead) / 2
+
+    def _column(self, at: int) -> Array:
+        value, unitless = self.u[at], self.chart.unitless[at]
+        length = (_PROBE_SIZE / max(self.surface.n, 1.0)) ** 0.5 * (1.0 if unitless else abs(value) or 1.0)
+        column, change = np.zeros(self.chart.size), np.zeros(self.chart.size)
+        for _ in range(9):
+            length = max(length, 4 * np.spacing(abs(value)))
+            change[at] = length = (value + length) - value
+            fall = self._difference(change, self.central and not self._frugal)
+            if fall is None:
+                length *= 1e-2
+                continue
+            column, self.probes[at], size = fall / length, length, abs(fall[at]) * length
+            clear = min(np.nan_to_num(size * (_ABOVE_NOISE * self._noise[at] / fall[at]) ** 2), _LARGEST_PROBE_SIZE)
+            better = length * min(max((max(_PROBE_SIZE, clear) / size) ** 0.5, 1e-5), 1e4)
+            better = min(better, _LONGEST_UNITLESS_PROBE) if unitless else max(better, 4 * np.spacing(abs(value)))
+            if max(_USABLE_PROBE_SIZES[0], clear / 10) < size < _USABLE_PROBE_SIZES[1] or 0.5 < better / length < 2:
+                break
+            length = better
+        return column
+
+    def _spread(self, scaled: Array, among: Array | slice = slice(None)) -> Array:
+        """Directions given in the scaled coordinates, as columns over all of the chart's."""
+        directions = np.zeros((self.chart.size, scaled.shape[1]))
+        directions[self.kept[among]] = scaled * self.scale[among, None]
+        return directions
+
+    def newton_factor(self) -> Array:
+        """R such that R R' times the gradient is an ascent step: Newton's, where the objective is concave."""
+        roots, axes = np.linalg.eigh(self.matrix)
+        return self._spread(axes / np.sqrt(np.maximum(abs(roots), _LEAST_NEWTON_CURVATURE)))
+
+    @cached_property
+    def on_edge(self) -> Array:
+        """The coordinates that have reached an edge, as a mask."""
+        away = self.u - self.chart.edges(self.u)
+        pressed = (self.gradient * away < 0) | (abs(away) < 1e-4)
+        return self._lifted | (self.probes > 0) & pressed & (away**2 * abs(self.diagonal) < _ON_THE_EDGE)
+
+    @cached_property
+    def directions(self) -> tuple[Array, Array, Array]:
+        """Off the edges, as columns: a square root of the covariance, the flat directions, and those that curve up."""
+        inside = np.flatnonzero(~self.on_edge[self.kept])
+        roots, axes = np.linalg.eigh(self.matrix[inside][:, inside])
+        weak = np.flatnonzero(abs(roots) < _WEAK_CURVATURE)
+        if len(weak):  # these drown in the errors of the other entries, so probe along them directly
+            basis, matrix = self._spread(axes, inside), np.diag(roots)
+            for at in weak:
+                if (fall := self._difference(basis[:, at] * 3e-3, True)) is not None:
+                    matrix[at] = matrix[:, at] = fall @ basis / 3e-3
+            roots, turn = np.linalg.eigh(matrix)
+            axes = axes @ turn
+        basis = self._spread(axes, inside)
+        flat = np.array([self._is_flat(root, direction) for root, direction in zip(roots, basis.T)], bool)
+        firm = ~flat & (roots > 0)
+        return basis[:, firm] / np.sqrt(roots[firm]), basis[:, flat], basis[:, ~flat & ~firm]
+
+    def compass(self) -> Array:
+        """A step of one conditional standard error each way along each coordinate, as rows."""
+        steps = self._spread(np.eye(len(self.kept))).T
+        return np.vstack([steps, -steps])
+
+    def _is_flat(self, root: float, direction: Array) -> bool:
+        """Along a curved ridge a trace of curvature shows, but it does not predict the fall over a longer way."""
+        if root > _WEAK_CURVATURE or abs(root) < _FLAT_CURVATURE:
+            return root < _WEAK_CURVATURE
+        expected = 1e-4 + 1e4 * self.point.rounding
+        change = direction * (expected / abs(root)) ** 0.5
+        heights = [self.surface.height(self.chart.point(self.u + side * change)) for side in (1, -1)]
+        fall = (2 * self.point.objective - sum(heights)) / expected
+        if root < -0.1 and fall > 0.1 and not self._lifted.any():  # the score curves up where the objective falls
+            self.smooth = False
+        return not 0.5 < fall * np.sign(root) < 2
+
+    def undetermined(self, jacobian: Array) -> Array:
+        """Which of some functions, given as rows of derivatives by coordinate, change where the objective does not."""
+        unit = np.zeros(self.chart.size)
+        unit[self.kept] = np.where(self.on_edge[self.kept], 0.0, self.scale)
+        _, flat, rising = self.directions
+        along = np.linalg.norm(jacobian @ np.hstack([flat, rising]), axis=1)
+        dead = self.dead[~self.on_edge[self.dead]]
+        return (along > 2e-3 * np.linalg.norm(jacobian * unit, axis=1)) | (jacobian[:, dead] != 0).any(1)
+
+    def jacobian(self, function: Callable[[Array], Array] = np.asarray) -> Array:
+        """The derivatives by coordinate of a vector function of `x`, or of `x` itself."""
+        here = function(self.point.x)
+        rows = np.zeros((self.chart.size, len(here)))
+        for at in np.flatnonzero((self.probes > 0) & ~self.on_edge):
+            change = np.zeros(self.chart.size)
+            change[at] = self.probes[at]
+            ahead, behind = (function(self.chart.point(self.u + side * change)) for side in (1, -1))
+            rows[at] = np.where(abs(ahead - behind) <= 4e-16 * abs(here) * self.chart.unitless[at], 0.0, ahead - behind)
+            rows[at] /= 2 * change[at]
+        return rows.T

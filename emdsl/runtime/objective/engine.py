@@ -1,0 +1,185 @@
+"""Passes over the data: blocks that fit the cache, mapped on threads and added in a fixed order."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, TypeVar
+
+import numpy as np
+
+from emdsl.runtime.base.spec import GAPS, Array, Form, Spec, Values
+from emdsl.runtime.base.threads import available_cores, map_on_threads, one_blas_thread
+from emdsl.runtime.dataset.blocks import Block
+from emdsl.runtime.dataset.dataset import Dataset
+from emdsl.runtime.kernels.inference import Inference
+from emdsl.runtime.kernels.quadrature.scalar import most_nodes
+from emdsl.runtime.objective.constraints import LEAST_POSITIVE
+
+_BlockResult = TypeVar("_BlockResult")
+
+_BLOCK_CELLS = 1 << 21  # numbers that a pass makes for one block
+_BLOCK_ROWS = (512, 131_072)
+_SHORT_BLOCK_ROWS = 4096
+_FEATURES_PER_CELL = 3
+_CELLS_PER_ELEMENT = 12
+# Sequences advance together, so a step works on a small part of its block, and small steps gain nothing from threads.
+_SEQUENCE_BLOCK_CELLS = (1_600_000, 3_000_000)
+_SMALL_PASS_CELLS = 1 << 17  # below this, threads cost more than they save
+_KEPT_POSTERIOR_CELLS = 1 << 23
+# Once glibc has freed an array this large, it keeps smaller ones instead of faulting them in for each block.
+_ALLOCATOR_PRIMER_CELLS = 3_000_000
+_CELLS_PER_GAP = 4  # of a vector, as a guess
+_USUAL_QUADRATURE_NODES = 32
+_QUADRATURE_BLOCK_ROWS = 16_384
+_LARGEST_NODE_ARRAY = 1 << 25
+
+
+def named_values(spec: Spec, params: Mapping[str, Any]) -> Values:
+    """The `p` of generated code, from values by the user's names."""
+    least = {one.name: LEAST_POSITIVE if one.domain == "positive" else -np.inf for one in spec.parameters}
+    return Values(**{spec.attribute[name]: np.asarray(np.maximum(params[name], least[name])) for name in least})
+
+
+def _axis_length(dim: str, size: Mapping[str, int]) -> int:
+    """Besides dimensions, the axes of a pass are gaps, quadrature nodes and joint states, written `#A^B`."""
+    if dim.startswith(GAPS):
+        return math.ceil(_axis_length(dim.removeprefix(GAPS), size) / _CELLS_PER_GAP)
+    base, _, power = dim[1:].partition("^")
+    if dim not in size and base in size and power in size:
+        return int(size[base] ** size[power])
+    return size.get(dim, _USUAL_QUADRATURE_NODES)
+
+
+def pass_width(form: Form, size: Mapping[str, int]) -> int:
+    """The numbers that a pass makes for each row."""
+    return 1 + sum(math.prod(_axis_length(dim, size) for dim in dims) for dims in form.widths)
+
+
+def _quadrature_rows(form: Form, size: Mapping[str, int]) -> int:
+    """Placing nodes takes hundreds of calls a block, so blocks are as long as memory allows at the most nodes."""
+    size = {**size, "#nodes": max(most_nodes(integral, size) for integral in form.integrals)}
+    widest = max((math.prod(_axis_length(dim, size) for dim in dims) for dims in form.widths), default=1)
+    return min(_LARGEST_NODE_ARRAY // max(widest, 1), _QUADRATURE_BLOCK_ROWS)
+
+
+def _block_rows(spec: Spec, dataset: Dataset, form: Form, width: int) -> int:
+    # The data's features should stay in the cache too, but are not worth very short blocks.
+    rows = max(_BLOCK_CELLS // (width + _FEATURES_PER_CELL * dataset.width), _SHORT_BLOCK_ROWS)
+    rows = min(max(min(rows, _BLOCK_CELLS // width), _BLOCK_ROWS[0]), _BLOCK_ROWS[1])
+    if form.integrals:
+        rows = max(rows, _quadrature_rows(form, dataset.givens.size))
+    # Each block makes statistics as large as the parameters, which must not outweigh its rows.
+    elements = sum(math.prod(dataset.givens.size[dim] for dim in parameter.dims) for parameter in spec.parameters)
+    rows = max(rows, _CELLS_PER_ELEMENT * elements // width)
+    if spec.sequence:
+        least, most = (cells // width for cells in _SEQUENCE_BLOCK_CELLS)
+        rows = max(rows, least, min(-(-dataset.rows // 2), most))
+    count = max(-(-dataset.rows // rows), 1)
+    count += count % 2 if count > 1 else 0  # an even number of blocks leaves no thread idle
+    return -(-max(dataset.rows, 1) // count)
+
+
+def add_statistics(parts: Iterable[Mapping[str, Array]]) -> Values:
+    total: dict[str, Array] = {}
+    for part in parts:
+        for name, value in part.items():
+            total[name] = total[name] + value if name in total else value
+    return Values(**total)
+
+
+class Engine:
+    """A data set in memory, prepared for one form of the model."""
+
+    def __init__(
+        self, spec: Spec, dataset: Dataset, form: Form, threads: int | None = None, centre: Values | None = None
+    ) -> None:
+        self.spec, self.form, self.dataset = spec, form, dataset
+        np.empty(_ALLOCATOR_PRIMER_CELLS)
+        size = dataset.givens.size
+        width = pass_width(form, size)
+        self.cells = (width + dataset.width) * dataset.rows  # a measure of the work in one pass
+        self.threads = 1 if self.cells < _SMALL_PASS_CELLS else threads or available_cores()
+
+        self._rows_per_block = _block_rows(spec, dataset, form, width)
+        raw = self._cut()
+        with np.errstate(all="ignore"):
+            self.givens = replace(dataset.givens, centre=centre or form.centres(raw[0], dataset.givens))
+        self.blocks = list(self._each(lambda block: form.prepare(block, self.givens), raw))
+
+    @cached_property
+    def raw(self) -> list[Block]:
+        """The blocks before they were prepared. Cut again on demand, so that a fit does not hold both."""
+        return self._cut()
+
+    def _cut(self) -> list[Block]:
+        return self.dataset.blocks(self._rows_per_block, {dim for dims in self.form.widths for dim in dims})
+
+    def _each(self, function: Callable[[Any], _BlockResult], items: list[Any]) -> Iterator[_BlockResult]:
+        with one_blas_thread(self.cells >= _SMALL_PASS_CELLS):
+            yield from map_on_threads(function, items, self.threads)
+
+    def map(self, function: Callable[[Values], _BlockResult]) -> list[_BlockResult]:
+        """`function(d)` for each prepared block."""
+        return list(self._each(function, self.blocks))
+
+    def _visit(
+        self, p: Values, function: Callable[..., _BlockResult], infer: Inference, invent: Any = None
+    ) -> Iterator[_BlockResult]:
+        form, g = self.form, self.givens
+        with np.errstate(all="ignore"):
+            c = form.coefficients(p, g)
+
+        def visit(number: int) -> _BlockResult:
+            d = self.blocks[number]
+            inference = replace(infer, invented=invent(number)) if invent else infer
+            return function(d, c, form.e_step(d, c, g, inference), g)
+
+        return self._each(visit, list(range(len(self.blocks))))
+
+    def posteriors(
+        self, p: Values, function: Callable[..., _BlockResult], hard: bool = False, level: int = 0
+    ) -> list[_BlockResult]:
+        """`function(d, c, post, g)` for each block, after an E-step at `p`."""
+        return list(self._visit(p, function, Inference(hard, level, in_full=True)))
+
+    def loglik(self, p: Values, hard: bool = False, level: int = 0) -> float:
+        return sum(self._visit(p, lambda d, c, post, g: float(post.loglik), Inference(hard, level)))
+
+    def expect(self, p: Values, hard: bool, level: int, invent: Any = None, keep: bool = False) -> Expectation:
+        """An E-step. `invent(number)` gives a block's invented posterior; `keep` says that a sweep will follow."""
+        keep = self.cells <= (_KEPT_POSTERIOR_CELLS if keep else _SMALL_PASS_CELLS)
+        infer = Inference(hard, level)
+        logliks: list[float] = []
+        kept: list[tuple[Any, ...]] = []
+
+        def summarise(*state: Any) -> tuple[float, dict[str, Array], Any]:
+            return float(state[2].loglik), self.form.statistics(*state), state if keep else None
+
+        def parts() -> Iterator[dict[str, Array]]:
+            for loglik, part, state in self._visit(p, summarise, infer, invent):
+                logliks.append(loglik)
+                kept.append(state)
+                yield part
+
+        def sweep(function: Callable[..., dict[str, Array]], newer: Values) -> Values:
+            if keep:
+                return add_statistics(self._each(lambda state: function(*state, newer), kept))
+            return add_statistics(self._visit(p, lambda *state: function(*state, newer), infer, invent))
+
+        total = add_statistics(parts())
+        return Expectation(sum(logliks), total, sweep)
+
+
+def engine_for(spec: Spec, dataset: Any, form: Form, threads: int | None) -> Engine:
+    """Data in parts have an engine of their own, with `loglik` and `expect` but no blocks."""
+    return dataset.engine(form, threads) if dataset.in_parts else Engine(spec, dataset, form, threads)
+
+
+class Expectation:
+    """What an E-step leaves: `sweep(function, p)` sums further statistics under the same posterior."""
+
+    def __init__(self, loglik: float, sums: Values, sweep: Callable[..., Values]) -> None:
+        self.loglik, self.sums, self.sweep = loglik, sums, sweep

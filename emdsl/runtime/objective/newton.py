@@ -1,0 +1,209 @@
+"""Linear solves and Newton steps on Q, for several parameters at once and within their domains."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from emdsl.runtime.base.spec import Array
+from emdsl.runtime.objective.constraints import Slot, correlation_floor
+from emdsl.runtime.objective.systems import Pattern
+
+Piece = tuple[str, str, str, Array]  # two names, the subscripts of their axes, and a part of minus the Hessian
+
+_MOST_WALLED_UNKNOWNS = 1500
+_LONGEST_LOG_STEP = 2.0
+_ROW_SUM_STIFFNESS = 1e5
+
+
+def _piece_places(left: Array, right: Array, subscripts: str) -> tuple[Array, Array]:
+    """The unknowns on the two sides of each entry of a piece."""
+    sides = subscripts.split(",")
+    sizes = dict(zip("".join(sides), left.shape + right.shape))
+    grid = dict(zip(sizes, np.indices(tuple(sizes.values()), sparse=True)))
+    rows, columns = (places[tuple(grid[letter] for letter in side)] for places, side in zip((left, right), sides))
+    return np.broadcast_to(rows, tuple(sizes.values())), np.broadcast_to(columns, tuple(sizes.values()))
+
+
+def _number_unknowns(slot: Slot, first: int) -> Array:
+    """Each free element's unknown, or -1. The mirror elements of a covariance are one unknown."""
+    own = np.tril(slot.free) if slot.domain == "covariance" else slot.free
+    numbers = np.where(own, first - 1 + np.cumsum(own).reshape(slot.shape), -1)
+    return np.maximum(numbers, numbers.swapaxes(-1, -2)) if slot.domain == "covariance" else numbers
+
+
+class Coupled:
+    """Parameters that one call of the M-step updates together, with the plan of their linear system."""
+
+    def __init__(self, slots: Sequence[Slot], curvature: Sequence[Piece]) -> None:
+        self.slots, self.size = slots, 0
+        self.unknown: dict[str, Array] = {}
+        for slot in slots:
+            self.unknown[slot.name] = _number_unknowns(slot, self.size)
+            self.size = max(self.size, int(self.unknown[slot.name].max(initial=-1)) + 1)
+        self.by_element = np.concatenate([numbers.ravel() for numbers in self.unknown.values()])
+        if not self.size:
+            return
+        places, self.shapes = [(np.arange(self.size), np.arange(self.size))], []
+        for left, right, subscripts, _ in curvature:
+            rows, columns = _piece_places(self.unknown[left], self.unknown[right], subscripts)
+            self.shapes.append(rows.shape)
+            places += [(rows, columns)] if left == right else [(rows, columns), (columns, rows)]
+        self.simplexes = [slot for slot in slots if slot.domain == "simplex"]
+        for slot in self.simplexes:
+            numbers = self.unknown[slot.name]
+            places.append(tuple(np.broadcast_arrays(numbers[..., None], numbers[..., None, :])))  # type: ignore[arg-type]
+        rows, columns = (np.concatenate([side.ravel() for side in sides]) for sides in zip(*places))
+        self.used = np.flatnonzero((rows >= 0) & (columns >= 0))
+        self.pattern = Pattern(rows[self.used], columns[self.used], self.size)
+
+    def _gather(self, arrays: Sequence[Array]) -> Array:
+        flat = np.concatenate([np.ravel(filled(array, slot.shape)) for slot, array in zip(self.slots, arrays)])
+        return np.bincount(self.by_element + 1, np.where(np.isfinite(flat), flat, 0.0), self.size + 1)[1:]
+
+    def _scatter(self, change: Array) -> list[Array]:
+        padded = np.append(np.where(np.isfinite(change), change, 0.0), 0.0)
+        return [padded[numbers] for numbers in self.unknown.values()]
+
+    def _entries(self, curvature: Sequence[Piece], diagonal: Array, stiffness: Sequence[Array] = ()) -> Array:
+        parts = [diagonal]
+        for (left, right, _, array), shape in zip(curvature, self.shapes):
+            parts += [np.ravel(filled(array, shape))] * (1 if left == right else 2)
+        for number, slot in enumerate(self.simplexes):
+            rows = stiffness[number][..., None] if stiffness else np.zeros(())
+            parts.append(np.ravel(filled(rows, (*slot.shape, slot.shape[-1]))))
+        return np.concatenate(parts)[self.used]
+
+    def solve(self, old: list[Array], gradients: Sequence[Array], curvature: Sequence[Piece]) -> list[Array]:
+        """The maximum of a quadratic Q within the domains."""
+        entries, right = self._entries(curvature, np.zeros(self.size)), self._gather(gradients)
+        changes = self._scatter(self.pattern.solve(entries, right))
+        if any(_room(slot, value, change) < 1 for slot, value, change in zip(self.slots, old, changes)):
+            changes = self._confined(old, changes, entries, right, self.slots, 1.0)
+        return [_inside(slot, value + change) for slot, value, change in zip(self.slots, old, changes)]
+
+    def _confined(
+        self, old: list[Array], changes: list[Array], entries: Array, right: Array, walled: Sequence[Slot], share: float
+    ) -> list[Array]:
+        """The best step that covers at most `share` of the way to each wall."""
+        values = dict(zip(self.unknown, old))
+        if self.size <= _MOST_WALLED_UNKNOWNS:
+            parts = [_walls(slot, values[slot.name], self.unknown[slot.name], self.size) for slot in walled]
+            walls, gaps = (np.concatenate(part) for part in zip(*parts))
+            return self._scatter(self.pattern.solve_within(entries, right, walls, -share * gaps))
+        # Too many for the exact answer: unknowns that press on a bound stay, and the others go as far as Q rises.
+        bent = [_inside(slot, value + change) - value for slot, value, change in zip(self.slots, old, changes)]
+        moving = self._gather([(after != 0) | (before == 0) for before, after in zip(changes, bent)]) > 0
+        pattern = self.pattern
+        changes = self._scatter(pattern.solve(entries * (moving[pattern.rows] & moving[pattern.columns]), right))
+        for length in share * 0.25 ** np.arange(20):
+            bent = [_inside(slot, at + length * change) - at for slot, at, change in zip(self.slots, old, changes)]
+            taken = self._gather(bent)
+            if right @ taken > entries @ (taken[pattern.rows] * taken[pattern.columns]) / 2:
+                return bent
+        return self._scatter(np.zeros(self.size))
+
+    def newton(
+        self, old: list[Array], gradients: Sequence[Array], curvature: Sequence[Piece], damping: float, reach: float
+    ) -> list[Array]:
+        """One ascent step, which promises to first order no more than `reach`.
+
+        A slope towards a bound adds slope / distance to the curvature, so the step never crosses it. That is Newton's
+        step in the logarithm of the distance, and it vanishes at an interior maximum.
+        """
+        slopes = [_along_domain(slot, value, gradient) for slot, value, gradient in zip(self.slots, old, gradients)]
+        right = self._gather(slopes)
+        barrier = self._gather([_barrier(slot, value, slope) for slot, value, slope in zip(self.slots, old, slopes)])
+        diagonal = abs(self.pattern.diagonal(self._entries(curvature, barrier)))
+        barrier += np.where(diagonal > 0, 0.0, right**2 / reach * 100)  # where Q is linear, only the reach is a guide
+        stiffness = []
+        for slot, value, size in zip(self.slots, old, self._scatter(diagonal)):
+            if slot.domain == "simplex":  # a stiff spring keeps each row's sum
+                largest = np.where(slot.free, value, -1).argmax(-1)[..., None]
+                typical = (size * value**2).sum(-1, keepdims=True) + np.take_along_axis(size, largest, -1)
+                stiffness.append(_ROW_SUM_STIFFNESS * typical)
+        entries = self._entries(curvature, barrier, stiffness)
+        changes = self._scatter(self.pattern.solve(entries, right))
+        if any(s.domain == "ordered" and _room(s, at, change) < 1 for s, at, change in zip(self.slots, old, changes)):
+            changes = self._confined(
+                old, changes, entries, right, [s for s in self.slots if s.domain == "ordered"], 0.9
+            )
+        promise = sum(float(np.nansum(slope * change)) for slope, change in zip(slopes, changes))
+        length = reach / promise if promise > reach else 1.0
+        length *= min(_stride(slot, value, length * change) for slot, value, change in zip(self.slots, old, changes))
+        return [
+            _curved(slot, value, damping * length * change) for slot, value, change in zip(self.slots, old, changes)
+        ]
+
+
+def filled(values: Array, shape: tuple[int, ...]) -> Array:
+    values = np.asarray(values, dtype=float)
+    return values if values.shape == shape else np.broadcast_to(values, shape)
+
+
+def wrap_angle(values: Array) -> Array:
+    return np.where((values > np.pi) | (values <= -np.pi), np.pi - (np.pi - values) % (2 * np.pi), values)
+
+
+def _inside(slot: Slot, values: Array) -> Array:
+    return values if slot.domain == "real" else slot.settle(values)
+
+
+def _room(slot: Slot, values: Array, change: Array) -> float:
+    """The multiple of a change that reaches a wall."""
+    if slot.domain == "real":
+        return np.inf
+    if slot.domain == "ordered":
+        gaps, closing = np.diff(values), -np.diff(change)
+    else:
+        gaps, closing = np.where(change < 0, values - slot.low, slot.high - values), abs(change)
+    return float(np.min(gaps / closing, where=closing > 0, initial=np.inf))
+
+
+def _walls(slot: Slot, values: Array, unknown: Array, size: int) -> tuple[Array, Array]:
+    """Rows `w` and distances `gap` such that the domain is `w @ step >= -gap`."""
+    picks = (unknown[..., None] == np.arange(size)).astype(float)
+    if slot.domain == "ordered":
+        return np.diff(picks, axis=-2).reshape(-1, size), np.diff(values).ravel()
+    gaps = np.concatenate([np.ravel(values - slot.low), np.ravel(slot.high - values)])
+    return np.concatenate([picks.reshape(-1, size), -picks.reshape(-1, size)])[gaps < np.inf], gaps[gaps < np.inf]
+
+
+def _along_domain(slot: Slot, values: Array, gradient: Array) -> Array:
+    gradient = filled(gradient, slot.shape)
+    if slot.domain == "simplex":
+        gradient = np.where(slot.free & (values > 0), gradient, 0.0)
+        return np.where(values > 0, gradient - (gradient * values).sum(-1, keepdims=True) / slot.mass, 0.0)
+    return gradient
+
+
+def _barrier(slot: Slot, values: Array, slope: Array) -> Array:
+    if slot.domain in ("real", "ordered", "covariance"):
+        return np.zeros(slot.shape)
+    return abs(slope) / np.maximum(np.where(slope < 0, values - slot.low, slot.high - values), 1e-150)
+
+
+def _stride(slot: Slot, values: Array, change: Array) -> float:
+    """The share of a change, up to 1, that is safe to take."""
+    if slot.parameter.angle:
+        return 1 / max(1.0, float(abs(change).max()))
+    if slot.domain == "covariance":
+        shares = (0.5**halvings for halvings in range(40))
+        return next((share for share in shares if correlation_floor(0.9 * values + share * change).min() > 0), 0.0)
+    return 1.0
+
+
+def _curved(slot: Slot, values: Array, change: Array) -> Array:
+    """A step that starts out as `change`, and bends so as to stay inside the domain."""
+    if slot.domain in ("real", "covariance"):
+        return values + change
+    if slot.domain == "ordered":
+        return slot.settle(values + change)
+    below, above = values - slot.low, slot.high - values
+    if slot.domain in ("positive", "simplex"):
+        grown = below * np.exp(np.clip(change / below, -_LONGEST_LOG_STEP, _LONGEST_LOG_STEP))
+        grown = np.where(below > 0, grown, np.maximum(change, 0))
+        return slot.share(grown) if slot.domain == "simplex" else grown
+    ahead = np.where(change < 0, below, above)
+    return values + np.sign(change) * np.where(ahead < np.inf, -ahead * np.expm1(-abs(change) / ahead), abs(change))

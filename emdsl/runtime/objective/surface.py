@@ -1,0 +1,129 @@
+"""The objective as a function of the flat parameter vector: its height, its slope, and the EM map."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from emdsl.runtime.base.spec import IMPOSSIBLE, Array, Values
+from emdsl.runtime.objective.constraints import LEAST_POSITIVE, Space
+from emdsl.runtime.objective.engine import Engine, Expectation
+from emdsl.runtime.objective.updates import Step
+
+_DAMPINGS = (1.0, 0.4, 0.1, 0.02, 1e-3, 1e-5, 1e-8, 0.0)
+_PASS_OVERHEAD_CELLS = 50_000  # the interpreter's share of a pass, in the units of `Engine.cells`
+
+
+@dataclass
+class Point:
+    x: Array
+    objective: float = -np.inf  # minus infinity where it cannot be evaluated
+    loglik: float = -np.inf
+    expectation: Expectation | None = None
+
+    @property
+    def valid(self) -> bool:
+        return self.objective > -np.inf
+
+    @property
+    def rounding(self) -> float:
+        """A change of the objective too small to mean anything."""
+        return 1e-11 + 1e-14 * abs(self.objective)
+
+
+@dataclass
+class Surface:
+    engine: Engine
+    space: Space
+    hard: bool = False
+    level: int = 0
+    invent: Any = None  # see `Engine.expect`; the objective is then Q under the invented posterior
+    plans: dict[Any, Any] = field(default_factory=dict)
+    passes: int = 0
+    sweeps: bool = False  # whether the M-step has been seen to need the posterior again
+    numeric: bool = False  # whether it has been seen to take a Newton step
+    _harmless_zeros: bytes = field(default=b"", init=False)
+
+    @property
+    def n(self) -> float:
+        return self.engine.dataset.n
+
+    @property
+    def has_continuous_latents(self) -> bool:
+        """Then the complete data can say vastly more than the data do, so that EM creeps and the score cancels."""
+        spec = self.engine.spec
+        observed = {column.name for column in spec.columns}
+        return any(latent.labels is None and latent.name not in observed for latent in spec.latents)
+
+    @property
+    def cost(self) -> float:
+        """The time of a pass, in passes over no data. It is reckoned, never measured, so that fits repeat exactly."""
+        spec = self.engine.spec
+        factor = (4 if spec.sequence else 1) * (4 if spec.has_quadrature else 1)
+        return factor * (1 + (self.engine.cells + 10 * self.space.size) / _PASS_OVERHEAD_CELLS)
+
+    def _evaluate(self, x: Array, with_statistics: bool) -> Point:
+        if not np.isfinite(x).all():
+            return Point(x)
+        x = self.space.off_singular(x)
+        engine, p, expectation = self.engine, self.space.values(x), None
+        self.passes += 1
+        try:
+            if with_statistics:
+                expectation = engine.expect(p, self.hard, self.level, self.invent, self.sweeps)
+            loglik = expectation.loglik if expectation else engine.loglik(p, self.hard, self.level)
+            objective = loglik + float(engine.spec.log_prior(p, engine.givens)) if engine.spec.has_prior else loglik
+        except np.linalg.LinAlgError:
+            return Point(x)
+        finite = abs(objective) < -IMPOSSIBLE and self._has_limit(x, loglik)
+        return Point(x, objective, loglik, expectation) if finite else Point(x)
+
+    def _has_limit(self, x: Array, loglik: float) -> bool:
+        """Positive parameters of 0 are evaluated just above it, which is right only if it is no matter how far."""
+        zeros = self.space.positive & (x <= LEAST_POSITIVE)
+        if not zeros.any() or zeros.tobytes() == self._harmless_zeros:
+            return True
+        self.passes += 1
+        further = self.engine.loglik(self.space.values(x, 1e10 * LEAST_POSITIVE), self.hard, self.level)
+        if self.invent is None and not abs(further - loglik) < 1e-6 * (1 + abs(loglik)):
+            return False
+        self._harmless_zeros = zeros.tobytes()
+        return True
+
+    def at(self, x: Array) -> Point:
+        return self._evaluate(x, True)
+
+    def height(self, x: Array) -> float:
+        return self._evaluate(x, False).objective
+
+    def score(self, point: Point, sums: Values | None = None) -> Array:
+        assert point.expectation is not None
+        p, sums = self.space.values(point.x), sums or point.expectation.sums
+        try:
+            return self.space.join(self.engine.form.score(p, sums, self.engine.givens))
+        except np.linalg.LinAlgError:
+            return np.zeros(self.space.size)
+
+    def m_step(self, point: Point, damping: float = 1.0) -> Array:
+        assert point.expectation is not None
+        p = self.space.values(point.x)
+        step = Step(self.space, p, point.expectation.sweep, self.plans, damping, 2 * (abs(point.objective) + self.n))
+        try:
+            self.engine.form.m_step(p, point.expectation.sums, self.engine.givens, step)
+        except np.linalg.LinAlgError:
+            return np.full(self.space.size, np.nan)
+        self.passes += step.sweeps
+        self.sweeps |= step.sweeps > 0
+        self.numeric |= step.numeric
+        x = self.space.flatten(p)
+        return np.where(self.space.positive & (x <= LEAST_POSITIVE), 0.0, x)
+
+    def em_step(self, point: Point, target: Array | None = None) -> Point:
+        """The next point of plain EM, whose undamped M-step may be known. It is lower only if no damping helps."""
+        for damping in _DAMPINGS:
+            reached = self.at(target if target is not None and damping == 1 else self.m_step(point, damping))
+            if reached.objective >= point.objective - point.rounding or not self.numeric:
+                break
+        return reached

@@ -1,0 +1,1 @@
+"""Finding the maximum: starts, the search, acceleration, convergence and diagnosis."""

@@ -1,0 +1,302 @@
+"""One run uphill from one start. No iteration lowers the objective.
+
+Accelerated, it is limited-memory BFGS in which the EM step stands in for the preconditioned gradient (after Jamshidian
+and Jennrich, 1997), so an iteration is still one pass. Where even that crawls, the measured curvature takes EM's place.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from copy import copy
+from dataclasses import dataclass
+
+import numpy as np
+
+from emdsl.runtime.base.spec import Array
+from emdsl.runtime.objective.coordinates import Chart
+from emdsl.runtime.objective.curvature import Curvature
+from emdsl.runtime.objective.surface import Point, Surface
+
+MOST_NEWTON_VALUES = 400
+_ALL_BUT_INFINITE = 1e7
+_LEFT_AT_AN_EDGE = 2e-6
+_ROUGHEST_PIVOT = 0.05
+_CREEPING = 100  # times EM's own promise
+_LONGEST_LEAP = 30  # in multiples of a real parameter's size
+_REMEMBERED_STEPS = (5, 20)
+_MOST_REMEMBERED_VALUES = 2_000_000
+_NEGLIGIBLE_PROMISE = 1e-4  # where nothing rises any more, a promise below this is rounding
+
+
+@dataclass
+class _Bearing:
+    """What is known at a point, in the chart's coordinates."""
+
+    u: Array
+    gradient: Array
+    target: Array  # the M-step's result
+    em: Array  # the way there
+    spent: Array  # the coordinates that are to stay where they are
+
+    @property
+    def em_promise(self) -> float:
+        return float(self.gradient @ self.em)
+
+
+class _Secants:
+    """Recent steps, with the falls of the gradient and of the EM step over each. The newest replaces the oldest."""
+
+    def __init__(self, size: int) -> None:
+        room = min(max(_MOST_REMEMBERED_VALUES // max(size, 1), _REMEMBERED_STEPS[0]), _REMEMBERED_STEPS[1])
+        self._rows, self._products = np.empty((3, room, size)), np.empty((room, room))
+        self._oldest_first: list[int] = []
+
+    def __len__(self) -> int:
+        return len(self._oldest_first)
+
+    def clear(self) -> None:
+        self._oldest_first = []
+
+    def for_more_data(self, growth: float) -> _Secants:
+        other = _Secants(self._rows.shape[2])
+        for place in self._oldest_first:
+            step, fall, em_fall = self._rows[:, place]
+            other.add(step, growth * fall, em_fall)
+        return other
+
+    def add(self, step: Array, fall: Array, em_fall: Array) -> None:
+        place = self._oldest_first.pop(0) if len(self) == len(self._products) else len(self)
+        self._oldest_first.append(place)
+        self._rows[0, place], self._rows[1, place], self._rows[2, place] = step, fall, em_fall
+        self._products[: len(self), place] = self._rows[0, : len(self)] @ fall
+
+    def direction(self, bearing: _Bearing, factor: Array | None) -> Array:
+        """The two loops of L-BFGS, as two triangular solves."""
+        (steps, falls, em_falls), newest = self._rows[:, : len(self)], self._oldest_first[-1]
+        age = np.argsort(self._oldest_first)
+        products = np.where(age[:, None] <= age, self._products[: len(self), : len(self)], 0.0)
+        inverse = np.linalg.inv(products[self._oldest_first][:, self._oldest_first])[age][:, age]
+        weights = inverse @ (steps @ bearing.gradient)
+        if factor is None:
+            first = bearing.em - weights @ em_falls
+            first *= min(max(products[newest, newest] / (falls[newest] @ em_falls[newest]), 1.0), 10.0)
+        else:
+            first = factor @ ((bearing.gradient - weights @ falls) @ factor)
+        return first + ((np.diagonal(products) * weights - falls @ first) @ inverse) @ steps
+
+
+class Climb:
+    def __init__(self, surface: Surface, point: Point, accelerate: bool, chart: Chart | None = None) -> None:
+        self.chart = chart or Chart(surface.space, point.x)
+        self.accelerate = accelerate and not surface.hard
+        self.secants = _Secants(self.chart.size)
+        self.factor: Array | None = None  # of the inverse curvature, once that has been measured
+        self.reserve: Array | None = None  # such a factor, to be taken up only if it promises far more than EM does
+        self.misled = False  # a curvature from other data promised much, in vain
+        self._borrowed = False  # it was measured on other data, and may mislead
+        self._begin(surface, point)
+
+    def _begin(self, surface: Surface, point: Point) -> None:
+        self.surface, self.point = surface, point
+        self.trace = [point.objective]
+        self.milestones = [(point.objective, point.x)]
+        self.promise = np.inf  # an estimate of what is left to gain
+        self.stalled = False  # no step rises, though the slope says that one should
+        self.rejected: Array | None = None  # the M-step's result, where it could not be evaluated
+        self._ceiling = np.inf  # the objective plus the promise, when that was last small
+        self._bearing: _Bearing | None = None
+        self._previous: _Bearing | None = None
+        self._stretch, self._measured_at, self._trusted = 1.0, 0, len(self.secants) > 0
+
+    @property
+    def iterations(self) -> int:
+        return len(self.trace) - 1
+
+    @property
+    def objective(self) -> float:
+        return self.point.objective
+
+    def moved(self, surface: Surface, x: Array | None = None) -> Climb:
+        """A climb on other data or another form, that starts with what this one has learnt of the curvature."""
+        other, growth = copy(self), surface.n / self.surface.n
+        other.secants = self.secants.for_more_data(growth)
+        other.factor = None if self.factor is None else self.factor / growth**0.5
+        other.reserve = None if self.reserve is None else self.reserve / growth**0.5
+        other._begin(surface, surface.at(self.point.x if x is None else x))
+        other._borrowed = True
+        return other
+
+    def accept(self, point: Point) -> None:
+        self._previous, self._bearing, self.stalled = self._bearing, None, False
+        self.point = point
+        if point.objective > self._ceiling + _NEGLIGIBLE_PROMISE:
+            self._ceiling = np.inf
+        self.trace.append(point.objective)
+        self.milestones.append((point.objective, point.x))
+        if len(self.milestones) > 40:
+            del self.milestones[1:20:2]
+
+    def jump(self, point: Point) -> None:
+        """Accept a point that no smooth step leads to."""
+        self.accept(point)
+        self.secants.clear()
+        self.factor, self._previous, self.promise = None, None, np.inf
+
+    def use(self, curvature: Curvature) -> None:
+        self.secants.clear()
+        self.factor, self._previous = curvature.newton_factor(), None
+        self._measured_at, self._stretch, self.stalled, self.promise = self.iterations, 1.0, False, np.inf
+        self._borrowed = self.misled = False
+
+    def advance(
+        self, tol: float, most: int, newton: bool = False, watch: Callable[[Climb], object] | None = None
+    ) -> None:
+        """Climb until less than `tol` is left to gain, `most` iterations have been made, or `watch` says to stop."""
+        newton = newton and self.accelerate and self.chart.size <= MOST_NEWTON_VALUES
+        while self.iterations < most and not self.stalled and not self.promise < tol:
+            if newton and self.iterations - self._measured_at > self.chart.size + (30 if self.factor is None else 10):
+                self.use(Curvature(self.surface, self.chart, self.point))
+            made = self.iterations
+            if self.accelerate:
+                self._accelerated_iteration(tol)
+            else:
+                self._plain_iteration(tol)
+            if not tol and self.iterations == made and not self.stalled:  # every iteration is wanted, even one in vain
+                self.accept(self.point)
+            if watch and watch(self):
+                break
+
+    def _plain_iteration(self, tol: float) -> None:
+        reached = self.surface.em_step(self.point)
+        gain = reached.objective - self.objective
+        if gain < -100 * self.point.rounding:
+            self.promise = abs(self.bearing().em_promise) if reached.valid else np.inf
+            self._halt(reached)
+            return
+        before = self.trace[-1] - self.trace[-2] if self.iterations else 0.0
+        self.accept(reached)
+        # Gains that shrink by a steady factor sum to this. A fast phase can hide a slow one, hence the margin.
+        self.promise = 0.0 if gain <= 0 else 10 * gain * before / (before - gain) if gain < before else np.inf
+        if self.promise < tol and not self.surface.hard and self._is_jammed():
+            self.promise, self.stalled = np.inf, True
+
+    def _halt(self, reached: Point) -> None:
+        self.rejected = None if reached.valid else reached.x
+        negligible = _NEGLIGIBLE_PROMISE + 1e3 * self.point.rounding
+        self.stalled = not min(self.promise, self._ceiling - self.objective) < negligible or self._is_jammed()
+        self.promise = np.inf if self.stalled else 0.0
+
+    def _is_jammed(self) -> bool:
+        """Whether the M-step left a scale where it was against a steep slope, as when rounding made its square < 0."""
+        bearing = self.bearing()
+        return bool((self.chart.half_line & (bearing.em == 0) & (bearing.gradient * np.tanh(bearing.u) < -0.2)).any())
+
+    def bearing(self) -> _Bearing:
+        if self._bearing is None:
+            chart, target = self.chart, self.surface.m_step(self.point)
+            u = chart.coordinates(self.point.x)
+            gradient = chart.pull(u, self.surface.score(self.point))
+            em = chart.between(u, chart.coordinates(target))
+            self._bearing = _Bearing(u, gradient, target, em, self._spent(u, gradient, em))
+            gradient[self._bearing.spent] = 0.0
+        return self._bearing
+
+    def _spent(self, u: Array, gradient: Array, em: Array) -> Array:
+        """Scales so far on their way to 0 or to infinity that rounding would outweigh any further gain."""
+        chart = self.chart
+        x = self.point.x[chart.element]
+        tiny, huge = chart.shrunken(u), chart.half_line & (x > _ALL_BUT_INFINITE)
+        if tiny.any():
+            # The score of a covariance's pivot is a difference that is divided by its square.
+            rounding = np.where(chart.pivot, np.minimum(1e-15 * self.surface.n / u**2, _ROUGHEST_PIVOT), 0.0)
+            tiny &= (gradient * u <= rounding) & (gradient * u > -_LEFT_AT_AN_EDGE - rounding)
+        if huge.any():
+            huge &= (abs(em) < 1e-5) & (abs(gradient) < 1e-6 * self.surface.n) & (x > 100 * chart.origin[chart.element])
+        return np.flatnonzero(tiny | huge)
+
+    def _direction(self, here: _Bearing) -> Array | None:
+        """The step to try; None for EM's own."""
+        before, self._previous = self._previous, None
+        if before is not None:
+            step, fall = self.chart.between(before.u, here.u), before.gradient - here.gradient
+            # EM's first steps are long and far from linear, and while it converges fast nothing beats it.
+            quick = 0 <= here.em_promise < 0.05 * before.em_promise
+            self._trusted |= self.iterations > 1 and not quick
+            if not self._trusted:
+                self.secants.clear()
+            if step @ fall > 1e-3 * abs(step @ before.gradient):
+                self.secants.add(step, fall, before.em - here.em)
+                self._stretch = 1.0
+            else:  # the objective is not concave here, so go further each time
+                self._stretch *= 3.0
+        direction = here.em if self.factor is None else self.factor @ (here.gradient @ self.factor)
+        if self._trusted and len(self.secants):
+            corrected = self.secants.direction(here, self.factor)
+            if corrected @ here.gradient > 0:
+                direction = corrected
+            else:
+                self.secants.clear()
+        return None if direction is here.em and self._stretch == 1 else direction * self._stretch
+
+    def _accelerated_iteration(self, tol: float) -> None:
+        here = self.bearing()
+        if self._reserve_promises(here, max(tol, _CREEPING * abs(here.em_promise))):
+            self._take_up_reserve()
+        direction, em_promise = self._direction(here), abs(here.em_promise)
+        slope = em_promise if direction is None else float(here.gradient @ direction)
+        # EM's own promise says nothing of slow directions, until a few steps have shown them.
+        caution = 1.0 if self.factor is not None or len(self.secants) > 2 else 30.0
+        self.promise = caution * max(slope, em_promise) if np.isfinite(em_promise) else np.inf
+        if self.promise < _NEGLIGIBLE_PROMISE:
+            self._ceiling = self.objective + self.promise
+        if self.promise < tol:
+            if self._is_jammed():
+                self.promise, self.stalled = np.inf, True
+            elif self._reserve_promises(here, 10 * tol):
+                self._take_up_reserve()
+            return
+        reached = self._search(here, direction, slope) if direction is not None and slope > 0 else None
+        if reached is None:
+            self._stretch = 1.0
+            if direction is not None:
+                self.secants.clear()
+            if self._borrowed and self.factor is not None:
+                self.factor, self.misled = None, slope > 100 * _NEGLIGIBLE_PROMISE
+            reached = self.surface.em_step(self.point, here.target)
+        if reached.objective > self.objective:
+            self.accept(reached)
+        else:
+            self.promise = min(self.promise, em_promise) if self.factor is None and reached.valid else self.promise
+            self._halt(reached)
+
+    def _reserve_promises(self, here: _Bearing, gain: float) -> bool:
+        return self.factor is None and self.reserve is not None and np.sum((here.gradient @ self.reserve) ** 2) > gain
+
+    def _take_up_reserve(self) -> None:
+        self.secants.clear()
+        self.factor, self.reserve, self._borrowed, self.promise = self.reserve, None, True, np.inf
+
+    def _restrained(self, here: _Bearing, direction: Array) -> Array:
+        direction[here.spent] = 0.0
+        # Near a scale of 0 the score loses its digits, so the other parameters get time to settle on the way there.
+        direction = np.where(self.chart.scale, np.maximum(direction, np.minimum(here.em, -0.8 * here.u)), direction)
+        large = self.chart.half_line & (self.point.x[self.chart.element] > _ALL_BUT_INFINITE / 7)
+        direction = np.where(large, np.minimum(direction, np.maximum(here.em, 0.2)), direction)
+        # Along a level direction nothing else would stop a leap to where the objective is mere rounding.
+        leap = _LONGEST_LEAP * (abs(here.u) + abs(here.em) + abs(self.chart.origin[self.chart.element]))
+        direction = np.where(self.chart.unitless, direction, np.clip(direction, -leap, leap))
+        return direction
+
+    def _search(self, here: _Bearing, direction: Array, slope: float) -> Point | None:
+        direction = self._restrained(here, direction)
+        length = 1 / max(1.0, abs(direction[self.chart.unitless]).max(initial=0.0))
+        for _ in range(2 if self.factor is None else 8):
+            reached = self.surface.at(self.chart.point(here.u + length * direction))
+            gain = reached.objective - self.objective
+            if gain > 1e-4 * length * slope:
+                return reached
+            if length * slope < self.point.rounding:
+                break
+            length *= max(0.1, 0.5 * length * slope / (length * slope - gain))
+            self._stretch = 1.0
+        return None

@@ -1,0 +1,129 @@
+"""The data that a fit works on: all of it and growing samples, each under the fast and the general form."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from emdsl.runtime.base.spec import Array, Spec
+from emdsl.runtime.base.threads import one_blas_thread
+from emdsl.runtime.dataset.dataset import Dataset
+from emdsl.runtime.objective.constraints import Space
+from emdsl.runtime.objective.engine import Engine, engine_for
+from emdsl.runtime.objective.surface import Surface
+from emdsl.runtime.optimise.one_way import one_way_orders
+
+_FIRST_SAMPLE_ROWS = 2000
+_FEWEST_SAMPLED_UNITS = 200
+_ROWS_PER_VALUE = 20  # of the parameters, in the first sample
+_SMALL_MATRIX = 25  # BLAS starts no threads for one of this order
+_SAMPLE_GROWTH = 8
+_LARGEST_SAMPLE_SHARE = 0.25
+
+
+@contextmanager
+def fitting_environment(dataset: Dataset, space: Space) -> Iterator[None]:
+    """Trial points overflow as a matter of course, so NumPy's warnings are off."""
+    with np.errstate(all="ignore"), one_blas_thread(dataset.rows > _FIRST_SAMPLE_ROWS or space.size > _SMALL_MATRIX):
+        yield
+
+
+def suits_fast_form(space: Space) -> bool:
+    rows = [np.atleast_1d(space.slots[name].free) for name in space.spec.fast.whole_rows]
+    return all((free.all(-1) == free.any(-1)).all() for free in rows)
+
+
+class Ground:
+    """Stage 0 is the smallest sample, and stage `last` all of the data. For small data they are the same."""
+
+    def __init__(
+        self, spec: Spec, dataset: Dataset, space: Space, threads: int | None, hard: bool = False, seed: int = 0
+    ) -> None:
+        self.spec, self.dataset, self.space, self.threads, self.hard, self.seed = (
+            spec,
+            dataset,
+            space,
+            threads,
+            hard,
+            seed,
+        )
+        self.level = 0
+        self.has_fast = spec.fast is not spec.general and not dataset.has_gaps and suits_fast_form(space)
+        # A summary of columns that are almost collinear would lose what sets them apart.
+        collinear = any(frame.basis is not None for frame in dataset.givens.frames.values())
+        self.merged = dataset.merged() if suits_fast_form(space) and not collinear or not spec.quadratic_in else dataset
+        self._plans: dict[Any, Any] = {}
+        self._engines: dict[tuple[int, bool], Engine] = {}
+        self._samples: dict[int, Dataset] = {}
+        self.one_way = bool(one_way_orders(space))  # then a stretch of a sequence is nothing like a sequence
+        self.sizes = self._sample_sizes()
+        self.last = len(self.sizes)
+
+    def _sample_sizes(self) -> list[int]:
+        spec, data = self.spec, self.merged
+        if not spec.plates or not spec.divisible:
+            return []
+        values = self.space.free.sum() - self.space.mask("covariance").sum() / 2
+        size = max(_FIRST_SAMPLE_ROWS, _ROWS_PER_VALUE * values / max(data.width**0.5, data.width / 3, 1))
+        total = data.rows if spec.sequence else data.units
+        if spec.sequence:
+            whole = self.one_way or data.units > 1 and self._owned
+            size = max(2 * size, min(data.units, 30) * data.rows / data.units if whole else 0)
+        else:
+            size = max(_FEWEST_SAMPLED_UNITS, size * data.units / max(data.rows, 1))
+        sizes = []
+        while size <= _LARGEST_SAMPLE_SHARE * total:
+            sizes.append(int(size))
+            size *= _SAMPLE_GROWTH
+        return data.affordable(sizes)
+
+    @property
+    def _owned(self) -> bool:
+        """Whether whole sequences have latents of their own, so that a sample needs many sequences."""
+        return any(not latent.chain and self.spec.plates[0] not in latent.loops for latent in self.spec.latents)
+
+    def forget_samples(self) -> None:
+        self._engines = {(0, general): e for (stage, general), e in self._engines.items() if stage == self.last}
+        self.sizes, self.last = [], 0
+
+    def data(self, stage: int, general: bool = False) -> Dataset:
+        if stage == self.last:
+            return self.dataset if general and self.spec.quadratic_in else self.merged
+        if stage not in self._samples:
+            rng = np.random.default_rng([self.seed, stage])
+            self._samples[stage] = self.merged.sample(self.sizes[stage], rng, cut=not self.one_way)
+        return self._samples[stage]
+
+    def surface(self, stage: int | None = None, general: bool = False) -> Surface:
+        stage, general = self.last if stage is None else stage, general and self.has_fast
+        if (stage, general) not in self._engines:
+            form = self.spec.fast if self.has_fast and not general else self.spec.general
+            self._engines[stage, general] = engine_for(self.spec, self.data(stage, general), form, self.threads)
+        return Surface(self._engines[stage, general], self.space, self.hard, self.level, plans=self._plans)
+
+    def in_same_form(self, surface: Surface, stage: int) -> Surface:
+        return self.surface(stage, general=not self.is_fast(surface))
+
+    def is_fast(self, surface: Surface) -> bool:
+        return self.has_fast and surface.engine.form is self.spec.fast
+
+    def probe(self) -> Surface:
+        """The general form on little data."""
+        if self.last or self.dataset.rows <= _FIRST_SAMPLE_ROWS / _LARGEST_SAMPLE_SHARE or not self.spec.quadratic_in:
+            return self.surface(0, general=True)
+        if (-1, True) not in self._engines:  # the data are large, but their summaries are small
+            self._engines[-1, True] = Engine(self.spec, self.merged, self.spec.general, self.threads)
+        return Surface(self._engines[-1, True], self.space, self.hard, self.level)
+
+    def fast_is_accurate(self, x: Array, strictness: float = 1.0) -> bool:
+        """Whether expanding squares has cost the log-likelihood no digits that matter."""
+        if not self.has_fast:
+            return True
+        surface = self.surface(0)
+        height, allowed = surface.height(x), strictness * surface.n * (1e-10 + 1e-7 / self.dataset.n)
+        if self.spec.has_quadrature:  # the general form has errors of its own, so look for rounding noise directly
+            return all(abs(surface.height(x * (1 + nudge)) - height) < allowed for nudge in (1e-15, -3e-15))
+        return abs(self.probe().height(x) - height) < allowed
