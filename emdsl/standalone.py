@@ -18,7 +18,8 @@ RUNTIME_HEADING = f"""{RULE}
 
 def _modules_reached(python: str) -> list[str]:
     """The modules that `python` imports, directly or not, with the packages that hold them."""
-    sources, reached, waiting = runtime_sources(), set(), [python]
+    sources, waiting = runtime_sources(), [python]
+    reached: set[str] = set()
     while waiting:
         for module, first in IMPORTED_MODULE.findall(waiting.pop()):
             parts = f"{module}.{first}".split(".")

@@ -145,8 +145,7 @@ def test_memory_stays_within_the_budget(tmp_path, monkeypatch):
     x, y = np.random.default_rng(0).normal(size=(2, 150_000))
     pd.DataFrame({"group": np.arange(len(x)) % 5000, "x": x, "size": 1.0, "y": y}).to_parquet(path)
     fit.score(write_files(frame("groups"), tmp_path, ".parquet"), memory=LITTLE)  # imports are not data
-    for module in (engine, model("groups")):  # an array that is never touched takes no memory, but is traced
-        monkeypatch.setattr(module, "_ALLOCATOR_PRIMER_CELLS", 0)
+    monkeypatch.setattr(engine, "_ALLOCATOR_PRIMER_CELLS", 0)  # never touched, so it takes no memory, but is traced
     peaks = {}
     for memory in ("10MB", "30GB"):
         tracemalloc.start()
