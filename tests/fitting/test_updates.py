@@ -9,7 +9,7 @@ from scipy import optimize, special
 from emdsl.runtime.base.spec import Givens, Parameter
 from emdsl.runtime.objective.constraints import Space
 from emdsl.runtime.objective.coordinates import Chart
-from emdsl.runtime.objective.updates import Step
+from emdsl.runtime.objective.updates import Updater
 
 NAN = np.nan
 
@@ -26,7 +26,7 @@ def space_of(fixed=None, **declared):
 
 
 def step_at(space, **values):
-    return Step(space, space.values(space.join(values)), None, {}, reach=1e6)
+    return Updater(space, space.values(space.join(values)), None, {}, reach=1e6)
 
 
 def random_definite(size, rng):

@@ -14,7 +14,7 @@ from emdsl.runtime.objective.constraints import Space
 from emdsl.runtime.objective.coordinates import Chart
 from emdsl.runtime.objective.curvature import Curvature
 from emdsl.runtime.optimise.diagnosis import curvature_warnings
-from emdsl.runtime.optimise.ground import Ground, fitting_environment
+from emdsl.runtime.optimise.stages import Stages, fitting_environment
 
 MOST_VALUES_WITH_ERRORS = 4000
 
@@ -47,26 +47,26 @@ def uncertainty(
     x = space.join(params)
     space.admit(x)
     with fitting_environment(dataset, space):
-        ground = Ground(spec, dataset, space, threads)
-        ground.level = level
-        surface = ground.surface(general=not ground.fast_is_accurate(x, 1e-2))
-        point = surface.at(x)
+        stages = Stages(spec, dataset, space, threads)
+        stages.level = level
+        objective = stages.objective(general=not stages.fast_is_accurate(x, 1e-2))
+        point = objective.at(x)
         if not point.valid:
             raise FitError("there are no standard errors, as the likelihood is 0 or infinite at these parameters")
         shapes = {name: slot.shape for name, slot in space.slots.items()}
         shapes |= {
-            name: np.shape(value) for name, value in spec.derived(space.values(x), surface.engine.givens).items()
+            name: np.shape(value) for name, value in spec.derived(space.values(x), objective.engine.givens).items()
         }
 
         def reported(at: Array) -> Array:
             at = space.join(restated(space.values(at))) if restated else at
             try:
-                derived = spec.derived(space.values(at), surface.engine.givens)
+                derived = spec.derived(space.values(at), objective.engine.givens)
             except np.linalg.LinAlgError:
                 derived = {name: np.full(shape, np.nan) for name, shape in shapes.items() if name not in space.slots}
             return np.concatenate([at, *map(np.ravel, derived.values())])
 
-        curvature = Curvature(surface, Chart(space, x), point, central=True)
+        curvature = Curvature(objective, Chart(space, x), point, central=True)
         jacobian = curvature.jacobian(reported)
         root = jacobian @ curvature.directions[0]
         root[curvature.undetermined(jacobian) | ~root.any(1)] = np.nan

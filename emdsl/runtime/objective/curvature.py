@@ -9,7 +9,7 @@ import numpy as np
 
 from emdsl.runtime.base.spec import Array
 from emdsl.runtime.objective.coordinates import Chart
-from emdsl.runtime.objective.surface import Point, Surface
+from emdsl.runtime.objective.function import Objective, Point
 
 # A probe of length h along a coordinate of curvature H is sized by h^2 H, which is free of units.
 _PROBE_SIZE = 1e-6
@@ -29,7 +29,7 @@ _FLAT_CURVATURE = 1e-11
 _LEAST_NEWTON_CURVATURE = 1e-7
 
 
-def vanishing_scales(surface: Surface, chart: Chart, point: Point) -> Array:
+def vanishing_scales(objective: Objective, chart: Chart, point: Point) -> Array:
     """The coordinates of the positive elements that could as well be 0, though not anything at all.
 
     Their score is mostly rounding, so the objective itself is asked.
@@ -38,10 +38,10 @@ def vanishing_scales(surface: Surface, chart: Chart, point: Point) -> Array:
     def loses(at: int, factor: float) -> bool:
         x = point.x.copy()
         x[chart.element[at]] *= factor
-        return not surface.height(x) > point.objective - _ON_THE_EDGE
+        return not objective.value(x) > point.value - _ON_THE_EDGE
 
-    found, scales = np.zeros(chart.size, bool), np.flatnonzero(surface.space.positive[chart.element])
-    for at in scales.tolist() if surface.has_continuous_latents and len(scales) <= _MOST_LIFTED_SCALES else ():
+    found, scales = np.zeros(chart.size, bool), np.flatnonzero(objective.space.positive[chart.element])
+    for at in scales.tolist() if objective.has_continuous_latents and len(scales) <= _MOST_LIFTED_SCALES else ():
         found[at] = not loses(at, 0.1) and loses(at, 1e6)
     return found
 
@@ -49,10 +49,10 @@ def vanishing_scales(surface: Surface, chart: Chart, point: Point) -> Array:
 class Curvature:
     """Minus the Hessian at a point, over the chart's independent coordinates, scaled to a unit diagonal."""
 
-    def __init__(self, surface: Surface, chart: Chart, point: Point, central: bool = False) -> None:
+    def __init__(self, objective: Objective, chart: Chart, point: Point, central: bool = False) -> None:
         """`central` asks for the accuracy of central differences, which on large data one side alone may have."""
-        self._frugal = central and surface.n >= _ONE_SIDED_ROWS and surface.cost >= _ONE_SIDED_COST
-        self.surface, self.chart, self.central = surface, chart, central
+        self._frugal = central and objective.n >= _ONE_SIDED_ROWS and objective.cost >= _ONE_SIDED_COST
+        self.objective, self.chart, self.central = objective, chart, central
         self.smooth: bool = True
         self._stand_at(point)
         self._lifted = np.zeros(chart.size, bool)
@@ -81,7 +81,7 @@ class Curvature:
     def _rounding_of_gradient(self) -> Array:
         """How far it is from straight over a tiny step. Large sums that cancel can leave it few digits."""
         nudge = self.u * np.where(self.chart.unitless, 3e-7, 1e-15)
-        sides = [self._slope(self.u + side * nudge) for side in (1, -1) if self.surface.has_continuous_latents]
+        sides = [self._slope(self.u + side * nudge) for side in (1, -1) if self.objective.has_continuous_latents]
         slopes = [slope for slope in sides if slope is not None]
         return abs(sum(slopes) / 2 - self.gradient) if len(slopes) == 2 else np.zeros(self.chart.size)
 
@@ -123,7 +123,7 @@ class Curvature:
 
     def _stand_at(self, point: Point) -> None:
         self.point, self.u = point, self.chart.coordinates(point.x)
-        self.gradient = self.chart.pull(self.u, self.surface.score(point))
+        self.gradient = self.chart.pull(self.u, self.objective.score(point))
         self.probes = np.zeros(self.chart.size)
 
     def _lift_scales(self) -> None:
@@ -135,8 +135,8 @@ class Curvature:
             u[at] = max(u[at], 1e-8)
             while u[at] < 1:
                 u[at] *= 3
-                point = self.surface.at(chart.point(u))
-                if abs(point.objective - self.point.objective) < _ON_THE_EDGE / 10:
+                point = self.objective.at(chart.point(u))
+                if abs(point.value - self.point.value) < _ON_THE_EDGE / 10:
                     best = point
                 elif point.valid and (best or u[at] > 1e-4):
                     break
@@ -146,28 +146,28 @@ class Curvature:
 
     def _leave_edges(self) -> None:
         """Likewise from the edges of latents' laws, where all the scores cancel, and so as far as does no harm."""
-        chart, surface = self.chart, self.surface
-        vanishing = vanishing_scales(surface, chart, self.point)
-        singular = chart.pivot & (abs(self.u) < _SINGULAR_PIVOT) & surface.has_continuous_latents
+        chart, objective = self.chart, self.objective
+        vanishing = vanishing_scales(objective, chart, self.point)
+        singular = chart.pivot & (abs(self.u) < _SINGULAR_PIVOT) & objective.has_continuous_latents
         if not (vanishing | singular).any():
             return
         x = chart.point(np.where(singular, 3 * _SINGULAR_PIVOT, self.u))
         for element in chart.element[vanishing]:
-            top, grown = surface.height(x), x.copy()
+            top, grown = objective.value(x), x.copy()
             for _ in range(_MOST_DECADES_LIFTED):
                 grown[element] *= 10
-                if not surface.height(grown) > top - _HARMLESS_LOSS:
+                if not objective.value(grown) > top - _HARMLESS_LOSS:
                     break
                 x = grown.copy()
-        if (inside := surface.at(x)).valid:
+        if (inside := objective.at(x)).valid:
             self._stand_at(inside)
         self._lifted |= vanishing | singular
 
     def _slope(self, u: Array) -> Array | None:
         """The gradient near by; None where that is outside the domain, or not near after all."""
-        point = self.surface.at(self.chart.point(u))
-        near = abs(point.objective - self.point.objective - self.gradient @ (u - self.u)) < 0.1
-        return self.chart.pull(u, self.surface.score(point)) if near else None
+        point = self.objective.at(self.chart.point(u))
+        near = abs(point.value - self.point.value - self.gradient @ (u - self.u)) < 0.1
+        return self.chart.pull(u, self.objective.score(point)) if near else None
 
     def _difference(self, change: Array, central: bool) -> Array | None:
         """The fall of the gradient over a change; from one side only where the other is outside the domain."""
@@ -179,7 +179,7 @@ class Curvature:
 
     def _column(self, at: int) -> Array:
         value, unitless = self.u[at], self.chart.unitless[at]
-        length = (_PROBE_SIZE / max(self.surface.n, 1.0)) ** 0.5 * (1.0 if unitless else abs(value) or 1.0)
+        length = (_PROBE_SIZE / max(self.objective.n, 1.0)) ** 0.5 * (1.0 if unitless else abs(value) or 1.0)
         column, change = np.zeros(self.chart.size), np.zeros(self.chart.size)
         for _ in range(9):
             length = max(length, 4 * np.spacing(abs(value)))
@@ -244,8 +244,8 @@ class Curvature:
             return root < _WEAK_CURVATURE
         expected = 1e-4 + 1e4 * self.point.rounding
         change = direction * (expected / abs(root)) ** 0.5
-        heights = [self.surface.height(self.chart.point(self.u + side * change)) for side in (1, -1)]
-        fall = (2 * self.point.objective - sum(heights)) / expected
+        values = [self.objective.value(self.chart.point(self.u + side * change)) for side in (1, -1)]
+        fall = (2 * self.point.value - sum(values)) / expected
         if root < -0.1 and fall > 0.1 and not self._lifted.any():  # the score curves up where the objective falls
             self.smooth = False
         return not 0.5 < fall * np.sign(root) < 2

@@ -107,7 +107,7 @@ class Coupled:
     def newton(
         self, old: list[Array], gradients: Sequence[Array], curvature: Sequence[Piece], damping: float, reach: float
     ) -> list[Array]:
-        """One ascent step, which promises to first order no more than `reach`.
+        """One ascent step, whose predicted gain, to first order, is no more than `reach`.
 
         A slope towards a bound adds slope / distance to the curvature, so the step never crosses it. That is Newton's
         step in the logarithm of the distance, and it vanishes at an interior maximum.
@@ -129,8 +129,8 @@ class Coupled:
             changes = self._confined(
                 old, changes, entries, right, [s for s in self.slots if s.domain == "ordered"], 0.9
             )
-        promise = sum(float(np.nansum(slope * change)) for slope, change in zip(slopes, changes))
-        length = reach / promise if promise > reach else 1.0
+        predicted_gain = sum(float(np.nansum(slope * change)) for slope, change in zip(slopes, changes))
+        length = reach / predicted_gain if predicted_gain > reach else 1.0
         length *= min(_stride(slot, value, length * change) for slot, value, change in zip(self.slots, old, changes))
         return [
             _curved(slot, value, damping * length * change) for slot, value, change in zip(self.slots, old, changes)

@@ -12,7 +12,7 @@ from emdsl.runtime.objective.constraints import Slot, Space, correlation_floor
 from emdsl.runtime.objective.newton import Coupled, Piece, filled, wrap_angle
 
 
-class Step:
+class Updater:
     """One M-step on `p`, which the generated code rebinds as it goes.
 
     `plans` outlives the step, and keeps the plan of each linear system. Numeric updates go `damping` of their way.
@@ -66,12 +66,12 @@ class Step:
         edges = [np.asarray(edge) for edge in (slot.low, slot.high) if np.isfinite(edge)]
         old = self._old(slot)
         choices = np.stack([filled(choice, slot.shape) for choice in (*map(np.real, roots), old, *edges)])
-        heights = np.stack([filled(q(choice), slot.shape) for choice in choices])
-        heights = np.where((choices >= slot.low) & (choices <= slot.high) & (heights < np.inf), heights, -np.inf)
+        values = np.stack([filled(q(choice), slot.shape) for choice in choices])
+        values = np.where((choices >= slot.low) & (choices <= slot.high) & (values < np.inf), values, -np.inf)
         # Near the maximum only rounding tells a root from the old value, and the root is the more exact.
-        top = heights.max(0)
-        chosen = np.take_along_axis(choices, (heights >= top - 1e-14 * abs(top)).argmax(0)[None], 0)[0]
-        return self.closed(name, np.where(top > heights.min(0), chosen, old))
+        top = values.max(0)
+        chosen = np.take_along_axis(choices, (values >= top - 1e-14 * abs(top)).argmax(0)[None], 0)[0]
+        return self.closed(name, np.where(top > values.min(0), chosen, old))
 
     def _coupled(self, names: Sequence[str], curvature: Sequence[Piece]) -> tuple[Coupled, list[Array]]:
         key = (tuple(names), tuple(piece[:3] for piece in curvature))
@@ -114,12 +114,12 @@ def _partly_held_covariance(old: Array, target: Array, free: Array) -> Array:
         return target if free.all() else old
     rows, columns = np.nonzero(np.tril(free))
 
-    def height(matrix: Array) -> float:
+    def q(matrix: Array) -> float:
         if not correlation_floor(matrix) > 0:
             return -np.inf
         return float(-np.linalg.slogdet(matrix)[1] - np.trace(np.linalg.solve(matrix, target)))
 
-    present, reached = old, height(old)
+    present, reached = old, q(old)
     for _ in range(50 if reached > -np.inf else 0):
         inverse = np.linalg.inv(present)
         slope = (inverse @ (target - present) @ inverse)[rows, columns]
@@ -131,7 +131,7 @@ def _partly_held_covariance(old: Array, target: Array, free: Array) -> Array:
         change[rows, columns] = solution
         change += change.T
         trials = (present + change * 0.5**halvings for halvings in range(30))
-        present = next((trial for trial in trials if height(trial) >= reached - 1e-14), present)
-        if not solution @ slope > 1e-20 or reached >= (reached := height(present)):
+        present = next((trial for trial in trials if q(trial) >= reached - 1e-14), present)
+        if not solution @ slope > 1e-20 or reached >= (reached := q(present)):
             break
     return present

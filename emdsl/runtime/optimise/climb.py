@@ -15,17 +15,17 @@ import numpy as np
 from emdsl.runtime.base.spec import Array
 from emdsl.runtime.objective.coordinates import Chart
 from emdsl.runtime.objective.curvature import Curvature
-from emdsl.runtime.objective.surface import Point, Surface
+from emdsl.runtime.objective.function import Objective, Point
 
 MOST_NEWTON_VALUES = 400
 _ALL_BUT_INFINITE = 1e7
 _LEFT_AT_AN_EDGE = 2e-6
 _ROUGHEST_PIVOT = 0.05
-_CREEPING = 100  # times EM's own promise
+_CREEPING = 100  # times EM's own predicted_gain
 _LONGEST_LEAP = 30  # in multiples of a real parameter's size
 _REMEMBERED_STEPS = (5, 20)
 _MOST_REMEMBERED_VALUES = 2_000_000
-_NEGLIGIBLE_PROMISE = 1e-4  # where nothing rises any more, a promise below this is rounding
+_NEGLIGIBLE_PROMISE = 1e-4  # where nothing rises any more, a predicted_gain below this is rounding
 
 
 @dataclass
@@ -39,7 +39,7 @@ class _Bearing:
     spent: Array  # the coordinates that are to stay where they are
 
     @property
-    def em_promise(self) -> float:
+    def em_gain(self) -> float:
         return float(self.gradient @ self.em)
 
 
@@ -86,24 +86,24 @@ class _Secants:
 
 
 class Climb:
-    def __init__(self, surface: Surface, point: Point, accelerate: bool, chart: Chart | None = None) -> None:
-        self.chart = chart or Chart(surface.space, point.x)
-        self.accelerate = accelerate and not surface.hard
+    def __init__(self, objective: Objective, point: Point, accelerate: bool, chart: Chart | None = None) -> None:
+        self.chart = chart or Chart(objective.space, point.x)
+        self.accelerate = accelerate and not objective.hard
         self.secants = _Secants(self.chart.size)
         self.factor: Array | None = None  # of the inverse curvature, once that has been measured
         self.reserve: Array | None = None  # such a factor, to be taken up only if it promises far more than EM does
         self.misled = False  # a curvature from other data promised much, in vain
         self._borrowed = False  # it was measured on other data, and may mislead
-        self._begin(surface, point)
+        self._begin(objective, point)
 
-    def _begin(self, surface: Surface, point: Point) -> None:
-        self.surface, self.point = surface, point
-        self.trace = [point.objective]
-        self.milestones = [(point.objective, point.x)]
-        self.promise = np.inf  # an estimate of what is left to gain
+    def _begin(self, objective: Objective, point: Point) -> None:
+        self.objective, self.point = objective, point
+        self.trace = [point.value]
+        self.milestones = [(point.value, point.x)]
+        self.predicted_gain = np.inf  # an estimate of what is left to gain
         self.stalled = False  # no step rises, though the slope says that one should
         self.rejected: Array | None = None  # the M-step's result, where it could not be evaluated
-        self._ceiling = np.inf  # the objective plus the promise, when that was last small
+        self._ceiling = np.inf  # the objective plus the predicted_gain, when that was last small
         self._bearing: _Bearing | None = None
         self._previous: _Bearing | None = None
         self._stretch, self._measured_at, self._trusted = 1.0, 0, len(self.secants) > 0
@@ -113,26 +113,26 @@ class Climb:
         return len(self.trace) - 1
 
     @property
-    def objective(self) -> float:
-        return self.point.objective
+    def value(self) -> float:
+        return self.point.value
 
-    def moved(self, surface: Surface, x: Array | None = None) -> Climb:
+    def moved(self, objective: Objective, x: Array | None = None) -> Climb:
         """A climb on other data or another form, that starts with what this one has learnt of the curvature."""
-        other, growth = copy(self), surface.n / self.surface.n
+        other, growth = copy(self), objective.n / self.objective.n
         other.secants = self.secants.for_more_data(growth)
         other.factor = None if self.factor is None else self.factor / growth**0.5
         other.reserve = None if self.reserve is None else self.reserve / growth**0.5
-        other._begin(surface, surface.at(self.point.x if x is None else x))
+        other._begin(objective, objective.at(self.point.x if x is None else x))
         other._borrowed = True
         return other
 
     def accept(self, point: Point) -> None:
         self._previous, self._bearing, self.stalled = self._bearing, None, False
         self.point = point
-        if point.objective > self._ceiling + _NEGLIGIBLE_PROMISE:
+        if point.value > self._ceiling + _NEGLIGIBLE_PROMISE:
             self._ceiling = np.inf
-        self.trace.append(point.objective)
-        self.milestones.append((point.objective, point.x))
+        self.trace.append(point.value)
+        self.milestones.append((point.value, point.x))
         if len(self.milestones) > 40:
             del self.milestones[1:20:2]
 
@@ -140,12 +140,12 @@ class Climb:
         """Accept a point that no smooth step leads to."""
         self.accept(point)
         self.secants.clear()
-        self.factor, self._previous, self.promise = None, None, np.inf
+        self.factor, self._previous, self.predicted_gain = None, None, np.inf
 
     def use(self, curvature: Curvature) -> None:
         self.secants.clear()
         self.factor, self._previous = curvature.newton_factor(), None
-        self._measured_at, self._stretch, self.stalled, self.promise = self.iterations, 1.0, False, np.inf
+        self._measured_at, self._stretch, self.stalled, self.predicted_gain = self.iterations, 1.0, False, np.inf
         self._borrowed = self.misled = False
 
     def advance(
@@ -153,9 +153,9 @@ class Climb:
     ) -> None:
         """Climb until less than `tol` is left to gain, `most` iterations have been made, or `watch` says to stop."""
         newton = newton and self.accelerate and self.chart.size <= MOST_NEWTON_VALUES
-        while self.iterations < most and not self.stalled and not self.promise < tol:
+        while self.iterations < most and not self.stalled and not self.predicted_gain < tol:
             if newton and self.iterations - self._measured_at > self.chart.size + (30 if self.factor is None else 10):
-                self.use(Curvature(self.surface, self.chart, self.point))
+                self.use(Curvature(self.objective, self.chart, self.point))
             made = self.iterations
             if self.accelerate:
                 self._accelerated_iteration(tol)
@@ -167,24 +167,24 @@ class Climb:
                 break
 
     def _plain_iteration(self, tol: float) -> None:
-        reached = self.surface.em_step(self.point)
-        gain = reached.objective - self.objective
+        reached = self.objective.em_step(self.point)
+        gain = reached.value - self.value
         if gain < -100 * self.point.rounding:
-            self.promise = abs(self.bearing().em_promise) if reached.valid else np.inf
+            self.predicted_gain = abs(self.bearing().em_gain) if reached.valid else np.inf
             self._halt(reached)
             return
         before = self.trace[-1] - self.trace[-2] if self.iterations else 0.0
         self.accept(reached)
         # Gains that shrink by a steady factor sum to this. A fast phase can hide a slow one, hence the margin.
-        self.promise = 0.0 if gain <= 0 else 10 * gain * before / (before - gain) if gain < before else np.inf
-        if self.promise < tol and not self.surface.hard and self._is_jammed():
-            self.promise, self.stalled = np.inf, True
+        self.predicted_gain = 0.0 if gain <= 0 else 10 * gain * before / (before - gain) if gain < before else np.inf
+        if self.predicted_gain < tol and not self.objective.hard and self._is_jammed():
+            self.predicted_gain, self.stalled = np.inf, True
 
     def _halt(self, reached: Point) -> None:
         self.rejected = None if reached.valid else reached.x
         negligible = _NEGLIGIBLE_PROMISE + 1e3 * self.point.rounding
-        self.stalled = not min(self.promise, self._ceiling - self.objective) < negligible or self._is_jammed()
-        self.promise = np.inf if self.stalled else 0.0
+        self.stalled = not min(self.predicted_gain, self._ceiling - self.value) < negligible or self._is_jammed()
+        self.predicted_gain = np.inf if self.stalled else 0.0
 
     def _is_jammed(self) -> bool:
         """Whether the M-step left a scale where it was against a steep slope, as when rounding made its square < 0."""
@@ -193,9 +193,9 @@ class Climb:
 
     def bearing(self) -> _Bearing:
         if self._bearing is None:
-            chart, target = self.chart, self.surface.m_step(self.point)
+            chart, target = self.chart, self.objective.m_step(self.point)
             u = chart.coordinates(self.point.x)
-            gradient = chart.pull(u, self.surface.score(self.point))
+            gradient = chart.pull(u, self.objective.score(self.point))
             em = chart.between(u, chart.coordinates(target))
             self._bearing = _Bearing(u, gradient, target, em, self._spent(u, gradient, em))
             gradient[self._bearing.spent] = 0.0
@@ -208,10 +208,12 @@ class Climb:
         tiny, huge = chart.shrunken(u), chart.half_line & (x > _ALL_BUT_INFINITE)
         if tiny.any():
             # The score of a covariance's pivot is a difference that is divided by its square.
-            rounding = np.where(chart.pivot, np.minimum(1e-15 * self.surface.n / u**2, _ROUGHEST_PIVOT), 0.0)
+            rounding = np.where(chart.pivot, np.minimum(1e-15 * self.objective.n / u**2, _ROUGHEST_PIVOT), 0.0)
             tiny &= (gradient * u <= rounding) & (gradient * u > -_LEFT_AT_AN_EDGE - rounding)
         if huge.any():
-            huge &= (abs(em) < 1e-5) & (abs(gradient) < 1e-6 * self.surface.n) & (x > 100 * chart.origin[chart.element])
+            huge &= (
+                (abs(em) < 1e-5) & (abs(gradient) < 1e-6 * self.objective.n) & (x > 100 * chart.origin[chart.element])
+            )
         return np.flatnonzero(tiny | huge)
 
     def _direction(self, here: _Bearing) -> Array | None:
@@ -220,7 +222,7 @@ class Climb:
         if before is not None:
             step, fall = self.chart.between(before.u, here.u), before.gradient - here.gradient
             # EM's first steps are long and far from linear, and while it converges fast nothing beats it.
-            quick = 0 <= here.em_promise < 0.05 * before.em_promise
+            quick = 0 <= here.em_gain < 0.05 * before.em_gain
             self._trusted |= self.iterations > 1 and not quick
             if not self._trusted:
                 self.secants.clear()
@@ -240,18 +242,18 @@ class Climb:
 
     def _accelerated_iteration(self, tol: float) -> None:
         here = self.bearing()
-        if self._reserve_promises(here, max(tol, _CREEPING * abs(here.em_promise))):
+        if self._reserve_promises(here, max(tol, _CREEPING * abs(here.em_gain))):
             self._take_up_reserve()
-        direction, em_promise = self._direction(here), abs(here.em_promise)
-        slope = em_promise if direction is None else float(here.gradient @ direction)
-        # EM's own promise says nothing of slow directions, until a few steps have shown them.
+        direction, em_gain = self._direction(here), abs(here.em_gain)
+        slope = em_gain if direction is None else float(here.gradient @ direction)
+        # EM's own predicted_gain says nothing of slow directions, until a few steps have shown them.
         caution = 1.0 if self.factor is not None or len(self.secants) > 2 else 30.0
-        self.promise = caution * max(slope, em_promise) if np.isfinite(em_promise) else np.inf
-        if self.promise < _NEGLIGIBLE_PROMISE:
-            self._ceiling = self.objective + self.promise
-        if self.promise < tol:
+        self.predicted_gain = caution * max(slope, em_gain) if np.isfinite(em_gain) else np.inf
+        if self.predicted_gain < _NEGLIGIBLE_PROMISE:
+            self._ceiling = self.value + self.predicted_gain
+        if self.predicted_gain < tol:
             if self._is_jammed():
-                self.promise, self.stalled = np.inf, True
+                self.predicted_gain, self.stalled = np.inf, True
             elif self._reserve_promises(here, 10 * tol):
                 self._take_up_reserve()
             return
@@ -262,11 +264,13 @@ class Climb:
                 self.secants.clear()
             if self._borrowed and self.factor is not None:
                 self.factor, self.misled = None, slope > 100 * _NEGLIGIBLE_PROMISE
-            reached = self.surface.em_step(self.point, here.target)
-        if reached.objective > self.objective:
+            reached = self.objective.em_step(self.point, here.target)
+        if reached.value > self.value:
             self.accept(reached)
         else:
-            self.promise = min(self.promise, em_promise) if self.factor is None and reached.valid else self.promise
+            self.predicted_gain = (
+                min(self.predicted_gain, em_gain) if self.factor is None and reached.valid else self.predicted_gain
+            )
             self._halt(reached)
 
     def _reserve_promises(self, here: _Bearing, gain: float) -> bool:
@@ -274,7 +278,7 @@ class Climb:
 
     def _take_up_reserve(self) -> None:
         self.secants.clear()
-        self.factor, self.reserve, self._borrowed, self.promise = self.reserve, None, True, np.inf
+        self.factor, self.reserve, self._borrowed, self.predicted_gain = self.reserve, None, True, np.inf
 
     def _restrained(self, here: _Bearing, direction: Array) -> Array:
         direction[here.spent] = 0.0
@@ -291,8 +295,8 @@ class Climb:
         direction = self._restrained(here, direction)
         length = 1 / max(1.0, abs(direction[self.chart.unitless]).max(initial=0.0))
         for _ in range(2 if self.factor is None else 8):
-            reached = self.surface.at(self.chart.point(here.u + length * direction))
-            gain = reached.objective - self.objective
+            reached = self.objective.at(self.chart.point(here.u + length * direction))
+            gain = reached.value - self.value
             if gain > 1e-4 * length * slope:
                 return reached
             if length * slope < self.point.rounding:

@@ -12,7 +12,7 @@ from emdsl.runtime.dataset.dataset import Dataset
 from emdsl.runtime.objective.constraints import Space, correlation_floor
 from emdsl.runtime.objective.curvature import Curvature
 from emdsl.runtime.objective.engine import Engine
-from emdsl.runtime.objective.surface import Surface
+from emdsl.runtime.objective.function import Objective
 from emdsl.runtime.optimise.climb import Climb
 
 _VANISHED_SCALE = 1e-7  # of its earlier value
@@ -35,7 +35,7 @@ def vanished_scales(space: Space, earlier: Array, later: Array) -> Array:
 
 def _is_fragile(climb: Climb, shrunk: bool) -> bool:
     """Whether the objective hangs on the parameters' last digits, as it does when a density has become a spike."""
-    space, x = climb.surface.space, climb.point.x
+    space, x = climb.objective.space, climb.point.x
     nudged = x.copy()
     for slot in space.slots.values():
         values = slot.of(x)
@@ -43,12 +43,12 @@ def _is_fragile(climb: Climb, shrunk: bool) -> bool:
             slot.of(nudged)[...] += 2e-15 * (abs(values).max() if shrunk and slot.domain != "positive" else values)
         elif slot.domain == "covariance":
             slot.of(nudged)[...] *= 1 + 1e-13 * np.eye(slot.shape[-1])
-    return not abs(climb.surface.height(nudged) - climb.objective) < 0.05 + 1e-6 * climb.surface.n
+    return not abs(climb.objective.value(nudged) - climb.value) < 0.05 + 1e-6 * climb.objective.n
 
 
 def collapsed_elements(climb: Climb, thorough: bool = True) -> Array | None:
     """The elements to blame if the objective is growing without bound; None if it is not."""
-    space, chart, x = climb.surface.space, climb.chart, climb.point.x
+    space, chart, x = climb.objective.space, climb.chart, climb.point.x
     blamed = vanished_scales(space, chart.origin, x if climb.rejected is None else climb.rejected)
     if climb.stalled:
         here = climb.bearing()
@@ -64,15 +64,15 @@ def collapsed_elements(climb: Climb, thorough: bool = True) -> Array | None:
 
 def runs_away(climb: Climb, change: Array) -> bool:
     """Whether the objective stays level far ahead along a change of coordinates, though it falls behind."""
-    chart, top = climb.chart, climb.objective
+    chart, top = climb.chart, climb.value
     u = chart.coordinates(climb.point.x)
-    if not climb.surface.height(chart.point(u + change)) > top - 1e-3 * _RUNAWAY_GAPS[-1]:
+    if not climb.objective.value(chart.point(u + change)) > top - 1e-3 * _RUNAWAY_GAPS[-1]:
         return False
     further = np.where(chart.half_line, change, 10 * change)  # a point of inflection is level only near by
-    if abs(climb.surface.height(chart.point(u + further)) - top) > 0.1:
+    if abs(climb.objective.value(chart.point(u + further)) - top) > 0.1:
         return False
     back = np.where(chart.half_line, np.maximum(u - 5 * change, np.minimum(u, 1.0)), u - 5 * change)
-    return climb.surface.height(chart.point(back)) < top - _RUNAWAY_GAPS[-1]
+    return climb.objective.value(chart.point(back)) < top - _RUNAWAY_GAPS[-1]
 
 
 def runaway_direction(climb: Climb) -> Array | None:
@@ -81,10 +81,10 @@ def runaway_direction(climb: Climb) -> Array | None:
     u = chart.coordinates(climb.point.x)
     real = ~chart.unitless & np.isnan(chart.edges(u))
     huge = chart.half_line & (climb.point.x > np.maximum(1e5, 100 * chart.origin))[chart.element]
-    if huge.any() and abs(climb.surface.height(chart.point(u + 0.3 * huge)) - climb.objective) < 1e-3:
+    if huge.any() and abs(climb.objective.value(chart.point(u + 0.3 * huge)) - climb.value) < 1e-3:
         return 0.3 * huge  # out here rounding is too large for the finer test below
     for gap in _RUNAWAY_GAPS:
-        earlier = next((x for height, x in reversed(climb.milestones) if height < climb.objective - gap), None)
+        earlier = next((x for height, x in reversed(climb.milestones) if height < climb.value - gap), None)
         if earlier is None:
             break
         change = chart.between(chart.coordinates(earlier), u)
@@ -98,15 +98,15 @@ def runaway_direction(climb: Climb) -> Array | None:
 
 def certainty_elements(climb: Climb, runaway: Array | None) -> Array | None:
     """Where a regression gives the data a probability of 1, which no finite parameters do: the elements to blame."""
-    surface, x = climb.surface, climb.point.x
-    if abs(climb.point.loglik) > 1e-4 or not surface.space.mask("real", "ordered").any():
+    objective, x = climb.objective, climb.point.x
+    if abs(climb.point.loglik) > 1e-4 or not objective.space.mask("real", "ordered").any():
         return None
     if runaway is not None:
         return runaway
-    for mask, factor in ((surface.space.mask("positive"), 0.5), (surface.space.mask("real", "ordered"), 2.0)):
-        if mask.any() and surface.height(np.where(mask, factor * x, x)) >= climb.objective - 1e-9:
+    for mask, factor in ((objective.space.mask("positive"), 0.5), (objective.space.mask("real", "ordered"), 2.0)):
+        if mask.any() and objective.value(np.where(mask, factor * x, x)) >= climb.value - 1e-9:
             return mask
-    return surface.space.mask("real", "ordered") if climb.stalled else None
+    return objective.space.mask("real", "ordered") if climb.stalled else None
 
 
 def _constant_columns(dataset: Dataset) -> list[str]:
@@ -168,11 +168,11 @@ def impossible_data_error(
 def unidentified_elements(curvature: Curvature) -> Array:
     _, flat, rising = curvature.directions
     level = flat.size or rising.size or len(curvature.dead)
-    return curvature.undetermined(curvature.jacobian()) if level else np.zeros(curvature.surface.space.size, bool)
+    return curvature.undetermined(curvature.jacobian()) if level else np.zeros(curvature.objective.space.size, bool)
 
 
 def curvature_warnings(curvature: Curvature) -> list[str]:
-    space, warnings = curvature.surface.space, []
+    space, warnings = curvature.objective.space, []
     loose = unidentified_elements(curvature)
     if not curvature.smooth and (loose.any() or curvature.central):
         warnings.append("the objective is not smooth at its maximum, so its curvature gives no standard errors")
@@ -187,12 +187,12 @@ def edge_warnings(space: Space, elements: Array) -> list[str]:
     return [f"the maximum lies on the edge of the domain of {space.describe(elements)}"] if elements.any() else []
 
 
-def state_counts(surface: Surface, x: Array, latents: list[Latent]) -> dict[str, Array]:
+def state_counts(objective: Objective, x: Array, latents: list[Latent]) -> dict[str, Array]:
     """For each of some finite latents, the expected number of elements in each state. General form."""
     if not latents:
         return {}
-    engine = surface.engine
-    blocks = engine.posteriors(surface.space.values(x), engine.spec.marginals, surface.hard, surface.level)
+    engine = objective.engine
+    blocks = engine.posteriors(objective.space.values(x), engine.spec.marginals, objective.hard, objective.level)
     names = [latent.name for latent in latents]
     return {name: np.hstack([part[name].reshape(len(part[name]), -1) for part in blocks]).sum(1) for name in names}
 
@@ -210,23 +210,23 @@ def _fewest_rows(space: Space, x: Array, dim: str) -> Array:
     return fewest
 
 
-def rests_on_too_few(surface: Surface, x: Array) -> bool:
+def rests_on_too_few(objective: Objective, x: Array) -> bool:
     """Whether a state has a spread of its own and hardly more rows than would make that 0. General form.
 
     Any few points that nearly coincide, or lie nearly in a plane, give such a maximum. It can be high, but is chance.
     """
-    spec = surface.engine.spec
+    spec = objective.engine.spec
     by_row = [one for one in spec.latents if one.labels and not spec.has_prior and spec.plates[0] in one.loops]
-    fewest = {one.name: _fewest_rows(surface.space, x, str(one.labels)) for one in by_row}
-    counts = state_counts(surface, x, [one for one in by_row if fewest[one.name].any()])
+    fewest = {one.name: _fewest_rows(objective.space, x, str(one.labels)) for one in by_row}
+    counts = state_counts(objective, x, [one for one in by_row if fewest[one.name].any()])
     return any((count < fewest[name]).any() for name, count in counts.items())
 
 
-def empty_state_warnings(surface: Surface, x: Array) -> list[str]:
-    spec, labels = surface.engine.spec, surface.space.givens.labels
+def empty_state_warnings(objective: Objective, x: Array) -> list[str]:
+    spec, labels = objective.engine.spec, objective.space.givens.labels
     latents = [one for one in spec.latents if any(dim.exchangeable and dim.name == one.labels for dim in spec.dims)]
     return [
         f"nothing in the data has {one.name} = {labels[str(one.labels)][at]}, so a smaller {one.labels} fits as well"
-        for one, counts in zip(latents, state_counts(surface, x, latents).values())
+        for one, counts in zip(latents, state_counts(objective, x, latents).values())
         for at in np.flatnonzero(counts < _EMPTY_STATE_COUNT)
     ]

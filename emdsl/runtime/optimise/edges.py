@@ -8,7 +8,7 @@ import numpy as np
 
 from emdsl.runtime.base.spec import Array
 from emdsl.runtime.objective.curvature import Curvature
-from emdsl.runtime.objective.surface import Point
+from emdsl.runtime.objective.function import Point
 from emdsl.runtime.optimise.climb import Climb
 
 _JUST_INSIDE = 1e-7
@@ -22,28 +22,28 @@ _WORTH_SHRINKING = 1e-5
 def higher_along(climb: Climb, u: Array, direction: Array, lengths: Iterable[float]) -> Point | None:
     """The best point on a ray, if it is clearly above the climb's. The search ends at the first clear fall."""
     margin = 1e-7 + 100 * climb.point.rounding
-    best, top = None, climb.objective + margin
+    best, top = None, climb.value + margin
     for length in lengths:
         x = climb.chart.point(u + length * direction)
-        height = climb.surface.height(x)
+        height = climb.objective.value(x)
         if height > top:
             best, top = x, height
         elif height < top - 100 * margin:
             break
     if best is None:
         return None
-    nearby = climb.surface.height(np.where(climb.surface.space.positive, best * (1 + 1e-11), best))
-    rounding = not abs(nearby - top) < min(0.1 * (top - climb.objective), 1e-3)
-    return None if rounding else climb.surface.at(best)
+    nearby = climb.objective.value(np.where(climb.objective.space.positive, best * (1 + 1e-11), best))
+    rounding = not abs(nearby - top) < min(0.1 * (top - climb.value), 1e-3)
+    return None if rounding else climb.objective.at(best)
 
 
 def release_edges(climb: Climb, curvature: Curvature | None = None) -> Point | None:
     """A higher point, found by moving off the edges where the objective rises inwards."""
-    chart, surface = climb.chart, climb.surface
+    chart, objective = climb.chart, climb.objective
     u = chart.coordinates(climb.point.x)
     edge = chart.edges(u)
     away, inward = abs(u - edge), np.where(edge > 0, -1.0, 1.0)
-    shares = chart.share & (surface.n * away**2 < _NEGLIGIBLE_COUNT)
+    shares = chart.share & (objective.n * away**2 < _NEGLIGIBLE_COUNT)
     scales = ~chart.share & (away < np.where(chart.half_line, 0.3, 1e-3))
     if curvature is not None:
         grown = (climb.point.x > 10 * chart.origin)[chart.element]  # these are level as they near infinity, not 0
@@ -52,8 +52,8 @@ def release_edges(climb: Climb, curvature: Curvature | None = None) -> Point | N
         return None
     touching = (shares | scales) & (away < _JUST_INSIDE)
     u = np.where(touching, edge + inward * _JUST_INSIDE, u)
-    inside = surface.at(chart.point(u)) if touching.any() else climb.point
-    slope = chart.pull(u, surface.score(inside)) * inward if inside.valid else np.ones(chart.size)
+    inside = objective.at(chart.point(u)) if touching.any() else climb.point
+    slope = chart.pull(u, objective.score(inside)) * inward if inside.valid else np.ones(chart.size)
     rising = slope > 1e-4 * abs(u - edge)
     trials = [(shares & rising, _SHARE_STEPS), (scales & rising, _SCALE_STEPS)]
     if scales.sum() <= _MOST_SINGLE_TRIALS:  # the score of a tiny scale is mostly rounding
@@ -66,22 +66,22 @@ def release_edges(climb: Climb, curvature: Curvature | None = None) -> Point | N
 
 def shrink_scales(climb: Climb, curvature: Curvature) -> Point | None:
     """A higher point, nearer to 0 in the scales that are on their way there. Their score is too rough to lead."""
-    chosen = climb.chart.elements(curvature.on_edge) & climb.surface.space.positive
+    chosen = climb.chart.elements(curvature.on_edge) & climb.objective.space.positive
     if not chosen.any():
         return None
-    shrunk = climb.surface.at(np.where(chosen, climb.point.x / 10, climb.point.x))
-    return shrunk if shrunk.objective > climb.objective + _WORTH_SHRINKING + 100 * climb.point.rounding else None
+    shrunk = climb.objective.at(np.where(chosen, climb.point.x / 10, climb.point.x))
+    return shrunk if shrunk.value > climb.value + _WORTH_SHRINKING + 100 * climb.point.rounding else None
 
 
 def snap_to_edges(climb: Climb) -> Point | None:
     """The point with its vanishing probabilities at exactly 0, unless that is lower."""
-    chart, surface = climb.chart, climb.surface
+    chart, objective = climb.chart, climb.objective
     u = chart.coordinates(climb.point.x)
     away = u - chart.edges(u)
-    near = chart.share & (away != 0) & (surface.n * away**2 < _NEGLIGIBLE_COUNT)
+    near = chart.share & (away != 0) & (objective.n * away**2 < _NEGLIGIBLE_COUNT)
     if near.any():
-        near &= (chart.pull(u, surface.score(climb.point)) * away < 0) | (abs(away) < 1e-50)
+        near &= (chart.pull(u, objective.score(climb.point)) * away < 0) | (abs(away) < 1e-50)
     if not near.any():
         return None
-    snapped = surface.at(chart.point(np.where(near, chart.edges(u), u)))
-    return snapped if snapped.objective >= climb.objective else None
+    snapped = objective.at(chart.point(np.where(near, chart.edges(u), u)))
+    return snapped if snapped.value >= climb.value else None

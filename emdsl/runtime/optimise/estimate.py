@@ -25,10 +25,10 @@ from emdsl.runtime.optimise.diagnosis import (
     impossible_data_error,
     unidentified_elements,
 )
-from emdsl.runtime.optimise.ground import Ground, fitting_environment
 from emdsl.runtime.optimise.presentation import count_parameters, ordered_components, wrapped_angles
 from emdsl.runtime.optimise.scouting import Settings
 from emdsl.runtime.optimise.search import Search
+from emdsl.runtime.optimise.stages import Stages, fitting_environment
 
 _DEFAULT_MAX_ITER = 10_000
 _LARGE_DATA_CELLS = 200_000
@@ -80,9 +80,9 @@ def _check_options(options: Options) -> None:
         raise InputError(f"tol must be a number of at least 0, not {options.tol!r}")
 
 
-def _search_settings(options: Options, ground: Ground) -> Settings:
+def _search_settings(options: Options, stages: Stages) -> Settings:
     # Passes over large data are worth saving; on small data further digits cost nothing.
-    large = ground.last > 0 or ground.merged.rows * max(ground.merged.width, 1) > _LARGE_DATA_CELLS
+    large = stages.last > 0 or stages.merged.rows * max(stages.merged.width, 1) > _LARGE_DATA_CELLS
     tol = (1e-4 if large else 1e-8) if options.tol is None else float(options.tol)
     max_iter = _DEFAULT_MAX_ITER if options.max_iter is None else int(options.max_iter)
     return Settings(options.restarts, max_iter, tol, options.accelerate, options.progress)
@@ -100,17 +100,17 @@ def _held_at_start(space: Space, init: Mapping[str, Any] | None) -> dict[str, Ar
 
 
 def _run_search(search: Search, options: Options) -> Climb:
-    ground, space = search.ground, search.ground.space
+    stages, space = search.stages, search.stages.space
     held = _held_at_start(space, options.init)
     complete = not any(np.isnan(values).any() for values in held.values())
     if complete:
         climb = search.from_given(space.join(held))
     else:
-        start_space = Space(ground.spec, ground.dataset.givens, held)
+        start_space = Space(stages.spec, stages.dataset.givens, held)
         search.explore(start_space, bool(options.init))
         climb = search.conclude()
-        if climb is None and ground.last and not ground.merged.in_parts:  # the sample may lack what the whole has
-            ground.forget_samples()
+        if climb is None and stages.last and not stages.merged.in_parts:  # the sample may lack what the whole has
+            stages.forget_samples()
             search.started = 0
             search.explore(start_space, bool(options.init))
             climb = search.conclude()
@@ -118,15 +118,15 @@ def _run_search(search: Search, options: Options) -> Climb:
         return climb
     if search.collapse is not None or search.unusable is None:
         blamed = space.free & False if search.collapse is None else search.collapse
-        raise collapse_error(space, ground.dataset, blamed, ground.hard)
-    engine: Any = engine_for(ground.spec, ground.dataset, ground.spec.general, ground.threads)
+        raise collapse_error(space, stages.dataset, blamed, stages.hard)
+    engine: Any = engine_for(stages.spec, stages.dataset, stages.spec.general, stages.threads)
     at = space.values(search.unusable, 0.0), bool(options.init)
-    raise engine.impossible_data_error(*at) if ground.dataset.in_parts else impossible_data_error(engine, *at)
+    raise engine.impossible_data_error(*at) if stages.dataset.in_parts else impossible_data_error(engine, *at)
 
 
 def _judge(search: Search, climb: Climb) -> tuple[bool, list[str]]:
     """Whether the winner has converged, and what the user should know of it."""
-    space, settings = search.ground.space, search.settings
+    space, settings = search.stages.space, search.settings
     if not climb.chart.size:
         return True, []
     if not settings.max_iter or not settings.tol:
@@ -150,37 +150,37 @@ def _judge(search: Search, climb: Climb) -> tuple[bool, list[str]]:
 
 
 def _estimate_from(search: Search, climb: Climb, options: Options, interrupted: bool) -> Estimate:
-    ground, space, surface, point = search.ground, search.ground.space, climb.surface, climb.point
-    trace, passes = list(climb.trace), surface.passes
+    stages, space, objective, point = search.stages, search.stages.space, climb.objective, climb.point
+    trace, passes = list(climb.trace), objective.passes
     converged, warnings = (
         (False, ["interrupted: this is the best fit so far"]) if interrupted else _judge(search, climb)
     )
     if not search.settings.tol and not interrupted:  # iterations that could not rise stayed where they were
         trace += trace[-1:] * (search.settings.max_iter + 1 - len(trace))
-    if surface.hard:
-        surface = replace(surface, hard=False)
-        point = surface.at(point.x)
+    if objective.hard:
+        objective = replace(objective, hard=False)
+        point = objective.at(point.x)
     x = wrapped_angles(space, point.x)
     if not options.init and not options.fixed:
         x = ordered_components(space, x)
-    if converged and climb.chart.size and not ground.last:
-        warnings += empty_state_warnings(ground.probe(), x)
+    if converged and climb.chart.size and not stages.last:
+        warnings += empty_state_warnings(stages.probe(), x)
     if not search.level_settled:
         warnings.append("the log-likelihood is approximate: it still changes at the most quadrature nodes")
     return Estimate(
         params=space.named(x),
         free={name: slot.free for name, slot in space.slots.items()},
         loglik=point.loglik,
-        objective=point.objective,
+        objective=point.value,
         trace=trace,
         iterations=len(trace) - 1,
         passes=passes,
-        n_params=count_parameters(surface, point),
+        n_params=count_parameters(objective, point),
         converged=bool(converged),
         warnings=warnings,
         starts=search.started,
         starts_at_best=search.at_best,
-        level=surface.level,
+        level=objective.level,
         interrupted=interrupted,
         identified=not (converged and search.curvature and unidentified_elements(search.curvature).any()),
     )
@@ -191,14 +191,14 @@ def estimate(spec: Spec, dataset: Dataset, options: Options) -> Estimate:
     _check_options(options)
     space = Space(spec, dataset.givens, options.fixed)
     with fitting_environment(dataset, space):
-        ground = Ground(spec, dataset, space, options.threads, options.hard, int(options.seed or 0))
-        search = Search(ground, _search_settings(options, ground))
+        stages = Stages(spec, dataset, space, options.threads, options.hard, int(options.seed or 0))
+        search = Search(stages, _search_settings(options, stages))
         try:
             return _estimate_from(search, _run_search(search, options), options, False)
         except KeyboardInterrupt:
             climb = search.current
-            if climb is not None and climb.surface.n != dataset.n:
-                climb = search.promote(climb, ground.last)
+            if climb is not None and climb.objective.n != dataset.n:
+                climb = search.promote(climb, stages.last)
             if climb is None or not climb.point.valid:
                 raise
             return _estimate_from(search, climb, options, True)

@@ -11,7 +11,7 @@ import numpy as np
 
 from emdsl.runtime.base.spec import Array
 from emdsl.runtime.objective.constraints import Slot, Space
-from emdsl.runtime.objective.surface import Surface
+from emdsl.runtime.objective.function import Objective
 
 _MOST_GUIDING_COLUMNS = 3
 _MOST_DECADES = 24
@@ -45,9 +45,9 @@ def _aligned(values: Array, dims: tuple[str, ...], slot: Slot) -> Array:
 class RoughPoint:
     """`x`, and for each real parameter the size of a random change that matters but does no harm."""
 
-    def __init__(self, surface: Surface) -> None:
-        self.surface, self.space = surface, surface.space
-        data, spec = surface.engine.dataset, surface.engine.spec
+    def __init__(self, objective: Objective) -> None:
+        self.objective, self.space = objective, objective.space
+        data, spec = objective.engine.dataset, objective.engine.spec
         self.units = data.n if spec.sequence or not spec.plates else data.n * data.units / max(data.rows, 1)
         scales = data.scales()
         columns = [c for c in spec.columns if c.name in scales and np.isfinite(scales[c.name]).all()]
@@ -71,7 +71,7 @@ class RoughPoint:
         """Move to the best of some changes. Says whether that made a noticeable difference."""
         before, tried, better = self.height, {self.x.tobytes()}, []
         for x in [self._with(changes) for changes in choices]:
-            if x.tobytes() not in tried and (height := self.surface.height(x)) > self.height:
+            if x.tobytes() not in tried and (height := self.objective.value(x)) > self.height:
                 better.append((height, x))
             tried.add(x.tobytes())
         better.sort(key=lambda pair: -pair[0])
@@ -83,7 +83,7 @@ class RoughPoint:
         extreme = self.space.positive & ((x > 1e6) | (x < 1e-6))
         if not extreme.any() or height == -np.inf:
             return True
-        nearby = (self.surface.height(np.where(extreme, x * (1 + change), x)) for change in (1e-7, -3e-7))
+        nearby = (self.objective.value(np.where(extreme, x * (1 + change), x)) for change in (1e-7, -3e-7))
         return all(abs(other - height) < 1e-4 * self.units + 1e-5 * abs(height) for other in nearby)
 
     def _scale_choices(self, slot: Slot) -> Iterator[Array]:
@@ -113,7 +113,7 @@ class RoughPoint:
 
         def height(power: int) -> float:
             if power not in heights:
-                heights[power] = self.surface.height(scaled(power))
+                heights[power] = self.objective.value(scaled(power))
             return heights[power]
 
         def real(power: int) -> bool:
@@ -135,7 +135,7 @@ class RoughPoint:
         self.x, self.height = scaled(at), height(at)
 
     def search(self) -> None:
-        self.height = self.surface.height(self.x)
+        self.height = self.objective.value(self.x)
         names = [slot.name for slot in self.scales]
         self._take_best(dict(zip(names, values)) for values in zip(*map(self._scale_choices, self.scales)))
         for _ in self.reals[:3]:
@@ -145,9 +145,9 @@ class RoughPoint:
             if not sum(self._take_best({s.name: value} for value in self._scale_choices(s)) for s in self.scales):
                 break
         for _ in range(3):
-            before, point = self.height, self.surface.at(self.x)
-            if point.valid and (point := self.surface.em_step(point)).objective > self.height:
-                self.x, self.height = self._off_edges(point.x), point.objective
+            before, point = self.height, self.objective.at(self.x)
+            if point.valid and (point := self.objective.em_step(point)).value > self.height:
+                self.x, self.height = self._off_edges(point.x), point.value
             for slot in self.scales:
                 self._walk(slot)
             if not self.height > before + self.units:
@@ -157,7 +157,7 @@ class RoughPoint:
         return np.where(self.space.mask("simplex", "unit", "between") | (x == 0), self.x, x)
 
     def measure_spread(self, rng: np.random.Generator) -> None:
-        self.height = self.surface.height(self.x)
+        self.height = self.objective.value(self.x)
         for slot in self.reals:
             shape = self._spread_shape(slot)
             slot.of(self.spread)[...] = shape * self._harmless_length(slot, shape * rng.standard_normal(slot.shape))
@@ -167,7 +167,7 @@ class RoughPoint:
         target, length = _JITTER_COST_PER_UNIT * self.units, 1.0
 
         def cost(length: float) -> float:
-            return abs(self.height - self.surface.height(self._with({slot.name: slot.of(self.x) + length * change})))
+            return abs(self.height - self.objective.value(self._with({slot.name: slot.of(self.x) + length * change})))
 
         for _ in range(10 if self.height > -np.inf else 0):
             paid = cost(length)

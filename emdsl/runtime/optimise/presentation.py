@@ -8,8 +8,8 @@ import numpy as np
 
 from emdsl.runtime.base.spec import Array, Values
 from emdsl.runtime.objective.constraints import Space
+from emdsl.runtime.objective.function import Objective, Point
 from emdsl.runtime.objective.newton import wrap_angle
-from emdsl.runtime.objective.surface import Point, Surface
 
 _ORDERING_DOMAINS = ("real", "positive", "unit", "between", "ordered", "covariance", "simplex")
 _MOST_ORDERING_KEYS = 50
@@ -46,27 +46,27 @@ def ordered_components(space: Space, x: Array) -> Array:
     return x
 
 
-def _selected(surface: Surface, point: Point) -> Array:
+def _selected(objective: Objective, point: Point) -> Array:
     """The elements whose score depends on the data, as opposed to the prior alone."""
     assert point.expectation is not None
-    score = surface.score(point)
-    if not surface.engine.spec.has_prior:
+    score = objective.score(point)
+    if not objective.engine.spec.has_prior:
         return score != 0
     doubled = Values(**{name: 2 * value for name, value in vars(point.expectation.sums).items()})
-    return surface.score(point, doubled) != score
+    return objective.score(point, doubled) != score
 
 
-def count_parameters(surface: Surface, point: Point) -> int:
+def count_parameters(objective: Objective, point: Point) -> int:
     """The values that domains and fixing leave free, less the elements of a simplex that no row could select."""
-    space, shares = surface.space, surface.space.mask("simplex")
+    space, shares = objective.space, objective.space.mask("simplex")
     counted = space.free
-    if shares.any() and not (_selected(surface, point) & (point.x > 0))[shares].all():
+    if shares.any() and not (_selected(objective, point) & (point.x > 0))[shares].all():
         finite = {latent.name for latent in space.spec.latents if latent.labels is not None}
-        even = replace(surface, invent=lambda _: lambda name, shape: np.ones(shape) if name in finite else None)
+        even = replace(objective, invent=lambda _: lambda name, shape: np.ones(shape) if name in finite else None)
         inside = even.at(space.settle(np.where(shares, point.x + 0.1, point.x)))
         if inside.valid:
             counted = counted & (_selected(even, inside) | ~shares)
-    count, score = 0, surface.score(point)
+    count, score = 0, objective.score(point)
     for slot in space.slots.values():
         free = slot.of(counted)
         if slot.domain == "simplex":

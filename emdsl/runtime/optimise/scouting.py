@@ -12,7 +12,7 @@ from emdsl.runtime.base.spec import Array
 from emdsl.runtime.objective.constraints import Space
 from emdsl.runtime.optimise.climb import Climb
 from emdsl.runtime.optimise.diagnosis import collapsed_elements, rests_on_too_few, vanished_scales
-from emdsl.runtime.optimise.ground import Ground, suits_fast_form
+from emdsl.runtime.optimise.stages import Stages, suits_fast_form
 from emdsl.runtime.optimise.starts import Starts
 
 SCOUT_TOL = 1e-3
@@ -21,7 +21,7 @@ _FEWEST_SCOUT_ITERATIONS = 15
 SAME_OPTIMUM = 0.02  # between the objectives of two scouts
 _SOFT_START_TOL = 0.1
 _MOST_STARTS = 120
-_SEARCH_BUDGET = 6000  # in the units of `Surface.cost`, as are the next two
+_SEARCH_BUDGET = 6000  # in the units of `Objective.cost`, as are the next two
 _SCOUT_BUDGET = 800
 _SAMPLED_SEARCH_BUDGET = 1500
 _CRAWLING_ITERATIONS, _CRAWLING_PROMISE = 15, 0.02
@@ -39,8 +39,8 @@ class Settings:
 
 
 class Scouting:
-    def __init__(self, ground: Ground, settings: Settings) -> None:
-        self.ground, self.settings = ground, settings
+    def __init__(self, stages: Stages, settings: Settings) -> None:
+        self.stages, self.settings = stages, settings
         self.scouts: list[Climb] = []  # the starts that did not fail, best first
         self.started = 0
         self.at_best = 1
@@ -54,30 +54,30 @@ class Scouting:
 
     def _report(self, stage: str, climb: Climb) -> None:
         if self.settings.progress:
-            self.settings.progress(stage, climb.iterations, climb.objective)
+            self.settings.progress(stage, climb.iterations, climb.value)
 
     def _blame(self, elements: Array) -> None:
         self.collapse = elements if self.collapse is None else self.collapse | elements
 
     def _begin(self, x: Array, stage: int) -> Climb | None:
-        for general in (False, True)[: 1 + self.ground.has_fast]:
-            surface = self.ground.surface(stage, general)
-            if (point := surface.at(x)).valid:
-                return Climb(surface, point, self.settings.accelerate)
+        for general in (False, True)[: 1 + self.stages.has_fast]:
+            objective = self.stages.objective(stage, general)
+            if (point := objective.at(x)).valid:
+                return Climb(objective, point, self.settings.accelerate)
         return None
 
     def _sound(self, climb: Climb, stage: int, go_on: Callable[[Climb], None]) -> Climb | None:
         """The climb, carried on in the general form if the fast one has lost its digits; None if it has collapsed."""
-        ground = self.ground
-        if ground.is_fast(climb.surface) and (climb.stalled or not ground.fast_is_accurate(climb.point.x)):
-            surface = ground.surface(stage, general=True)
-            surface.passes = climb.surface.passes
-            careful = Climb(surface, surface.at(climb.point.x), self.settings.accelerate, climb.chart)
+        stages = self.stages
+        if stages.is_fast(climb.objective) and (climb.stalled or not stages.fast_is_accurate(climb.point.x)):
+            objective = stages.objective(stage, general=True)
+            objective.passes = climb.objective.passes
+            careful = Climb(objective, objective.at(climb.point.x), self.settings.accelerate, climb.chart)
             if not careful.point.valid:
-                self._blame(vanished_scales(ground.space, climb.chart.origin, climb.point.x))
+                self._blame(vanished_scales(stages.space, climb.chart.origin, climb.point.x))
                 return None
             # The iterations so far still count, but not heights that rounding had raised.
-            careful.trace[:0] = np.minimum(climb.trace[:-1], careful.objective).tolist()
+            careful.trace[:0] = np.minimum(climb.trace[:-1], careful.value).tolist()
             climb = careful
             go_on(climb)
         if self.settings.max_iter:
@@ -90,35 +90,35 @@ class Scouting:
     def _scout(self, climb: Climb, leader: float | None = None) -> None:
         """A short run, given up once it has no prospect of catching the leader."""
         if leader is None:
-            leader = self.scouts[0].objective if self.scouts else -np.inf
+            leader = self.scouts[0].value if self.scouts else -np.inf
         stage = f"start {self.started}"
 
         def hopeless(climb: Climb) -> bool:
             self._report(stage, climb)
-            recent = climb.objective - climb.trace[-4] if climb.iterations > 5 else np.inf
-            return climb.objective + (6 if self.ground.last else 20) * max(recent, climb.promise) < leader
+            recent = climb.value - climb.trace[-4] if climb.iterations > 5 else np.inf
+            return climb.value + (6 if self.stages.last else 20) * max(recent, climb.predicted_gain) < leader
 
-        affordable = int(np.clip(_SCOUT_BUDGET / climb.surface.cost, _FEWEST_SCOUT_ITERATIONS, SCOUT_ITERATIONS))
+        affordable = int(np.clip(_SCOUT_BUDGET / climb.objective.cost, _FEWEST_SCOUT_ITERATIONS, SCOUT_ITERATIONS))
         climb.advance(SCOUT_TOL, min(affordable, self.settings.max_iter), watch=hopeless)
 
     def _hits(self) -> int:
-        return sum(scout.objective > self.scouts[0].objective - SAME_OPTIMUM for scout in self.scouts)
+        return sum(scout.value > self.scouts[0].value - SAME_OPTIMUM for scout in self.scouts)
 
     def _has_looked_enough(self, work: float, finite: bool) -> bool:
         if self.settings.restarts is not None:
             return self.started >= self.settings.restarts
         if not self.scouts:
             return self.started >= 30 or work > _SEARCH_BUDGET and self.started >= 4
-        hits, sampled = self._hits(), self.ground.last > 0
+        hits, sampled = self._hits(), self.stages.last > 0
         # A best that was found once, among starts that disagree, is a sign of better ones.
-        unsure = finite and (hits == 1 or self.ground.one_way and hits < 4)
+        unsure = finite and (hits == 1 or self.stages.left_to_right and hits < 4)
         budget = _SAMPLED_SEARCH_BUDGET if sampled and not unsure else _SEARCH_BUDGET
         if self.started >= _MOST_STARTS or work > budget:
             return self.started >= (3 if finite else 1)
         if hits == self.started:
-            return hits >= ((3 if sampled else 8) if finite else 2 if sampled or not self.ground.spec.latents else 4)
+            return hits >= ((3 if sampled else 8) if finite else 2 if sampled or not self.stages.spec.latents else 4)
         # Each further optimum is a sign of more, which may be better and harder to find.
-        heights = np.array([scout.objective for scout in self.scouts if scout.promise < SCOUT_TOL])
+        heights = np.array([scout.value for scout in self.scouts if scout.predicted_gain < SCOUT_TOL])
         optima = 1 + int((-np.diff(heights) > SAME_OPTIMUM).sum())
         if sampled or not finite:
             return hits >= 3 and self.started >= 5 or not finite and self.started >= 12
@@ -126,12 +126,12 @@ class Scouting:
 
     def _next_start(self, starts: Starts) -> Climb | None:
         x = starts.make(self.started)
-        if self.ground.hard and self.started % 2 == 0 and not starts.surface.has_continuous_latents:
+        if self.stages.hard and self.started % 2 == 0 and not starts.objective.has_continuous_latents:
             x = self._after_soft_steps(starts, x)
         if climb := self._begin(x, 0):
             return climb
         self.unusable = x
-        if (gone := vanished_scales(self.ground.space, starts.rough.x, x)).any():
+        if (gone := vanished_scales(self.stages.space, starts.rough.x, x)).any():
             self._blame(gone)
         if starts.direct:
             starts.look_around()
@@ -140,17 +140,17 @@ class Scouting:
 
     def _after_soft_steps(self, starts: Starts, x: Array) -> Array:
         """Hard assignments hardly leave their start, so half of the starts climb the likelihood itself first."""
-        if starts.given or not (point := starts.surface.at(x)).valid:
+        if starts.given or not (point := starts.objective.at(x)).valid:
             return x
-        climb = Climb(starts.surface, point, True)
+        climb = Climb(starts.objective, point, True)
         climb.advance(_SOFT_START_TOL, _FEWEST_SCOUT_ITERATIONS)
         return climb.point.x
 
     def explore(self, start_space: Space, given: bool) -> None:
         """Short runs from many starts. `start_space` also holds the values that the user gave."""
-        ground = self.ground
-        surface = ground.surface(0, general=not suits_fast_form(start_space))
-        starts = Starts(replace(surface, space=start_space, plans={}), ground.seed, given)
+        stages = self.stages
+        objective = stages.objective(0, general=not suits_fast_form(start_space))
+        starts = Starts(replace(objective, space=start_space, plans={}), stages.seed, given)
         self._starts, work, failures = starts, 0.0, 0
         while not self._has_looked_enough(work, bool(starts.finite)):
             if self._may_relocate(starts):
@@ -159,8 +159,8 @@ class Scouting:
             self.started += 1
             if climb is None:
                 failures += 1
-                if failures == 2 and not self.scouts and ground.has_fast:  # perhaps its M-step lacks the digits
-                    starts.surface = replace(starts.surface, engine=ground.surface(0, general=True).engine)
+                if failures == 2 and not self.scouts and stages.has_fast:  # perhaps its M-step lacks the digits
+                    starts.objective = replace(starts.objective, engine=stages.objective(0, general=True).engine)
                 continue
             self.current = self.scouts[0] if self.scouts else climb
             work += self._enter(climb, fresh=True)
@@ -169,27 +169,27 @@ class Scouting:
         for x in starts.among_inputs() if self.settings.restarts is None else ():
             if climb := self._begin(x, 0):
                 self._enter(climb, fresh=False)
-        self.scouts = self.scouts or sorted(self._doubtful, key=lambda scout: -scout.objective)
+        self.scouts = self.scouts or sorted(self._doubtful, key=lambda scout: -scout.value)
 
     def _enter(self, climb: Climb, fresh: bool) -> float:
         """Run a scout and rank it; returns the work done. One bred from the leader counts only if it is better."""
         self._scout(climb)
-        leads = not self.scouts or climb.objective > self.scouts[0].objective + SAME_OPTIMUM
+        leads = not self.scouts or climb.value > self.scouts[0].value + SAME_OPTIMUM
         sound = self._sound(climb, 0, self._scout) if leads or climb.stalled and fresh else climb
-        if sound and leads and not self.ground.last and rests_on_too_few(self.ground.probe(), sound.point.x):
+        if sound and leads and not self.stages.last and rests_on_too_few(self.stages.probe(), sound.point.x):
             self._doubtful.append(sound)
         elif sound and (fresh or leads):
             self.scouts.append(sound)
-            self.scouts.sort(key=lambda scout: -scout.objective)
+            self.scouts.sort(key=lambda scout: -scout.value)
             self._vain_moves *= not leads
-        return ((sound or climb).surface.passes + 4) * climb.surface.cost * (3 if climb.surface.numeric else 1)
+        return ((sound or climb).objective.passes + 4) * climb.objective.cost * (3 if climb.objective.numeric else 1)
 
     def _may_relocate(self, starts: Starts) -> bool:
         """Where fresh starts disagree, the leader may be one move from a better optimum."""
         latent = starts.movable_latent()
         if not latent or not self.scouts or self.started < 2 or self.settings.restarts is not None:
             return False
-        return self._hits() < 3 and self._vain_moves < 2 * self.ground.space.givens.size[str(latent.labels)]
+        return self._hits() < 3 and self._vain_moves < 2 * self.stages.space.givens.size[str(latent.labels)]
 
     def _relocate(self, starts: Starts) -> float:
         """Moves from the leader, until a few in a row fail. Returns the work that the failures took."""
@@ -198,11 +198,11 @@ class Scouting:
         while self._vain_moves < patience:
             leader = self.scouts[0]
             if self._moves is None or self._moves[0] is not leader:
-                self._moves = leader, starts.relocations(leader.point.x, self.ground.probe().engine)
+                self._moves = leader, starts.relocations(leader.point.x, self.stages.probe().engine)
             self._vain_moves += 1
             climb = self._begin(next(self._moves[1]), 0)
             work = self._enter(climb, fresh=False) if climb else 0.0
-            if self.scouts[0] is not leader and self.scouts[0].objective > leader.objective + _WORTHWHILE_MOVE:
+            if self.scouts[0] is not leader and self.scouts[0].value > leader.value + _WORTHWHILE_MOVE:
                 patience = tries
             else:
                 wasted += work
@@ -212,26 +212,26 @@ class Scouting:
 
     def _relocated_if_crawling(self, climb: Climb) -> Climb:
         """A state that fitted only the noise of the first sample shows itself on more data, by a slow climb."""
-        ground, starts, settings = self.ground, self._starts, self.settings
+        stages, starts, settings = self.stages, self._starts, self.settings
         settled = self.at_best >= 3 or settings.restarts is not None
-        if settled or starts is None or not starts.movable_latent() or ground.data(1).in_parts:
+        if settled or starts is None or not starts.movable_latent() or stages.data(1).in_parts:
             return climb
         self.current = climb
         climb.advance(_CRAWLING_PROMISE, min(_CRAWLING_ITERATIONS, settings.max_iter))
-        if climb.promise < _CRAWLING_PROMISE or climb.iterations < _CRAWLING_ITERATIONS:
+        if climb.predicted_gain < _CRAWLING_PROMISE or climb.iterations < _CRAWLING_ITERATIONS:
             return climb
-        if ground.data(1, general=True) is not climb.surface.engine.dataset:
+        if stages.data(1, general=True) is not climb.objective.engine.dataset:
             return climb
-        starts, general = starts.on(climb.surface.engine), ground.surface(1, general=True).engine
+        starts, general = starts.on(climb.objective.engine), stages.objective(1, general=True).engine
         while True:
             for x in islice(starts.relocations(climb.point.x, general), _PATIENCE):
                 if rival := self._begin(x, 1):
-                    self._scout(rival, climb.objective)
-                    far_ahead = rival.objective > climb.objective + _WORTHWHILE_MOVE
+                    self._scout(rival, climb.value)
+                    far_ahead = rival.value > climb.value + _WORTHWHILE_MOVE
                     if far_ahead and collapsed_elements(rival) is None:
                         self.current = climb = rival
                         break
             else:
                 return climb
-            if climb.promise < _CRAWLING_PROMISE:
+            if climb.predicted_gain < _CRAWLING_PROMISE:
                 return climb

@@ -12,9 +12,14 @@ import numpy as np
 from emdsl.runtime.base.spec import Array, Latent
 from emdsl.runtime.dataset.dataset import block_profile
 from emdsl.runtime.objective.engine import Engine
-from emdsl.runtime.objective.surface import Surface
+from emdsl.runtime.objective.function import Objective
+from emdsl.runtime.optimise.left_to_right import (
+    in_order_of_time,
+    left_to_right_orders,
+    progress_in_sequence,
+    stretches_in_turn,
+)
 from emdsl.runtime.optimise.magnitudes import RoughPoint
-from emdsl.runtime.optimise.one_way import in_order_of_time, one_way_orders, progress_in_sequence, stretches_in_turn
 from emdsl.runtime.optimise.partitions import PARTITION_LEAK, running_mean, seeded_partition, tightest_partition
 from emdsl.runtime.optimise.relocation import Relocation
 
@@ -25,21 +30,21 @@ _INPUT_STARTS = 4
 
 
 class Starts:
-    """Numbered starts on one surface. Elements held in its space, given ones included, are the same in all."""
+    """Numbered starts on one objective. Elements held in its space, given ones included, are the same in all."""
 
-    def __init__(self, surface: Surface, seed: int, given: bool) -> None:
-        self.surface, self.seed, self.given = replace(surface, hard=False), seed, given
-        spec, data = surface.engine.spec, surface.engine.dataset
+    def __init__(self, objective: Objective, seed: int, given: bool) -> None:
+        self.objective, self.seed, self.given = replace(objective, hard=False), seed, given
+        spec, data = objective.engine.spec, objective.engine.dataset
         self.finite = {latent.name: latent for latent in spec.latents if latent.labels is not None}
         observed = {column.name for column in spec.columns if column.observed}
         self.finite = {name: latent for name, latent in self.finite.items() if name not in observed or data.has_gaps}
-        continuous = surface.has_continuous_latents
+        continuous = objective.has_continuous_latents
         numeric = any(parameter.update != "closed" for parameter in spec.parameters)
         # Where the posterior is all that an M-step depends on, the point that it starts from hardly matters.
         self.direct = bool(self.finite) and not (continuous or numeric or data.has_gaps or given)
         self.m_steps = 4 if numeric or continuous else 2
-        self.rough = RoughPoint(self.surface)
-        self._orders = one_way_orders(surface.space)
+        self.rough = RoughPoint(self.objective)
+        self._orders = left_to_right_orders(objective.space)
         self.swaps = sum(len(order) - 1 for order in self._orders.values())  # among the `relocations`
         self._relocating = np.random.default_rng([seed, 4])
         self._profiles: dict[str, Array] = {}
@@ -49,7 +54,7 @@ class Starts:
     def on(self, engine: Engine) -> Starts:
         """For `relocations` on other data."""
         other = copy(self)
-        other.surface, other._profiles = replace(self.surface, engine=engine), {}
+        other.objective, other._profiles = replace(self.objective, engine=engine), {}
         return other
 
     def look_around(self) -> None:
@@ -67,8 +72,8 @@ class Starts:
 
     def among_inputs(self) -> list[Array]:
         """The best few of some starts at which a parameter has a value of an input, as a knot or a threshold must."""
-        surface, rough, rng = self.surface, self.rough, np.random.default_rng([self.seed, 5])
-        spec, data = surface.engine.spec, surface.engine.dataset.whole.data
+        objective, rough, rng = self.objective, self.rough, np.random.default_rng([self.seed, 5])
+        spec, data = objective.engine.spec, objective.engine.dataset.whole.data
         inputs = [c for c in spec.columns if not (c.observed or c.only_bound or c.labels) and c.name in data]
         scalars = [c.name for c in inputs if len(c.dims) == 1 and c.support != "binary"]
         lines = [data[name] for name in scalars if not self._has_only_slopes(name)]
@@ -82,20 +87,20 @@ class Starts:
             if widths := [slot for slot in slots if slot.domain == "positive" and slot is not place]:
                 width = widths[rng.integers(len(widths))]
                 width.of(x)[...] = line.std() * rng.choice([0.1, 0.3]) if rng.random() < 0.7 else width.of(x)
-            point = surface.at(surface.space.settle(x))
-            if point.objective > rough.height - 2 * rough.units:
-                points.append(surface.em_step(point))
-        return [point.x for point in sorted(points, key=lambda point: -point.objective)[:_INPUT_STARTS]]
+            point = objective.at(objective.space.settle(x))
+            if point.value > rough.height - 2 * rough.units:
+                points.append(objective.em_step(point))
+        return [point.x for point in sorted(points, key=lambda point: -point.value)[:_INPUT_STARTS]]
 
     def _has_only_slopes(self, name: str) -> bool:
         """Then, with the slopes at 0, no parameter has to follow a shift of the input, as a knot would."""
-        space, gains = self.surface.space, self.surface.engine.spec.movable.get(name)
+        space, gains = self.objective.space, self.objective.engine.spec.movable.get(name)
         level = space.values(np.where(space.mask("real"), 0.0, self.rough.x))
         return gains is not None and not any(gain.any() for gain in gains(level, space.givens, np.ones(())).values())
 
     def movable_latent(self) -> Latent | None:
         """The model's one finite latent, if it has enough interchangeable states for `relocations`."""
-        spec, size = self.surface.engine.spec, self.surface.space.givens.size
+        spec, size = self.objective.engine.spec, self.objective.space.givens.size
         latent = next(iter(self.finite.values())) if len(self.finite) == 1 and not self.given else None
         if latent is None or len(latent.loops) > 1 or size[str(latent.labels)] < 3:
             return None
@@ -106,12 +111,12 @@ class Starts:
         """Starts that are one move from `x`."""
         latent = self.movable_latent()
         assert latent is not None
-        plate, parts = latent.loops[0], general.posteriors(self.surface.space.values(x), general.spec.marginals)
+        plate, parts = latent.loops[0], general.posteriors(self.objective.space.values(x), general.spec.marginals)
         r = np.zeros((len(parts[0][latent.name]), general.dataset.whole.size[plate]))
         for part, block in zip(parts, general.raw):
             r[:, block.origin[plate]] = part[latent.name]
         order = self._orders.get(latent.name, ())
-        for pair in map(list, pairwise(order)):  # in a one-way chain, neighbours may have each other's places
+        for pair in map(list, pairwise(order)):  # in a left-to-right chain, neighbours may have each other's places
             swapped = r + PARTITION_LEAK**2
             swapped[pair] = swapped[pair[::-1]]
             yield self._from_invented(x, self._inventor(0, {(latent.name, len(r)): swapped}))
@@ -121,33 +126,33 @@ class Starts:
             yield self._from_invented(x, self._inventor(0, {(latent.name, len(r)): posterior}))
 
     def _in_order(self, latent: Latent, posterior: Array) -> Array:
-        order, first = self._orders.get(latent.name), self.surface.engine.dataset.whole.first
+        order, first = self._orders.get(latent.name), self.objective.engine.dataset.whole.first
         if order is None or first is None or len(order) != len(posterior):
             return posterior
         return in_order_of_time(posterior, progress_in_sequence(first), order)
 
     def _profile(self, plate: str) -> tuple[Array, Array]:
         """The plate's elements as standardised points, and their weights."""
-        spec, whole = self.surface.engine.spec, self.surface.engine.dataset.whole
+        spec, whole = self.objective.engine.spec, self.objective.engine.dataset.whole
         if plate not in self._profiles:
             self._profiles[plate] = block_profile(spec, whole, plate)
         return self._profiles[plate], whole.weight if plate == spec.plates[0] else np.ones(whole.size[plate])
 
     def _from_invented(self, x: Array, invent: Inventor) -> Array:
-        surface = replace(self.surface, invent=invent)
-        point = surface.at(x)
+        objective = replace(self.objective, invent=invent)
+        point = objective.at(x)
         if not point.valid:
             return x
         for _ in range(self.m_steps - 1):
-            reached = surface.em_step(point)
+            reached = objective.em_step(point)
             if not reached.valid:
                 return reached.x
             point = reached
-        return surface.em_step(point).x if surface.numeric else surface.m_step(point)
+        return objective.em_step(point).x if objective.numeric else objective.m_step(point)
 
     def _inventor(self, number: int, made: dict[tuple[str, int], Array]) -> Inventor:
         """One posterior for each latent over all the data, of which each block takes its part."""
-        engine = self.surface.engine
+        engine = self.objective.engine
 
         def invented(block: int, name: str, shape: tuple[int, ...]) -> Array | None:
             if name not in self.finite:
@@ -170,8 +175,8 @@ class Starts:
         return lambda block: lambda name, shape: invented(block, name, shape)
 
     def _posterior(self, latent: Latent, plate: str, states: int, number: int, rng: np.random.Generator) -> Array:
-        spec, kind = self.surface.engine.spec, number % 4
-        first = self.surface.engine.dataset.whole.first
+        spec, kind = self.objective.engine.spec, number % 4
+        first = self.objective.engine.dataset.whole.first
         if latent.name in self._orders and first is not None and kind % 2:
             return stretches_in_turn(progress_in_sequence(first), states, rng, even=number == 1)
         if kind == 1:
@@ -185,7 +190,7 @@ class Starts:
             profile = np.vstack([profile, progress_in_sequence(first) * profile.std() * rng.uniform(1, 6)])
         elif latent.chain and spec.sequence and number and rng.random() < 0.5:
             profile = running_mean(profile, int(rng.integers(2, 12)))
-        if number == 0 and self.surface.cost > 2:
+        if number == 0 and self.objective.cost > 2:
             partition = tightest_partition(profile, weight, states, rng)
         else:
             partition = seeded_partition(profile, weight, states, rng, careful=kind != 3)
@@ -194,7 +199,7 @@ class Starts:
 
     def _random_posterior(self, latent: Latent, plate: str, states: int, rng: np.random.Generator) -> Array:
         """Independent draws average out over many elements, so those with one label, or close in time, share theirs."""
-        spec, whole = self.surface.engine.spec, self.surface.engine.dataset.whole
+        spec, whole = self.objective.engine.spec, self.objective.engine.dataset.whole
         size = whole.size[plate]
         groupings = [whole.data[c.name] for c in spec.columns if c.labels and c.dims == (plate,) and not c.observed]
         if latent.chain:

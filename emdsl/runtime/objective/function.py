@@ -1,4 +1,4 @@
-"""The objective as a function of the flat parameter vector: its height, its slope, and the EM map."""
+"""The objective as a function of the flat parameter vector: its value, its gradient, and the EM map."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import numpy as np
 from emdsl.runtime.base.spec import IMPOSSIBLE, Array, Values
 from emdsl.runtime.objective.constraints import LEAST_POSITIVE, Space
 from emdsl.runtime.objective.engine import Engine, Expectation
-from emdsl.runtime.objective.updates import Step
+from emdsl.runtime.objective.updates import Updater
 
 _DAMPINGS = (1.0, 0.4, 0.1, 0.02, 1e-3, 1e-5, 1e-8, 0.0)
 _PASS_OVERHEAD_CELLS = 50_000  # the interpreter's share of a pass, in the units of `Engine.cells`
@@ -19,22 +19,22 @@ _PASS_OVERHEAD_CELLS = 50_000  # the interpreter's share of a pass, in the units
 @dataclass
 class Point:
     x: Array
-    objective: float = -np.inf  # minus infinity where it cannot be evaluated
+    value: float = -np.inf  # minus infinity where it cannot be evaluated
     loglik: float = -np.inf
     expectation: Expectation | None = None
 
     @property
     def valid(self) -> bool:
-        return self.objective > -np.inf
+        return self.value > -np.inf
 
     @property
     def rounding(self) -> float:
         """A change of the objective too small to mean anything."""
-        return 1e-11 + 1e-14 * abs(self.objective)
+        return 1e-11 + 1e-14 * abs(self.value)
 
 
 @dataclass
-class Surface:
+class Objective:
     engine: Engine
     space: Space
     hard: bool = False
@@ -74,11 +74,11 @@ class Surface:
             if with_statistics:
                 expectation = engine.expect(p, self.hard, self.level, self.invent, self.sweeps)
             loglik = expectation.loglik if expectation else engine.loglik(p, self.hard, self.level)
-            objective = loglik + float(engine.spec.log_prior(p, engine.givens)) if engine.spec.has_prior else loglik
+            value = loglik + float(engine.spec.log_prior(p, engine.givens)) if engine.spec.has_prior else loglik
         except np.linalg.LinAlgError:
             return Point(x)
-        finite = abs(objective) < -IMPOSSIBLE and self._has_limit(x, loglik)
-        return Point(x, objective, loglik, expectation) if finite else Point(x)
+        finite = abs(value) < -IMPOSSIBLE and self._has_limit(x, loglik)
+        return Point(x, value, loglik, expectation) if finite else Point(x)
 
     def _has_limit(self, x: Array, loglik: float) -> bool:
         """Positive parameters of 0 are evaluated just above it, which is right only if it is no matter how far."""
@@ -95,8 +95,8 @@ class Surface:
     def at(self, x: Array) -> Point:
         return self._evaluate(x, True)
 
-    def height(self, x: Array) -> float:
-        return self._evaluate(x, False).objective
+    def value(self, x: Array) -> float:
+        return self._evaluate(x, False).value
 
     def score(self, point: Point, sums: Values | None = None) -> Array:
         assert point.expectation is not None
@@ -109,7 +109,7 @@ class Surface:
     def m_step(self, point: Point, damping: float = 1.0) -> Array:
         assert point.expectation is not None
         p = self.space.values(point.x)
-        step = Step(self.space, p, point.expectation.sweep, self.plans, damping, 2 * (abs(point.objective) + self.n))
+        step = Updater(self.space, p, point.expectation.sweep, self.plans, damping, 2 * (abs(point.value) + self.n))
         try:
             self.engine.form.m_step(p, point.expectation.sums, self.engine.givens, step)
         except np.linalg.LinAlgError:
@@ -124,6 +124,6 @@ class Surface:
         """The next point of plain EM, whose undamped M-step may be known. It is lower only if no damping helps."""
         for damping in _DAMPINGS:
             reached = self.at(target if target is not None and damping == 1 else self.m_step(point, damping))
-            if reached.objective >= point.objective - point.rounding or not self.numeric:
+            if reached.value >= point.value - point.rounding or not self.numeric:
                 break
         return reached

@@ -9,7 +9,7 @@ from emdsl.runtime.objective.constraints import Space
 from emdsl.runtime.optimise.partitions import PARTITION_LEAK
 
 
-def one_way_orders(space: Space) -> dict[str, Array]:
+def left_to_right_orders(space: Space) -> dict[str, Array]:
     """By latent whose moves are held at 0 in that way: its states, from the earliest to the latest."""
     orders = {}
     for latent in space.spec.latents:

@@ -13,8 +13,8 @@ from emdsl.runtime.base.threads import one_blas_thread
 from emdsl.runtime.dataset.dataset import Dataset
 from emdsl.runtime.objective.constraints import Space
 from emdsl.runtime.objective.engine import Engine, engine_for
-from emdsl.runtime.objective.surface import Surface
-from emdsl.runtime.optimise.one_way import one_way_orders
+from emdsl.runtime.objective.function import Objective
+from emdsl.runtime.optimise.left_to_right import left_to_right_orders
 
 _FIRST_SAMPLE_ROWS = 2000
 _FEWEST_SAMPLED_UNITS = 200
@@ -36,7 +36,7 @@ def suits_fast_form(space: Space) -> bool:
     return all((free.all(-1) == free.any(-1)).all() for free in rows)
 
 
-class Ground:
+class Stages:
     """Stage 0 is the smallest sample, and stage `last` all of the data. For small data they are the same."""
 
     def __init__(
@@ -58,7 +58,9 @@ class Ground:
         self._plans: dict[Any, Any] = {}
         self._engines: dict[tuple[int, bool], Engine] = {}
         self._samples: dict[int, Dataset] = {}
-        self.one_way = bool(one_way_orders(space))  # then a stretch of a sequence is nothing like a sequence
+        self.left_to_right = bool(
+            left_to_right_orders(space)
+        )  # then a stretch of a sequence is nothing like a sequence
         self.sizes = self._sample_sizes()
         self.last = len(self.sizes)
 
@@ -70,7 +72,7 @@ class Ground:
         size = max(_FIRST_SAMPLE_ROWS, _ROWS_PER_VALUE * values / max(data.width**0.5, data.width / 3, 1))
         total = data.rows if spec.sequence else data.units
         if spec.sequence:
-            whole = self.one_way or data.units > 1 and self._owned
+            whole = self.left_to_right or data.units > 1 and self._owned
             size = max(2 * size, min(data.units, 30) * data.rows / data.units if whole else 0)
         else:
             size = max(_FEWEST_SAMPLED_UNITS, size * data.units / max(data.rows, 1))
@@ -94,36 +96,36 @@ class Ground:
             return self.dataset if general and self.spec.quadratic_in else self.merged
         if stage not in self._samples:
             rng = np.random.default_rng([self.seed, stage])
-            self._samples[stage] = self.merged.sample(self.sizes[stage], rng, cut=not self.one_way)
+            self._samples[stage] = self.merged.sample(self.sizes[stage], rng, cut=not self.left_to_right)
         return self._samples[stage]
 
-    def surface(self, stage: int | None = None, general: bool = False) -> Surface:
+    def objective(self, stage: int | None = None, general: bool = False) -> Objective:
         stage, general = self.last if stage is None else stage, general and self.has_fast
         if (stage, general) not in self._engines:
             form = self.spec.fast if self.has_fast and not general else self.spec.general
             self._engines[stage, general] = engine_for(self.spec, self.data(stage, general), form, self.threads)
-        return Surface(self._engines[stage, general], self.space, self.hard, self.level, plans=self._plans)
+        return Objective(self._engines[stage, general], self.space, self.hard, self.level, plans=self._plans)
 
-    def in_same_form(self, surface: Surface, stage: int) -> Surface:
-        return self.surface(stage, general=not self.is_fast(surface))
+    def in_same_form(self, objective: Objective, stage: int) -> Objective:
+        return self.objective(stage, general=not self.is_fast(objective))
 
-    def is_fast(self, surface: Surface) -> bool:
-        return self.has_fast and surface.engine.form is self.spec.fast
+    def is_fast(self, objective: Objective) -> bool:
+        return self.has_fast and objective.engine.form is self.spec.fast
 
-    def probe(self) -> Surface:
+    def probe(self) -> Objective:
         """The general form on little data."""
         if self.last or self.dataset.rows <= _FIRST_SAMPLE_ROWS / _LARGEST_SAMPLE_SHARE or not self.spec.quadratic_in:
-            return self.surface(0, general=True)
+            return self.objective(0, general=True)
         if (-1, True) not in self._engines:  # the data are large, but their summaries are small
             self._engines[-1, True] = Engine(self.spec, self.merged, self.spec.general, self.threads)
-        return Surface(self._engines[-1, True], self.space, self.hard, self.level)
+        return Objective(self._engines[-1, True], self.space, self.hard, self.level)
 
     def fast_is_accurate(self, x: Array, strictness: float = 1.0) -> bool:
         """Whether expanding squares has cost the log-likelihood no digits that matter."""
         if not self.has_fast:
             return True
-        surface = self.surface(0)
-        height, allowed = surface.height(x), strictness * surface.n * (1e-10 + 1e-7 / self.dataset.n)
+        objective = self.objective(0)
+        height, allowed = objective.value(x), strictness * objective.n * (1e-10 + 1e-7 / self.dataset.n)
         if self.spec.has_quadrature:  # the general form has errors of its own, so look for rounding noise directly
-            return all(abs(surface.height(x * (1 + nudge)) - height) < allowed for nudge in (1e-15, -3e-15))
-        return abs(self.probe().height(x) - height) < allowed
+            return all(abs(objective.value(x * (1 + nudge)) - height) < allowed for nudge in (1e-15, -3e-15))
+        return abs(self.probe().value(x) - height) < allowed
