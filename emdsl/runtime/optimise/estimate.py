@@ -56,6 +56,7 @@ class Estimate:
 
     params: dict[str, Array]
     free: dict[str, Array]  # False where an element is fixed, by the model or by `Options.fixed`
+    infinite: dict[str, Array]  # True where an element's best value is at infinity, so that it has no standard error
     loglik: float
     objective: float
     trace: list[float]
@@ -133,7 +134,7 @@ def _judge(search: Search, climb: Climb) -> tuple[bool, list[str]]:
         return False, []
     if not search.converged and climb.iterations >= settings.max_iter:
         return False, [f"not converged after {climb.iterations} iterations; raise max_iter"]
-    runaway = search.runaway_elements(climb)
+    runaway = search.runaway = search.runaway_elements(climb)
     if (blamed := certainty_elements(climb, runaway)) is not None:
         raise certainty_error(space, blamed)
     if runaway is not None:
@@ -170,6 +171,7 @@ def _estimate_from(search: Search, climb: Climb, options: Options, interrupted: 
     return Estimate(
         params=space.named(x),
         free={name: slot.free for name, slot in space.slots.items()},
+        infinite=space.named(space.free & (False if search.runaway is None else search.runaway)),
         loglik=point.loglik,
         objective=point.value,
         trace=trace,

@@ -27,6 +27,7 @@ class Search(Scouting):
         super().__init__(stages, settings)
         self.curvature: Curvature | None = None  # at the winner, where it was measured
         self.converged = False
+        self.runaway: Array | None = None
         self.level_settled = True
         self._sample_runaway: Array | None = None
 
