@@ -25,7 +25,7 @@ class Derivation:
 
     def render(self, format: str = "text") -> str:
         """As `text`, `latex`, `html` or `json`."""
-        from emdsl.report.derivation import render
+        from emdsl.writeup.render import render
 
         if format not in FORMATS:
             raise InputError(f"unknown format '{format}'. The choices are: {', '.join(FORMATS)}")

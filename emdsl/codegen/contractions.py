@@ -1,40 +1,18 @@
-"""Lowering of sums: as matrix products, or as sums by label."""
+"""Workspace of sums: as matrix products, or as sums by label."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
-from emdsl.algebra.build import base_and_exponent, const, delta_sides, mul, replace
+from emdsl.algebra.build import base_and_exponent, const, mul
 from emdsl.algebra.expr import Expr, Index, Ref, Sum, call_of, factors_of, free_in, symbol_of
 from emdsl.codegen.moves import move_totals
 from emdsl.codegen.program import ATOM, literal
+from emdsl.codegen.tables import Workspace, by_label
 from emdsl.codegen.values import Value, aligned, letters_for, slots, tuple_slots
 
-if TYPE_CHECKING:
-    from emdsl.codegen.lower import Lowering
 
-
-def by_label(factors: Sequence[Expr], outputs: Sequence[Index]) -> tuple[dict[Index, Expr], list[Expr]]:
-    """The deltas that send each element to the place its label names, and the other factors, in terms of the labels."""
-    labels: dict[Index, Expr] = {}
-    rest = []
-    for factor in factors:
-        sides = delta_sides(factor, [index for index in outputs if index not in free_in(labels.values())])
-        if (
-            sides
-            and sides[1].sources
-            and sides[1].free
-            and sides[0] not in labels
-            and not set(sides[1].free) & set(labels)
-        ):
-            labels[sides[0]] = sides[1]
-        else:
-            rest.append(factor)
-    return labels, [replace(factor, labels) for factor in rest]
-
-
-def lower_sum(lower: Lowering, expr: Sum) -> Value:
+def lower_sum(lower: Workspace, expr: Sum) -> Value:
     if totals := move_totals(lower, expr) or lower.tables.totals(expr):
         return totals
     labels, factors = by_label(factors_of(expr.args[0]), expr.free)
@@ -65,7 +43,7 @@ def _spans_rows(factor: Expr, row: Index) -> bool:
     return bool(symbol and symbol.role in ("data", "weight", "first") and row in factor.args)
 
 
-def _contracted(lower: Lowering, factors: Sequence[Expr], output: tuple[Index, ...], bound: Sequence[Index]) -> Value:
+def _contracted(lower: Workspace, factors: Sequence[Expr], output: tuple[Index, ...], bound: Sequence[Index]) -> Value:
     if not bound:
         return lower(mul(*factors))
     values = []

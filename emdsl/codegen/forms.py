@@ -10,7 +10,7 @@ from emdsl.algebra.build import mul, ref, total
 from emdsl.algebra.calls import substitute
 from emdsl.algebra.expr import Expr, Index
 from emdsl.codegen.lower import Lowering
-from emdsl.codegen.program import Names, Op, Scope, literal
+from emdsl.codegen.program import Identifiers, Op, Scope, literal
 from emdsl.codegen.references import in_full, nested_function
 from emdsl.codegen.separate import Separator
 from emdsl.codegen.statistics import Statistics
@@ -18,7 +18,7 @@ from emdsl.codegen.values import letters_for, slots, tuple_slots
 from emdsl.derive.closed import Closed
 from emdsl.derive.derivation import Algorithm, Derivation
 from emdsl.derive.maximise import System
-from emdsl.report.formulas import update_lines
+from emdsl.notation.formulas import update_lines
 
 MOST_EQUATIONS_SHOWN = 6
 STAGES = ("prepare", "coefficients", "e_step")
@@ -114,7 +114,7 @@ class FormBuilder:
         self.lower.scope.returns = self.lower.scope.add("{{" + pairs + "}}", *ops.values())
 
     def _centres(self) -> None:
-        lower, names = self.lower, Names()
+        lower, names = self.lower, Identifiers()
         lower.begin(self.centres)
         for symbol, data in self.separator.centres.values():
             own = [index for index in data.free if not self.separator.rows_in([index])]
@@ -260,7 +260,7 @@ class FormBuilder:
 
     def build_shifts(self) -> dict[str, str]:
         """By input, the name of the function that says what its intercepts gain."""
-        functions, names = {}, Names()
+        functions, names = {}, Identifiers()
         for name, shift in self.derivation.shifts.items():
             functions[name] = names.new(f"gains_from_{name}")
             self.scopes.append(

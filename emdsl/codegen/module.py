@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from emdsl.codegen import facts
 from emdsl.codegen.forms import FormBuilder
 from emdsl.codegen.linking import runtime_imports, runtime_names
-from emdsl.codegen.program import Names, Printer, comment, wrapped
+from emdsl.codegen.program import Identifiers, Printer, comment, wrapped
 from emdsl.codegen.simulation import simulation_text
 from emdsl.derive.closed import Closed
 from emdsl.derive.derivation import Derivation
@@ -109,7 +109,7 @@ def _spec(
 
 
 def module_text(derivation: Derivation) -> str:
-    names = Names()
+    names = Identifiers()
     attributes = {name: names.new(name) for name, v in derivation.model.variables.items() if v.role == "param"}
     divisible = facts.is_divisible(derivation)
     fast = FormBuilder(derivation, derivation.complete, attributes, divisible, "")

@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from emdsl.algebra.expr import Index, Output, Ref, Sum, call_of, factors_of, symbol_of
 from emdsl.codegen.references import call_result
+from emdsl.codegen.tables import Workspace
 from emdsl.codegen.values import Value
-
-if TYPE_CHECKING:
-    from emdsl.codegen.lower import Lowering
 
 BEFORE, LINK, AFTER = 1, 2, 3  # among the results of `finite_chain`
 
 
-def move_totals(lower: Lowering, expr: Sum) -> Value | None:
+def move_totals(lower: Workspace, expr: Sum) -> Value | None:
     """For the weighted sum over rows of before * link * after, and nothing else."""
     factors = factors_of(expr.args[0])
     parts = {f.array.place: f for f in factors if isinstance(f, Ref) and isinstance(f.array, Output)}

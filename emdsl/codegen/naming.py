@@ -1,4 +1,4 @@
-"""Names for the arrays of generated code, made from the user's own."""
+"""Identifiers for the arrays of generated code, made from the user's own."""
 
 from __future__ import annotations
 

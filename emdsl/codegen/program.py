@@ -36,7 +36,7 @@ ARGUMENTS = (
 )
 
 
-class Names:
+class Identifiers:
     """Turns any text into distinct Python names."""
 
     def __init__(self, reserved: Iterable[str] = ()) -> None:
@@ -127,7 +127,7 @@ class Printer:
                     self.distant.add(op)
                     if op.scope.top is not user.scope.top:
                         op.scope.exports.setdefault(op, None)
-        self.functions = [self._function(scope, Names(self.reserved), "") for scope in scopes]
+        self.functions = [self._function(scope, Identifiers(self.reserved), "") for scope in scopes]
 
     def _is_spare(self, op: Op) -> bool:
         alone = self.uses[op] == 1 and op not in self.distant
@@ -143,7 +143,7 @@ class Printer:
             text = self.texts[op] if op.binds >= loosest else f"({self.texts[op]})"
         return f"np.array({text})" if user.consumes and place == 0 and not self._is_spare(op) else text
 
-    def _function(self, scope: Scope, names: Names, indent: str, result: Op | None = None) -> str:
+    def _function(self, scope: Scope, names: Identifiers, indent: str, result: Op | None = None) -> str:
         inner = indent + "    "
         lines = [f"{indent}def {scope.name}({scope.signature}):"] + [f'{inner}"""{scope.doc}"""'] * bool(scope.doc)
         names.taken.update(name for name in scope.exports.values() if name)
@@ -166,7 +166,7 @@ class Printer:
             lines += _wrapped(inner, f"return Values({', '.join(pairs)})")
         return "\n".join(lines)
 
-    def _lines(self, op: Op, names: Names, indent: str) -> list[str]:
+    def _lines(self, op: Op, names: Identifiers, indent: str) -> list[str]:
         if op.body:
             op.body.name = self.variables[op] = names.new(op.hint)
             return ["", self._function(op.body, names, indent, Op(op.body, "", op.operands)), ""]
@@ -189,7 +189,7 @@ class Printer:
         self.variables[op] = self._name(op, names)
         return _wrapped(indent, f"{self.variables[op]} = {text}", op.note)
 
-    def _name(self, op: Op, names: Names) -> str:
+    def _name(self, op: Op, names: Identifiers) -> str:
         asked = op.scope.exports.get(op)
         return asked if asked and asked not in self.reserved else names.new(asked or op.hint)
 

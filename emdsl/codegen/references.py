@@ -1,9 +1,8 @@
-"""Lowering of array elements: reading a symbol, making a call, and subscripting the result."""
+"""Workspace of array elements: reading a symbol, making a call, and subscripting the result."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from emdsl.algebra.build import ONE, exp, ref, whole_number
 from emdsl.algebra.calls import substitute
@@ -28,21 +27,19 @@ from emdsl.algebra.expr import (
 )
 from emdsl.codegen.naming import shape_note
 from emdsl.codegen.program import ATOM, Op, Scope, literal
+from emdsl.codegen.tables import Workspace
 from emdsl.codegen.values import FORMED, Value, aligned, slots, tuple_slots, view
-
-if TYPE_CHECKING:
-    from emdsl.codegen.lower import Lowering
 
 Stored = tuple[Op, Sequence[int]]  # an array, and for each of its axes the place of its subscript
 MOST_PLAIN_FACTORS = 3  # a product of this many probabilities does not underflow, so it needs no logarithms
 
 
-def lower_ref(lower: Lowering, expr: Ref) -> Value:
+def lower_ref(lower: Workspace, expr: Ref) -> Value:
     op, places = _symbol(lower, expr.array) if isinstance(expr.array, Symbol) else _output(lower, expr.array)
     return _subscripted(lower, op, [expr.args[place] for place in places])
 
 
-def _symbol(lower: Lowering, symbol: Symbol) -> Stored:
+def _symbol(lower: Workspace, symbol: Symbol) -> Stored:
     name, places, scope = literal(symbol.name), list(range(len(symbol.dims))), lower.scope
     if symbol.role == "nodes":
         return lower.holes[symbol], places
@@ -95,11 +92,11 @@ def _symbol(lower: Lowering, symbol: Symbol) -> Stored:
     ), places
 
 
-def _sequences(lower: Lowering, scope: Scope) -> Op:
+def _sequences(lower: Workspace, scope: Scope) -> Op:
     return lower.once(scope, "sequences", "Sequences(d.first, d.lane_length)", hint="sequences")
 
 
-def _parameter(lower: Lowering, symbol: Symbol) -> Op:
+def _parameter(lower: Workspace, symbol: Symbol) -> Op:
     attribute = lower.attributes[symbol.name]
     if symbol.role == "old" and "coefficients" in lower.reaches:
         return lower.once(
@@ -110,11 +107,11 @@ def _parameter(lower: Lowering, symbol: Symbol) -> Op:
     return lower.scope.add(f"p.{attribute}", hint=attribute, cheap=True, fresh=False)
 
 
-def inference(lower: Lowering) -> Op:
+def inference(lower: Workspace) -> Op:
     return lower.once(lower.stages["e_step"], "infer", "infer", hint="inference", cheap=True, fresh=False)
 
 
-def _subscripted(lower: Lowering, op: Op, subscripts: list[Expr]) -> Value:
+def _subscripted(lower: Workspace, op: Op, subscripts: list[Expr]) -> Value:
     scope = lower.scope
     if any(isinstance(subscript, Const) for subscript in subscripts):
         spelled = [str(int(s.value)) if isinstance(s, Const) else ":" for s in subscripts]
@@ -144,7 +141,7 @@ def _subscripted(lower: Lowering, op: Op, subscripts: list[Expr]) -> Value:
     return Value(scope.add(f"elements({slots([op, *positions])})", op, *positions), axes)
 
 
-def _output(lower: Lowering, output: Output) -> Stored:
+def _output(lower: Workspace, output: Output) -> Stored:
     call = output.call
     if not call.function:
         with lower.inside(lower.scope, ()):
@@ -163,7 +160,7 @@ def _output(lower: Lowering, output: Output) -> Stored:
     return result, places
 
 
-def call_result(lower: Lowering, output: Output) -> tuple[Op, list[int]]:
+def call_result(lower: Workspace, output: Output) -> tuple[Op, list[int]]:
     """The operation that makes a call, and the order of the axes of this result of it."""
     call = output.call
     loose = len(call.batch) - call.pinned
@@ -187,19 +184,19 @@ def _has_known_size(index: Index) -> bool:
     return index.dim != "#nodes" and "^" not in index.dim
 
 
-def shape_of(lower: Lowering, axes: Sequence[Index]) -> Op:
+def shape_of(lower: Workspace, axes: Sequence[Index]) -> Op:
     sizes = [lower.extent(index.dim) if _has_known_size(index) else lower(ONE).op for index in axes]
     return lower.scope.add(tuple_slots(sizes), *sizes, cheap=True, fresh=False)
 
 
-def in_full(lower: Lowering, expr: Expr, axes: Sequence[Index], always: bool = False) -> Op:
+def in_full(lower: Workspace, expr: Expr, axes: Sequence[Index], always: bool = False) -> Op:
     op = lower.at(expr, axes)
     if always or set(axes) - set(expr.free):
         return lower.scope.add("filled_out({0}, {1})", op, shape_of(lower, axes), cheap=True, fresh=False, hint=op.hint)
     return op
 
 
-def nested_function(lower: Lowering, name: str, hole: Symbol, body: Expr, axes: Sequence[Index]) -> Op:
+def nested_function(lower: Workspace, name: str, hole: Symbol, body: Expr, axes: Sequence[Index]) -> Op:
     """A function of the array `hole`, which `body` refers to."""
     argument = f"value_{len(lower.holes) + 1}" if lower.holes else "value"
     outer, scope = lower.scope, Scope(name, argument, outer=lower.scope)
@@ -210,7 +207,7 @@ def nested_function(lower: Lowering, name: str, hole: Symbol, body: Expr, axes: 
     return outer.add("", result, hint=name, body=scope)
 
 
-def _is_separable(lower: Lowering, body: Expr, hole: Symbol, axes: Sequence[Index]) -> bool:
+def _is_separable(lower: Workspace, body: Expr, hole: Symbol, axes: Sequence[Index]) -> bool:
     """Whether the data only multiply functions of `hole`, or meet it in a power that is taken once for each unit."""
     for node in walk(body):
         if hole not in node.sources or isinstance(node, Add | Mul | Sum):
@@ -221,7 +218,7 @@ def _is_separable(lower: Lowering, body: Expr, hole: Symbol, axes: Sequence[Inde
     return True
 
 
-def _integrand(lower: Lowering, call: Call, batch: tuple[Index, ...], options: dict[str, object]) -> list[Op]:
+def _integrand(lower: Workspace, call: Call, batch: tuple[Index, ...], options: dict[str, object]) -> list[Op]:
     """The operands of a quadrature. Adds to its `options`."""
     assert call.integrand
     latent, node, depth = call.integrand, Index("#nodes"), call.pinned
@@ -248,7 +245,7 @@ def _integrand(lower: Lowering, call: Call, batch: tuple[Index, ...], options: d
     return [function, *rest, shape] if event else [function, shape, *rest]
 
 
-def _as_product(lower: Lowering, operand: Operand) -> Expr | None:
+def _as_product(lower: Workspace, operand: Operand) -> Expr | None:
     """exp of the operand, where that is a short product of parameters picked by labels, which is cheaper than exp."""
     terms = terms_of(operand.body)
     logs = all(
@@ -257,7 +254,7 @@ def _as_product(lower: Lowering, operand: Operand) -> Expr | None:
     return exp(operand.body) if logs and len(terms) <= MOST_PLAIN_FACTORS else None
 
 
-def _call(lower: Lowering, call: Call, batch: tuple[Index, ...]) -> Op:
+def _call(lower: Workspace, call: Call, batch: tuple[Index, ...]) -> Op:
     function, options, scope = call.function, dict(call.options), lower.scope
     lead: list[Op] = []
     if name := options.pop("infer", None):
@@ -289,7 +286,7 @@ def _call(lower: Lowering, call: Call, batch: tuple[Index, ...]) -> Op:
     return scope.add(f"{function}({slots(lead + operands)}{keywords})", *lead, *operands)
 
 
-def in_full_core(lower: Lowering, operand: Operand, batch: tuple[Index, ...], full_rank: bool = True) -> Op:
+def in_full_core(lower: Workspace, operand: Operand, batch: tuple[Index, ...], full_rank: bool = True) -> Op:
     """An operand whose own axes are complete; its batch axes, and time, may have length 1."""
     op = lower.at(operand.body, operand.core + batch, full_rank=bool(operand.core) or full_rank)
     missing = [index for index in operand.core if index not in operand.body.free and not _is_time(lower, index)]
@@ -299,5 +296,5 @@ def in_full_core(lower: Lowering, operand: Operand, batch: tuple[Index, ...], fu
     return lower.scope.add(f"filled_out({{0}}, {tuple_slots(sizes, 1)})", op, *sizes)
 
 
-def _is_time(lower: Lowering, index: Index) -> bool:
+def _is_time(lower: Workspace, index: Index) -> bool:
     return index.dim in lower.separator.plates.times

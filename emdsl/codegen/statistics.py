@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from emdsl.algebra.build import ONE, ZERO, add, div, mul, opened, rebuild, ref, total
 from emdsl.algebra.expr import Expr, Ref, Sum, Symbol, factors_of, terms_of
 from emdsl.codegen.naming import describe
-from emdsl.codegen.program import Names
+from emdsl.codegen.program import Identifiers
 from emdsl.codegen.separate import Separator, with_role
 from emdsl.runtime.base.spec import GAPS
 
@@ -40,7 +40,7 @@ class Statistics:
         self.passes = [Pass(frozenset())]
         self.versions: list[str] = []  # the parameters updated so far, in order
         self.starts = [0]  # for each pass, how many updates came before it
-        self.names = Names()
+        self.names = Identifiers()
 
     def advance(self, names: tuple[str, ...]) -> None:
         self.versions += names

@@ -2,32 +2,49 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
-from emdsl.algebra.build import ONE, add, mul, opened, total
+from emdsl.algebra.build import ONE, add, delta_sides, mul, opened, replace, total
 from emdsl.algebra.collect import Monomial, merged
 from emdsl.algebra.expr import Expr, Index, Sum, factors_of, free_in, symbol_of, terms_of
-from emdsl.codegen.contractions import by_label
 from emdsl.codegen.naming import describe, shape_note
-from emdsl.codegen.program import Names, Op, literal
+from emdsl.codegen.placement import Placement
+from emdsl.codegen.program import Identifiers, Op, Scope, literal
+from emdsl.codegen.separate import Separator
 from emdsl.codegen.values import FORMED, Value, slots, tuple_slots
 
-if TYPE_CHECKING:
-    from emdsl.codegen.lower import Lowering
+
+def by_label(factors: Sequence[Expr], outputs: Sequence[Index]) -> tuple[dict[Index, Expr], list[Expr]]:
+    """The deltas that send each element to the place its label names, and the other factors, in terms of the labels."""
+    labels: dict[Index, Expr] = {}
+    rest = []
+    for factor in factors:
+        sides = delta_sides(factor, [index for index in outputs if index not in free_in(labels.values())])
+        if (
+            sides
+            and sides[1].sources
+            and sides[1].free
+            and sides[0] not in labels
+            and not set(sides[1].free) & set(labels)
+        ):
+            labels[sides[0]] = sides[1]
+        else:
+            rest.append(factor)
+    return labels, [replace(factor, labels) for factor in rest]
 
 
 @dataclass
-class Table:
+class FeatureTable:
     op: Op
-    names: Names = field(default_factory=Names)
+    names: Identifiers = field(default_factory=Identifiers)
     features: dict[int, tuple[str, tuple[int, ...]]] = field(default_factory=dict)  # by form: name, order of axes
 
 
 class Tables:
-    def __init__(self, lower: Lowering) -> None:
+    def __init__(self, lower: Placement) -> None:
         self.lower, self.separator = lower, lower.separator
-        self.tables: dict[str, Table] = {}
+        self.tables: dict[str, FeatureTable] = {}
         self.batches: dict[object, tuple[Op, tuple[int, ...], list[str]]] = {}
 
     @property
@@ -41,7 +58,7 @@ class Tables:
         with lower.inside(prepare, ()):
             if row.dim not in self.tables:
                 hint = "features" if row.dim == self.separator.plates.order[0] else f"{row.dim}_features"
-                self.tables[row.dim] = Table(prepare.add("Features({0})", lower.extent(row.dim), hint=hint))
+                self.tables[row.dim] = FeatureTable(prepare.add("Features({0})", lower.extent(row.dim), hint=hint))
             table = self.tables[row.dim]
             if basis.form not in table.features:
                 op, axes = self._built(basis, row)
@@ -182,3 +199,11 @@ class Tables:
             batch.template = f"{batch.template[:-1]}, {literal(name)})"
             batch.results.append(lower.scope.add("", batch, fresh=False))
         return Value(batch.results[names.index(name)], (*[weights.free[place] for place in places], *axes))
+
+
+class Workspace(Placement):
+    """The functions of one form of a fitter while they are written, with their tables."""
+
+    def __init__(self, separator: Separator, attributes: dict[str, str], dims: Sequence[str], stages: dict[str, Scope]):
+        super().__init__(separator, attributes, dims, stages)
+        self.tables = Tables(self)

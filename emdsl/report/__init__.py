@@ -1,1 +1,1 @@
-"""Derivations and fits, written up for people."""
+"""A fit's page and figures."""

@@ -15,16 +15,16 @@ from typing import Any
 import matplotlib
 
 from emdsl.compiler import derive_source
-from emdsl.report import print_html
 from emdsl.report.figures.canvas import Panel, grid_of
 from emdsl.report.figures.checks import check_panels
 from emdsl.report.figures.estimates import MOST_MEASURED_VALUES, Estimates, estimate_panels, estimates_of, trace_panels
 from emdsl.report.figures.hidden import posterior_panels
 from emdsl.report.figures.replicas import Replicas
-from emdsl.report.writeup import write_up
 from emdsl.runtime.api.listing import cell_text, html_grid, printable
 from emdsl.runtime.api.summary import settings_text
 from emdsl.runtime.base.files import FilePath, write_atomically
+from emdsl.writeup import print_html
+from emdsl.writeup.document import write_up
 
 MOST_TABLE_ROWS = 100
 VISIBLE_TABLE_ROWS = 12

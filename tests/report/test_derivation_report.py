@@ -14,8 +14,8 @@ import pytest
 
 from emdsl.derive.derivation import derive
 from emdsl.language.checker import check_source
-from emdsl.report.derivation import render
-from emdsl.report.formulas import update_lines
+from emdsl.notation.formulas import update_lines
+from emdsl.writeup.render import render
 
 HERE = Path(__file__).parent
 MODELS = sorted(path.stem for path in (HERE / "models").glob("*.em"))
@@ -116,7 +116,7 @@ def test_control_characters_are_shown_escaped():
 def test_every_run_gives_the_same_bytes():
     program = (
         "import sys; from pathlib import Path; from emdsl.derive.derivation import derive;"
-        "from emdsl.language.checker import check_source; from emdsl.report.derivation import render;"
+        "from emdsl.language.checker import check_source; from emdsl.writeup.render import render;"
         "print(render(derive(check_source(Path(sys.argv[1]).read_text(), 'factor_mixture.em')), 'json'), end='')"
     )
     command = [sys.executable, "-c", program, HERE / "models" / "factor_mixture.em"]

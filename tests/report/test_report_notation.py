@@ -12,11 +12,11 @@ from emdsl.algebra import build
 from emdsl.algebra.expr import Symbol
 from emdsl.derive.derivation import derive
 from emdsl.language.checker import check_source
-from emdsl.report.arrays import Arrays
-from emdsl.report.derivation import render
-from emdsl.report.names import Names
-from emdsl.report.notation import Notation
-from emdsl.report.print_text import text, text_lines
+from emdsl.notation.arrays import Arrays
+from emdsl.notation.expressions import Notation
+from emdsl.notation.names import Names
+from emdsl.notation.text import text, text_lines
+from emdsl.writeup.render import render
 
 SOURCE = """dim N
 input low[N], high[N] : real

@@ -12,12 +12,12 @@ from emdsl.algebra.signs import is_nonnegative
 from emdsl.derive.closed import Closed
 from emdsl.derive.derivation import Algorithm, Derivation
 from emdsl.derive.maximise import System
-from emdsl.report.arrays import Arrays
-from emdsl.report.layout import RELATION, Math, Name, Ratio, Row, Sign, Word, commas, phrase, related
-from emdsl.report.names import Names
-from emdsl.report.notation import Notation
-from emdsl.report.print_text import text_lines
-from emdsl.report.tidy import tidy
+from emdsl.notation.arrays import Arrays
+from emdsl.notation.expressions import Notation
+from emdsl.notation.layout import RELATION, Math, Name, Ratio, Row, Sign, Word, commas, phrase, related
+from emdsl.notation.names import Names
+from emdsl.notation.text import text_lines
+from emdsl.notation.tidy import tidy
 
 COMMENT_WIDTH = 108
 

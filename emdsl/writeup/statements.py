@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from emdsl.language import model as tree
-from emdsl.report.diagram import loop_range
-from emdsl.report.functions import applied
-from emdsl.report.layout import (
+from emdsl.notation.functions import applied
+from emdsl.notation.layout import (
     CLAUSE,
     DOT,
     GAP,
@@ -45,7 +44,8 @@ from emdsl.report.layout import (
     signed_sum,
     summed,
 )
-from emdsl.report.names import Names, label
+from emdsl.notation.names import Names, label
+from emdsl.writeup.diagram import loop_range
 
 RELATIONS = {"==": "=", "!=": "≠", "<": "<", "<=": "≤", ">": ">", ">=": "≥"}
 LOGIC = ("and", "or", "not")

@@ -7,9 +7,10 @@ from collections.abc import Callable
 from emdsl.algebra.build import ref
 from emdsl.algebra.calls import operand_at
 from emdsl.algebra.expr import Index, Output, Ref
-from emdsl.report.arrays import Arrays, axes_of
-from emdsl.report.functions import applied
-from emdsl.report.layout import (
+from emdsl.notation.arrays import Arrays, axes_of
+from emdsl.notation.expressions import Notation
+from emdsl.notation.functions import applied
+from emdsl.notation.layout import (
     Block,
     Fenced,
     Formulas,
@@ -33,7 +34,6 @@ from emdsl.report.layout import (
     signed_sum,
     summed,
 )
-from emdsl.report.notation import Notation
 
 TWO_PI = product(Word("2"), Name("π"))
 IN_WORDS = {  # for each result of a function, from the last back
@@ -53,11 +53,11 @@ ALIKE = {
 class _Definition:
     """Each method is named after a runtime function, and gives the value of the result `place`."""
 
-    def __init__(self, output: Output, notation: Notation) -> None:
+    def __init__(self, output: Output, arrays: Arrays, mark_old: bool) -> None:
         indices = [Index(dim) for dim in axes_of(output)]
         self.element = Ref(output, tuple(indices))
         self.output, self.place, self.core = output, output.place, indices[: len(output.core)]
-        self.notation, self.arrays = notation.over(indices), notation.arrays
+        self.notation, self.arrays = Notation(arrays, mark_old).over(indices), arrays
 
     def operand(self, place: int, *core: Index) -> Math:
         return self.arrays.operand(operand_at(self.element, place, core), self.notation.over(core))
@@ -151,7 +151,7 @@ def pending_definitions(arrays: Arrays, mark_old: bool = False) -> list[Math]:
     """Of the arrays that were shown since the last call, and of those that their definitions show."""
     lines = []
     while arrays.pending:
-        definition = _Definition(arrays.pending.pop(0), Notation(arrays, mark_old))
+        definition = _Definition(arrays.pending.pop(0), arrays, mark_old)
         lines.append(related("=", definition.notation(definition.element), definition.value()))
     return lines
 

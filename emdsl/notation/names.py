@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from emdsl.language import model as tree
 from emdsl.language.trees import nodes_in
-from emdsl.report.layout import Fenced, Math, Name, Word, indexed, number, printable
+from emdsl.notation.layout import Fenced, Math, Name, Word, indexed, number, printable
 
 _SPELLED = (
     "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi pi rho sigma tau upsilon phi chi psi "

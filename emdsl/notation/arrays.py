@@ -9,7 +9,8 @@ from emdsl.algebra.build import INFINITY, MINUS_INFINITY, ZERO
 from emdsl.algebra.calls import operand_at
 from emdsl.algebra.expr import Expr, Index, Output, Ref, Sum, Symbol, symbol_of, walk
 from emdsl.derive.derivation import Algorithm
-from emdsl.report.layout import (
+from emdsl.notation.expressions import Notation
+from emdsl.notation.layout import (
     CLAUSE,
     COMMA,
     Fenced,
@@ -28,9 +29,8 @@ from emdsl.report.layout import (
     minus,
     raised,
 )
-from emdsl.report.names import Names
-from emdsl.report.notation import Notation
-from emdsl.report.tidy import MOVE, is_symmetric, tidy
+from emdsl.notation.names import Names
+from emdsl.notation.tidy import MOVE, is_symmetric, tidy
 
 MOMENTS = ("_mean_log", "_mean", "_var", "_lag_cov", "_cov")
 NORMAL_POSTERIORS = ("normal_posterior", "scalar_normal_posterior")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from emdsl.report.layout import (
+from emdsl.notation.layout import (
     PRODUCT,
     SUM,
     TIMES,

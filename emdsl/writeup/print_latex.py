@@ -5,8 +5,7 @@ from __future__ import annotations
 import re
 import unicodedata
 
-from emdsl.report.diagram import Point, picture_of
-from emdsl.report.layout import (
+from emdsl.notation.layout import (
     Block,
     Diagram,
     Document,
@@ -25,8 +24,9 @@ from emdsl.report.layout import (
     Sign,
     Word,
 )
-from emdsl.report.names import GREEK
-from emdsl.report.wrapping import is_tall, wrapped
+from emdsl.notation.names import GREEK
+from emdsl.notation.wrapping import is_tall, wrapped
+from emdsl.writeup.diagram import Point, picture_of
 
 WIDTH = 86  # in characters, which a line of 6.5 inches holds with room to spare
 PAGE = (440, 600)  # the largest picture, in points

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 from emdsl.language import model as tree
 from emdsl.language.trees import nodes_in, uses_in
-from emdsl.report.layout import Diagram, Math, Name, Vertex, Word, commas, minus, phrase, printable, related
-from emdsl.report.names import Names
-from emdsl.report.wrapping import typeset_width
+from emdsl.notation.layout import Diagram, Math, Name, Vertex, Word, commas, minus, phrase, printable, related
+from emdsl.notation.names import Names
+from emdsl.notation.wrapping import typeset_width
 
 Point = tuple[float, float]  # in points, from the top left
 CHARACTER, HEIGHT, ROW, PADDING, CAPTION = 5.4, 22, 36, 8, 14

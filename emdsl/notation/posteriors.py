@@ -8,9 +8,10 @@ from emdsl.algebra.build import ONE, const, replace
 from emdsl.algebra.calls import operand_at, sibling
 from emdsl.algebra.expr import Expr, Index, Output, Ref, free_in, symbol_of
 from emdsl.derive.terms import Conditional
-from emdsl.report.arrays import Arrays
-from emdsl.report.definitions import TWO_PI, pending_definitions
-from emdsl.report.layout import (
+from emdsl.notation.arrays import Arrays
+from emdsl.notation.definitions import TWO_PI, pending_definitions
+from emdsl.notation.expressions import Notation
+from emdsl.notation.layout import (
     DOT,
     Block,
     Fenced,
@@ -37,8 +38,7 @@ from emdsl.report.layout import (
     say,
     summed,
 )
-from emdsl.report.notation import Notation
-from emdsl.report.tidy import result_of, tidy
+from emdsl.notation.tidy import result_of, tidy
 
 RULES = {
     "enumerate": "It takes finitely many values, so Bayes' rule weighs each of them.",

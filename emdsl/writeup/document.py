@@ -10,10 +10,10 @@ from emdsl.algebra.expr import Expr, Index, terms_of
 from emdsl.derive.derivation import Derivation
 from emdsl.derive.terms import Term
 from emdsl.language import model as tree
-from emdsl.report.arrays import Arrays
-from emdsl.report.definitions import statistic_definitions, where_list
-from emdsl.report.diagram import diagram_of
-from emdsl.report.layout import (
+from emdsl.notation.arrays import Arrays
+from emdsl.notation.definitions import statistic_definitions, where_list
+from emdsl.notation.expressions import Notation
+from emdsl.notation.layout import (
     Block,
     Document,
     Math,
@@ -35,12 +35,12 @@ from emdsl.report.layout import (
     say,
     signed_sum,
 )
-from emdsl.report.names import Names
-from emdsl.report.notation import Notation
-from emdsl.report.posteriors import conditional_blocks
-from emdsl.report.statements import Statements
-from emdsl.report.tidy import signed_body, tidy, under_common_sums
-from emdsl.report.updates import update_blocks
+from emdsl.notation.names import Names
+from emdsl.notation.posteriors import conditional_blocks
+from emdsl.notation.tidy import signed_body, tidy, under_common_sums
+from emdsl.writeup.diagram import diagram_of
+from emdsl.writeup.statements import Statements
+from emdsl.writeup.updates import update_blocks
 
 
 def _log_p(what: Sequence[Math], *conditions: Math) -> Math:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable
 
-from emdsl.report.layout import (
+from emdsl.notation.layout import (
     GAP,
     PRODUCT,
     SPACE,

@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from emdsl.algebra.build import HALF, ONE, ZERO, add, neg, split_number, whole_number
 from emdsl.algebra.expr import (
@@ -30,8 +30,8 @@ from emdsl.algebra.expr import (
     walk,
 )
 from emdsl.derive.densities import FAR
-from emdsl.report.functions import applied
-from emdsl.report.layout import (
+from emdsl.notation.functions import applied
+from emdsl.notation.layout import (
     CLAUSE,
     DOT,
     OPEN,
@@ -60,21 +60,32 @@ from emdsl.report.layout import (
     signed_sum,
     summed,
 )
-from emdsl.report.names import label
-from emdsl.report.tidy import balanced, grouped, is_condition, is_negative, is_probability, result_of, tidy
-
-if TYPE_CHECKING:
-    from emdsl.report.arrays import Arrays
+from emdsl.notation.names import Names, label
+from emdsl.notation.tidy import balanced, grouped, is_condition, is_negative, is_probability, result_of, tidy
 
 COMPARISONS = {"delta": "=≠", "eq": "=≠", "close": "=≠", "lt": "<≥", "le": "≤>"}  # each with its opposite
 MIRRORED = dict(zip("=≠<>≤≥", "=≠><≥≤"))
+
+
+class Vocabulary(Protocol):
+    """The symbols for computed arrays and for statistics."""
+
+    names: Names
+    repeated: list[str]  # the dimensions that loops run over, outermost first
+    times: set[str]
+    stacked: dict[str, tuple[str, ...]]  # latents that were joined into one vector
+    statistics: dict[int, tuple[int, Sum]]  # by form, each with its number
+
+    def in_order(self, indices: Iterable[Index]) -> list[Index]: ...
+    def statistic(self, expr: Sum, notation: Notation) -> Math: ...
+    def element(self, expr: Ref, notation: Notation) -> Math: ...
 
 
 @dataclass(frozen=True)
 class Notation:
     """Lays out the expressions of one formula, in which `letters` are the indices in scope."""
 
-    arrays: Arrays
+    arrays: Vocabulary
     mark_old: bool = False  # the formula also holds the parameters as the argument of Q
     name_statistics: bool = False
     unknowns: tuple[Symbol, ...] = ()  # of an equation; a sum that holds one is no statistic

@@ -9,10 +9,11 @@ from emdsl.algebra.expr import terms_of
 from emdsl.derive.closed import Closed
 from emdsl.derive.derivation import Algorithm
 from emdsl.derive.maximise import System
-from emdsl.report.arrays import Arrays
-from emdsl.report.definitions import where_list
-from emdsl.report.formulas import assignment, closed_values, element_of, normal_equation, slope_sign
-from emdsl.report.layout import (
+from emdsl.notation.arrays import Arrays
+from emdsl.notation.definitions import where_list
+from emdsl.notation.expressions import Notation
+from emdsl.notation.formulas import assignment, closed_values, element_of, normal_equation, slope_sign
+from emdsl.notation.layout import (
     Block,
     Heading,
     Math,
@@ -29,8 +30,7 @@ from emdsl.report.layout import (
     say,
     summed,
 )
-from emdsl.report.notation import Notation
-from emdsl.report.wrapping import typeset_width
+from emdsl.notation.wrapping import typeset_width
 
 LONGEST_IN_FULL = 75  # a longer update is given only in terms of the statistics
 

@@ -6,12 +6,13 @@ import json
 
 from emdsl.derive.closed import Closed
 from emdsl.derive.derivation import Derivation
-from emdsl.report.formulas import update_lines
-from emdsl.report.layout import Block, Diagram, Formulas, Heading
-from emdsl.report.print_html import as_html
-from emdsl.report.print_latex import as_latex, latex
-from emdsl.report.print_text import as_text, drawing, prose, text
-from emdsl.report.writeup import write_up
+from emdsl.notation.formulas import update_lines
+from emdsl.notation.layout import Block, Diagram, Formulas, Heading
+from emdsl.notation.text import text
+from emdsl.writeup.document import write_up
+from emdsl.writeup.print_html import as_html
+from emdsl.writeup.print_latex import as_latex, latex
+from emdsl.writeup.print_text import as_text, drawing, prose
 
 PRINTERS = {"text": as_text, "latex": as_latex, "html": as_html}
 

@@ -5,8 +5,7 @@ from __future__ import annotations
 import re
 from html import escape
 
-from emdsl.report.diagram import picture_of
-from emdsl.report.layout import (
+from emdsl.notation.layout import (
     Block,
     Diagram,
     Document,
@@ -24,8 +23,9 @@ from emdsl.report.layout import (
     Sign,
     Word,
 )
-from emdsl.report.print_text import text
-from emdsl.report.wrapping import is_tall, wrapped
+from emdsl.notation.text import text
+from emdsl.notation.wrapping import is_tall, wrapped
+from emdsl.writeup.diagram import picture_of
 
 WIDTH = 84
 PIXELS = 1.6  # for each point of a picture

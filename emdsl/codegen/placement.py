@@ -1,0 +1,185 @@
+"""Where each array of generated code is computed: once, in the earliest function that has all it needs."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from fractions import Fraction
+
+from emdsl.algebra.build import (
+    add,
+    magnitude,
+    neg,
+    split_number,
+)
+from emdsl.algebra.expr import (
+    Add,
+    Const,
+    Expr,
+    Index,
+    Number,
+    Ref,
+    Symbol,
+    free_in,
+)
+from emdsl.codegen.naming import describe, shape_note
+from emdsl.codegen.program import ATOM, PRODUCT, SUM, Op, Scope
+from emdsl.codegen.separate import Separator
+from emdsl.codegen.values import Value, aligned
+
+
+def number_text(value: Number) -> str:
+    if isinstance(value, Fraction) and value.denominator == 1 and abs(value) < 10**9:
+        return str(value)
+    number = float(value) if magnitude(value) < 10**308 else math.copysign(math.inf, 1 if value > 0 else -1)
+    return repr(number).replace("inf", "np.inf")
+
+
+class Placement(ABC):
+    """`stages` are the functions that others can read from: `prepare`, `coefficients` and `e_step`."""
+
+    def __init__(self, separator: Separator, attributes: dict[str, str], dims: Sequence[str], stages: dict[str, Scope]):
+        self.separator, self.attributes, self.dims, self.stages = separator, attributes, list(dims), stages
+        self.scope = stages["prepare"]
+        self.reaches: set[str] = set()  # the stages that the present function can read
+        self.hoists = True  # whether it may give them more work
+        self.movable: Collection[str] = ()  # the inputs that are read about an origin, or in another basis
+        self.exact_division = False  # 0 / 0 must be NaN
+        self.holes: dict[Symbol, Op] = {}  # the arguments of the nested functions now open, outermost first
+        self.statistics: dict[Symbol, tuple[str, tuple[int, ...]]] = {}  # where each is read, and the order of its axes
+        self.centres: dict[Symbol, tuple[str, tuple[int, ...]]] = {}
+        self.leading: tuple[Index, ...] = ()
+        self.done: dict[Scope, dict[int, tuple[Op, tuple[int, ...], frozenset[Symbol]]]] = {}
+        self.shared: dict[tuple[Scope, object], Op] = {}
+        self.call_axes: dict[int, list[int]] = {}  # by call, the order in which its batch axes are stored
+        self.widths: list[tuple[str, ...]] = []
+        self.integrals: set[str] = set()
+
+    @contextmanager
+    def inside(self, scope: Scope, leading: tuple[Index, ...] | None = None) -> Iterator[None]:
+        saved = self.scope, self.leading
+        self.scope, self.leading = scope, self.leading if leading is None else leading
+        yield
+        self.scope, self.leading = saved
+
+    def begin(self, scope: Scope, reaches: Sequence[str] = (), hoists: bool = True) -> None:
+        self.scope, self.reaches, self.hoists = scope, set(reaches), hoists
+
+    def forget(self, symbol: Symbol) -> None:
+        """The symbol has a new value, so what was computed from it is out of date."""
+        memory = self.done.get(self.scope, {})
+        self.done[self.scope] = {form: entry for form, entry in memory.items() if symbol not in entry[2]}
+        self.shared = {key: op for key, op in self.shared.items() if key[0] is not self.scope or key[1] == "old"}
+
+    def once(self, scope: Scope, key: object, template: str, *operands: Op, **traits: object) -> Op:
+        if (scope, key) not in self.shared:
+            self.shared[scope, key] = scope.add(template, *operands, **traits)
+        return self.shared[scope, key]
+
+    def order(self, indices: Sequence[Index]) -> tuple[Index, ...]:
+        """The order of an array's axes: those that the consumer wants first, and rows last."""
+
+        def rank(index: Index) -> tuple[int, ...]:
+            plates = self.separator.plates.order
+            if index.dim in plates:
+                return 2, -plates.index(index.dim)
+            if index in self.leading:
+                return 0, self.leading.index(index)
+            return 1, self.dims.index(index.dim) if index.dim in self.dims else -1
+
+        return tuple(sorted(indices, key=rank))
+
+    def stage_of(self, sources: frozenset[Symbol]) -> str | None:
+        roles = {symbol.role for symbol in sources}
+        block = any(map(self.separator.in_block, sources))
+        if roles & {"new", "statistic", "nodes"}:
+            return None
+        if "soft" in roles or (block and "old" in roles):
+            return "e_step"
+        return "prepare" if block else "coefficients" if "old" in roles else "anywhere"
+
+    def home(self, sources: frozenset[Symbol]) -> Scope:
+        for hole, argument in reversed(self.holes.items()):
+            if hole in sources:
+                return argument.scope
+        stage = self.stage_of(sources)
+        if stage == "anywhere":
+            return self.scope.top
+        return (
+            self.stages[stage]
+            if stage in ("prepare", "coefficients") and stage in self.reaches and self.hoists
+            else self.scope.top
+        )
+
+    def _known(self, expr: Expr) -> Value | None:
+        stage = self.stage_of(expr.sources)
+        for scope in (self.home(expr.sources), *([self.stages[stage]] if stage in self.reaches else [])):
+            if entry := self.done.get(scope, {}).get(expr.form):
+                return Value(entry[0], tuple(expr.free[place] for place in entry[1]))
+        return None
+
+    def __call__(self, expr: Expr) -> Value:
+        if isinstance(expr, Const):
+            binds = ATOM if expr.value >= 0 else PRODUCT
+            return Value(self.scope.add(number_text(expr.value), cheap=True, fresh=False, binds=binds), ())
+        if known := self._known(expr):
+            return known
+        home, stage = self.home(expr.sources), self.stage_of(expr.sources)
+        with self.inside(home):
+            value = self._lower(expr)
+        self.done.setdefault(home, {})[expr.form] = value.op, tuple(map(expr.free.index, value.axes)), expr.sources
+        if value.op.hint == "value":
+            value.op.hint, value.op.note = describe(expr), shape_note(value.axes)
+        if stage in (None, "e_step") and self.hoists and not value.op.cheap and self.separator.rows_in(value.axes):
+            self.widths.append(tuple(index.dim for index in value.axes if not self.separator.rows_in([index])))
+        return value
+
+    def at(self, expr: Expr, axes: Sequence[Index], full_rank: bool = True) -> Op:
+        """`expr` with its axes in this order, and of length 1 where it lacks them."""
+        with self.inside(self.scope, tuple(axes)):
+            return aligned(self(expr), axes, full_rank, self.scope)
+
+    def extent(self, dim: str) -> Op:
+        return self(Ref(Symbol(dim, "extent", sign="nonnegative"), ())).op
+
+    @abstractmethod
+    def _lower(self, expr: Expr) -> Value:
+        """The operations for an expression that is not yet at hand, in the present scope."""
+
+    def elementwise(self, template: str, operands: Sequence[Value], **traits: object) -> Value:
+        axes = self.order(list(dict.fromkeys(index for value in operands for index in value.axes)))
+        if widest := next((value.axes for value in operands if len(value.axes) == len(axes)), None):
+            axes = widest if widest[-1] is axes[-1] and not self.leading else axes
+        return Value(self.scope.add(template, *[aligned(v, axes, False, self.scope) for v in operands], **traits), axes)
+
+    def grouped(self, parts: Sequence[Expr], join: Callable[..., Expr]) -> list[Expr]:
+        """Join the parts that an earlier function can compute, unless that would store a wider array."""
+        groups: dict[Scope, list[Expr]] = {}
+        for part in parts:
+            groups.setdefault(self.home(part.sources), []).append(part)
+        result: list[Expr] = []
+        for scope, members in groups.items():
+            narrow = max(len(member.free) for member in members) == len(free_in(members))
+            hoisted = (
+                scope is not self.scope
+                and len(members) < len(parts)
+                and (narrow or scope is not self.stages["prepare"])
+            )
+            result += [join(*members)] if hoisted and scope.top is not self.scope.top else members
+        return sorted(result, key=lambda part: len(part.free))
+
+    def signed(self, term: Expr) -> tuple[bool, Value]:
+        """Whether to subtract, and what: the term's opposite, where that is simpler or already at hand."""
+        opposite = add(neg(term))
+        known = isinstance(term, Add) and self._known(opposite) and not self._known(term)
+        negative = bool(known) or split_number(term)[0] < 0
+        return negative, self(opposite if negative else term)
+
+    def added(self, terms: list[tuple[bool, Value]], free: Sequence[Index]) -> Value:
+        if len(terms) == 2 or all(len(value.axes) == len(free) or not value.axes for _, value in terms):
+            terms = sorted(terms, key=lambda term: term[0])
+        template = "".join(f" {'-' if negative else '+'} {{{n}}}" for n, (negative, _) in enumerate(terms))
+        template = template[3:] if not terms[0][0] else "-" + template[3:]
+        return self.elementwise(template, [value for _, value in terms], binds=SUM, needs=PRODUCT)

@@ -1,0 +1,1 @@
+"""Formulas in the model's own names, shared by the written derivation and the comments of a fitter."""
