@@ -15,13 +15,23 @@ from emdsl.version import require_runtime as require_runtime
 
 if TYPE_CHECKING:
     from emdsl.estimator import Estimator as Estimator
+    from emdsl.language.errors import ModelError
     from emdsl.loading import load, loads
     from emdsl.notebook import load_ipython_extension as load_ipython_extension
+    from emdsl.runtime.base.faults import FitError, InputError
 
-__all__ = ["load", "loads"]
+__all__ = ["FitError", "InputError", "ModelError", "load", "loads"]
 
 # Imported on first use, so that `import emdsl` costs nothing and needs no extra.
-_HOMES = {"load": "loading", "loads": "loading", "Estimator": "estimator", "load_ipython_extension": "notebook"}
+_HOMES = {
+    "load": "loading",
+    "loads": "loading",
+    "Estimator": "estimator",
+    "load_ipython_extension": "notebook",
+    "ModelError": "language.errors",
+    "InputError": "runtime.base.faults",
+    "FitError": "runtime.base.faults",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import linecache
 import sys
+from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
+from warnings import warn
 
 from emdsl.cache import Compiled, compiled
-from emdsl.runtime.base.faults import InputError
+from emdsl.runtime.base.faults import InputError, entry_point
 from emdsl.runtime.base.files import FilePath, read_text_file
+from emdsl.version import runtime_version
 
 if TYPE_CHECKING:
     from emdsl.notebook import Derivation
@@ -55,11 +58,17 @@ class Model(ModuleType):
         return f"<emdsl model {self.__filename__}, with parameters {names}>"
 
 
+@entry_point
 def load(path: FilePath) -> Model:
     """Compile a `.em` file, or run a `.py` fitter that `emdsl compile` wrote."""
-    return _module_for(read_text_file(path), str(path))
+    text = read_text_file(path)
+    model = _module_for(text, str(path))
+    if _is_python(str(path)) and runtime_version() not in text:
+        warn(f"{path} is from another version of emdsl, so only its model was used; compile it again", stacklevel=3)
+    return model
 
 
+@entry_point
 def loads(text: str) -> Model:
     """Compile a model from its text."""
     if not isinstance(text, str):
@@ -81,12 +90,24 @@ def _module_for(text: str, filename: str) -> Model:
 def _fitter_text(text: str, filename: str) -> str:
     """The Python source for a model, or for a file that is a fitter already."""
     if _is_python(filename):
-        if "\nFITTER = Fitter(" not in text:
-            raise InputError(f"{filename} is not a fitter written by emdsl compile")
-        return text
+        model = _model_in_fitter(text, filename)
+        if runtime_version() in text:
+            return text
+        text = model
     from emdsl.compiler import compile_source
 
     return compile_source(text, filename)
+
+
+def _model_in_fitter(python: str, filename: str) -> str:
+    """The text of the model, which a fitter of any version holds as `SPEC = Spec(source="".join(LINES), ...)`."""
+    import ast
+
+    with suppress(SyntaxError, ValueError, TypeError):
+        match ast.parse("SPEC = Spec(" + python.rpartition("\nSPEC = Spec(")[2]).body:
+            case [ast.Assign(value=ast.Call(keywords=[ast.keyword("source", ast.Call(args=[lines])), *_])), *_]:
+                return "".join(ast.literal_eval(lines))
+    raise InputError(f"{filename} is not a fitter written by emdsl compile. If it was one, compile it again")
 
 
 def _is_python(filename: str) -> bool:

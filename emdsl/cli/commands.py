@@ -19,10 +19,10 @@ from emdsl.runtime.api.arguments import (
 )
 from emdsl.runtime.api.command import (
     check_fit_paths,
+    deliver_fit,
     print_warnings,
     run_fit_command,
     terminal_progress,
-    write_fit_files,
 )
 from emdsl.runtime.base.faults import InputError
 from emdsl.runtime.base.files import check_output_paths, read_json_object, read_text_file, write_atomically
@@ -73,13 +73,12 @@ def select(args: Namespace) -> None:
         keywords["set"][name] = _values_to_try(name, text)
     with terminal_progress() as progress:
         selection = emdsl.load(args.model).select(args.data, progress=progress, **keywords)
-    known = len(selection.best.warnings)
-    if args.stderr:
-        selection.best.stderr()
-    print_warnings([*selection.warnings, *selection.best.warnings[known:]])
-    write_fit_files(selection.best, args)
-    tables = (each.summary(warnings=False) for each in (selection, selection.best))
-    print(selection.to_json() if args.json else "\n\n".join(tables))
+    print_warnings(selection.warnings)
+
+    def tables() -> str:
+        return "\n\n".join(each.summary(warnings=False) for each in (selection, selection.best))
+
+    deliver_fit(selection.best, args, selection.to_json if args.json else tables)
 
 
 def predict(args: Namespace) -> None:

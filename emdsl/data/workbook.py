@@ -12,6 +12,7 @@ import numpy as np
 
 from emdsl.data.header import HEAD_ROWS, find_header, header_notes
 from emdsl.data.totals import refuse_totals
+from emdsl.runtime.base.extras import needing_extras
 from emdsl.runtime.base.faults import InputError
 from emdsl.runtime.base.spec import Array, LabelText
 from emdsl.runtime.dataset.cells import CodedCells, cells_as_numbers
@@ -47,10 +48,8 @@ class SheetTable(Table):
 
 def open_workbook(file: Path, names: Sequence[str]) -> Table:
     """The first sheet whose header holds the most of the names."""
-    try:
+    with needing_extras(f"reading {file.name}"):
         from openpyxl import load_workbook
-    except ImportError:
-        raise InputError(f"reading {file.name} needs the extra `excel`: pip install 'emdsl[excel]'") from None
     with file.open("rb") as stream:
         try:
             sheets = load_workbook(stream, read_only=True, data_only=True).worksheets

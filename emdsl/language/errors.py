@@ -7,12 +7,15 @@ import unicodedata
 from collections.abc import Iterable
 
 from emdsl.language.model import Span
+from emdsl.runtime.base.faults import Fault
 
 _SHOWN_WIDTH = 160
 
 
-class ModelError(ValueError):
+class ModelError(Fault, ValueError):
     """A mistake at `span`. Once `located`, it prints as FILE:LINE:COLUMN: message, above the line itself."""
+
+    heading = ""
 
     def __init__(self, span: Span, message: str, hint: str = "") -> None:
         super().__init__(span, message, hint)

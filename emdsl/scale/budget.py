@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from emdsl.runtime.base.faults import InputError
+from emdsl.runtime.base.faults import InputError, option
 
 _SIZE = re.compile(r"\s*([0-9]+\.?[0-9]*|\.[0-9]+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 _LEAST_MEMORY = 100_000
@@ -106,5 +106,5 @@ class Budget:
         return InputError(
             f"{what} must be in memory at once, and has {how_many} {rows:,} rows. "
             f"The limit is {self.unit_rows:,} rows in {show_bytes(self.memory)}; "
-            f"{rows:,} need --memory {show_bytes(1.01 * rows * self.unit_row_bytes)}."
+            f"{rows:,} need {option('memory', show_bytes(1.01 * rows * self.unit_row_bytes))}."
         )

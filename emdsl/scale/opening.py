@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from emdsl.runtime.base.faults import InputError
+from emdsl.runtime.base.faults import InputError, option
 from emdsl.runtime.base.spec import Spec
 from emdsl.runtime.dataset.binding import Binding
 from emdsl.runtime.dataset.dataset import Dataset
@@ -32,7 +32,7 @@ def _why_undivided(binding: Binding, weights: Any) -> str:
         return "the weights are an array and not a column, so the table"
     for plate in spec.plates:
         if book.size_of(plate) is not None:
-            return f"the model or --set gives the size of {plate}, so the table"
+            return f"the model or {option('set')} gives the size of {plate}, so the table"
     for column in spec.columns:
         if column.dims[0] not in spec.plates if column.dims else column.observed or column.labels:
             return f"{column.name} is not repeated over the model's rows or groups, so the table"
@@ -63,7 +63,7 @@ def open_data(
     source = None if options.get("cells") else _source_of(binding, data)
     if source is None:
         if scheduler is not None:
-            raise InputError("a scheduler takes CSV or Parquet files or a Dask frame, and no matrix of --cells")
+            raise InputError(f"a scheduler takes CSV or Parquet files or a Dask frame, and not {option('cells')}")
         return binding.dataset()
     sizes = {dim: size for dim in binding.book.dims if (size := binding.book.size_of(dim))}
     kept = [binding.table.locate(name, "which --keep names") for name in keep or ()]

@@ -159,7 +159,7 @@ def test_supports(support, value):
         (ONE, [], {}, "no rows"),
         (ONE, None, {}, "not NoneType"),
         (VECTOR, [[1], [1, 2]], {}, "differ in length"),
-        (VECTOR, pd.DataFrame({"a": [1]}), {}, "--bind y=a,b,c"),
+        (VECTOR, pd.DataFrame({"a": [1]}), {}, "bind={'y': 'item"),
         (GROUPED, [1, 2], {}, "not one array"),
         (GROUPED, COLUMNS | {"y": [1]}, {}, "differ in their number of rows"),
         (
@@ -197,7 +197,7 @@ def test_empty_inputs():
     assert np.isfinite(dataset.whole.data["x"]).all()
     assert_array_equal(dataset.whole.data["top"], data["top"])
     data["x"][2] = NAN
-    with pytest.raises(InputError, match="row 2 .*column 'x'.*--drop-incomplete"):
+    with pytest.raises(InputError, match="row 2 .*column 'x'.*drop_incomplete=True"):
         bind_data(spec, data)
     dataset = bind_data(spec, data, drop_incomplete=True)
     assert dataset.n == 2 and "left out 1 row with an empty input (x)" in dataset.notes[0]

@@ -154,13 +154,13 @@ def test_matrices_in_every_form(tmp_path):
     assert bind_data(spec, tmp_path / "m.csv", cells="doc,word").givens.labels == {"Doc": [*"pqr"], "Word": [*"abc"]}
     with pytest.raises(InputError, match="cell in row 0 and column 1.*-2"):
         bind_data(spec, -sparse, cells="doc,word")
-    with pytest.raises(InputError, match="--cells"):
+    with pytest.raises(InputError, match="cells="):
         bind_data(spec, sparse)
 
 
 def test_a_missing_extra_is_named(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "openpyxl", None)
-    with pytest.raises(InputError, match=r"emdsl\[excel\]"):
+    with pytest.raises(ImportError, match=r"pip install .\.\[excel\]"):
         bind_data(SPEC, write(tmp_path, "", "a.xlsx"))
 
 

@@ -26,6 +26,11 @@ INPUT_BINS = 8
 MOST_CELLS = 400
 
 
+def step_title(count: int) -> str:
+    """The title of an axis that shows the start of a sequence of `count` steps."""
+    return "step" if count <= MOST_SHOWN_STEPS else f"step (the first {MOST_SHOWN_STEPS} of {count:,})"
+
+
 def bin_edges(data: Array, simulated: Array | None = None, whole: bool = False) -> Array:
     """Bins over the data but for far outliers, and over as much of the model's own range as lies near them."""
     known = data[np.isfinite(data)]
@@ -179,13 +184,14 @@ def _over_time(series: Series, replicas: Replicas, axes: Axes) -> None:
         canvas.data_dots(axes, np.arange(1, ages.max() + 2), means[0])
         canvas.model_band(axes, np.arange(1, ages.max() + 2), means[1:])
         return describe(axes, f"{series.title} over time", "step", series.mean_title)
-    data, simulated = series.values[:2, replicas.longest_sequence][:, :MOST_SHOWN_STEPS]
+    longest = series.values[:2, replicas.longest_sequence]
+    data, simulated = longest[:, :MOST_SHOWN_STEPS]
     steps = np.arange(1, len(data) + 1)
     axes.plot(steps, data, color=DATA, linewidth=0.8, label="data", zorder=3)
     axes.plot(steps, simulated, color=MODEL, linewidth=0.8, alpha=0.6, label="one simulation")
     if series.labels:
         canvas.label_ticks(axes, series.labels, "y")
-    describe(axes, f"{series.title} over time", "step")
+    describe(axes, f"{series.title} over time", step_title(longest.shape[1]))
 
 
 def _persistence(series: Series, ages: Array, axes: Axes) -> None:

@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 
 from emdsl.report.figures import canvas
 from emdsl.report.figures.canvas import CLASS_COLOURS, DATA, DATA_FILL, Panel, class_colour, describe
-from emdsl.report.figures.checks import MOST_BARS, MOST_SHOWN_STEPS, bin_edges
+from emdsl.report.figures.checks import MOST_BARS, MOST_SHOWN_STEPS, bin_edges, step_title
 from emdsl.report.figures.replicas import Replicas, Series, overall_means
 from emdsl.runtime.base.spec import Array, Latent
 from emdsl.runtime.dataset.blocks import ancestor_of
@@ -47,7 +47,7 @@ class Classes:
         labels = self.names if len(self.names) <= len(CLASS_COLOURS) else ()
         axes.stackplot(places, chance.T, labels=labels, colors=self.colours, step="mid", linewidth=0, alpha=0.85)
         axes.margins(0)
-        describe(axes, f"{self.name} over time", "step", "probability")
+        describe(axes, f"{self.name} over time", step_title(len(self.chance[steps])), "probability")
 
     def _coloured(self, axes: Axes, x: Array, y: Array, rows: slice = slice(None)) -> None:
         likeliest = self.chance[rows][: len(x)].argmax(1)
@@ -60,7 +60,7 @@ class Classes:
         places = np.arange(1, len(values) + 1)
         axes.plot(places, values, color=DATA_FILL, linewidth=0.6, zorder=0)
         self._coloured(axes, places, values, steps)
-        describe(axes, f"{series.title} by likeliest {self.name}", "step")
+        describe(axes, f"{series.title} by likeliest {self.name}", step_title(len(series.data[steps])))
 
     def on_pair(self, x: Series, y: Series, axes: Axes) -> None:
         self._coloured(axes, x.data, y.data)
@@ -109,10 +109,11 @@ def _class_panels(replicas: Replicas, latent: Latent, plate: str, chance: Array)
 
 
 def _path(title: str, mean: Array, sd: Array, axes: Axes) -> None:
+    count, mean, sd = len(mean), mean[:MOST_SHOWN_STEPS], sd[:MOST_SHOWN_STEPS]
     steps = np.arange(1, len(mean) + 1)
     axes.fill_between(steps, mean - REACH_95 * sd, mean + REACH_95 * sd, color=DATA_FILL, linewidth=0)
     axes.plot(steps, mean, color=DATA, linewidth=1.2)
-    describe(axes, f"{title} over time", "step", "mean ± 1.96 sd")
+    describe(axes, f"{title} over time", step_title(count), "mean ± 1.96 sd")
 
 
 def _ranked(title: str, plate: str, mean: Array, sd: Array, axes: Axes) -> None:
@@ -135,7 +136,7 @@ def _number_panels(replicas: Replicas, latent: Latent, plate: str, mean: Array, 
     timed = replicas.spec.sequence and plate == replicas.spec.plates[0]
     for title, centre, spread in zip(titles[:MOST_ELEMENTS], mean.T, sd.T):
         if timed:
-            yield partial(_path, title, *(x[replicas.longest_sequence][:MOST_SHOWN_STEPS] for x in (centre, spread)))
+            yield partial(_path, title, *(x[replicas.longest_sequence] for x in (centre, spread)))
         else:
             yield partial(_ranked, title, plate, centre, spread)
     if len(titles) > 1 and not timed:

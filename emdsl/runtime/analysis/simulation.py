@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from emdsl.runtime.analysis.evaluation import as_one_block, in_user_layout, labels_at
-from emdsl.runtime.base.faults import InputError
+from emdsl.runtime.base.faults import InputError, option
 from emdsl.runtime.base.spec import Array, Column, Givens, Spec
 from emdsl.runtime.dataset.blocks import Block
 from emdsl.runtime.dataset.dataset import Dataset
@@ -34,7 +34,7 @@ def inputs_only(spec: Spec) -> Spec:
     """The model as it reads a table of inputs."""
     inputs = tuple(replace(column, used_by=()) for column in spec.columns if not column.observed)
     if not inputs:
-        raise InputError("the model has no inputs; give the number of rows instead, as in N=100 or --set N=100")
+        raise InputError(f"the model has no inputs; give the number of rows instead, as in {option('set', {'N': 100})}")
     return replace(spec, columns=inputs)
 
 
@@ -42,7 +42,7 @@ def invented_design(spec: Spec, givens: Givens) -> Dataset:
     """Rows with no inputs but their groups, which are of equal size and adjacent. There are no bounds."""
     inputs = [column.name for column in spec.columns if not (column.observed or column.only_bound)]
     if lacking := [name for name in inputs if name not in spec.parents.values()]:
-        raise InputError(f"simulation needs the inputs {', '.join(lacking)}: give a table with inputs= or --inputs")
+        raise InputError(f"simulation needs the inputs {', '.join(lacking)}: give a table with {option('inputs')}")
     _check_sizes_known(spec, givens)
     size = {plate: givens.size[plate] for plate in spec.plates}
     data = {}
@@ -63,7 +63,7 @@ def _check_sizes_known(spec: Spec, givens: Givens) -> None:
     used = [dim for each in simulated_variables(spec).values() for dim in (*each.dims, each.labels) if dim]
     if unknown := [dim for dim in dict.fromkeys([*spec.plates, *used]) if dim not in givens.size]:
         name = unknown[0]
-        raise InputError(f"simulation needs the size of {', '.join(unknown)}: give {name}=100, or --set {name}=100")
+        raise InputError(f"simulation needs the size of {', '.join(unknown)}: give {option('set', {name: 100})}")
 
 
 def draw_data(spec: Spec, design: Dataset, params: Mapping[str, Any], seed: Any) -> dict[str, Array]:

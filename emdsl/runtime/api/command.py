@@ -14,10 +14,9 @@ from warnings import catch_warnings
 from emdsl.runtime.api.arguments import add_fit_arguments, data_keywords, fit_keywords
 from emdsl.runtime.api.listing import printable
 from emdsl.runtime.base.extras import service
+from emdsl.runtime.base.faults import Fault, naming_flags
 from emdsl.runtime.base.files import check_output_paths
 
-# By name, since each fitter has its own copies of these classes.
-EXIT_STATUSES = {"InputError": 2, "ModelError": 2, "MissingExtra": 2, "OSError": 2, "FitError": 1, "MemoryError": 1}
 PROGRESS_SECONDS = 0.25
 
 
@@ -26,7 +25,7 @@ def exit_status_of(command: Callable[[], None]) -> int:
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        with catch_warnings(record=True) as caught:
+        with naming_flags(), catch_warnings(record=True) as caught:
             command()
         print_warnings(dict.fromkeys(str(each.message) for each in caught))
         sys.stdout.flush()
@@ -35,21 +34,18 @@ def exit_status_of(command: Callable[[], None]) -> int:
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         return 130
-    except Exception as fault:
-        kind = next((each.__name__ for each in type(fault).__mro__ if each.__name__ in EXIT_STATUSES), None)
-        if kind is None:
-            raise
-        print("\n".join(map(printable, _fault_message(fault, kind).expandtabs().split("\n"))), file=sys.stderr)
-        return EXIT_STATUSES[kind]
+    except (Fault, OSError, MemoryError) as fault:
+        print("\n".join(map(printable, _fault_message(fault).expandtabs().split("\n"))), file=sys.stderr)
+        return fault.status if isinstance(fault, Fault) else 2 if isinstance(fault, OSError) else 1
     return 0
 
 
-def _fault_message(fault: Exception, kind: str) -> str:
-    if kind == "ModelError":
-        return str(fault)
+def _fault_message(fault: Exception) -> str:
+    if isinstance(fault, Fault):
+        return f"{fault.heading}{fault}"
     if isinstance(fault, OSError) and fault.filename:
         return f"error: {fault.filename}: {fault.strerror}"
-    return f"error: out of memory. {fault}" if kind == "MemoryError" else f"error: {fault}"
+    return f"error: out of memory. {fault}" if isinstance(fault, MemoryError) else f"error: {fault}"
 
 
 def print_warnings(messages: Iterable[str]) -> None:
@@ -85,22 +81,27 @@ def check_fit_paths(args: argparse.Namespace) -> None:
         service("write_report", "--report")  # found out now, not after a long fit
 
 
-def write_fit_files(fitted: Any, args: argparse.Namespace) -> None:
-    if args.output:
-        fitted.save(args.output)
+def deliver_fit(fitted: Any, args: argparse.Namespace, text: Callable[[], str]) -> None:
+    """Save and print a fit. It is saved even if its standard errors or its report are interrupted, or fail."""
+    known = len(fitted.warnings)
+    try:
+        if args.stderr:
+            fitted.stderr()
+        print_warnings(fitted.warnings[known:])
+    finally:
+        if args.output:
+            fitted.save(args.output)
     if args.report:
         fitted.report(args.report, args.data, memory=args.memory, scheduler=args.scheduler, **data_keywords(args))
+    print(text())
 
 
 def run_fit_command(fit_data: Callable[..., Any], args: argparse.Namespace) -> None:
     check_fit_paths(args)
     with terminal_progress() as progress:
         fitted = fit_data(args.data, progress=progress, **fit_keywords(args))
-    if args.stderr:
-        fitted.stderr()
     print_warnings(fitted.warnings)
-    write_fit_files(fitted, args)
-    print(fitted.to_json() if args.json else fitted.summary(warnings=False))
+    deliver_fit(fitted, args, lambda: fitted.to_json() if args.json else fitted.summary(warnings=False))
 
 
 def run_fitter_script(fit_data: Callable[..., Any], argv: Sequence[str] | None) -> int:

@@ -17,7 +17,7 @@ from emdsl.runtime.api.record import json_ready, read_fit_record
 from emdsl.runtime.api.result import Fit, fit_record
 from emdsl.runtime.api.selection import Selection, compare_settings, under_settings
 from emdsl.runtime.base.extras import service
-from emdsl.runtime.base.faults import InputError
+from emdsl.runtime.base.faults import InputError, entry_point
 from emdsl.runtime.base.files import FilePath
 from emdsl.runtime.base.spec import Array, Spec
 from emdsl.runtime.dataset.binding import bind_data
@@ -37,6 +37,7 @@ class Fitter:
         self.__module__ = home  # where `pickle` finds FITTER
         self.module: Any = None  # set by `emdsl.load`, whose modules cannot be imported by name
 
+    @entry_point
     def fit(self, data: Any, **keywords: Any) -> Fit:
         """Fit the model to a frame, a mapping from names to arrays, or the path of a table.
 
@@ -73,6 +74,7 @@ class Fitter:
         record["reading"] = json_ready({name: given[name] for name in READING_KEYWORDS if given.get(name) is not None})
         return Fit(self, record, dataset, options.threads), dataset
 
+    @entry_point
     def select(self, data: Any, **keywords: Any) -> Selection:
         """Fit under every combination of the settings that have several values, such as `K=range(1, 7)`.
 
@@ -89,6 +91,7 @@ class Fitter:
 
         return compare_settings(self, settings, fit_one)
 
+    @entry_point
     def load(self, path: FilePath) -> Fit:
         """A fit of this model that `fit.save` or `emdsl fit -o` wrote."""
         record = read_fit_record(self.spec, path)
@@ -99,6 +102,7 @@ class Fitter:
             raise InputError(f"{path}: {fault}") from None
         return self.restore(record)
 
+    @entry_point
     def simulate(self, params: Mapping[str, Any] | Fit, **keywords: Any) -> dict[str, Array]:
         """Draw latents and observations, by name, from parameters or from a fit.
 

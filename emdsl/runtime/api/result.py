@@ -19,7 +19,7 @@ from emdsl.runtime.api.listing import Listing
 from emdsl.runtime.api.record import FIT_FORMAT, FIT_KEYS, json_ready, json_text
 from emdsl.runtime.api.summary import summary_html, summary_text
 from emdsl.runtime.base.extras import service
-from emdsl.runtime.base.faults import InputError
+from emdsl.runtime.base.faults import InputError, entry_point
 from emdsl.runtime.base.files import FilePath, write_atomically
 from emdsl.runtime.base.spec import Array, LabelText, Spec
 from emdsl.runtime.dataset.blocks import rows_are_units
@@ -121,6 +121,7 @@ class Fit:
         self._covariance: Array | None = record.get("covariance")
         self._dataset = dataset
 
+    @entry_point
     def evaluate(
         self,
         data: Any,
@@ -144,12 +145,12 @@ class Fit:
 
         dataset = read(given)
         if every_row and "weights" in given and rows_are_units(self.spec) and (dataset.in_parts or dataset.places):
-            with suppress(ValueError):  # a row of weight 0 may hold anything
+            with suppress(InputError):  # a row of weight 0 may hold anything
                 weighted, dataset = dataset, read({**given, "weights": None, "bind": dataset.bind})
                 weighted.close()
         for note in dataset.notes:
             if note not in self.warnings:
-                warn(note, stacklevel=3)
+                warn(note, stacklevel=6)
         return Evaluation(self.spec, dataset, self.params, self.quadrature_level, given.get("threads", self.threads))
 
     def data_options(self, keywords: Mapping[str, Any]) -> dict[str, Any]:
@@ -160,36 +161,44 @@ class Fit:
             options.pop("cells", None)
         return options
 
+    @entry_point
     def posterior(self, data: Any, **keywords: Any) -> dict[str, Array]:
         """By latent: the probabilities of a finite one, on the last axis, and the mean of any other."""
         return self.evaluate(data, every_row=True, **keywords).posterior()
 
+    @entry_point
     def posterior_sd(self, data: Any, **keywords: Any) -> dict[str, Array]:
         """The posterior standard deviation of each latent that is not finite."""
         return self.evaluate(data, every_row=True, **keywords).posterior_sd()
 
+    @entry_point
     def decode(self, data: Any, **keywords: Any) -> dict[str, Array]:
         """The jointly most probable values of the latents, as labels; for a chain, the Viterbi path."""
         return self.evaluate(data, every_row=True, **keywords).decode()
 
+    @entry_point
     def score(self, data: Any, *, each: bool = False, **keywords: Any) -> Any:
         """The log-likelihood of the data; with `each`, an array of the shares of its units."""
         evaluation = self.evaluate(data, in_parts=not each, **keywords)
         with closing(evaluation.dataset):
             return evaluation.unit_logliks() if each else evaluation.loglik()
 
+    @entry_point
     def q(self, params: Mapping[str, Any], data: Any, **keywords: Any) -> float:
         """Q(params | self.params): the expected complete-data log-likelihood, without the prior."""
         return self.evaluate(data, **keywords).q_and_bound(params)[0]
 
+    @entry_point
     def lower_bound(self, params: Mapping[str, Any], data: Any, **keywords: Any) -> float:
         """Jensen's bound on the log-likelihood at `params`, which touches it at `self.params`."""
         return self.evaluate(data, **keywords).q_and_bound(params)[1]
 
+    @entry_point
     def simulate(self, **keywords: Any) -> dict[str, Array]:
         """New data from the fitted model; see the module's `simulate`."""
         return self.fitter.simulate(self.params, **keywords)
 
+    @entry_point
     def stderr(self, data: Any = None, **keywords: Any) -> dict[str, Array]:
         """Standard errors from the observed information, by name; NaN where none exists.
 
@@ -199,6 +208,7 @@ class Fit:
             self._measure(data, keywords)
         return dict(self.errors or {})
 
+    @entry_point
     def vcov(self, data: Any = None, **keywords: Any) -> Array:
         """The covariance of the estimates, in the order of the rows of `table()`."""
         if self._covariance is None or data is not None:
@@ -226,6 +236,7 @@ class Fit:
             for dim, size in zip(dims, shape)
         ]
 
+    @entry_point
     def table(self, data: Any = None, *, level: float = 0.95, derived: bool = False, **keywords: Any) -> Listing:
         """A row for each value: `name`, `labels`, `estimate`, `stderr`, and an interval from `lower` to `upper`.
 
@@ -248,10 +259,12 @@ class Fit:
         """The fit as labelled tables, with standard errors once they have been computed."""
         return summary_text(self, warnings)
 
+    @entry_point
     def report(self, path: FilePath, data: Any, **keywords: Any) -> None:
         """Write estimates, plots and the derivation as one page that needs no network."""
         service("write_report", "a report")(self, data, path, **keywords)
 
+    @entry_point
     def plot(self, data: Any = None, kind: str = "fit", **keywords: Any) -> Any:
         """A Matplotlib figure."""
         return service("plot_fit", "a plot")(self, data, kind, **keywords)

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
+from emdsl.runtime.base.faults import Fault
+
 IS_EMBEDDED = not __name__.startswith("emdsl.")  # in a standalone fitter, with no matching emdsl installed
 
 _EXTRA_OF_PACKAGE = {
@@ -18,8 +20,8 @@ _EXTRA_OF_PACKAGE = {
 }
 
 
-class MissingExtra(ImportError):
-    """An optional package is not installed. The command line exits with status 2."""
+class MissingExtra(Fault, ImportError):
+    """An optional package is not installed."""
 
 
 @contextmanager

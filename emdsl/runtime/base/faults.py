@@ -15,9 +15,9 @@ _naming_flags = False  # for the whole process, since faults are found on thread
 
 
 class Fault(Exception):
-    """Anything that is reported by its message alone. The command line exits with `status`."""
+    """What is reported by its message alone. The command prints it after `heading`, and exits with `status`."""
 
-    status = 2
+    heading, status = "error: ", 2
 
 
 class InputError(Fault, ValueError):

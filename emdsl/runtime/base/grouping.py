@@ -8,14 +8,9 @@ from itertools import pairwise
 import numpy as np
 
 from emdsl.runtime.base.spec import Array
+from emdsl.runtime.base.threads import cached_ranges
 
 _EXACT_WHOLE_BITS = 52
-_CACHE_RUN_ROWS = 16384
-
-
-def cache_runs(rows: int) -> list[slice]:
-    """Runs of rows short enough that work on them stays in the cache."""
-    return [slice(start, start + _CACHE_RUN_ROWS) for start in range(0, rows, _CACHE_RUN_ROWS)]
 
 
 def even_slices(count: int, length: int) -> list[slice]:
@@ -72,7 +67,7 @@ def hash_rows(arrays: Iterable[Array], rows: int) -> Array:
     """A 64-bit key for each element of the arrays' last axis. Two unequal rows share one with probability 2^-64."""
     keys = np.full(rows, 0x9E3779B97F4A7C15, np.uint64)
     for values in arrays:
-        for run in cache_runs(rows):
+        for run in cached_ranges(rows, 4):
             for words in _hash_words(values[..., run]):
                 keys[run] ^= words
                 _scramble(keys[run])

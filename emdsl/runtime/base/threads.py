@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import cache
+from threading import Lock
 from typing import Any, TypeVar
 
 import numpy as np
@@ -40,10 +41,32 @@ def _blas_controller() -> Any:
     return ThreadpoolController()
 
 
-def one_blas_thread(worthwhile: bool) -> AbstractContextManager[Any]:
+class _BlasLimit:
+    """BLAS has one setting for the process, so the first of concurrent fits sets it and the last restores it."""
+
+    def __init__(self) -> None:
+        self._lock, self._users = Lock(), 0
+        self._limiter: Any = None
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._limiter = _blas_controller().limit(limits=1, user_api="blas")
+            self._users += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._limiter.restore_original_limits()
+
+
+_BLAS_LIMIT = _BlasLimit()
+
+
+def one_blas_thread(worthwhile: bool) -> AbstractContextManager[None]:
     """BLAS's own threads only slow down products of this size. Finding the library takes as long as a small fit."""
-    controller = _blas_controller() if worthwhile else None
-    return controller.limit(limits=1, user_api="blas") if controller else nullcontext()
+    return _BLAS_LIMIT if worthwhile and _blas_controller() else nullcontext()
 
 
 @contextmanager

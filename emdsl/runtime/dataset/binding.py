@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from emdsl.runtime.base.faults import InputError
+from emdsl.runtime.base.faults import InputError, option
 from emdsl.runtime.base.spec import Array, LabelText, Spec
 from emdsl.runtime.dataset.blocks import Block
 from emdsl.runtime.dataset.cells import missing_codes, show_cell, show_some, tidy_cell
@@ -53,12 +53,14 @@ class Binding:
         self.header_names = header_names(spec, book, columns) + weight_name
         if cells is not None:
             if weights is not None:
-                raise InputError("with --cells the cells' values are the weights, so --weights cannot be given too.")
+                raise InputError(f"{option('cells')} makes the values the weights, so leave out {option('weights')}.")
             self.table: Table = cell_table(data, cells)
             self._weight_position: int | None = 2
         else:
             self.table = as_table(data, self.header_names) or _bare_table(spec, data, columns)
-            self._weight_position = self.table.locate(weights, "which --weights names") if weight_name else None
+            self._weight_position = (
+                self.table.locate(weights, f"which {option('weights')} names") if weight_name else None
+            )
         taken = set() if self._weight_position is None else {self._weight_position}
         self.sources = find_sources(spec, self.table, book, columns, taken)
         self.wanted = wanted_columns(self.sources, self._weight_position)

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from emdsl.runtime.base.grouping import cache_runs
 from emdsl.runtime.base.spec import Array, Spec
+from emdsl.runtime.base.threads import cached_ranges
 from emdsl.runtime.kernels.chains.sequences import Sequences, interleaving, lane_length_for
 
 
@@ -132,7 +132,9 @@ def _run_moments(values: Array, weight: Array) -> tuple[Array, Array, Array]:
 def weighted_moments(values: Array, weight: Array) -> tuple[Array, Array]:
     """Mean and standard deviation along the last axis, over the cells that have weight and hold a number."""
     weight = np.broadcast_to(weight, (*weight.shape[:-1], values.shape[-1]))
-    runs = [_run_moments(gather_last(values, run), gather_last(weight, run)) for run in cache_runs(values.shape[-1])]
+    runs = [
+        _run_moments(gather_last(values, run), gather_last(weight, run)) for run in cached_ranges(values.shape[-1], 4)
+    ]
     totals, means, variances = (np.stack(parts, -1) for parts in zip(*runs))
     _, mean, between = _run_moments(means, totals)
     return mean, np.sqrt(between + _run_moments(variances, totals)[1])

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from emdsl.runtime.base.faults import InputError
+from emdsl.runtime.base.faults import InputError, option
 from emdsl.runtime.base.spec import Dim, Givens, LabelText, Spec
 from emdsl.runtime.dataset.cells import label_key, show_cell, show_some, suggest_close, tidy_cell
 
@@ -94,9 +94,9 @@ class DimensionBook:
         if self.dims[name].labels is not None and not self.dims[name].settable:
             raise InputError(f"{name} cannot be set, as the model lists its labels. Only a `dim {name} = 3` can be.")
         if self.dims[name].settable:
-            self.give(name, list(range(size)), "--set")
+            self.give(name, list(range(size)), option("set"))
         else:
-            self.size[name], self.source[name] = size, "--set"
+            self.size[name], self.source[name] = size, option("set")
 
     def size_of(self, dim: str) -> int | None:
         return len(self.labels[dim]) if dim in self.labels else self.size.get(dim)
@@ -113,7 +113,7 @@ class DimensionBook:
             self.size[dim], self.source[dim] = size, source
         elif known != size:
             settable = dim in self.dims and self.dims[dim].settable and dim not in self.saved
-            advice = f" Use --set {dim}={size}." if settable else ""
+            advice = f" Use {option('set', {dim: size})}." if settable else ""
             raise InputError(
                 f"{describe_dim(dim)} has size {known} according to {self.source[dim]}, "
                 f"but {size} according to {source}.{advice}"
@@ -170,7 +170,7 @@ class DimensionBook:
             elif dim.name in required and dim.name not in self.size:
                 raise InputError(
                     f"nothing gives the size of {describe_dim(dim.name)}. Declare it, as in `dim {dim.name} = 3`, "
-                    f"or use --set {dim.name}=3."
+                    f"or use {option('set', {dim.name: 3})}."
                 )
         return Givens(self.labels, self.size | {name: len(labels) for name, labels in self.labels.items()}, self.const)
 

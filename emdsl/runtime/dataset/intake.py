@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from emdsl.runtime.base.faults import InputError
+from emdsl.runtime.base.faults import InputError, option
 from emdsl.runtime.base.spec import Array, Column, LabelText
 from emdsl.runtime.dataset.cells import CodedCells, cells_as_labels, take_cells
 from emdsl.runtime.dataset.dimensions import DimensionBook
@@ -15,8 +15,6 @@ from emdsl.runtime.dataset.nesting import reached_from_rows
 from emdsl.runtime.dataset.readings import Reading, check_support, read_labels, read_numbers
 from emdsl.runtime.dataset.sources import VariableSource
 from emdsl.runtime.dataset.tables import Table, array_cells
-
-_EMPTY_INPUT = "the cell is empty, and an input cannot be. Fill it in, or use --drop-incomplete to leave such rows out."
 
 
 def _cells_shape(cells: Array | CodedCells) -> tuple[int, ...]:
@@ -203,7 +201,7 @@ class Intake:
                 continue
             needed = reading.empty if name == self.spec.sequence_by else needed_empty_cells(reading, readings)
             if needed.any() and not drop_incomplete:
-                reading.refuse(needed, lambda _: _EMPTY_INPUT)
+                reading.refuse(needed, _empty_input)
             if needed.any():
                 incomplete |= needed.reshape(-1, self.rows).any(0)
                 culprits.append(name)
@@ -228,3 +226,8 @@ def needed_empty_cells(reading: Reading, readings: dict[str, Reading]) -> Array:
         cell_by_cell = user.column.dims == reading.column.dims
         used = used | (~user.empty if cell_by_cell else ~user.empty.reshape(-1, user.empty.shape[-1]).all(0))
     return reading.empty & used
+
+
+def _empty_input(_: object) -> str:
+    advice = f"Fill it in, or use {option('drop_incomplete', True)} to leave such rows out."
+    return f"the cell is empty, and an input cannot be. {advice}"

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from emdsl.runtime.base.faults import InputError
+from emdsl.runtime.base.faults import InputError, option
 from emdsl.runtime.base.spec import Array
 from emdsl.runtime.dataset.cells import CodedCells, cells_as_labels, cells_as_numbers, show_cell
 from emdsl.runtime.dataset.tables import CellTable, FrameTable, Table, array_cells, as_table, fold_name, open_data_file
@@ -52,7 +52,7 @@ def cell_table(data: Any, cells: str | Sequence[str]) -> CellTable:
     names = [str(name).strip() for name in (cells.split(",") if isinstance(cells, str) else cells)]
     if len(names) != 2 or names[0] == names[1]:
         raise InputError(
-            f"--cells takes two names, for a matrix's rows and its columns, as in doc,word; not {cells!r}."
+            f"name a matrix's rows and its columns, as in {option('cells', ('doc', 'word'))}; not {cells!r}."
         )
     if isinstance(data, str | os.PathLike):
         data = open_data_file(data, ())
@@ -65,10 +65,10 @@ def cell_table(data: Any, cells: str | Sequence[str]) -> CellTable:
         else:
             data, text = cells_as_numbers(array_cells(data, "the matrix"), frozenset())
             if text is not None:
-                raise InputError("with --cells, the matrix must hold numbers only.")
+                raise InputError(f"with {option('cells')} the matrix must hold numbers only.")
             data = data.T
     if data.ndim != 2:
-        raise InputError(f"with --cells, the data must be a matrix, not an array of shape {data.shape}.")
+        raise InputError(f"with {option('cells')} the data must be a matrix, not an array of shape {data.shape}.")
     if hasattr(data, "tocoo"):
         sparse = data.tocsr()
         if not sparse.has_canonical_format:

@@ -9,7 +9,7 @@ from unicodedata import normalize
 
 import numpy as np
 
-from emdsl.runtime.base.faults import InputError
+from emdsl.runtime.base.faults import InputError, option
 from emdsl.runtime.base.spec import Array, Column, LabelText
 from emdsl.runtime.dataset.cells import (
     CodedCells,
@@ -89,7 +89,7 @@ def read_numbers(
         cells = _stack_lines(spelled, shape)
         reading.refuse(
             faulty,
-            lambda at: f"{show_cell(cells[at])} is not a number. If it marks an empty cell, name it with --missing.",
+            lambda at: f"{show_cell(cells[at])} is not a number. If it marks an empty cell, use {option('missing')}.",
         )
     if reading.values.size and np.isnan(reading.values.min()):
         reading.empty = np.isnan(reading.values)

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from emdsl.runtime.base.faults import InputError
+from emdsl.runtime.base.faults import InputError, option
 from emdsl.runtime.base.spec import Column, LabelText, Spec
 from emdsl.runtime.dataset.cells import label_key, show_some, suggest_close
 from emdsl.runtime.dataset.dimensions import DimensionBook, describe_dim
@@ -27,12 +27,13 @@ def checked_bind(spec: Spec, bind: Mapping[str, Any] | None) -> dict[str, list[s
     for name, columns in (bind or {}).items():
         if name not in names:
             raise InputError(
-                f"--bind names {name!r}, which is not an input or an observation.{suggest_close(name, names)} "
+                f"{option('bind')} names {name!r}, which is not an input or an observation."
+                f"{suggest_close(name, names)} "
                 f"The model reads {', '.join(names)}."
             )
         checked[name] = [str(item) for item in ([columns] if isinstance(columns, str | int) else columns)]
         if not checked[name]:
-            raise InputError(f"--bind gives {name} no columns.")
+            raise InputError(f"{option('bind')} gives {name} no columns.")
     return checked
 
 
@@ -56,7 +57,7 @@ def _bound_positions(table: Table, variable: str, items: Sequence[str], taken: s
             kept = [position for position in covered if position not in taken and table.names[position]]
             positions += [table.locate(table.names[position], f"which {variable} reads") for position in kept]
         else:
-            positions.append(table.locate(item, f"which --bind gives to {variable}"))
+            positions.append(table.locate(item, f"which {option('bind')} gives to {variable}"))
     return positions
 
 
@@ -67,8 +68,10 @@ def _has_own_array(table: Table, column: Column) -> bool:
 def _default_positions(table: Table, column: Column, book: DimensionBook) -> list[int]:
     name = column.name
     if len(column.dims) < 2 or _has_own_array(table, column):
-        return [table.locate(name, "which the model reads", f" To read another, use --bind {name}=COLUMN.")]
-    dim, advice = column.dims[1], f" Name them, as in --bind {name}=a,b,c or --bind '{name}=item*'."
+        advice = f" To read another, use {option('bind', {name: 'COLUMN'})}."
+        return [table.locate(name, "which the model reads", advice)]
+    dim, ways = column.dims[1], [option("bind", {name: columns}) for columns in (["a", "b", "c"], "item*")]
+    advice = f" Name them, as in {' or '.join(ways)}."
     alone = sum(dim in other.dims[1:] for other in book.spec.columns) == 1
     if len(column.dims) == 2 and (book.dims[dim].labels is not None or (dim in book.saved and alone)):
         purpose = f"which {name} reads as a label of {describe_dim(dim)}"
@@ -89,7 +92,7 @@ def _shape_of_columns(table: Table, column: Column, positions: list[int], book: 
     names, inner = [table.names[position] for position in positions], column.dims[1:]
     if len(inner) == 1 and book.size_of(inner[0]) in (None, len(names)) and inner[0] not in book.labels:
         if len(set(names)) < len(names):
-            raise InputError(f"--bind gives {column.name} a column twice: {show_some(names)}.")
+            raise InputError(f"{option('bind')} gives {column.name} a column twice: {show_some(names)}.")
         book.give(inner[0], _column_labels(names), f"the columns of {column.name}")
     sizes = [book.size_of(dim) for dim in inner]
     if None in sizes:
@@ -98,7 +101,9 @@ def _shape_of_columns(table: Table, column: Column, positions: list[int], book: 
     if len(inner) == 1:
         book.measure(inner[0], len(names), f"the columns of {column.name} ({show_some(names)})")
     elif math.prod(shape) != len(names):
-        raise InputError(f"{column.name} reads {math.prod(shape)} column(s), but --bind gives it {show_some(names)}.")
+        raise InputError(
+            f"{column.name} reads {math.prod(shape)} column(s), but {option('bind')} gives it {show_some(names)}."
+        )
     return shape
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from emdsl.runtime.base.extras import service
-from emdsl.runtime.base.faults import InputError
+from emdsl.runtime.base.faults import InputError, option
 from emdsl.runtime.base.spec import Array, LabelText
 from emdsl.runtime.dataset.cells import CodedCells, drop_unused_values, show_cell, show_some, suggest_close, tidy_cell
 
@@ -197,7 +197,9 @@ def as_table(data: Any, names: Sequence[str] = ()) -> Table | None:
     if hasattr(data, "collect") or hasattr(data, "column_names") or hasattr(data, "columns"):
         return FrameTable(data)
     if hasattr(data, "tocoo"):
-        raise InputError("the data are a sparse matrix. Name its rows and columns, as in --cells doc,word.")
+        raise InputError(
+            f"the data are a sparse matrix. Name its rows and columns, as in {option('cells', ('doc', 'word'))}."
+        )
     if isinstance(data, list | tuple) and data and isinstance(data[0], Mapping):
         return ArrayTable({key: [record.get(key) for record in data] for key in {k: 0 for r in data for k in r}})
     if isinstance(data, list | tuple | range) or hasattr(data, "__array__"):
