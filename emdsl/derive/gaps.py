@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from fractions import Fraction
-from typing import TYPE_CHECKING
 
 from emdsl.algebra.build import ONE, add, apply, div, log, mul, ref, square, sub, total
 from emdsl.algebra.calls import invoke
@@ -12,19 +11,17 @@ from emdsl.algebra.expr import Expr, Index, Operand, Symbol, factors_of, terms_o
 from emdsl.algebra.signs import is_nonnegative
 from emdsl.derive.densities import LOG_TWO_PI
 from emdsl.derive.distributions import Value, masked
+from emdsl.derive.factors import Factors
 from emdsl.derive.terms import Hidden, Term, is_of_continuous_latents
 from emdsl.derive.translate import given
 from emdsl.language import model as tree
 from emdsl.runtime.base.spec import GAPS
 
-if TYPE_CHECKING:
-    from emdsl.derive.joint import Joint
-
 
 class Gaps(ABC):
     """`read` gives the observation with its empty cells filled, and `add_terms` adds its density to the joint."""
 
-    def __init__(self, joint: Joint, draw: tree.Draw) -> None:
+    def __init__(self, joint: Factors, draw: tree.Draw) -> None:
         self.joint, self.draw, self.name = joint, draw, f"{draw.name}#gap"
         self.loops, self.scope = joint.scope(draw.loops)
         self.cells = joint.cells(draw)
@@ -123,7 +120,7 @@ class PackedGaps(Gaps):
         self.joint.terms.append(density)
 
 
-def gaps_of(joint: Joint, draw: tree.Draw) -> Gaps:
+def gaps_of(joint: Factors, draw: tree.Draw) -> Gaps:
     if draw.name in joint.parents or joint.plates.joined[draw.name]:
         return PaddedGaps(joint, draw)
     if len(joint.cells(draw)) == len(draw.loops):

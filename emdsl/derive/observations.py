@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable
 from functools import reduce
-from typing import TYPE_CHECKING
 
 from emdsl.algebra.build import (
     INFINITY,
@@ -28,6 +27,7 @@ from emdsl.algebra.calculus import degree, derivative
 from emdsl.algebra.calls import named, substitute
 from emdsl.algebra.expr import Expr, Index, Symbol, is_apply
 from emdsl.derive.distributions import named_parts
+from emdsl.derive.factors import Factors
 from emdsl.derive.plates import Loops
 from emdsl.derive.preimage import Box, Interval, Preimage, exclusive_sets, same_value
 from emdsl.derive.terms import Hidden, Inapplicable, SeenSum
@@ -35,11 +35,8 @@ from emdsl.language import model as tree
 from emdsl.language.errors import ModelError
 from emdsl.language.trees import uses_in
 
-if TYPE_CHECKING:
-    from emdsl.derive.joint import Joint
 
-
-def add_between(joint: Joint, statement: tree.Between) -> None:
+def add_between(joint: Factors, statement: tree.Between) -> None:
     loops, scope = joint.scope(statement.loops)
     latent = joint.hidden[statement.name]
     low = joint.densities.bound(statement.low, scope, MINUS_INFINITY)
@@ -73,7 +70,7 @@ def _require_own_unit(latent: Hidden, loops: Loops, span: tree.Span) -> None:
         )
 
 
-def add_equals(joint: Joint, statement: tree.Equals) -> None:
+def add_equals(joint: Factors, statement: tree.Equals) -> None:
     loops, scope = joint.scope(statement.loops)
     own = [Index(dim) for dim in statement.value.shape]
     value = joint.translate(statement.value, scope, *own)
@@ -103,7 +100,7 @@ def add_equals(joint: Joint, statement: tree.Equals) -> None:
         _add_boxes(joint, statement, loops, boxes, seen, continuous)
 
 
-def _offset_of_poisson_sum(joint: Joint, value: Expr, latents: dict[Symbol, Hidden], loops: Loops) -> Expr | None:
+def _offset_of_poisson_sum(joint: Factors, value: Expr, latents: dict[Symbol, Hidden], loops: Loops) -> Expr | None:
     """If `value` adds up several Poisson latents that nothing else uses: whatever else it adds."""
     members = list(latents.values())
     if (len(members) == 1 and not members[0].event) or degree(value, latents) != 1:
@@ -120,7 +117,7 @@ def _offset_of_poisson_sum(joint: Joint, value: Expr, latents: dict[Symbol, Hidd
 
 
 def _solve_for_one(
-    joint: Joint, statement: tree.Equals, loops: Loops, value: Expr, observed: Expr, latents: dict[Symbol, Hidden]
+    joint: Factors, statement: tree.Equals, loops: Loops, value: Expr, observed: Expr, latents: dict[Symbol, Hidden]
 ) -> bool:
     """Where `value` is linear in a latent, the other latents and the observation determine that one."""
     others = [s for s in joint.model.statements if s is not statement and not isinstance(s, tree.Draw)]
@@ -147,7 +144,7 @@ def _solve_for_one(
 
 
 def _keep_within(
-    joint: Joint, value: Expr, limits: Interval, latents: dict[Symbol, Hidden], loops: Loops, about: str
+    joint: Factors, value: Expr, limits: Interval, latents: dict[Symbol, Hidden], loops: Loops, about: str
 ) -> bool:
     """Bound `latents` so that `value` stays within `limits`, if one box does that."""
     if (limits.low, limits.high) == (MINUS_INFINITY, INFINITY):
@@ -165,7 +162,7 @@ def _keep_within(
 
 
 def _add_boxes(
-    joint: Joint, statement: tree.Equals, loops: Loops, boxes: list[Box], seen: Expr, latents: dict[Symbol, Hidden]
+    joint: Factors, statement: tree.Equals, loops: Loops, boxes: list[Box], seen: Expr, latents: dict[Symbol, Hidden]
 ) -> None:
     if not boxes:
         raise ModelError(statement.span, f"no value of the latents gives '{statement.name}'")
@@ -196,7 +193,7 @@ def _add_boxes(
     joint.add_constraint(log_weight, loops, statement.name)
 
 
-def _for_some_finite_value(joint: Joint, condition: Expr, loops: Loops) -> Expr:
+def _for_some_finite_value(joint: Factors, condition: Expr, loops: Loops) -> Expr:
     values = {
         symbol: Index(symbol.labels)
         for latent in joint.hidden.values()

@@ -3,25 +3,22 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import TYPE_CHECKING
 
 from emdsl.algebra.build import INFINITY, MINUS_INFINITY, ZERO, add, apply, log, mul
 from emdsl.algebra.calls import named, rewriting
 from emdsl.algebra.expr import Apply, walk
+from emdsl.derive.factors import Factors
 from emdsl.derive.observations import restrict
 from emdsl.derive.preimage import Interval, Preimage, branches_of
 from emdsl.derive.terms import Hidden, Inapplicable
 from emdsl.language.errors import ModelError
-
-if TYPE_CHECKING:
-    from emdsl.derive.joint import Joint
 
 KINKS = ("abs", "min", "max")
 STEPS = ("lt", "le", "eq", "floor", "round", "mod")
 MOST_SIDES = 4  # for one latent; each doubles its work
 
 
-def split_at_kinks(joint: Joint) -> None:
+def split_at_kinks(joint: Factors) -> None:
     for latent in [x for x in joint.hidden.values() if not x.finite and x.support != "count"]:
         done: list[Apply] = []
         while len(done) < MOST_SIDES:
@@ -42,13 +39,13 @@ def split_at_kinks(joint: Joint) -> None:
             )
 
 
-def _forks(joint: Joint, latent: Hidden, names: tuple[str, ...]) -> list[Apply]:
+def _forks(joint: Factors, latent: Hidden, names: tuple[str, ...]) -> list[Apply]:
     """Innermost first."""
     nodes = reversed(list(walk(*[term.expr for term in joint.terms if term.complete], into_calls=True)))
     return [n for n in nodes if isinstance(n, Apply) and n.name in names and not n.sources.isdisjoint(latent.symbols)]
 
 
-def _split(joint: Joint, latent: Hidden, fork: Apply, count: int) -> bool:
+def _split(joint: Factors, latent: Hidden, fork: Apply, count: int) -> bool:
     others = {s for s in fork.sources if s.role == "latent" and s != latent.symbol and not s.labels}
     if fork.has("old") and fork.name not in KINKS:
         return False
