@@ -15,9 +15,9 @@ from emdsl.codegen.references import in_full, nested_function
 from emdsl.codegen.separate import Separator
 from emdsl.codegen.statistics import Statistics
 from emdsl.codegen.values import letters_for, slots, tuple_slots
-from emdsl.derive.closed import Closed
 from emdsl.derive.derivation import Algorithm, Derivation
-from emdsl.derive.maximise import System
+from emdsl.derive.m_step.closed import Closed
+from emdsl.derive.m_step.maximise import System
 from emdsl.notation.formulas import update_lines
 
 MOST_EQUATIONS_SHOWN = 6

@@ -11,8 +11,8 @@ from emdsl.codegen.forms import FormBuilder
 from emdsl.codegen.linking import runtime_imports, runtime_names
 from emdsl.codegen.program import Identifiers, Printer, comment, wrapped
 from emdsl.codegen.simulation import simulation_text
-from emdsl.derive.closed import Closed
 from emdsl.derive.derivation import Derivation
+from emdsl.derive.m_step.closed import Closed
 
 HEADER = '''"""An EM fitter, written by emdsl for the model below.
 

@@ -27,7 +27,7 @@ from emdsl.algebra.expr import (
 )
 from emdsl.algebra.signs import is_unit
 from emdsl.codegen.naming import describe
-from emdsl.derive.plates import Plates
+from emdsl.derive.density.plates import Plates
 
 FITTED: tuple[Role, ...] = (
     "old",

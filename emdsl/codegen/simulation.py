@@ -16,10 +16,10 @@ from emdsl.codegen.program import SUM, Op, Printer, Scope, literal
 from emdsl.codegen.references import in_full_core
 from emdsl.codegen.separate import Separator
 from emdsl.codegen.values import slots, tuple_slots
+from emdsl.derive.density.distributions import Densities, named_parts
+from emdsl.derive.density.translate import Scope as Loops
+from emdsl.derive.density.translate import Translator, first_step, given, variable_symbol
 from emdsl.derive.derivation import Derivation
-from emdsl.derive.distributions import Densities, named_parts
-from emdsl.derive.translate import Scope as Loops
-from emdsl.derive.translate import Translator, first_step, given, variable_symbol
 from emdsl.language import model as tree
 from emdsl.language.trees import nodes_in, uses_in
 

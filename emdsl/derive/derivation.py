@@ -9,14 +9,14 @@ from functools import cache, partial
 from emdsl.algebra.build import add, mul, sub, total
 from emdsl.algebra.collect import TooLarge
 from emdsl.algebra.expr import Expr, terms_of
+from emdsl.derive.density.joint import Joint
+from emdsl.derive.density.plates import Plates, find_plates
+from emdsl.derive.density.terms import Term
 from emdsl.derive.designs import Slopes, find_designs
-from emdsl.derive.eliminate import EStep, eliminate, new_parameters
-from emdsl.derive.joint import Joint
-from emdsl.derive.maximise import MStep, maximise
-from emdsl.derive.objective import normal_form
-from emdsl.derive.plates import Plates, find_plates
+from emdsl.derive.e_step.eliminate import EStep, eliminate, new_parameters
+from emdsl.derive.m_step.maximise import MStep, maximise
+from emdsl.derive.m_step.objective import normal_form
 from emdsl.derive.shifts import Shift, find_shifts
-from emdsl.derive.terms import Term
 from emdsl.language.errors import ModelError
 from emdsl.language.model import Model
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from emdsl.algebra.build import opened
 from emdsl.algebra.expr import Expr, Index, Sum, Symbol, call_of, factors_of, symbol_of, terms_of
-from emdsl.derive.joint import Joint
+from emdsl.derive.density.joint import Joint
 from emdsl.derive.shifts import normal_law_of
 
 Slopes = tuple[tuple[str, int], ...]  # parameters, each with its axis that meets the input

@@ -15,8 +15,8 @@ from emdsl.algebra.calculus import degree
 from emdsl.algebra.calls import Element, substitute
 from emdsl.algebra.collect import HIGHEST_POWER, collect, distribute
 from emdsl.algebra.expr import Const, Expr, Index, Symbol, call_of, factors_of, symbol_of, terms_of, walk
-from emdsl.derive.joint import Joint
-from emdsl.derive.terms import Hidden
+from emdsl.derive.density.joint import Joint
+from emdsl.derive.density.terms import Hidden
 from emdsl.language import model as tree
 from emdsl.language.trees import uses_in
 

@@ -29,7 +29,7 @@ from emdsl.algebra.expr import (
     terms_of,
     walk,
 )
-from emdsl.derive.densities import FAR
+from emdsl.derive.density.densities import FAR
 from emdsl.notation.functions import applied
 from emdsl.notation.layout import (
     CLAUSE,

@@ -9,9 +9,9 @@ from emdsl.algebra.build import ONE, add, div, mul, neg, ref, replace, total
 from emdsl.algebra.collect import TooLarge, collect, common_factor, divided
 from emdsl.algebra.expr import Expr, Index, Symbol, terms_of
 from emdsl.algebra.signs import is_nonnegative
-from emdsl.derive.closed import Closed
 from emdsl.derive.derivation import Algorithm, Derivation
-from emdsl.derive.maximise import System
+from emdsl.derive.m_step.closed import Closed
+from emdsl.derive.m_step.maximise import System
 from emdsl.notation.arrays import Arrays
 from emdsl.notation.expressions import Notation
 from emdsl.notation.layout import RELATION, Math, Name, Ratio, Row, Sign, Word, commas, phrase, related

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from emdsl.algebra.build import ONE, const, replace
 from emdsl.algebra.calls import operand_at, sibling
 from emdsl.algebra.expr import Expr, Index, Output, Ref, free_in, symbol_of
-from emdsl.derive.terms import Conditional
+from emdsl.derive.density.terms import Conditional
 from emdsl.notation.arrays import Arrays
 from emdsl.notation.definitions import TWO_PI, pending_definitions
 from emdsl.notation.expressions import Notation

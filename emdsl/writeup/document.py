@@ -7,8 +7,8 @@ from pathlib import PurePath
 
 from emdsl.algebra.build import ZERO
 from emdsl.algebra.expr import Expr, Index, terms_of
+from emdsl.derive.density.terms import Term
 from emdsl.derive.derivation import Derivation
-from emdsl.derive.terms import Term
 from emdsl.language import model as tree
 from emdsl.notation.arrays import Arrays
 from emdsl.notation.definitions import statistic_definitions, where_list

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import json
 
-from emdsl.derive.closed import Closed
 from emdsl.derive.derivation import Derivation
+from emdsl.derive.m_step.closed import Closed
 from emdsl.notation.formulas import update_lines
 from emdsl.notation.layout import Block, Diagram, Formulas, Heading
 from emdsl.notation.text import text

@@ -6,9 +6,9 @@ import dataclasses
 
 from emdsl.algebra.build import add, total
 from emdsl.algebra.expr import terms_of
-from emdsl.derive.closed import Closed
 from emdsl.derive.derivation import Algorithm
-from emdsl.derive.maximise import System
+from emdsl.derive.m_step.closed import Closed
+from emdsl.derive.m_step.maximise import System
 from emdsl.notation.arrays import Arrays
 from emdsl.notation.definitions import where_list
 from emdsl.notation.expressions import Notation

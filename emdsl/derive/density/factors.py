@@ -10,11 +10,11 @@ from emdsl.algebra.build import (
     ref,
 )
 from emdsl.algebra.expr import Expr, Index, Symbol
-from emdsl.derive.densities import support_limits
-from emdsl.derive.distributions import Densities, named_parts
-from emdsl.derive.plates import Loops, Plates
-from emdsl.derive.terms import Hidden, SeenSum, Term
-from emdsl.derive.translate import Reader, Scope, Translator, variable_symbol
+from emdsl.derive.density.densities import support_limits
+from emdsl.derive.density.distributions import Densities, named_parts
+from emdsl.derive.density.plates import Loops, Plates
+from emdsl.derive.density.terms import Hidden, SeenSum, Term
+from emdsl.derive.density.translate import Reader, Scope, Translator, variable_symbol
 from emdsl.language import model as tree
 from emdsl.language.errors import ModelError
 from emdsl.language.trees import uses_in

@@ -7,10 +7,10 @@ import dataclasses
 from emdsl.algebra.build import INFINITY, MINUS_INFINITY, ZERO, add, apply, log, mul
 from emdsl.algebra.calls import named, rewriting
 from emdsl.algebra.expr import Apply, walk
-from emdsl.derive.factors import Factors
-from emdsl.derive.observations import restrict
-from emdsl.derive.preimage import Interval, Preimage, branches_of
-from emdsl.derive.terms import Hidden, Inapplicable
+from emdsl.derive.density.factors import Factors
+from emdsl.derive.density.observations import restrict
+from emdsl.derive.density.preimage import Interval, Preimage, branches_of
+from emdsl.derive.density.terms import Hidden, Inapplicable
 from emdsl.language.errors import ModelError
 
 KINKS = ("abs", "min", "max")

@@ -37,11 +37,11 @@ from emdsl.algebra.calculus import degree, derivative
 from emdsl.algebra.calls import Element, define, invoke, named, substitute, substitution
 from emdsl.algebra.collect import collect, common_factor, distribute, divided
 from emdsl.algebra.expr import SOFT, Const, Expr, Index, Operand, Symbol, terms_of
-from emdsl.derive.families import power_of
-from emdsl.derive.finite import ChainLayout, Places
-from emdsl.derive.preimage import extended_log
-from emdsl.derive.terms import Conditional, Hidden, Inapplicable, Step, is_of_continuous_latents
-from emdsl.derive.translate import previous_step
+from emdsl.derive.density.preimage import extended_log
+from emdsl.derive.density.terms import Conditional, Hidden, Inapplicable, Step, is_of_continuous_latents
+from emdsl.derive.density.translate import previous_step
+from emdsl.derive.e_step.families import power_of
+from emdsl.derive.e_step.finite import ChainLayout, Places
 
 _FLATTEST = Fraction(1, 10**13)
 

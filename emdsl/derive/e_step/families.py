@@ -31,9 +31,9 @@ from emdsl.algebra.calculus import degree, derivative
 from emdsl.algebra.calls import Element, define, invoke, named, rewriting, substitute, substitution
 from emdsl.algebra.collect import Monomial, collect
 from emdsl.algebra.expr import SOFT, Expr, Index, Operand, Symbol, is_apply, symbol_of, terms_of
-from emdsl.derive.densities import in_support
-from emdsl.derive.finite import Places
-from emdsl.derive.terms import Conditional, Hidden, Inapplicable, SeenSum, Step
+from emdsl.derive.density.densities import in_support
+from emdsl.derive.density.terms import Conditional, Hidden, Inapplicable, SeenSum, Step
+from emdsl.derive.e_step.finite import Places
 
 
 def power_of(basis: Expr, symbol: Symbol) -> Expr | None:

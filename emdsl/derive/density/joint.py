@@ -22,14 +22,14 @@ from emdsl.algebra.build import (
 )
 from emdsl.algebra.calls import invoke, named, substitute, substitution
 from emdsl.algebra.expr import Expr, Index, Operand, terms_of
-from emdsl.derive.distributions import Value, either, masked
-from emdsl.derive.factors import Factors
-from emdsl.derive.gaps import Gaps, gaps_of
-from emdsl.derive.observations import add_between, add_equals, restrict
-from emdsl.derive.plates import Loops, Plates
-from emdsl.derive.sides import split_at_kinks
-from emdsl.derive.terms import Hidden, Term
-from emdsl.derive.translate import Scope, first_step, previous_step
+from emdsl.derive.density.distributions import Value, either, masked
+from emdsl.derive.density.factors import Factors
+from emdsl.derive.density.gaps import Gaps, gaps_of
+from emdsl.derive.density.observations import add_between, add_equals, restrict
+from emdsl.derive.density.plates import Loops, Plates
+from emdsl.derive.density.sides import split_at_kinks
+from emdsl.derive.density.terms import Hidden, Term
+from emdsl.derive.density.translate import Scope, first_step, previous_step
 from emdsl.language import model as tree
 from emdsl.language.trees import nodes_in, uses_in
 

@@ -31,8 +31,8 @@ from emdsl.algebra.build import (
 )
 from emdsl.algebra.expr import Add, Apply, Const, Expr, Mul, Pow, Symbol, is_apply, symbol_of, walk
 from emdsl.algebra.signs import is_nonnegative
-from emdsl.derive.densities import in_support
-from emdsl.derive.terms import Hidden, Inapplicable
+from emdsl.derive.density.densities import in_support
+from emdsl.derive.density.terms import Hidden, Inapplicable
 
 MOST_BOXES = 200
 

@@ -26,8 +26,16 @@ from emdsl.algebra.build import (
 from emdsl.algebra.calls import Element, invoke
 from emdsl.algebra.expr import Expr, Index, Operand, Symbol, is_apply, terms_of
 from emdsl.algebra.matrices import diagonal_of
-from emdsl.derive.densities import ARRAYS, RANKS, SCALARS, Scalar, in_support, independent_normals, support_limits
-from emdsl.derive.translate import Scope, Translator
+from emdsl.derive.density.densities import (
+    ARRAYS,
+    RANKS,
+    SCALARS,
+    Scalar,
+    in_support,
+    independent_normals,
+    support_limits,
+)
+from emdsl.derive.density.translate import Scope, Translator
 from emdsl.language import model as tree
 from emdsl.language.errors import ModelError
 

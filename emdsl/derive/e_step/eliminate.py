@@ -11,13 +11,13 @@ from functools import partial
 from emdsl.algebra.build import ZERO, add, delta, ref, square, sub
 from emdsl.algebra.calls import define, substitute, substitution
 from emdsl.algebra.expr import Expr, Index, Symbol, terms_of
-from emdsl.derive.distributions import masked
-from emdsl.derive.families import conjugate_gamma, conjugate_inverse_gamma, conjugate_proportions, split
-from emdsl.derive.finite import enumerate_values, finite_chain
-from emdsl.derive.joint import Joint
-from emdsl.derive.normal import conjugate_normal, log_normal, normal_chain, restricted_normal
-from emdsl.derive.quadrature import quadrature
-from emdsl.derive.terms import Conditional, Hidden, Inapplicable, Step, Term
+from emdsl.derive.density.distributions import masked
+from emdsl.derive.density.joint import Joint
+from emdsl.derive.density.terms import Conditional, Hidden, Inapplicable, Step, Term
+from emdsl.derive.e_step.families import conjugate_gamma, conjugate_inverse_gamma, conjugate_proportions, split
+from emdsl.derive.e_step.finite import enumerate_values, finite_chain
+from emdsl.derive.e_step.normal import conjugate_normal, log_normal, normal_chain, restricted_normal
+from emdsl.derive.e_step.quadrature import quadrature
 from emdsl.language.errors import ModelError
 
 MOST_QUADRATURE_DIMENSIONS = 3

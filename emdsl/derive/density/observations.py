@@ -26,11 +26,11 @@ from emdsl.algebra.build import (
 from emdsl.algebra.calculus import degree, derivative
 from emdsl.algebra.calls import named, substitute
 from emdsl.algebra.expr import Expr, Index, Symbol, is_apply
-from emdsl.derive.distributions import named_parts
-from emdsl.derive.factors import Factors
-from emdsl.derive.plates import Loops
-from emdsl.derive.preimage import Box, Interval, Preimage, exclusive_sets, same_value
-from emdsl.derive.terms import Hidden, Inapplicable, SeenSum
+from emdsl.derive.density.distributions import named_parts
+from emdsl.derive.density.factors import Factors
+from emdsl.derive.density.plates import Loops
+from emdsl.derive.density.preimage import Box, Interval, Preimage, exclusive_sets, same_value
+from emdsl.derive.density.terms import Hidden, Inapplicable, SeenSum
 from emdsl.language import model as tree
 from emdsl.language.errors import ModelError
 from emdsl.language.trees import uses_in

@@ -9,11 +9,11 @@ from emdsl.algebra.build import ONE, add, apply, div, log, mul, ref, square, sub
 from emdsl.algebra.calls import invoke
 from emdsl.algebra.expr import Expr, Index, Operand, Symbol, factors_of, terms_of
 from emdsl.algebra.signs import is_nonnegative
-from emdsl.derive.densities import LOG_TWO_PI
-from emdsl.derive.distributions import Value, masked
-from emdsl.derive.factors import Factors
-from emdsl.derive.terms import Hidden, Term, is_of_continuous_latents
-from emdsl.derive.translate import given
+from emdsl.derive.density.densities import LOG_TWO_PI
+from emdsl.derive.density.distributions import Value, masked
+from emdsl.derive.density.factors import Factors
+from emdsl.derive.density.terms import Hidden, Term, is_of_continuous_latents
+from emdsl.derive.density.translate import given
 from emdsl.language import model as tree
 from emdsl.runtime.base.spec import GAPS
 

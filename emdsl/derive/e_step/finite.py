@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from emdsl.algebra.build import ONE, ZERO, add, extent, mul, ref, sub, total
 from emdsl.algebra.calls import Element, invoke, substitute, substitution
 from emdsl.algebra.expr import Expr, Index, Operand, Symbol, terms_of
-from emdsl.derive.distributions import masked
-from emdsl.derive.terms import Conditional, Hidden, Inapplicable, Step
-from emdsl.derive.translate import first_step
+from emdsl.derive.density.distributions import masked
+from emdsl.derive.density.terms import Conditional, Hidden, Inapplicable, Step
+from emdsl.derive.density.translate import first_step
 
 Places = dict[Index, Expr]
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from emdsl.algebra.build import add, extent
 from emdsl.algebra.calls import invoke, substitution
 from emdsl.algebra.expr import Expr, Index, Operand
-from emdsl.derive.finite import Places, weighted_sum
-from emdsl.derive.terms import Conditional, Hidden, Inapplicable, Step
+from emdsl.derive.density.terms import Conditional, Hidden, Inapplicable, Step
+from emdsl.derive.e_step.finite import Places, weighted_sum
 
 
 def quadrature(latent: Hidden, joint: Expr, own: Expr) -> Step:

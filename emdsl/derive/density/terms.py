@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 from emdsl.algebra.build import INFINITY, MINUS_INFINITY, ONE, ref
 from emdsl.algebra.expr import SOFT, Expr, Index, Symbol
-from emdsl.derive.densities import support_limits
-from emdsl.derive.plates import Loops
+from emdsl.derive.density.densities import support_limits
+from emdsl.derive.density.plates import Loops
 from emdsl.language.model import Span
 
 

@@ -10,8 +10,8 @@ from emdsl.algebra.calculus import degree
 from emdsl.algebra.collect import TooLarge
 from emdsl.algebra.expr import Expr, Index, Symbol
 from emdsl.algebra.solving import Unsolved
-from emdsl.derive.closed import Closed, covariance_update, formula_update, mean_update, simplex_update
-from emdsl.derive.objective import Curvature, curvature, gradient
+from emdsl.derive.m_step.closed import Closed, covariance_update, formula_update, mean_update, simplex_update
+from emdsl.derive.m_step.objective import Curvature, curvature, gradient
 
 BY_DOMAIN = {"simplex": simplex_update, "covariance": covariance_update}
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from emdsl.algebra.build import ONE, delta, mul, ref, total
 from emdsl.algebra.expr import Expr, Index, Symbol
-from emdsl.derive.translate import first_step, variable_symbol
+from emdsl.derive.density.translate import first_step, variable_symbol
 from emdsl.language import model as tree
 from emdsl.language.errors import ModelError
 from emdsl.language.trees import uses_in

@@ -1,0 +1,1 @@
+"""From a checked model to the terms of log p(x, y, θ)."""

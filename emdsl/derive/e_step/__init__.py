@@ -1,0 +1,1 @@
+"""The rules that integrate latents out, and the order in which they apply."""

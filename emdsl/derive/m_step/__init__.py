@@ -1,0 +1,1 @@
+"""From Q to the update of each parameter."""
