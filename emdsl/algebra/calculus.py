@@ -39,6 +39,10 @@ def _interval_slope(end: Expr, whole: Expr) -> Expr:
     return exp(sub(_log_normal_density(end), whole))
 
 
+def _digamma_gap(a: Expr, b: Expr) -> Expr:
+    return sub(apply("polygamma", 0, add(a, 1)), apply("polygamma", 0, add(b, 1)))
+
+
 # For each function, its partial derivatives, from the node itself and its operands.
 PARTIALS: dict[str, Callable[..., tuple[Expr, ...]]] = {
     "exp": lambda f, x: (f,),
@@ -55,6 +59,7 @@ PARTIALS: dict[str, Callable[..., tuple[Expr, ...]]] = {
     "log_normal_interval": lambda f, a, b: (neg(_interval_slope(a, f)), _interval_slope(b, f)),
     "log1mexp": lambda f, x: (exp(sub(neg(x), f)),),
     "lgamma": lambda f, x: (apply("polygamma", 0, x),),
+    "log_choose": lambda f, n, k: (_digamma_gap(n, sub(n, k)), _digamma_gap(sub(n, k), k)),
     "polygamma": lambda f, n, x: (ZERO, apply("polygamma", add(n, 1), x)),
     "log_i0": lambda f, x: (apply("bessel_ratio", x),),
     "bessel_ratio": lambda f, x: (sub(sub(1, div(f, x)), square(f)),),
@@ -98,7 +103,7 @@ def derivative(expr: Expr, symbol: Symbol, at: Sequence[Index]) -> Expr:
         if isinstance(node, Apply):
             if node.name in ("where", "select"):
                 return apply(node.name, node.args[0], *map(visit, node.args[1:]))
-            if node.name in STEPS:
+            if node.name in STEPS or all(visit(arg) == ZERO for arg in node.args):
                 return ZERO
             return add(*map(mul, PARTIALS[node.name](node, *node.args), map(visit, node.args)))
         assert isinstance(node, Ref)

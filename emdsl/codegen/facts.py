@@ -30,7 +30,8 @@ def is_divisible(derivation: Derivation) -> bool:
         use.indices[:1] == (None,) and model.variables[use.name].dims[0] in plates.order
         for use in uses_in(model.statements)
     )
-    return not (inner_rows or across or sliced) and all(
+    in_prior = any(dim in plates.order for use in uses_in(model.priors) for dim in model.variables[use.name].dims)
+    return not (inner_rows or across or sliced or in_prior) and all(
         any(index.dim in plates.order for index in each) for each in loops
     )
 

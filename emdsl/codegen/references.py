@@ -50,7 +50,10 @@ def _symbol(lower: Workspace, symbol: Symbol) -> Stored:
         return scope.add("float(not {0}.hard)", inference(lower), cheap=True, fresh=False), places
     if symbol.role in ("old", "new"):
         return _parameter(lower, symbol), places
-    if lower.separator.in_block(symbol):
+    if lower.separator.in_block(symbol) and not lower.has_block and symbol.role == "data":
+        data = f"g.moved({name}, g.rows[{name}])" if symbol.name in lower.movable else f"g.rows[{name}]"
+        return scope.add(data, hint=symbol.name, fresh=False), places[1:] + places[:1]
+    if lower.separator.in_block(symbol) and lower.has_block:
         prepare = lower.stages["prepare"] if "prepare" in lower.reaches else scope
         if symbol.role == "previous":
             return lower.once(
@@ -75,7 +78,7 @@ def _symbol(lower: Workspace, symbol: Symbol) -> Stored:
             cheap=not moves,
         )
         return op, places[1:] + places[:1]
-    size = f"g.size[{name}]"
+    size = _size_text(symbol.name)
     texts = {
         "data": f"g.data[{name}]",
         "const": f"np.float64(g.const[{name}])",
@@ -84,12 +87,17 @@ def _symbol(lower: Workspace, symbol: Symbol) -> Stored:
         "first": f"indicator(np.arange({size}) == 0)",
         "previous": f"np.maximum(np.arange({size}) - 1, 0)",
     }
-    if symbol.role in ("size", "extent") and symbol.name[1:].isdigit() and symbol.name[0] == "#":
-        size = symbol.name[1:]
     cheap = symbol.role in ("size", "extent", "data")
     return lower.once(
         scope.top, symbol, texts.get(symbol.role, size), hint=symbol.name, fresh=False, cheap=cheap
     ), places
+
+
+def _size_text(dim: str) -> str:
+    """Besides the model's dimensions there are `#3`, of that size, and `#A^B`, the joint values of B elements."""
+    if "^" in dim:
+        return f"({' ** '.join(map(_size_text, dim[1:].split('^')))})"
+    return dim[1:] if dim[0] == "#" and dim[1:].isdigit() else f"g.size[{literal(dim)}]"
 
 
 def _sequences(lower: Workspace, scope: Scope) -> Op:
@@ -181,7 +189,7 @@ def call_result(lower: Workspace, output: Output) -> tuple[Op, list[int]]:
 
 
 def _has_known_size(index: Index) -> bool:
-    return index.dim != "#nodes" and "^" not in index.dim
+    return index.dim != "#nodes"
 
 
 def shape_of(lower: Workspace, axes: Sequence[Index]) -> Op:

@@ -108,6 +108,7 @@ class Givens:
     data: dict[str, Array] = field(default_factory=dict)  # inputs on no plate, in their declared shape
     centre: Values = field(default_factory=Values)  # from `Form.centres`
     frames: dict[str, Frame] = field(default_factory=dict)  # of the inputs that are not fitted as they are given
+    rows: dict[str, Array] = field(default_factory=dict)  # for the prior: the data of a model that is not divisible
 
     def moved(self, name: str, values: Array) -> Array:
         return self.frames[name].of(values) if name in self.frames else values

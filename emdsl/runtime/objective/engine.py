@@ -106,7 +106,8 @@ class Engine:
         self._rows_per_block = _block_rows(spec, dataset, form, width)
         raw = self._cut()
         with np.errstate(all="ignore"):
-            self.givens = replace(dataset.givens, centre=centre or form.centres(raw[0], dataset.givens))
+            centre = centre or form.centres(raw[0], dataset.givens)
+        self.givens = replace(dataset.givens, centre=centre, rows={} if spec.divisible else raw[0].data)
         self.blocks = list(self._each(lambda block: form.prepare(block, self.givens), raw))
 
     @cached_property
