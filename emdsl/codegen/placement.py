@@ -67,6 +67,11 @@ class Placement(ABC):
     def begin(self, scope: Scope, reaches: Sequence[str] = (), hoists: bool = True) -> None:
         self.scope, self.reaches, self.hoists = scope, set(reaches), hoists
 
+    @property
+    def has_block(self) -> bool:
+        """Whether the present function is given a block of the data. The prior, for one, is not."""
+        return "d" in self.scope.top.signature.split(", ")
+
     def forget(self, symbol: Symbol) -> None:
         """The symbol has a new value, so what was computed from it is out of date."""
         memory = self.done.get(self.scope, {})
