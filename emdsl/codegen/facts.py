@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import math
+
 from emdsl.algebra.build import neg
 from emdsl.algebra.calculus import degree
 from emdsl.algebra.expr import Expr, Ref, Symbol, is_apply, symbol_of, terms_of
 from emdsl.derive.derivation import Derivation
 from emdsl.language import model as tree
+from emdsl.language.constants import constant
 from emdsl.language.trees import nodes_in, uses_in
 from emdsl.runtime.base.spec import Column, Dim, Latent, Parameter
 
@@ -65,6 +68,7 @@ def dims(derivation: Derivation) -> list[Dim]:
             name in numeric,
             tuple(dict.fromkeys(mentioned.get(name, ()))),
             name in hidden - special and name[0] != "#",
+            dim.ordered,
         )
         for name, dim in model.dimensions.items()
     ]
@@ -169,9 +173,21 @@ def columns(derivation: Derivation) -> list[Column]:
                 used_by=users if is_input and drops_out and not lagged and name not in structural else (),
                 gaps_refused=joint.refused.get(name, ""),
                 all_or_nothing=joint.is_all_or_nothing(name),
+                formula=variable.formula,
             )
         )
     return found
+
+
+def intervals(derivation: Derivation) -> list[tuple[str, ...]]:
+    optional = {column.name for column in columns(derivation) if column.only_bound}
+
+    def bounds(statement: tree.Between) -> tuple[str, ...]:
+        ends = [end for end in (statement.low, statement.high) if abs(constant(end) or 0) != math.inf]
+        names = [[use.name for use in uses_in(end) if use.name in optional] for end in ends]
+        return tuple(dict.fromkeys(name for each in names for name in each)) if all(names) else ()
+
+    return [bounds(each) for each in derivation.model.statements if isinstance(each, tree.Between)]
 
 
 def latents(derivation: Derivation) -> list[Latent]:

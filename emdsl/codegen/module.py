@@ -97,6 +97,7 @@ def _spec(
     optional = {
         "derived_dims": {d.name: (*[index.labels for index in d.indices], *d.value.shape) for d in model.derived},
         "size_rules": [dataclasses.astuple(rule) for rule in model.size_rules],
+        "intervals": facts.intervals(derivation),
         "sequence": plates.sequence,
         "sequence_by": plates.sequence_by,
         "has_prior": bool(model.priors),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
 
-from emdsl.language import constraints, declarations, draws
+from emdsl.language import constraints, declarations, draws, formulas
 from emdsl.language.errors import ModelError, plain_lines
 from emdsl.language.limits import MAX_AXES
 from emdsl.language.model import (
@@ -36,6 +36,7 @@ _TOP_LEVEL = {
     "const": declarations.const,
     "param": declarations.param,
     "input": declarations.inputs,
+    "design": formulas.design,
     "distribution": declarations.distribution,
 }
 _ANYWHERE: dict[str, Callable[[Scope, Syntax], Statement | None]] = {

@@ -10,7 +10,7 @@ from emdsl.language.constants import constant
 from emdsl.language.errors import ModelError, closest
 from emdsl.language.expressions import expression, require_count, require_scalar, scalar
 from emdsl.language.labels import as_condition, as_number, has_text_labels
-from emdsl.language.model import Distribution, Either, Named, Node, Span, Support, Truncated
+from emdsl.language.model import Distribution, Either, ListOf, Named, Node, Number, Operation, Span, Support, Truncated
 from emdsl.language.parser import Syntax
 from emdsl.language.scope import Scope
 from emdsl.language.shapes import adopt, dim_words, is_implicit, meet, meet_shapes, require_size, shape_words
@@ -29,13 +29,15 @@ class Outcome:
     labels: str | None = None
 
 
-def check_distribution(scope: Scope, syntax: Syntax, subject: str) -> tuple[Distribution, Outcome]:
-    """`subject` is the variable that has the distribution, which may give its name to a dimension."""
+def check_distribution(
+    scope: Scope, syntax: Syntax, subject: str, levels: str | None = None
+) -> tuple[Distribution, Outcome]:
+    """`subject` is the variable, which may give its name to a dimension. `levels` is the one declared for it."""
     if syntax.kind == "choice":
         first, test, second = syntax.parts
-        then, one = check_distribution(scope, first, subject)
+        then, one = check_distribution(scope, first, subject, levels)
         condition = require_scalar(as_condition(scope, expression(scope, test)), "a condition between distributions")
-        otherwise, other = check_distribution(scope, second, subject)
+        otherwise, other = check_distribution(scope, second, subject, levels)
         return Either(condition, then, otherwise, syntax.span), unite(scope, one, other, syntax.span)
     if syntax.kind != "call":
         hint = "For data that is a function of other variables, write '=' in place of '~'."
@@ -44,14 +46,35 @@ def check_distribution(scope: Scope, syntax: Syntax, subject: str) -> tuple[Dist
         raise ModelError(syntax.span, "expected a distribution, such as Normal(mean, sd)", hint)
     name = syntax.parts[0]
     if name.text == "Truncated" and not scope.knows(name.text):
-        return _truncated(scope, syntax, subject)
+        return _truncated(scope, syntax, subject, levels)
     family = _family(scope, name)
     require_count(syntax, family.signature(name.text), len(family.arguments))
     arguments = [as_number(scope, expression(scope, part)) for part in syntax.parts[1:]]
     for argument, (formal, need) in zip(arguments, family.arguments.items()):
         check_argument(scope, argument, need, f"the '{formal}' of {name.text}")
     named = Named(name.text, tuple(arguments), syntax.span)
-    return named, _outcome(scope, named, family, subject)
+    if levels is None or "ordered" in family.arguments.values():
+        return named, _outcome(scope, named, family, levels or f"#{subject}", subject)
+    return _on_levels(scope, named, family, levels), Outcome("label", labels=levels)
+
+
+def _on_levels(scope: Scope, named: Named, family: Family, levels: str) -> Named:
+    """A Bernoulli over two labels is the categorical distribution that gives the second its probability."""
+    span, first = named.span, named.arguments[0]
+    if family.support == "label":
+        meet(scope, levels, first.shape[0], span)
+        return named
+    if family.support != "binary":
+        hint = "':' serves Bernoulli, Categorical, OrderedLogistic and OrderedProbit."
+        raise ModelError(span, f"{named.name} gives numbers, not labels of '{levels}'", hint)
+    require_size(scope, _ordered(scope, levels), scope.positions(2, span), span, "a Bernoulli has two values")
+    rest = Operation("+", (Number(1, span=span), Operation("neg", (first,), span=span)), span=span)
+    return Named("Categorical", (ListOf((rest, first), span=span, shape=(levels,)),), span)
+
+
+def _ordered(scope: Scope, dim: str) -> str:
+    scope.dimensions[dim] = replace(scope.dimensions[dim], ordered=True)
+    return dim
 
 
 def _families(scope: Scope) -> dict[str, Family]:
@@ -73,7 +96,7 @@ def _family(scope: Scope, name: Syntax) -> Family:
     raise scope.unknown(name, "distribution", (), hint)
 
 
-def _outcome(scope: Scope, named: Named, family: Family, subject: str) -> Outcome:
+def _outcome(scope: Scope, named: Named, family: Family, categories: str, subject: str) -> Outcome:
     needs = tuple(family.arguments.values())
     span = named.span
     axes = [dim for argument in named.arguments for dim in argument.shape]
@@ -82,7 +105,7 @@ def _outcome(scope: Scope, named: Named, family: Family, subject: str) -> Outcom
     if family.support == "binary":
         return Outcome("binary", labels=scope.positions(2, span))
     if "ordered" in needs:
-        categories = scope.implicit(f"#{subject}", None, span)
+        _ordered(scope, scope.implicit(categories, None, span))
         require_size(scope, axes[0], categories, span, f"'{subject}' must have one more category than its cuts", -1)
         return Outcome("label", labels=categories)
     if family.support == "label":
@@ -99,9 +122,9 @@ def require_rising(low: Node, high: Node, strictly: bool) -> None:
         raise ModelError(low.span, f"the lower bound, {first:g}, must be below the upper bound, {second:g}")
 
 
-def _truncated(scope: Scope, syntax: Syntax, subject: str) -> tuple[Distribution, Outcome]:
+def _truncated(scope: Scope, syntax: Syntax, subject: str, levels: str | None) -> tuple[Distribution, Outcome]:
     require_count(syntax, TRUNCATED, 3)
-    inner, outcome = check_distribution(scope, syntax.parts[1], subject)
+    inner, outcome = check_distribution(scope, syntax.parts[1], subject, levels)
     require_orderable(scope, outcome, syntax.parts[1].span, "truncated")
     low, high = (scalar(scope, part, "a bound") for part in syntax.parts[2:])
     for bound in (low, high):

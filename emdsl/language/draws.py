@@ -30,7 +30,7 @@ _NO_FIRST_STEP = "only a statement with '~' and 'initially' can refer to the pre
 
 def _subject(scope: Scope, head: Syntax) -> Syntax:
     """The name in `y[i, j]`, whose indices must be those of the loops around it."""
-    name, *indices = head.parts
+    name, *indices = head.parts[:-1] if head.kind == "labelled_head" else head.parts
     wanted = [loop.index.name for loop in scope.loops]
     if [index.text for index in indices] == wanted:
         return name
@@ -50,6 +50,12 @@ def _new_subject(scope: Scope, syntax: Syntax) -> Syntax:
     return name
 
 
+def _levels(scope: Scope, syntax: Syntax) -> str | None:
+    """The dimension in `observed y[i] : Level`."""
+    head = syntax.parts[0]
+    return scope.dimension(head.parts[-1]) if head.kind == "labelled_head" else None
+
+
 def _declare(scope: Scope, syntax: Syntax, outcome: Outcome) -> Outcome:
     name = syntax.parts[0].parts[0]
     if UNSIZED in outcome.shape:
@@ -64,7 +70,7 @@ def _declare(scope: Scope, syntax: Syntax, outcome: Outcome) -> Outcome:
 
 def draw(scope: Scope, syntax: Syntax) -> Draw:
     name = _new_subject(scope, syntax)
-    checked = [check_distribution(scope, part, name.text) for part in syntax.parts[1:]]
+    checked = [check_distribution(scope, part, name.text, _levels(scope, syntax)) for part in syntax.parts[1:]]
     outcome = checked[0][1] if len(checked) == 1 else unite(scope, checked[0][1], checked[1][1], syntax.parts[2].span)
     outcome = _declare(scope, syntax, outcome)
     distribution, *first = (conform(scope, found, outcome) for found, _ in checked)
@@ -80,7 +86,7 @@ def draw(scope: Scope, syntax: Syntax) -> Draw:
 def declare_from_first_step(scope: Scope, syntax: Syntax) -> None:
     """Type a chain's variable without checking the distribution of its later steps, which may refer to itself."""
     name = _new_subject(scope, syntax)
-    outcome = check_distribution(scope, syntax.parts[2], name.text)[1]
+    outcome = check_distribution(scope, syntax.parts[2], name.text, _levels(scope, syntax))[1]
     dim = _evident_dimension(scope, syntax.parts[1])
     if dim and outcome.labels and is_positions(outcome.labels):
         outcome = Outcome("label", labels=dim)

@@ -25,6 +25,8 @@ class EmLexer(RegexLexer):
             (r"\s+", Whitespace),
             (r"#.*", Comment.Single),
             (r"\"[^\"\n]*\"|'[^'\n]*'", String),
+            (r"`[^`\n]+`", Name),
+            (r"design(?=\s*\()", Name.Builtin),
             (r"([0-9]+(\.(?!\.)[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?", Number),
             (
                 rf"(in)([ \t]+)({_NAME})([ \t]+)(by)\b",

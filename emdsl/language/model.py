@@ -14,6 +14,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
+from emdsl.runtime.base.formulas import Formula
+
 LabelText = int | str
 Domain = Literal["real", "positive", "unit", "between", "ordered", "simplex", "covariance"]
 # `positive` excludes 0 and `nonnegative` includes it; `open_unit` likewise excludes 0 and 1.
@@ -176,6 +178,7 @@ class Dimension:
     labels: tuple[LabelText, ...] | None  # None where the data give them
     settable: bool  # declared as `dim K = 3`
     span: Span
+    ordered: bool = False  # a distribution gives the order of its labels a meaning
 
 
 @dataclass(frozen=True)
@@ -191,6 +194,7 @@ class Variable:
     support: Support = "real"  # of data and latents: the union over the branches. A Bernoulli's is `binary`
     labels: str | None = None  # where the support is `label`; `#2` for a Bernoulli latent or observation
     value: float = 0.0  # of a const
+    formula: Formula = ()  # of an input that is a design
 
 
 @dataclass(frozen=True)

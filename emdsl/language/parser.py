@@ -19,7 +19,7 @@ _FORMS = {
     "dim": 'dim N, D   or   dim K = 3   or   dim Face = 1..6   or   dim Sex = ["F", "M"]',
     "const": "const a = 2.5",
     "param": "param mu[K] : real",
-    "input": "input x[N] : real",
+    "input": "input x[N] : real   or   input x[N, P] = design(age + sex)",
     "prior": "prior w ~ Dirichlet(2)",
     "fix": "fix b[0] = 0",
     "let": "let eta[i] = a + b * x[i]",
@@ -40,6 +40,7 @@ _REPLACEMENTS = {
     "∞": "'inf'",
     "&": "'and'",
     "!": "'not', or '!='",
+    ".": "backticks around a column's name in a formula, as in `Sepal.Length`",
     ";": "one statement on each line",
     "{}": "an indented block after ':', or square brackets for a list",
     "\\": "brackets around an expression that runs over several lines",
@@ -84,11 +85,14 @@ def parse(source: str) -> tuple[Syntax, ...]:
     return tuple(_convert(child, 0) for child in tree.children)
 
 
-def _convert(tree: Tree, depth: int) -> Syntax:
+def _convert(tree: Tree, depth: int, in_formula: bool = False) -> Syntax:
     span = Span(tree.meta.line, tree.meta.column, tree.meta.end_line, tree.meta.end_column)
     if depth > MAX_DEPTH:
         raise ModelError(span, f"this is nested deeper than the limit of {MAX_DEPTH} levels")
-    parts = tuple(_convert(child, depth + 1) for child in tree.children if isinstance(child, Tree))
+    if tree.data == "quoted" and not in_formula:
+        raise ModelError(span, "backticks are for a column's name in a formula", 'Use straight quotes, as in "A".')
+    in_formula = in_formula or tree.data == "formula"
+    parts = tuple(_convert(child, depth + 1, in_formula) for child in tree.children if isinstance(child, Tree))
     if tree.data == "group":
         return Syntax(parts[0].kind, parts[0].parts, parts[0].text, span)
     return Syntax(str(tree.data), parts, "".join(c for c in tree.children if isinstance(c, Token)), span)
@@ -119,11 +123,15 @@ def _bad_token(token: Token, expected: set[str], line: list[Token]) -> ModelErro
         if token.type != "NAME" or token == "initially":
             hint = "A statement continues on the next line only inside brackets."
         return ModelError(span, f"a statement cannot start with '{token}'", hint)
+    if token in KEYWORDS and line[0] == "input" and "QUOTED" in expected:
+        return ModelError(span, f"'{token}' is a keyword", f"Put a column of that name in backticks:  `{token}`")
     if token in KEYWORDS and "NAME" in expected and line[-1].type != "NAME" and "NUMBER" not in expected:
         return ModelError(span, f"'{token}' is a keyword, so it cannot be a name")
     found = "the end of the line" if token.type == "_NEWLINE" else f"'{token}'"
     hint = f"The form is:  {_FORMS[line[0]]}"
-    if token == "=" and "PLUS" in expected and line[0] != "fix" and any(t in ("~", "=") for t in line):
+    if token == "|" and line[0] == "input":
+        hint = "A formula holds fixed effects only. Write a random effect as a 'latent'."
+    elif token == "=" and "PLUS" in expected and line[0] != "fix" and any(t in ("~", "=") for t in line):
         hint = "Compare with '=='. Arguments are given in order, without names."
     elif "NUMBER" in expected:
         return ModelError(span, f"expected a value after '{line[-1]}', but found {found}")

@@ -28,6 +28,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from emdsl.runtime.base.formulas import Formula
+
 Array = NDArray[Any]
 Values = SimpleNamespace
 LabelText = int | float | str
@@ -45,6 +47,7 @@ class Dim:
     numeric: bool = False  # the model does arithmetic on the labels, so they must be numbers
     mentioned: tuple[LabelText, ...] = ()  # labels that the model names, which must therefore exist
     exchangeable: bool = False  # values of a latent; permuting them in every parameter leaves the objective alone
+    ordered: bool = False  # the order of its labels has a meaning, so text is not sorted to give one
 
 
 @dataclass(frozen=True)
@@ -73,6 +76,7 @@ class Column:
     used_by: tuple[str, ...] = ()  # an input may be empty where all of these observations are; () means never
     gaps_refused: str = ""  # of an observation: why its empty cells cannot be integrated out
     all_or_nothing: bool = False  # its last axis may be empty as a whole, but not in part
+    formula: Formula = ()  # of a design, which is built from the columns that this names
 
 
 @dataclass(frozen=True)
@@ -167,6 +171,8 @@ class Spec:
     derived: Callable[..., dict[str, Array]]  # (p, g) -> the `let`s made of parameters alone
     derived_dims: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     size_rules: tuple[tuple[str, str, int, str], ...] = ()  # size(a) must be size(b) + offset, and the reason
+    # For each `between`: the inputs that are its only bounds. Where all are empty, it sees nothing.
+    intervals: tuple[tuple[str, ...], ...] = ()
     sequence: bool = False  # the rows are steps in time; with `by`, plates[1] holds the sequences
     sequence_by: str | None = None
     has_prior: bool = False
