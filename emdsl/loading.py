@@ -5,18 +5,20 @@ from __future__ import annotations
 import linecache
 import sys
 from contextlib import suppress
+from html import escape
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 from warnings import warn
 
 from emdsl.cache import Compiled, compiled
+from emdsl.runtime.api.listing import html_grid
 from emdsl.runtime.base.faults import InputError, entry_point
 from emdsl.runtime.base.files import FilePath, read_text_file
 from emdsl.version import runtime_version
 
 if TYPE_CHECKING:
-    from emdsl.notebook import Derivation
+    from emdsl.derivation_view import DerivationView
 
 
 class Model(ModuleType):
@@ -36,11 +38,11 @@ class Model(ModuleType):
 
         return self.__python__ if slim else standalone_text(self.__python__)
 
-    def derivation(self) -> Derivation:
+    def derivation(self) -> DerivationView:
         """The derivation of the algorithm. It prints as text, and displays itself in a notebook."""
-        from emdsl.notebook import Derivation
+        from emdsl.derivation_view import DerivationView
 
-        return Derivation(self._model_text(), self.__filename__)
+        return DerivationView(self._model_text(), self.__filename__)
 
     def _model_text(self) -> str:
         return self.SPEC.source if _is_python(self.__filename__) else self.__model__
@@ -49,9 +51,9 @@ class Model(ModuleType):
         return _module_for, (self.__model__, self.__filename__)
 
     def _repr_html_(self) -> str:
-        from emdsl.notebook import model_html
-
-        return model_html(self.SPEC, self._model_text())
+        rows = [[each.name, ", ".join(each.dims), each.domain, each.update] for each in self.SPEC.parameters]
+        table = html_grid([["parameter", "dimensions", "domain", "update"], *rows], labelled=4)
+        return f"<div><pre>{escape(self._model_text().strip())}</pre>{table}</div>"
 
     def __repr__(self) -> str:
         names = ", ".join(parameter.name for parameter in self.SPEC.parameters)

@@ -1,30 +1,26 @@
-"""The stationary points of c1 f1(x) + c2 f2(x) + ..., for unknown coefficients.
+"""The stationary points of c1 f1(x) + c2 f2(x) + ..., found and proved by SymPy for any coefficients.
 
-Most are a balance of two terms, and are read off here. The rest go to SymPy, which is slow to import.
+SymPy is given only what it solves quickly: a polynomial of degree 2 at most in one function of x. Models share few
+such problems, so each is solved once.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
 
-from emdsl.algebra.build import (
-    ONE,
-    ZERO,
-    add,
-    base_and_exponent,
-    div,
-    magnitude,
-    mul,
-    neg,
-    power,
-    replace,
-    split_number,
-    sub,
-)
-from emdsl.algebra.calculus import degree, derivative
-from emdsl.algebra.expr import Add, Apply, Const, Expr, Mul, Pow, is_apply, symbol_of
+import sympy
+
+from emdsl.algebra.expr import Const, Expr, walk
+from emdsl.algebra.proofs import is_root
+from emdsl.algebra.sympy_bridge import Bridge, NoCounterpart
 
 MOST_BASIS_FUNCTIONS = 5
+MOST_OPERATIONS = 60  # in the objective, and in a root
+HIGHEST_POWER = 12  # of a sum, which is multiplied out
+_NOT_ELEMENTARY = "its stationary equation has no elementary solution"
 _ELEMENTARY = ("exp", "log", "softplus", "sigmoid", "log1mexp")
 
 
@@ -32,49 +28,94 @@ class Unsolved(Exception):
     """There is no formula, for the reason given."""
 
 
-def stationary_points(x: Expr, bases: Sequence[Expr], coefficients: Sequence[Expr], positive: bool) -> list[Expr]:
+@dataclass(frozen=True)
+class Roots:
+    values: tuple[Expr, ...]
+    proved: bool  # SymPy reduced the derivative at each of them to 0
+
+
+def stationary_points(x: Expr, bases: Sequence[Expr], coefficients: Sequence[Expr], positive: bool) -> Roots:
     """The values of `x` at which the sum is level, less those that cannot be positive where `x` must be."""
     if len(bases) > MOST_BASIS_FUNCTIONS:
         raise Unsolved(f"it enters Q through {len(bases)} different functions")
-    for basis in bases:
-        _check_elementary(x, basis)
-    if len(bases) == 2 and (root := _balance(x, bases, coefficients, positive)) is not None:
-        return [root]
-    from emdsl.algebra.roots import roots_by_sympy
+    bridge = Bridge()
+    unknown = bridge.symbol(x, positive=True) if positive else bridge.symbol(x, real=True)
+    for node in walk(*bases):  # whatever is free of x is one symbol, however long it is
+        for arg in node.args if node != x and node.sources & x.sources else ():
+            if not (isinstance(arg, Const) or arg.sources & x.sources):
+                bridge.symbol(arg)
+    weights = sympy.symbols(f"c:{len(bases)}")
+    bridge.values.update(zip(weights, coefficients))
+    is_wave = sorted(getattr(basis, "name", "") for basis in bases if basis.args == (x,)) == ["cos", "sin"]
+    functions = ("cos", "sin") if is_wave and len(bases) == 2 else _ELEMENTARY
+    try:
+        objective = sympy.Add(*[c * bridge.to_sympy(basis, x, functions) for c, basis in zip(weights, bases)])
+    except NoCounterpart as function:
+        raise Unsolved(
+            f"it enters Q through {function}, and the stationary equation has no elementary solution"
+        ) from None
+    if isinstance(found := _solved(objective, unknown), str):
+        raise Unsolved(found)
+    return Roots(tuple(map(bridge.from_sympy, found[0])), found[1])
 
-    return roots_by_sympy(x, bases, coefficients, positive)
+
+@lru_cache(maxsize=1024)
+def _solved(objective: sympy.Expr, x: sympy.Symbol) -> tuple[list[sympy.Expr], bool] | str:
+    """The roots and whether they are proved, or the reason that there are none."""
+    powers = [each.exp for each in objective.atoms(sympy.Pow) if each.base.is_Add and each.exp.is_Rational]
+    if sympy.count_ops(objective) > MOST_OPERATIONS or math.prod(max(abs(each), 1) for each in powers) > HIGHEST_POWER:
+        return "its stationary equation is too large to multiply out"
+    logarithm = sympy.Symbol("log_x", real=True)
+    in_logs = objective.xreplace({sympy.log(x): logarithm})
+    if x.is_positive and not in_logs.has(x):
+        found = _solved(in_logs, logarithm)
+        return found if isinstance(found, str) else ([sympy.exp(root, evaluate=False) for root in found[0]], found[1])
+    try:
+        roots = [_phase(objective, x)] if objective.has(sympy.cos) else _roots(objective, x)
+    except Unsolved as reason:
+        return str(reason)
+    return roots, all(is_root(objective.diff(x), x, root) for root in roots)
 
 
-def _check_elementary(x: Expr, node: Expr) -> None:
-    if node == x or not node.sources & x.sources:
-        return
-    if isinstance(node, Apply) and node.name not in _ELEMENTARY:
-        raise Unsolved(f"it enters Q through {node.name}, and the stationary equation has no elementary solution")
-    if not isinstance(node, Add | Mul | Pow | Apply):
-        raise Unsolved("it enters Q through a function of a whole vector or matrix")
-    for operand in node.args:
-        _check_elementary(x, operand)
+def _phase(wave: sympy.Expr, x: sympy.Symbol) -> sympy.Expr:
+    """Of the two opposite directions in which a cos x + b sin x is level, the one whose cosine has the sign of a."""
+    run, rise = wave.coeff(sympy.cos(x)), sympy.Symbol("rise")
+    (rise,) = sympy.solve(wave.diff(x).subs({sympy.cos(x): run, sympy.sin(x): rise}), rise)
+    return sympy.atan2(rise, run)
 
 
-def _balance(x: Expr, bases: Sequence[Expr], coefficients: Sequence[Expr], positive: bool) -> Expr | None:
-    """The one root of c1 f1' + c2 f2', where f1' / f2' is a power of x, an exponential, or a ratio of linear terms."""
-    symbol = symbol_of(x)
-    assert symbol is not None
-    slopes = [derivative(basis, symbol, ()) for basis in bases]
-    number, ratio = split_number(div(*slopes))
-    base, exponent = base_and_exponent(ratio)
-    rate = split_number(ratio.args[0]) if is_apply(ratio, "exp") else None
-    # f1' / f2' = -c2 / c1, turned over where the power of x is negative
-    level = neg(div(coefficients[1], mul(Const(number), coefficients[0])))
-    if base == x and isinstance(exponent, Const) and (positive or exponent == ONE and isinstance(slopes[1], Const)):
-        rising = exponent.value > 0
-        return power(level if rising else div(1, level), div(1 if rising else -1, exponent))
-    if rate and rate[1] == x:  # the signs of the factors are not known, so they stay together in the logarithm
-        return div(Apply("log", (level if rate[0] > 0 else div(1, level),)), Const(magnitude(rate[0])))
-    for lines in (slopes, [div(1, slope) for slope in reversed(slopes)]):
-        if max(degree(line, [symbol]) for line in lines) == 1:
-            at_zero = [replace(line, {x: ZERO}) for line in lines]
-            rises = [sub(replace(line, {x: ONE}), start) for line, start in zip(lines, at_zero)]
-            if all(isinstance(each, Const) for each in (*at_zero, *rises)) and at_zero != [ZERO, ZERO]:
-                return div(neg(add(*map(mul, coefficients, at_zero))), add(*map(mul, coefficients, rises)))
-    return None
+def _roots(objective: sympy.Expr, x: sympy.Symbol) -> list[sympy.Expr]:
+    slope = sympy.expand(sympy.numer(sympy.together(sympy.expand(x * objective.diff(x)) / x)))
+    terms = [term.as_independent(x) for term in sympy.Add.make_args(sympy.expand(sympy.factor_terms(slope)))]
+    bases = {sympy.powsimp(each).as_base_exp()[0] for _, each in terms if each != 1}
+    exponents = [sympy.powsimp(each).as_base_exp()[1] if each != 1 else sympy.S.Zero for _, each in terms]
+    gaps = sorted({sympy.expand(each - exponents[0]) for each in exponents} - {0}, key=sympy.default_sort_key)
+    ratios = [sympy.cancel(gap / gaps[0]) for gap in gaps]
+    if len(bases) != 1 or not gaps or not all(ratio.is_Rational for ratio in ratios):
+        raise Unsolved(_NOT_ELEMENTARY)
+    steps = [sympy.S.Zero, *ratios]
+    unit = sympy.Rational(math.gcd(*[step.p for step in steps]), math.lcm(*[step.q for step in steps]))
+    if (max(steps) - min(steps)) / unit > 2:
+        raise Unsolved(f"its stationary equation is a polynomial of degree {(max(steps) - min(steps)) / unit}")
+    u, base, exponent = sympy.Symbol("u"), bases.pop(), gaps[0] * unit
+    if exponent.could_extract_minus_sign():
+        exponent = -exponent
+    orders = [sympy.cancel((each - exponents[0]) / exponent) for each in exponents]
+    polynomial = sympy.Add(*[weight * u ** (order - min(orders)) for (weight, _), order in zip(terms, orders)])
+    roots = sympy.solve(polynomial, u, simplify=False, check=False)
+    if not roots or any(sympy.count_ops(root) > MOST_OPERATIONS or root.has(sympy.I) for root in roots):
+        raise Unsolved("its stationary equation has no short solution")
+    if base == sympy.E and x not in (rate := sympy.cancel(exponent / x)).free_symbols:
+        return [sympy.Mul(sympy.log(root, evaluate=False), 1 / rate, evaluate=False) for root in roots]
+    if base != x or x in exponent.free_symbols:
+        raise Unsolved(_NOT_ELEMENTARY)
+    # A power of x that divides the whole slope has a root of its own.
+    zero = [sympy.S.Zero] * (not x.is_positive and all(each.is_positive for each in exponents))
+    if exponent == 1:
+        return roots + zero
+    signs = (1,) if x.is_positive else (1, -1)
+    sizes = [
+        sympy.Pow(root if x.is_positive else sympy.Abs(root, evaluate=False), 1 / exponent, evaluate=False)
+        for root in roots
+    ]
+    return [size if sign > 0 else sympy.Mul(-1, size, evaluate=False) for size in sizes for sign in signs] + zero

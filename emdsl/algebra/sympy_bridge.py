@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from fractions import Fraction
 
 import sympy
@@ -91,13 +91,15 @@ class Bridge:
         """The symbols that lie between 0 and 1, which SymPy's assumptions cannot say."""
         return frozenset(symbol for node, symbol in self.symbols.items() if is_unit(node))
 
-    def to_sympy(self, node: Expr, variable: Expr) -> sympy.Expr:
-        """`node` as a function of `variable`. Any part without it that SymPy has no function for is a symbol."""
+    def to_sympy(self, node: Expr, variable: Expr, functions: Collection[str] = FUNCTIONS) -> sympy.Expr:
+        """`node` as a function of `variable`. What is neither arithmetic nor one of `functions` becomes a symbol."""
         if isinstance(node, Const):
             return number(node.value)
-        operation = FUNCTIONS.get(node.name) if isinstance(node, Apply) else OPERATIONS.get(type(node))
+        operation = (
+            FUNCTIONS[node.name] if isinstance(node, Apply) and node.name in functions else OPERATIONS.get(type(node))
+        )
         if operation and node not in self.symbols:
-            return operation(*[self.to_sympy(arg, variable) for arg in node.args])
+            return operation(*[self.to_sympy(arg, variable, functions) for arg in node.args])
         if node != variable and not node.sources.isdisjoint(variable.sources):
             raise NoCounterpart(node.name if isinstance(node, Apply) else "a function of a whole vector or matrix")
         return self.symbol(node)

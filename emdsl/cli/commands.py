@@ -45,11 +45,11 @@ def check(args: Namespace) -> None:
 
 def derive(args: Namespace) -> None:
     """Show the derivation: the E-step, Q and each update."""
-    from emdsl.notebook import Derivation
+    from emdsl.derivation_view import DerivationView
 
     check_output_paths([args.output], [args.model])
     chosen = args.format or DERIVATION_FORMATS.get(Path(args.output or "").suffix.lower(), "text")
-    _write(args.output, Derivation(read_text_file(args.model), args.model).render(chosen).rstrip("\n") + "\n")
+    _write(args.output, DerivationView(read_text_file(args.model), args.model).render(chosen).rstrip("\n") + "\n")
 
 
 def compile_model(args: Namespace) -> None:

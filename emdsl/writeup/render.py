@@ -13,6 +13,7 @@ from emdsl.writeup.document import write_up
 from emdsl.writeup.print_html import as_html
 from emdsl.writeup.print_latex import as_latex, latex
 from emdsl.writeup.print_text import as_text, drawing, prose
+from emdsl.writeup.updates import proof_of
 
 PRINTERS = {"text": as_text, "latex": as_latex, "html": as_html}
 
@@ -36,7 +37,7 @@ def _summary(derivation: Derivation) -> dict[str, object]:
     for update in algorithm.m_step.updates:  # an exact update comes after any Newton step that also moves it
         lines = update_lines(derivation, algorithm, update)
         for name in (update.name,) if isinstance(update, Closed) else update.names:
-            params[name] |= {"step": update.kind, "formula": lines}
+            params[name] |= {"step": update.kind, "formula": lines, "proof": proof_of(update)}
     return {
         "params": params,
         "conditionals": [

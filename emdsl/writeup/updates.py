@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 
+from emdsl.algebra import proofs
 from emdsl.algebra.build import add, total
-from emdsl.algebra.expr import terms_of
+from emdsl.algebra.expr import is_apply, terms_of, walk
 from emdsl.derive.derivation import Algorithm
 from emdsl.derive.m_step.closed import Closed
 from emdsl.derive.m_step.maximise import System
@@ -122,9 +123,27 @@ def _newton(system: System, algorithm: Algorithm, arrays: Arrays) -> list[Block]
     return [*blocks, say(rule), display(*slopes)]
 
 
+def proof_of(update: Closed | System) -> str | None:
+    """What SymPy proves of an update, if anything. Each claim is of a stationary point, not of a maximum."""
+    size = proofs.MATRIX_SIZE
+    if update.kind == "solve" and proofs.linear_solve_is_stationary():
+        return f"SymPy proved, for a general quadratic in {size} unknowns, that this solve makes the gradient 0."
+    if update.kind == "simplex" and proofs.shares_are_stationary():
+        return "SymPy proved that this update makes the derivative 0, with the total count as the multiplier."
+    if update.kind == "covariance" and proofs.scatter_is_stationary():
+        return f"SymPy proved, for general {size} by {size} matrices, that this update makes every derivative 0."
+    if not (isinstance(update, Closed) and update.proved):
+        return None
+    roots = "this update makes" if len(update.values) == 1 else "each root makes"
+    signed = any(is_apply(node, "abs") for node in walk(*update.values)) and not update.certain
+    case = ", for one sign of what is under an absolute value" if signed else ""
+    return f"SymPy solved this equation, and proved that {roots} the derivative 0 wherever it is a real number{case}."
+
+
 def update_blocks(update: Closed | System, algorithm: Algorithm, arrays: Arrays) -> list[Block]:
     if isinstance(update, Closed):
         blocks = _closed(update, algorithm, arrays)
     else:
         blocks = (_solve if update.kind == "solve" else _newton)(update, algorithm, arrays)
-    return blocks + where_list(arrays, mark_old=True)
+    blocks += where_list(arrays, mark_old=True)
+    return [*blocks, say(proof)] if (proof := proof_of(update)) else blocks

@@ -6,6 +6,7 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
+import sympy
 
 from emdsl.algebra.build import ONE, add, apply, const, delta, exp, log, mul, power, ref, replace, square, sub, total
 from emdsl.algebra.calculus import degree, derivative
@@ -13,7 +14,7 @@ from emdsl.algebra.calls import define, substitute
 from emdsl.algebra.collect import collect
 from emdsl.algebra.expr import Add, Apply, Const, Index, Mul, Pow, Sum, Symbol
 from emdsl.algebra.matrices import inverse_and_logdet
-from emdsl.algebra.roots import roots_by_sympy
+from emdsl.algebra.proofs import is_root
 from emdsl.algebra.solving import Unsolved, stationary_points
 
 SIZE = 3
@@ -133,14 +134,14 @@ def test_degree():
 
 def test_stationary_points():
     a = ref(A, const(0))
-    (root,) = stationary_points(a, [log(a), power(a, -2)], [const(-4), const(-18)], positive=True)
+    (root,) = stationary_points(a, [log(a), power(a, -2)], [const(-4), const(-18)], positive=True).values
     assert value(root, {}, {}) == pytest.approx(3)
     with pytest.raises(Unsolved, match="lgamma"):
         stationary_points(a, [apply("lgamma", a), a], [ONE, ONE], positive=True)
 
 
 @pytest.mark.parametrize("positive", [True, False])
-def test_stationary_points_are_level_and_agree_with_sympy(positive):
+def test_stationary_points_are_level_and_proved(positive):
     x = ref(A if positive else X, const(0))
     shapes = [x, square(x), power(x, 3), exp(x), exp(mul(-2, x)), square(sub(x, 3))]
     if positive:
@@ -152,12 +153,26 @@ def test_stationary_points_are_level_and_agree_with_sympy(positive):
         first, second = (value(slope, {x.array: np.full(SIZE, 0.25)}, {}) for slope in slopes)
         coefficients = [const(Fraction(second)), const(Fraction(-first))]
         try:
-            roots = [value(root, {}, {}) for root in stationary_points(x, bases, coefficients, positive)]
+            roots = stationary_points(x, bases, coefficients, positive)
         except Unsolved:
-            with pytest.raises(Unsolved):
-                roots_by_sympy(x, bases, coefficients, positive)
             continue
-        assert min(abs(root - 0.25) for root in roots) < 1e-9, bases
-        assert len(roots) == len(roots_by_sympy(x, bases, coefficients, positive)), bases
+        assert min(abs(value(root, {}, {}) - 0.25) for root in roots.values) < 1e-9, bases
+        assert roots.proved, bases
         solved += 1
     assert solved >= 18
+
+
+def test_a_wrong_root_is_not_proved():
+    x, k = sympy.symbols("x k", positive=True)
+    a, b = sympy.symbols("a b")
+    assert is_root(a / x + b * x ** (k - 1), x, (-a / b) ** (1 / k))
+    assert not is_root(a / x + b * x ** (k - 1), x, (-b / a) ** (1 / k))
+    assert not is_root(a / x + b * x ** (k - 1), x, (-a / b) ** (2 / k))
+    assert not is_root(a + b * sympy.exp(x), x, sympy.log(a / b))
+    assert not is_root(a / x + b, x, a / b)
+
+
+def test_a_high_power_of_a_sum_is_not_multiplied_out():
+    a = ref(A, const(0))
+    with pytest.raises(Unsolved, match="too large"):
+        stationary_points(a, [power(add(a, 1), 5000), a], [ONE, ONE], positive=True)

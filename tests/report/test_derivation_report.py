@@ -87,6 +87,7 @@ def test_json_says_which_updates_are_closed():
     updates = {name: each["update"] for name, each in report["params"].items()}
     assert updates == {"start": "closed", "move": "closed", "shape": "numeric", "rate": "closed"}
     assert report["params"]["shape"]["reason"]
+    assert {name for name, each in report["params"].items() if each["proof"]} == {"start", "move", "rate"}
     assert report["conditionals"] == [{"latents": ["z"], "rule": "chain", "family": "Markov chain"}]
     assert json.loads(render(derived("mixed"), "json"))["conditionals"][0]["family"] is None
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -9,7 +10,7 @@ from emdsl.algebra.build import (
     ONE,
     ZERO,
     add,
-    apply,
+    base_and_exponent,
     delta,
     exp,
     log,
@@ -24,7 +25,7 @@ from emdsl.algebra.build import (
 )
 from emdsl.algebra.collect import Monomial, collect, common_factor, divided
 from emdsl.algebra.expr import (
-    Apply,
+    Add,
     Const,
     Expr,
     Index,
@@ -58,6 +59,7 @@ class Closed:
     values: tuple[Expr, ...]
     certain: bool = True  # the one root is the maximum; otherwise Q chooses among roots and edges at run time
     whole_rows: bool = False  # holds only where no row of the parameter is partly fixed
+    proved: bool = False  # of a formula: SymPy reduced the derivative at each root to 0
 
     @property
     def local_objective(self) -> Expr:
@@ -142,13 +144,20 @@ def formula_update(
         raise Unsolved("Q does not depend on it")
     shared = common_factor(local.values(), is_nonnegative)
     coefficients = {basis: divided(coefficient, shared) for basis, coefficient in local.items()}
-    cos, sin = Apply("cos", (x,)), Apply("sin", (x,))
-    if set(local) == {cos, sin}:
-        return Closed("formula", parameter.name, at, local, (apply("atan2", coefficients[sin], coefficients[cos]),))
     bases = sorted(local, key=lambda basis: basis.form)
     roots = stationary_points(x, bases, [coefficients[basis] for basis in bases], is_nonnegative(x))
-    roots = [_without_double_negatives(root) for root in roots]
-    return Closed("formula", parameter.name, at, local, tuple(roots), certain=len(roots) == 1 and len(bases) == 2)
+    values = tuple(_without_halves(_without_double_negatives(root)) for root in roots.values)
+    certain = roots.proved and len(values) == 1 and len(bases) == 2
+    return Closed("formula", parameter.name, at, local, values, certain, proved=roots.proved)
+
+
+def _without_halves(expr: Expr) -> Expr:
+    """1 / (2 (a / 2 + b)) reads better as 1 / (a + 2 b)."""
+    for factor in factors_of(expr):
+        base, exponent = base_and_exponent(factor)
+        if exponent == neg(ONE) and isinstance(base, Add) and abs(split_number(expr)[0]) == 0.5:
+            return mul(expr, 2, base, power(add(mul(2, base)), exponent))
+    return expr
 
 
 def _without_double_negatives(expr: Expr) -> Expr:
@@ -186,8 +195,7 @@ def mean_update(q: Sequence[Expr], parameter: Symbol, at: tuple[Index, ...]) -> 
         plain.append(_inside_sums(term, found[0], delta(row, column)))
     if len(inverses) != 1:
         raise Unsolved("no one matrix multiplies it")
-    closed = formula_update(plain, parameter, at)
-    return Closed("formula", parameter.name, at, closed.local, closed.values, closed.certain, whole_rows=True)
+    return dataclasses.replace(formula_update(plain, parameter, at), whole_rows=True)
 
 
 def _is_factor(node: Expr, term: Expr) -> bool:
