@@ -56,7 +56,7 @@ def collect(expr: Expr, is_coefficient: Test, hook: Hook = lambda node: None) ->
         if isinstance(node, Add):
             return merged(monomial for term in node.args for monomial in visit(term))
         if isinstance(node, Mul):
-            return product(map(visit, node.args))
+            return product([visit(factor) for factor in node.args])  # a hook that gives up does so before the work
         if isinstance(node, Sum):
             bound, body = opened(node)
             return merged(_summed(monomial, bound) for monomial in visit(body))

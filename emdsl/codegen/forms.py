@@ -6,8 +6,8 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
-from emdsl.algebra.build import mul, ref, total
-from emdsl.algebra.calls import substitute
+from emdsl.algebra.build import const, mul, ref, total
+from emdsl.algebra.calls import define, substitute
 from emdsl.algebra.expr import Expr, Index
 from emdsl.codegen.lower import Lowering
 from emdsl.codegen.program import Identifiers, Op, Scope, literal
@@ -18,6 +18,7 @@ from emdsl.codegen.values import letters_for, slots, tuple_slots
 from emdsl.derive.derivation import Algorithm, Derivation
 from emdsl.derive.m_step.closed import Closed
 from emdsl.derive.m_step.maximise import System
+from emdsl.derive.m_step.stacks import Stack
 from emdsl.notation.formulas import update_lines
 
 MOST_EQUATIONS_SHOWN = 6
@@ -34,6 +35,10 @@ def map_update(update: Closed | System, change: Callable[[Expr], Expr]) -> Close
 
 def names_of(update: Closed | System) -> tuple[str, ...]:
     return update.names if isinstance(update, System) else (update.name,)
+
+
+def _side_name(side: str | tuple[str, ...]) -> str:
+    return side if isinstance(side, str) else f"{side[0]}_to_{side[-1]}"
 
 
 class FormBuilder:
@@ -75,10 +80,12 @@ class FormBuilder:
             for update in m_step.updates
             if isinstance(update, Closed) and update.kind == "covariance"
         }
-        score = {name: scattered.get(name) or self.statistics(slope) for name, slope in m_step.gradient.items()}
+        stacks = [stack for update in m_step.updates if isinstance(update, System) for stack in update.stacks]
+        score = self._slopes([name for name in m_step.gradient if name not in scattered], stacks) | scattered
+        score = {name: score[name] for name in m_step.gradient}
         planned = []
         for update in m_step.updates:
-            slopes = [self.statistics(m_step.gradient[name]) for name in names_of(update) if isinstance(update, System)]
+            slopes = list(self._slopes(update.names, update.stacks).values()) if isinstance(update, System) else []
             planned.append((update, map_update(update, self.statistics), slopes, len(self.statistics.passes)))
             self.statistics.advance(names_of(update))
 
@@ -96,6 +103,14 @@ class FormBuilder:
         for name, op in slopes_by_name.items():
             op.hint = f"by_{name}"
         self.return_mapping(slopes_by_name)
+
+    def _slopes(self, names: Sequence[str], stacks: Sequence[Stack]) -> dict[str, Expr]:
+        """Gradients in terms of statistics. Those of stacked parameters are the elements of one array."""
+        m_step, found = self.algorithm.m_step, {}
+        for stack in stacks:
+            whole = define(f"gradient_{_side_name(stack.names)}", self.statistics(stack.slope), stack.at)
+            found |= {name: whole(const(place), *m_step.at[name]) for place, name in enumerate(stack.names)}
+        return {name: found.get(name) or self.statistics(m_step.gradient[name]) for name in names}
 
     def _slope(self, name: str, slope: Expr | Closed | System) -> Op:
         if isinstance(slope, Expr):
@@ -198,7 +213,8 @@ class FormBuilder:
                 f"({literal(piece.first)}, {literal(piece.second)}, {literal(subscripts)}, {{{len(operands)}}})"
             )
             operands.append(lower.at(piece.value, list(letters)))
-            operands[-1].hint, operands[-1].named = f"curvature_{piece.first}_{piece.second}", not operands[-1].cheap
+            operands[-1].hint = f"curvature_{_side_name(piece.first)}_{_side_name(piece.second)}"
+            operands[-1].named = not operands[-1].cheap
         names = ", ".join(map(literal, update.names)) + "," * (len(slopes) == 1)
         return f"{update.kind}(({names}), {tuple_slots(slopes)}, [{', '.join(pieces)}])", operands
 

@@ -8,7 +8,7 @@ from functools import partial
 
 from emdsl.algebra.build import ONE, add, delta, delta_sides, mul, opened, ref, replace, sub, total, whole_number
 from emdsl.algebra.calls import named, rewriting, substitution
-from emdsl.algebra.collect import Monomial, TooLarge, collect, product
+from emdsl.algebra.collect import HIGHEST_POWER, Monomial, Test, TooLarge, collect, product
 from emdsl.algebra.expr import (
     Add,
     Apply,
@@ -49,12 +49,17 @@ def as_old(expr: Expr) -> Expr:
     return with_role([symbol for symbol in expr.sources if symbol.role == "new"], "old")(expr)
 
 
+class _Inseparable(Exception):
+    """A function holds both the rows and what was to be taken out of the sum."""
+
+
 class Separator:
     """With `expand`, squares are multiplied out, about centres; otherwise they stay squared residuals."""
 
     def __init__(self, plates: Plates, expand: bool, exprs: Iterable[Expr]) -> None:
         self.plates, self.expand = plates, expand
         self.centres: dict[int, tuple[Symbol, Expr]] = {}  # by the form of the data that each is the centre of
+        self.powers: dict[int, int] = {}
         self.regrouped = rewriting(self._regroup)
         for node in walk(*exprs, into_calls=True) if expand else ():
             for residual in filter(self._may_expand, self._squared_parts(node)):
@@ -81,9 +86,7 @@ class Separator:
             parts = [node.args[0]] * 2
         else:
             parts = list(node.args) if isinstance(node, Mul) else []
-        mixed: list[Expr] = [
-            part for part in parts if isinstance(part, Add) and self.rows_in(part.free) and not self.is_data(part)
-        ]
+        mixed: list[Expr] = [part for part in parts if isinstance(part, Add) and self._is_mixed(part)]
         return mixed if len(mixed) > 1 else []
 
     def _find_centres(self, node: Expr) -> None:
@@ -138,9 +141,12 @@ class Separator:
         return [Monomial(tuple(labels.values()), mul(*map(delta, labels, labels.values())), lifted)]
 
     def monomials(
-        self, expr: Expr, is_coefficient: Callable[[Expr], bool], is_atom: Callable[[Expr], bool], expand: bool
+        self, expr: Expr, is_coefficient: Test, is_atom: Test, expand: bool, may_stay: Test = lambda node: True
     ) -> list[Monomial] | None:
-        """None where the expression is too large, or would need a table over several unrelated labels."""
+        """None where the expression is too large, or would need a table over several unrelated labels.
+
+        Also None, before anything is multiplied out, where it holds a function that does not open and `may_stay` fails.
+        """
         widest = 1
 
         def hook(node: Expr) -> list[Monomial] | None:
@@ -158,23 +164,37 @@ class Separator:
                 return lifted
             opens = isinstance(node, Mul | Sum) or (expand and isinstance(node, Add | Pow))
             whole = not opens or (isinstance(node, Pow) and whole_number(node.args[1]) is None)
+            if whole and not may_stay(node):
+                raise _Inseparable
             return [Monomial((), node, ONE)] if whole or (is_atom(node) and not isinstance(node, Mul)) else None
 
         try:
             found = collect(expr, is_coefficient, hook)
-        except TooLarge:
+        except (TooLarge, _Inseparable):
             return None
         crossed = (sum(bool(delta_sides(f, m.bound)) for f in factors_of(m.basis)) for m in found)
         return None if any(count > widest for count in crossed) else found
 
     def _may_expand(self, expr: Expr) -> bool:
         wide = (node for node in walk(expr) if isinstance(node, Add) and len(node.args) > WIDEST_EXPANDED)
-        return self.expand and not any(self.rows_in(node.free) and not self.is_data(node) for node in wide)
+        return self.expand and not any(map(self._is_mixed, wide)) and self._power_in(expr) <= HIGHEST_POWER
+
+    def _is_mixed(self, node: Expr) -> bool:
+        return bool(self.rows_in(node.free)) and not self.is_data(node)
+
+    def _power_in(self, node: Expr) -> int:
+        """The highest power to which multiplying out would raise a bracket, counting powers of powers."""
+        if not (isinstance(node, Add | Mul | Sum | Pow) and node.has("data") and not self.is_data(node)):
+            return 1
+        if node.form not in self.powers:
+            own = whole_number(node.args[1]) if isinstance(node, Pow) and isinstance(node.args[0], Add | Sum) else 1
+            self.powers[node.form] = own * max(map(self._power_in, node.args)) if own and own > 0 else 1
+        return self.powers[node.form]
 
     def features(self, expr: Expr, is_coefficient: Callable[[Expr], bool]) -> list[Monomial] | None:
         """`expr` as coefficients times functions of the data alone, if it is so."""
         squared = not self._may_expand(expr) and any(self._squared_parts(node) for node in walk(expr))
-        found = None if squared else self.monomials(expr, is_coefficient, lambda node: False, True)
+        found = None if squared else self.monomials(expr, is_coefficient, lambda node: False, True, self.is_data)
         return found if found is not None and all(self.is_data(monomial.basis) for monomial in found) else None
 
     def _regroup(self, node: Expr) -> Expr:
@@ -213,6 +233,7 @@ class Separator:
                 self.is_constant_over_rows,
                 lambda part: part.has("soft") and not part.has("new"),
                 expand,
+                lambda part: not (expand and part.has("new")),
             )
 
         found = attempt(rewriting(self._about_old_residual)(body), True) if self._may_expand(body) else None

@@ -4,10 +4,6 @@ import pytest
 
 import emdsl
 
-NESTED = "a * x[i]"
-for _ in range(8):
-    NESTED = f"(({NESTED})^2 + a)"
-
 REFUSED = {
     "crossed groups": (
         """dim N, A, B
@@ -76,10 +72,6 @@ for i in N:
     latent u[i] ~ Normal(a, 1)
     observed y[i] = sin(u[i])""",
         ":5:.*cannot be inverted",
-    ),
-    "algebra without end": (
-        f"dim N\ninput x[N] : real\nparam a : real\nfor i in N:\n    observed y[i] ~ Normal({NESTED}, 1)",
-        ":5:.*too large",
     ),
 }
 

@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import takewhile
 
 from emdsl.algebra.calculus import degree
 from emdsl.algebra.collect import TooLarge
 from emdsl.algebra.expr import Expr, Index, Symbol
 from emdsl.algebra.solving import Unsolved
 from emdsl.derive.m_step.closed import Closed, covariance_update, formula_update, mean_update, simplex_update
-from emdsl.derive.m_step.objective import Curvature, curvature, gradient
+from emdsl.derive.m_step.objective import Curvature, gradient
+from emdsl.derive.m_step.stacks import Stack, second_derivatives
 
 BY_DOMAIN = {"simplex": simplex_update, "covariance": covariance_update}
 
@@ -23,6 +25,7 @@ class System:
     kind: str
     names: tuple[str, ...]
     curvature: tuple[Curvature, ...]
+    stacks: tuple[Stack, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -61,13 +64,8 @@ class _Maximiser:
 
     def system(self, kind: str, group: Sequence[Symbol]) -> System:
         group = [symbol for symbol in self.domains if symbol in group]
-        pieces = [
-            piece
-            for place, first in enumerate(group)
-            for second in group[place:]
-            for piece in curvature(self.gradient[first], first, self.at[first], second)
-        ]
-        return System(kind, tuple(symbol.name for symbol in group), tuple(pieces))
+        pieces, stacks = second_derivatives(self.q, {symbol: self.at[symbol] for symbol in group}, self.gradient)
+        return System(kind, tuple(symbol.name for symbol in group), tuple(pieces), tuple(stacks))
 
     def quadratic_groups(self) -> list[list[Symbol]]:
         groups: list[list[Symbol]] = []
@@ -97,8 +95,9 @@ class _Maximiser:
             try:
                 return formula_update(self.q, symbol, self.at[symbol], split_exponentials)
             except Unsolved:
-                with suppress(Unsolved):  # each element may meet just one case of a condition
-                    return formula_update(self.uncased(), symbol, self.at[symbol], split_exponentials)
+                if set(self.uncased()) != set(self.q):  # each element may meet just one case of a condition
+                    with suppress(Unsolved):
+                        return formula_update(self.uncased(), symbol, self.at[symbol], split_exponentials)
                 raise
         except (Unsolved, TooLarge) as reason:
             self.numeric.setdefault(symbol, str(reason) or "Q is too large to multiply out in it")
@@ -112,8 +111,8 @@ class _Maximiser:
         newton = []
         for group in _components(list(self.numeric), self.coupled):
             # An intercept under exp has a formula, but it is worth a pass of its own only if no Newton step is left.
-            formulas = [self.closed(symbol, split_exponentials=True) for symbol in group]
-            if all(formulas):
+            formulas = list(takewhile(bool, (self.closed(symbol, split_exponentials=True) for symbol in group)))
+            if len(formulas) == len(group):
                 exact += [formula for formula in formulas if formula]
                 self.numeric = {symbol: why for symbol, why in self.numeric.items() if symbol not in group}
             else:

@@ -22,7 +22,21 @@ from emdsl.algebra.build import (
 )
 from emdsl.algebra.calculus import derivative
 from emdsl.algebra.collect import Monomial, common_factor, distribute, divided
-from emdsl.algebra.expr import Add, Expr, Index, Mul, Pow, Sum, Symbol, factors_of, is_apply, symbol_of, terms_of, walk
+from emdsl.algebra.expr import (
+    Add,
+    Apply,
+    Expr,
+    Index,
+    Mul,
+    Pow,
+    Sum,
+    Symbol,
+    factors_of,
+    is_apply,
+    symbol_of,
+    terms_of,
+    walk,
+)
 from emdsl.algebra.signs import is_condition
 
 MOST_CASES = 64  # for one term; beyond it, conditions stay inside and their parameters may be updated numerically
@@ -88,8 +102,9 @@ def _cases(term: Expr, holding: Sequence[Expr], fixed_size: Callable[[str], int 
         cases = ((condition, ONE), (apply("not", condition), ZERO))
         return [mul(holds, replace(term, {condition: value})) for holds, value in cases]
 
+    inseparable = {part for node in walk(*holding) if _binds_to_rows(node) for part in walk(node)}
     for node in walk(*holding):
-        if not set(node.free) <= set(term.free):
+        if not set(node.free) <= set(term.free) or (is_apply(node, "select") and node in inseparable):
             continue
         symbol = symbol_of(node)
         if symbol and symbol.role == "numbers" and fixed_size(symbol.name) == 2 and isinstance(node.args[0], Index):
@@ -109,6 +124,15 @@ def _cases(term: Expr, holding: Sequence[Expr], fixed_size: Callable[[str], int 
                 if not part.has("new") and is_condition(part) and set(part.free) <= set(term.free):
                     return by_truth(part)
     return []
+
+
+def _binds_to_rows(node: Expr) -> bool:
+    """Whether it is a function that never opens, of a sum with a row's own term. No case of a list in it separates."""
+    if not isinstance(node, Apply) or node.name in ("log", "exp", "cos", "sin", "where", "select"):
+        return False
+    branches = [part for arg in node.args for part in (arg.args[1:] if is_apply(arg, "where") else (arg,))]
+    terms = [term for branch in branches for term in terms_of(branch) if term.free and term.has("data", "soft")]
+    return any(not any(is_apply(part, "where", "select") for part in walk(term)) for term in terms)
 
 
 def _outside_functions(expr: Expr) -> list[Expr]:
@@ -141,8 +165,8 @@ def gradient(q: Sequence[Expr], parameter: Symbol, at: tuple[Index, ...]) -> Exp
 class Curvature:
     """Part of minus the Hessian of Q. An index that occurs twice in `left` and `right` stands for a diagonal."""
 
-    first: str
-    second: str
+    first: str | tuple[str, ...]  # a parameter, or several along a new first axis
+    second: str | tuple[str, ...]
     left: tuple[Index, ...]
     right: tuple[Index, ...]
     value: Expr

@@ -10,7 +10,8 @@ from emdsl.runtime.base.spec import Array
 from emdsl.runtime.objective.constraints import Slot, correlation_floor
 from emdsl.runtime.objective.systems import Pattern
 
-Piece = tuple[str, str, str, Array]  # two names, the subscripts of their axes, and a part of minus the Hessian
+Side = str | tuple[str, ...]  # a parameter, or several of one shape along a new first axis
+Piece = tuple[Side, Side, str, Array]  # two sides, the subscripts of their axes, and a part of minus the Hessian
 
 _MOST_WALLED_UNKNOWNS = 1500
 _LONGEST_LOG_STEP = 2.0
@@ -47,7 +48,7 @@ class Coupled:
             return
         places, self.shapes = [(np.arange(self.size), np.arange(self.size))], []
         for left, right, subscripts, _ in curvature:
-            rows, columns = _piece_places(self.unknown[left], self.unknown[right], subscripts)
+            rows, columns = _piece_places(self._unknowns(left), self._unknowns(right), subscripts)
             self.shapes.append(rows.shape)
             places += [(rows, columns)] if left == right else [(rows, columns), (columns, rows)]
         self.simplexes = [slot for slot in slots if slot.domain == "simplex"]
@@ -57,6 +58,9 @@ class Coupled:
         rows, columns = (np.concatenate([side.ravel() for side in sides]) for sides in zip(*places))
         self.used = np.flatnonzero((rows >= 0) & (columns >= 0))
         self.pattern = Pattern(rows[self.used], columns[self.used], self.size)
+
+    def _unknowns(self, side: Side) -> Array:
+        return self.unknown[side] if isinstance(side, str) else np.stack([self.unknown[name] for name in side])
 
     def _gather(self, arrays: Sequence[Array]) -> Array:
         flat = np.concatenate([np.ravel(filled(array, slot.shape)) for slot, array in zip(self.slots, arrays)])
