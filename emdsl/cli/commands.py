@@ -24,6 +24,7 @@ from emdsl.runtime.api.command import (
     run_fit_command,
     terminal_progress,
 )
+from emdsl.runtime.api.listing import printable
 from emdsl.runtime.base.faults import InputError
 from emdsl.runtime.base.files import check_output_paths, read_json_object, read_text_file, write_atomically
 
@@ -41,6 +42,8 @@ def check(args: Namespace) -> None:
         "inputs": [each.name for each in spec.columns if not each.observed],
     }
     print(f"{args.model}: ok", *(f"  {kind}: {', '.join(names)}" for kind, names in groups.items() if names), sep="\n")
+    for note in spec.notes:
+        print(f"  note: {printable(note)}")
 
 
 def derive(args: Namespace) -> None:

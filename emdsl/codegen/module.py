@@ -11,8 +11,10 @@ from emdsl.codegen.forms import FormBuilder
 from emdsl.codegen.linking import runtime_imports, runtime_names
 from emdsl.codegen.program import Identifiers, Printer, comment, wrapped
 from emdsl.codegen.simulation import simulation_text
+from emdsl.derive.density.domains import BARRIER_WEIGHT
 from emdsl.derive.derivation import Derivation
 from emdsl.derive.m_step.closed import Closed
+from emdsl.runtime.base.spec import BARRIER
 
 HEADER = '''"""An EM fitter, written by emdsl for the model below.
 
@@ -24,6 +26,9 @@ sizes and constants, `c` the coefficients, `post` a block's posterior and `s` th
 GENERAL = """\
 # The same algorithm in its general form, for data with empty cells, and for data in which tight groups lie so far
 # apart that a square must not be multiplied out. It also answers the questions that are put to a fit."""
+INTERIOR = """\
+# The general form once more, with `p.barrier_` times the logarithm of each argument's distance from the edge of its
+# domain. The driver uses it only to find a valid start, or a maximum on such an edge."""
 ENTRY_POINTS = """FITTER = Fitter(SPEC, __name__)
 fit, select, load, simulate = FITTER.fit, FITTER.select, FITTER.load, FITTER.simulate
 
@@ -100,6 +105,8 @@ def _spec(
         "intervals": facts.intervals(derivation),
         "sequence": plates.sequence,
         "sequence_by": plates.sequence_by,
+        "interior": forms[2:] and _form(forms[2]),
+        "notes": derivation.notes,
         "has_prior": bool(model.priors),
         "has_quadrature": any(conditional.rule == "quadrature" for conditional in conditionals),
         "movable": movable,
@@ -118,15 +125,21 @@ def module_text(derivation: Derivation) -> str:
     fast.build()
     general.build()
     general.build_queries()
+    forms = [fast, general]
+    if derivation.interior:
+        with_barrier = attributes | {BARRIER_WEIGHT.name: BARRIER}
+        forms.append(FormBuilder(derivation, derivation.interior, with_barrier, divisible, "interior_"))
+        forms[-1].build()
     movable = {name: Code(function) for name, function in general.build_shifts().items()}
     reserved = (
         {*runtime_names(), "np", "emdsl", "SPEC", "FITTER"}
-        | {scope.name for form in (fast, general) for scope in form.scopes}
+        | {scope.name for form in forms for scope in form.scopes}
         | {f"s{n}" for n in range(len(attributes) + 3)}
     )
     model = "\n".join(comment(f"    {line}") for line in derivation.model.source.splitlines())
     body = [model, *Printer(fast.scopes, reserved).functions, GENERAL, *Printer(general.scopes, reserved).functions]
+    body += [text for form in forms[2:] for text in (INTERIOR, *Printer(form.scopes, reserved).functions)]
     body.append(simulation_text(derivation, attributes, reserved))
-    footer = f"{wrapped('SPEC = ' + _spec(derivation, attributes, [fast, general], movable))}\n\n{ENTRY_POINTS}"
+    footer = f"{wrapped('SPEC = ' + _spec(derivation, attributes, forms, movable))}\n\n{ENTRY_POINTS}"
     code = "\n\n\n".join([*body, footer])
     return f"{HEADER}\n\nfrom __future__ import annotations\n\nimport numpy as np\n\n{runtime_imports(code)}\n\n{code}"

@@ -40,6 +40,16 @@ class Derivation:
     general: Algorithm
     shifts: dict[str, Shift]  # by input
     designs: dict[str, Slopes]  # likewise
+    interior: Algorithm | None = None  # the general one with barriers, where an argument can leave its domain
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """What a reader of the model would not expect."""
+        ways = {"formula": "which SymPy found", "quadrature": "which the fitter takes by quadrature"}
+        return tuple(
+            f"The density of {name} does not integrate to 1, so it is normalised: divided by its integral, {ways[way]}."
+            for name, way in self.complete.joint.densities.divided.items()
+        )
 
 
 def weighted_total(plates: Plates, terms: tuple[Term, ...] | list[Term]) -> Expr:
@@ -55,10 +65,11 @@ def _summed(plates: Plates, term: Term) -> Expr:
 
 def _algorithm(joint: Joint) -> Algorithm:
     plates, model = joint.plates, joint.model
-    e_step = eliminate(joint, with_posteriors=joint.gaps)
+    e_step = eliminate(joint, with_posteriors=joint.gaps and not joint.interior)
     log_prior = add(*[total(term.loops, term.expr) for term in joint.priors])
     expected = weighted_total(plates, e_step.expected)
-    objective = [expected, new_parameters(joint)(log_prior)]
+    smooth_prior = add(*[total(term.loops, term.expr) for term in joint.priors if term.complete])
+    objective = [expected, new_parameters(joint)(smooth_prior)]
     q = normal_form(objective, joint.translate.fixed_size)
     uncased = cache(partial(normal_form, objective, joint.translate.fixed_size, most_cases=0))
     domains = {
@@ -109,4 +120,5 @@ def _with_gaps(model: Model, plates: Plates) -> Algorithm:
 def derive(model: Model) -> Derivation:
     plates = find_plates(model)
     complete, general, joint = _complete(model, plates), _with_gaps(model, plates), Joint(model, plates)
-    return Derivation(model, plates, complete, general, find_shifts(joint), find_designs(joint))
+    interior = _algorithm(Joint(model, plates, general.joint.refused, interior=True)) if joint.has_walls else None
+    return Derivation(model, plates, complete, general, find_shifts(joint), find_designs(joint), interior)

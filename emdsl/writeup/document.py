@@ -7,6 +7,7 @@ from pathlib import PurePath
 
 from emdsl.algebra.build import ZERO
 from emdsl.algebra.expr import Expr, Index, terms_of
+from emdsl.derive.density.domains import without_guards
 from emdsl.derive.density.terms import Term
 from emdsl.derive.derivation import Derivation
 from emdsl.language import model as tree
@@ -88,8 +89,11 @@ class _Writer:
         opening = "If the hidden variables were seen, the log-likelihood would be"
         formula = related("=", _log_p(self.whole, self.theta), self._terms([t for t in joint.terms if t.complete]))
         blocks: list[Block] = [say(opening if self.latents else "Nothing is hidden, so"), display(formula)]
-        if joint.priors:
-            blocks += [say("The log prior is"), display(related("=", _log_p([self.theta]), self._terms(joint.priors)))]
+        blocks += map(say, self.derivation.notes)
+        if self.derivation.interior:
+            blocks.append(say("Where an argument of a distribution is outside its domain, the likelihood is 0."))
+        if priors := [term for term in joint.priors if term.complete]:
+            blocks += [say("The log prior is"), display(related("=", _log_p([self.theta]), self._terms(priors)))]
         notes: list[str | Math] = [
             "Where rows have weights, each sum or count of rows is weighted by them; the formulas leave the weights "
             "out. ",
@@ -122,7 +126,8 @@ class _Writer:
     def loglik(self) -> list[Block]:
         if not self.algorithm.e_step.conditionals:
             return []
-        formula = related("=", _log_p(self.data, self.theta), self._terms(self.algorithm.e_step.loglik))
+        terms = [Term(without_guards(term.expr), term.loops) for term in self.algorithm.e_step.loglik]
+        formula = related("=", _log_p(self.data, self.theta), self._terms(terms))
         return [
             say("With the hidden variables integrated out, what is left is"),
             display(formula),

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from emdsl.algebra.build import (
     HALF,
@@ -23,8 +25,8 @@ from emdsl.algebra.build import (
     where,
     whole_number,
 )
-from emdsl.algebra.calls import Element, invoke
-from emdsl.algebra.expr import Expr, Index, Operand, Symbol, is_apply, terms_of
+from emdsl.algebra.calls import Element, invoke, substitute
+from emdsl.algebra.expr import Const, Expr, Index, Operand, Sign, Symbol, free_in, is_apply, symbol_of, terms_of
 from emdsl.algebra.matrices import diagonal_of
 from emdsl.derive.density.densities import (
     ARRAYS,
@@ -35,9 +37,13 @@ from emdsl.derive.density.densities import (
     independent_normals,
     support_limits,
 )
+from emdsl.derive.density.domains import Domains, Margin
+from emdsl.derive.density.normalising import Argument, Normalised, normalised
 from emdsl.derive.density.translate import Scope, Translator
 from emdsl.language import model as tree
+from emdsl.language.catalog import FAMILIES
 from emdsl.language.errors import ModelError
+from emdsl.language.trees import uses_in
 
 MOST_CHECKED_VARIANCES = 50
 MOST_EXCLUDED_COUNTS = 8  # a truncation that leaves out no more than this is summed term by term
@@ -75,7 +81,8 @@ def either(condition: Expr, then: Expr, otherwise: Expr) -> Expr:
 
 class Densities:
     def __init__(self, translate: Translator) -> None:
-        self.translate = translate
+        self.translate, self.domains = translate, Domains(translate)
+        self.divided: dict[str, str] = {}  # users' distributions whose integral is not 1, with how it is found
 
     def rank(self, distribution: tree.Distribution) -> int:
         name = next(named_parts(distribution)).name
@@ -86,11 +93,62 @@ class Densities:
         if user is None:
             return SCALARS.get(name)
 
-        def log_density(*values: Expr) -> Expr:
-            scope = dict(zip((user.variable, *user.parameters), values))
-            return _finite_logs(self.translate(user.log_density, scope))
+        return Scalar(user.support, partial(self._own_density, user))
 
-        return Scalar(user.support, log_density)
+    def _normalised(self, user: tree.UserDistribution, values: Sequence[Expr]) -> tuple[Normalised, dict[Symbol, Expr]]:
+        """The density in terms of stand-ins, and the argument that each stands for."""
+        variables, scope, actual, arguments = self.translate.model.variables, {}, {}, []
+        for name, value in zip(user.parameters, values):
+            low, high = self.domains.ranges(value)
+            sign: Sign = "any" if low < 0 else "unit" if high <= 1 else "nonnegative"
+            formal = Symbol(f"argument {len(scope)}, {sign}", "nodes", sign=sign)
+            scope[name] = value if isinstance(value, Const) else ref(formal)
+            actual[formal] = value
+            arguments.append(Argument(ref(formal), (low, high), _is_count(value, variables)))
+        for name in dict.fromkeys(use.name for use in uses_in(user.log_density)):
+            if name != user.variable and name not in scope:  # a const, which `--set` can change
+                setting = variables[name].value
+                span = (0.0, math.inf) if setting >= 0 else (-math.inf, 0.0)
+                arguments.append(Argument(ref(self.translate.symbols[name]), span, float(setting).is_integer()))
+        x = ref(_stand_in(user.support))
+        written = _finite_logs(self.translate(user.log_density, scope | {user.variable: x}))
+        found = normalised(written, x, user.support, tuple(arguments))
+        if found.method == "divergent":
+            raise ModelError(
+                user.span,
+                f"the density of '{user.name}' has no finite integral, so it is not that of a distribution",
+                "The expression is the logarithm of the density. Check its signs, and its support after 'on'.",
+            )
+        if found.method != "as written":
+            self.divided[user.name] = found.method
+        return found, actual
+
+    def _own_density(self, user: tree.UserDistribution, x: Expr, *values: Expr) -> Expr:
+        found, actual = self._normalised(user, values)
+
+        def density(at: Expr) -> Expr:
+            return _with_values(found.log_density, {**actual, _stand_in(user.support): at})
+
+        if found.method != "quadrature":
+            return density(x)
+        return sub(density(x), _log_integral(density, user.support, *support_limits(user.support), user.name))
+
+    def margins(self, distribution: tree.Distribution, scope: Scope) -> Iterator[Margin]:
+        """What must not be negative, for the arguments to lie in their domains."""
+        if isinstance(distribution, tree.Either):
+            condition = self.translate(distribution.condition, scope)
+            for branch, holds in (distribution.then, condition), (distribution.otherwise, apply("not", condition)):
+                yield from (margin.only_if(holds) for margin in self.margins(branch, scope))
+        elif isinstance(distribution, tree.Truncated):
+            yield from self.margins(distribution.inner, scope)
+        elif user := self.translate.model.distributions.get(distribution.name):
+            found, actual = self._normalised(user, [argument() for argument in self.arguments(distribution, scope)])
+            for each in found.positives:
+                yield from self.domains.at_least_zero(_with_values(each, actual))
+        else:
+            needs = FAMILIES[distribution.name].arguments.values()
+            for each in zip(distribution.arguments, self.arguments(distribution, scope), needs):
+                yield from self.domains.of_argument(*each)
 
     def arguments(self, distribution: tree.Named, scope: Scope) -> list[Element]:
         return [lambda *at, node=node: self.translate(node, scope, *at) for node in distribution.arguments]
@@ -202,23 +260,43 @@ class Densities:
         if scalar is None:
             raise ModelError(distribution.span, "only a distribution over numbers can be truncated")
         start, end = self.limits(distribution, scope)
-        dummy, node = (
-            Symbol("value", "latent", sign="any" if scalar.support in ("real", "angle") else "nonnegative"),
-            Index("#nodes"),
-        )
 
         def density(at: Expr) -> Expr:
             return self.log_density(distribution, scope, Value(lambda: at, (), scalar.support, hidden=True))
 
-        nodes, log_weight = invoke(
-            "interval_nodes",
-            [density(ref(dummy)), apply("max", low, start), apply("min", high, end)],
-            {"support_nodes": ("#nodes",), "support_log_weight": ("#nodes",)},
-            integrand=dummy,
-            discrete=scalar.support in ("count", "binary"),
-        )
-        weighted = Operand((node,), add(density(nodes(node)), log_weight(node)))
-        return invoke("log_sum_exp", [weighted], {"log_mass": ()})[0]()
+        return _log_integral(density, scalar.support, apply("max", low, start), apply("min", high, end), "support")
+
+
+def _stand_in(support: str, name: str = "value") -> Symbol:
+    sign: Sign = "any" if support in ("real", "angle") else "unit" if support == "open_unit" else "nonnegative"
+    return Symbol(name, "latent", sign=sign)
+
+
+def _log_integral(log_density: Callable[[Expr], Expr], support: str, low: Expr, high: Expr, name: str) -> Expr:
+    """By quadrature. Its derivatives by the parameters are those of the weighted sum over the nodes."""
+    dummy, node = _stand_in(support, f"{name}_value"), Index("#nodes")
+    nodes, log_weight = invoke(
+        "interval_nodes",
+        [log_density(ref(dummy)), low, high],
+        {f"{name}_nodes": ("#nodes",), f"{name}_log_weight": ("#nodes",)},
+        integrand=dummy,
+        discrete=support in ("count", "binary"),
+    )
+    weighted = Operand((node,), add(log_density(nodes(node)), log_weight(node)))
+    return invoke("log_sum_exp", [weighted], {"log_mass": ()})[0]()
+
+
+def _with_values(expr: Expr, values: Mapping[Symbol, Expr]) -> Expr:
+    elements: dict[Symbol, Element] = {symbol: partial(add, value) for symbol, value in values.items()}
+    return substitute(expr, elements, free_in(values.values()))
+
+
+def _is_count(value: Expr, variables: Mapping[str, tree.Variable]) -> bool:
+    symbol = symbol_of(value)
+    variable = variables.get(symbol.name) if symbol else None
+    if variable and variable.role == "const":
+        return float(variable.value).is_integer()
+    return bool(symbol and symbol.role == "numbers") or bool(variable and variable.support in ("count", "binary"))
 
 
 def _where_empty(bound: Expr, absent: Expr) -> Expr:

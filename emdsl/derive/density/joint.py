@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 from emdsl.algebra.build import (
     INFINITY,
@@ -37,8 +37,12 @@ DOMAIN_SUPPORTS = {"positive": "positive", "unit": "open_unit", "simplex": "open
 
 
 class Joint(Factors):
-    def __init__(self, model: tree.Model, plates: Plates, refused: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self, model: tree.Model, plates: Plates, refused: Mapping[str, str] | None = None, interior: bool = False
+    ) -> None:
         super().__init__(model, plates, refused)
+        self.interior = interior  # with barriers that keep the arguments of distributions inside their domains
+        self.has_walls = False  # whether the parameters can take an argument out of its domain
         self.filled: dict[str, Gaps] = {}
         draws = [statement for statement in model.statements if isinstance(statement, tree.Draw)]
         for statement in model.statements:
@@ -55,7 +59,7 @@ class Joint(Factors):
         for latent, value in self.determined:
             self._substitute(latent, value)
         split_at_kinks(self)
-        self.priors = [self._prior(prior) for prior in model.priors]
+        self.priors = [term for prior in model.priors for term in self._prior(prior)]
 
     def _decide_gaps(self, statement: tree.Draw | tree.Equals | tree.Between) -> None:
         variable = self.model.variables[statement.name]
@@ -161,6 +165,13 @@ class Joint(Factors):
             self.filled[draw.name].add_terms(term)
         else:
             self.terms.append(term)
+        margins = [*self.densities.margins(draw.distribution, scope)]
+        if draw.initially:
+            margins = [margin.only_if(apply("not", first)) for margin in margins]
+            margins += [margin.only_if(first) for margin in self.densities.margins(draw.initially, scope)]
+        for margin in margins:
+            self.has_walls |= margin.slack.has("old")
+            self.terms += self.densities.domains.terms(margin.only_if(counts), loops, draw.name, self.interior)
         if value.hidden:
             limits = self.densities.limits(draw.distribution, scope)
             at_first = self.densities.limits(draw.initially or draw.distribution, scope)
@@ -216,10 +227,12 @@ class Joint(Factors):
         for other in self.hidden.values():
             other.low, other.high, other.prior_mean = put(other.low), put(other.high), None
 
-    def _prior(self, prior: tree.Prior) -> Term:
+    def _prior(self, prior: tree.Prior) -> Iterator[Term]:
         loops, scope = self.scope(prior.loops)
         shape, rank = prior.target.shape, self.densities.rank(prior.distribution)
         lead = tuple(Index(dim) for dim in shape[: len(shape) - rank])
         support = DOMAIN_SUPPORTS.get(self.model.variables[prior.target.name].domain, "real")
         value = Value(lambda *own: self.translate(prior.target, scope, *lead, *own), shape[len(lead) :], support)
-        return Term(self.densities.log_density(prior.distribution, scope, value), loops + lead, prior.target.name)
+        yield Term(self.densities.log_density(prior.distribution, scope, value), loops + lead, prior.target.name)
+        for margin in self.densities.margins(prior.distribution, scope):
+            yield from self.densities.domains.terms(margin, loops, prior.target.name, interior=False)

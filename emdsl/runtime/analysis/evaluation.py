@@ -14,8 +14,10 @@ from emdsl.runtime.base.spec import IMPOSSIBLE, Array, LabelText, Latent, Spec
 from emdsl.runtime.dataset.blocks import Block, ancestor_of, count_units, cut_block, unit_of
 from emdsl.runtime.dataset.dataset import Dataset
 from emdsl.runtime.dataset.merging import equal_rows
-from emdsl.runtime.objective.constraints import checked_params
+from emdsl.runtime.objective.constraints import LEAST_POSITIVE, checked_params
 from emdsl.runtime.objective.engine import Engine, engine_for, named_values
+
+_LEAST_FALL = 0.1  # a count of 1 at a rate of 0 falls by 115 between the two points
 
 
 def plate_among(spec: Spec, dims: Sequence[str]) -> str | None:
@@ -76,7 +78,13 @@ def spread_over(dataset: Dataset, plate: str, own: str | None, dims: Sequence[st
 
 
 def _with_true_zeros(loglik: Any) -> Array:
-    return np.where(loglik < IMPOSSIBLE, -np.inf, loglik)
+    """NaN comes of an argument that is outside its domain."""
+    return np.where(loglik >= IMPOSSIBLE, loglik, -np.inf)
+
+
+def _at_the_limit(loglik: Any, further: Any) -> Array:
+    """Minus infinity where a log-likelihood keeps falling as a positive parameter goes on to 0."""
+    return np.where(further - loglik > _LEAST_FALL, -np.inf, loglik)
 
 
 class Evaluation:
@@ -89,6 +97,9 @@ class Evaluation:
         self.level, self.threads = level, threads
         self.labels = dataset.givens.labels
         self.values = named_values(spec, checked_params(spec, dataset.givens, params))
+        # A positive parameter of 0 is evaluated just above it. A second point, further off, shows where that matters.
+        zeros = any(each.domain == "positive" and np.min(params[each.name]) <= 0 for each in spec.parameters)
+        self._further = named_values(spec, params, 1e50 * LEAST_POSITIVE) if zeros else None
         self.latents = {latent.name: latent for latent in spec.latents}
 
     def of(self, dataset: Dataset) -> Evaluation:
@@ -110,11 +121,24 @@ class Evaluation:
         return self.engine.posteriors(self.values, function, hard, self.level)
 
     def loglik(self) -> float:
-        return float(_with_true_zeros(self.engine.loglik(self.values, level=self.level)))
+        loglik = _with_true_zeros(self.engine.loglik(self.values, level=self.level))
+        further = self.engine.loglik(self._further, level=self.level) if self._further else loglik
+        return float(_at_the_limit(loglik, further) if self._further else loglik)
+
+    def _unit_terms(self) -> list[list[tuple[str | None, Array]]]:
+        """For each block, the terms of the log-likelihood with their plates."""
+        terms = self._visit(self.spec.unit_loglik)
+        if self._further is None:
+            return terms
+        further = self.engine.posteriors(self._further, self.spec.unit_loglik, level=self.level)
+        return [
+            [(plate, _at_the_limit(term, other)) for (plate, term), (_, other) in zip(*pair)]
+            for pair in zip(terms, further)
+        ]
 
     def unit_logliks(self) -> Array:
         """Weighted, so that they add up to `loglik`. Where some term belongs to no unit, the data are one unit."""
-        blocks, terms = self.engine.raw, self._visit(self.spec.unit_loglik)
+        blocks, terms = self.engine.raw, self._unit_terms()
         if not self.spec.plates or any(plate is None and np.any(term) for plate, term in terms[0]):
             return np.array([self.loglik()])
         totals = [self._unit_totals(block, each) for block, each in zip(blocks, terms)]
@@ -148,10 +172,11 @@ class Evaluation:
         """What each function gives, from one E-step, for the distinct rows."""
 
         def summarise(*state: Any) -> list[Any]:
-            impossible = state[2].loglik < IMPOSSIBLE
+            impossible = not state[2].loglik >= IMPOSSIBLE
             return [*(function(*state) for function in functions), self.spec.unit_loglik(*state) if impossible else []]
 
-        *found, terms = zip(*self._visit(summarise, hard))
+        *found, flagged = zip(*self._visit(summarise, hard))
+        terms = self._unit_terms() if self._further else flagged
         return [{name: self._joined(name, [own[name] for own in each], terms) for name in each[0]} for each in found]
 
     def _joined(self, name: str, arrays: list[Array], terms: Sequence[list[Any]]) -> Array:
@@ -181,7 +206,7 @@ class Evaluation:
         plate = plate_among(self.spec, latent.loops)
         if not terms or plate is None:
             return values
-        impossible = self._unit_totals(block, terms) < IMPOSSIBLE
+        impossible = ~(self._unit_totals(block, terms) >= IMPOSSIBLE)
         return np.where(impossible[unit_of(self.spec, block, plate)], np.nan, values)
 
     def posterior(self) -> dict[str, Array]:

@@ -36,6 +36,8 @@ LabelText = int | float | str
 
 LOG_ZERO = -1e100
 IMPOSSIBLE = -1e60
+OUTSIDE_DOMAIN = -1e110  # for an argument that is out of its domain; it outweighs any multiple of LOG_ZERO in a density
+BARRIER = "barrier_"  # in `p`: the weight of the barriers in `Spec.interior`
 GAPS = "#gaps in "  # before a vector's dimension: an axis as long as the most empty cells that one has in the block
 
 
@@ -175,6 +177,9 @@ class Spec:
     intervals: tuple[tuple[str, ...], ...] = ()
     sequence: bool = False  # the rows are steps in time; with `by`, plates[1] holds the sequences
     sequence_by: str | None = None
+    # Where the parameters can take a distribution's argument out of its domain: the general form, with barriers.
+    interior: Form | None = None
+    notes: tuple[str, ...] = ()  # for `emdsl check`
     has_prior: bool = False
     has_quadrature: bool = False
     # Columns in which a row's log-likelihood, statistics and score are jointly of degree 2 at most, in the fast form.

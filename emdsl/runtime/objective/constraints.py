@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from emdsl.runtime.base.faults import InputError
-from emdsl.runtime.base.spec import Array, Givens, Parameter, Spec, Values
+from emdsl.runtime.base.spec import BARRIER, Array, Givens, Parameter, Spec, Values
 
 LEAST_POSITIVE = 1e-100  # stands in for a positive parameter of 0, by which generated code may divide
 _LEAST_LATENT_CORRELATION = 1e-8  # of the eigenvalues; nearer to singular, rounding outweighs what is left to gain
@@ -161,6 +161,7 @@ class Space:
         self.spec, self.givens = spec, givens
         self.slots: dict[str, Slot] = {}
         self.size = 0
+        self.barrier = 0.0  # its weight, in the interior form
         given = self.read(fixed, "fixed")
         for parameter in spec.parameters:
             held = _held_by_model(parameter, givens)
@@ -206,7 +207,8 @@ class Space:
 
     def values(self, x: Array, least_positive: float = LEAST_POSITIVE) -> Values:
         x = np.where(self.positive & (x < least_positive), least_positive, x)
-        return Values(**{attribute: x[span].reshape(shape) for attribute, span, shape in self._layout})
+        named = {attribute: x[span].reshape(shape) for attribute, span, shape in self._layout}
+        return Values(**named, **{BARRIER: np.float64(self.barrier)})
 
     def named(self, x: Array) -> dict[str, Array]:
         return {name: slot.of(x).copy() for name, slot in self.slots.items()}

@@ -37,9 +37,9 @@ _QUADRATURE_BLOCK_ROWS = 16_384
 _LARGEST_NODE_ARRAY = 1 << 25
 
 
-def named_values(spec: Spec, params: Mapping[str, Any]) -> Values:
+def named_values(spec: Spec, params: Mapping[str, Any], least_positive: float = LEAST_POSITIVE) -> Values:
     """The `p` of generated code, from values by the user's names."""
-    least = {one.name: LEAST_POSITIVE if one.domain == "positive" else -np.inf for one in spec.parameters}
+    least = {one.name: least_positive if one.domain == "positive" else -np.inf for one in spec.parameters}
     return Values(**{spec.attribute[name]: np.asarray(np.maximum(params[name], least[name])) for name in least})
 
 

@@ -1,0 +1,159 @@
+"""The domains of distributions' arguments. Outside one the likelihood is 0.
+
+Each argument that is not surely inside has margins, which must not be negative. A guard makes the likelihood 0 where
+one is. The interior form of a fitter also adds a logarithmic barrier, by which it finds a maximum on such an edge.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from fractions import Fraction
+
+from emdsl.algebra.build import (
+    ONE,
+    ZERO,
+    add,
+    apply,
+    const,
+    extent,
+    log,
+    mul,
+    neg,
+    ref,
+    split_number,
+    sub,
+    total,
+    whole_number,
+)
+from emdsl.algebra.calls import Element, substitute
+from emdsl.algebra.expr import Const, Expr, Index, Pow, Symbol, factors_of, is_apply, terms_of
+from emdsl.algebra.matrices import diagonal_of
+from emdsl.algebra.ranges import Ranges
+from emdsl.derive.density.plates import Loops
+from emdsl.derive.density.terms import Term
+from emdsl.derive.density.translate import Translator
+from emdsl.language import model as tree
+from emdsl.language.arguments import SUM_TOLERANCE, domain_range
+from emdsl.language.catalog import Need
+from emdsl.runtime.base.spec import IMPOSSIBLE, OUTSIDE_DOMAIN
+
+BARRIER_WEIGHT = Symbol("#barrier", "old", sign="nonnegative")
+_ROUNDING = Fraction(1, 10**12)  # by which a computed probability may pass 0 or 1
+_TINY = Fraction(1, 10**100)  # keeps the barrier finite where a margin is 0 whatever the parameters
+_DISTANCE_WEIGHT = 10**20
+
+
+@dataclass(frozen=True)
+class Margin:
+    """`slack` must be 0 or more wherever `applies` is 1, for all values of the indices `over`."""
+
+    slack: Expr
+    over: tuple[Index, ...] = ()
+    applies: Expr = ONE
+
+    def only_if(self, condition: Expr) -> Margin:
+        return replace(self, applies=mul(condition, self.applies))
+
+
+def ranges_of(model: tree.Model) -> Ranges:
+    variables = model.variables.values()
+    known = {each.name: domain_range(each) for each in variables if each.role == "param"}
+    shares = {each.name for each in variables if "simplex" in (each.domain, each.support)}
+    return Ranges(known, shares)
+
+
+class Domains:
+    def __init__(self, translate: Translator) -> None:
+        self.translate, self.ranges = translate, ranges_of(translate.model)
+
+    def at_least_zero(self, expr: Expr, over: tuple[Index, ...] = (), leeway: Fraction | int = 0) -> Iterator[Margin]:
+        if self.ranges.within(expr, 0):
+            return
+        if is_apply(expr, "select") and expr.args[0] in over:  # a list, of which few elements may be in doubt
+            for option in expr.args[1:]:
+                yield from self.at_least_zero(option, over, leeway)
+            return
+        # A factor that is all but never 0 has no say in the sign. Data and finite latents often are 0.
+        factors = [
+            factor
+            for factor in factors_of(expr)
+            if not self.ranges.within(factor, 0) or any(s.role == "data" or s.labels for s in factor.sources)
+        ]
+        if len(factors) == 1 and isinstance(root := factors[0], Pow) and _is_root(root):
+            yield from self.at_least_zero(root.args[0], over)
+        else:
+            slack = add(expr, leeway) if leeway else mul(*factors)
+            yield Margin(slack, tuple(index for index in over if index in slack.free))
+
+    def _probability(self, p: Expr) -> Iterator[Margin]:
+        yield from self.at_least_zero(p, (), _ROUNDING)
+        if not self.ranges.within(p, -math.inf, 1):
+            yield Margin(add(1, neg(p), _ROUNDING))
+
+    def _shares(self, p: Element, k: Index) -> Iterator[Margin]:
+        yield from self.at_least_zero(p(k), (k,), _ROUNDING)
+        excess = self.ranges.excess_over_one(p(k), k, self.translate.fixed_size(k.dim))
+        if excess != ZERO:
+            yield from (Margin(add(mul(sign, excess), const(SUM_TOLERANCE))) for sign in (1, -1))
+
+    def _variances(self, cov: Element, row: Index, column: Index) -> Iterator[Margin]:
+        """A full matrix that is not positive definite has no inverse, and so no density."""
+        matrix = cov(row, column)
+        if (diagonal := diagonal_of(matrix, row, column)) is not None:
+            yield from self.at_least_zero(diagonal, (row,))
+        else:
+            yield from self.at_least_zero(mul(*[f for f in factors_of(matrix) if {row, column}.isdisjoint(f.free)]))
+
+    def of_argument(self, node: tree.Node, value: Element, need: Need) -> Iterator[Margin]:
+        at = tuple(map(Index, node.shape))
+        is_parameter = isinstance(node, tree.Use) and self.translate.model.variables[node.name].role == "param"
+        if is_parameter and need in ("simplex", "ordered", "covariance"):  # the checker has seen to its domain
+            return
+        if need in ("positive", "rate", "alpha"):
+            yield from self.at_least_zero(value(*at), at)
+        elif need == "unit":
+            yield from self._probability(value())
+        elif need == "simplex" and not (isinstance(node, tree.Operation) and node.operator == "stationary"):
+            yield from self._shares(value, at[0])
+        elif need == "covariance":
+            yield from self._variances(value, *at)
+        elif need == "ordered":
+            yield from self._rising(value, at[0])
+
+    def _rising(self, cuts: Element, k: Index) -> Iterator[Margin]:
+        if size := self.translate.fixed_size(k.dim):
+            for place in range(1, size):
+                yield from self.at_least_zero(sub(cuts(const(place)), cuts(const(place - 1))))
+        else:
+            yield from self.at_least_zero(sub(cuts(apply("clamp", k, 1, extent(k.dim))), cuts(k)), (k,))
+
+    def terms(self, margin: Margin, loops: Loops, about: str, interior: bool) -> Iterator[Term]:
+        """The guard, and in the interior form the barrier."""
+        variables, sources = self.translate.model.variables, margin.slack.sources | margin.applies.sources
+        latents = [s for s in sources if s.role == "latent" and variables[s.name.partition("#")[0]].role == "latent"]
+        movable = margin.slack.has("old") and all(symbol.labels for symbol in latents)
+        # Parameters must serve every value of a finite latent, or the model would not be one to draw from.
+        states = {s: Index(str(s.labels)) for s in sorted(latents, key=lambda s: s.name) if movable}
+
+        def summed(expr: Expr) -> Expr:
+            values: dict[Symbol, Element] = {s: lambda *at, k=k: k for s, k in states.items()}  # type: ignore[misc]
+            body = substitute(mul(margin.applies, expr), values, list(states.values()))
+            return total([*margin.over, *states.values()], body)
+
+        outside = apply("not", apply("le", 0, margin.slack))
+        if interior:  # the distance shows a start the way in
+            outside = add(outside, mul(_DISTANCE_WEIGHT, apply("max", neg(margin.slack), 0)))
+        yield Term(summed(mul(const(OUTSIDE_DOMAIN), outside)), loops, about, complete=False)
+        if interior and movable:
+            yield Term(summed(mul(ref(BARRIER_WEIGHT), log(add(margin.slack, _TINY)))), loops, about)
+
+
+def without_guards(expr: Expr) -> Expr:
+    """As it is wherever the likelihood is not 0."""
+    return add(*[term for term in terms_of(expr) if split_number(term)[0] > IMPOSSIBLE])
+
+
+def _is_root(power: Pow) -> bool:
+    return isinstance(power.args[1], Const) and whole_number(power.args[1]) is None

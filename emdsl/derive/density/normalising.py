@@ -1,0 +1,132 @@
+"""A user's density, divided by its integral.
+
+Integrals at trial values of the arguments tell whether that is 1 already; the density then stays as it was written.
+Otherwise SymPy gives the integral where it can, and the fitter takes it by quadrature where not.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Literal
+
+import numpy as np
+
+from emdsl.algebra.build import INFINITY, add, exp, log, sub, whole_number
+from emdsl.algebra.expr import Expr, Pow, is_apply, terms_of
+from emdsl.algebra.ranges import Range
+from emdsl.derive.density.densities import support_limits
+from emdsl.derive.density.trial_integrals import Unevaluable, evaluate, integrals
+from emdsl.runtime.base.spec import Array
+
+_TRIALS = 16
+_CANDIDATES = 2000
+_TRIAL_SIZES = (0.15, 4.0)
+_TOLERANCE = 1e-7
+
+
+@dataclass(frozen=True)
+class Argument:
+    """What is known of an argument, or of a const, where the distribution is used."""
+
+    formal: Expr
+    range: Range
+    whole: bool
+
+
+@dataclass(frozen=True)
+class Normalised:
+    method: Literal["as written", "formula", "quadrature", "divergent"]
+    log_density: Expr  # for `quadrature`, still to be divided
+    positives: tuple[Expr, ...]  # the functions of the arguments that must be positive for it to exist
+
+
+def _positives(expr: Expr, x: Expr) -> Iterator[Expr]:
+    is_root = isinstance(expr, Pow) and whole_number(expr.args[1]) is None
+    if (
+        (is_root or is_apply(expr, "log", "lgamma"))
+        and expr.args[0].sources
+        and x.sources.isdisjoint(expr.args[0].sources)
+    ):
+        yield expr.args[0]
+    for arg in expr.args[:1] if is_apply(expr, "where", "select") else expr.args:
+        yield from _positives(arg, x)
+
+
+def _candidates(arguments: tuple[Argument, ...]) -> dict[Expr, Array]:
+    draw, values = np.random.default_rng(0), {}
+    for argument in arguments:
+        (low, high), size = argument.range, np.exp(draw.uniform(*np.log(_TRIAL_SIZES), _CANDIDATES))
+        if math.isfinite(high - low):
+            value = low + (high - low) * draw.uniform(0.1, 0.9, _CANDIDATES)
+        elif math.isinf(low) and math.isinf(high):
+            value = size * draw.choice([-1, 1], _CANDIDATES)
+        else:
+            value = low + size if math.isfinite(low) else high - size
+        values[argument.formal] = np.ceil(3 * value) if argument.whole and low < high else value
+    return values
+
+
+def _allowed(positives: tuple[Expr, ...], values: Mapping[Expr, Array], count: int) -> Array:
+    allowed = np.ones(count, bool)
+    for each in positives:
+        allowed &= evaluate(each, values) > 0
+    return allowed
+
+
+def _formula(kernel: Expr, x: Expr, support: str) -> Expr | None:
+    from emdsl.algebra.integrals import definite_integral, infinite_sum
+
+    if support == "count":
+        return infinite_sum(exp(kernel), x)
+    return definite_integral(exp(kernel), x, *support_limits(support))
+
+
+@lru_cache(maxsize=256)
+def normalised(log_density: Expr, x: Expr, support: str, arguments: tuple[Argument, ...]) -> Normalised:
+    positives = tuple(dict.fromkeys(_positives(log_density, x)))
+    kernel = add(*[term for term in terms_of(log_density) if not term.sources.isdisjoint(x.sources)])
+    by_quadrature = Normalised("quadrature", kernel, positives)
+    try:
+        with np.errstate(all="ignore"):
+            candidates = _candidates(arguments)
+            chosen = np.flatnonzero(_allowed(positives, candidates, _CANDIDATES))[:_TRIALS]
+            trials = {formal: values[chosen] for formal, values in candidates.items()}
+
+            def is_density(candidate: Normalised) -> bool:
+                """Whether it integrates to 1 at each trial that it allows, and allows each at which it can."""
+                found = integrals(candidate.log_density, x, support, trials, len(chosen))
+                allowed = _allowed(candidate.positives, trials, len(chosen))
+                known = allowed & ~np.isnan(found)
+                fits = known.any() and (abs(found[known] - 1) < _TOLERANCE).all()
+                return bool(fits) and not np.isfinite(masses[~allowed]).any()
+
+            if not len(chosen):
+                return by_quadrature
+            masses = integrals(kernel, x, support, trials, len(chosen))
+            if is_density(written := Normalised("as written", log_density, positives)):
+                return written
+            mass = _formula(kernel, x, support)
+            if mass == INFINITY or (
+                mass is None and np.isinf(masses).all() and not _may_converge(kernel, x, arguments, support)
+            ):
+                return Normalised("divergent", kernel, positives)
+            if mass is not None:
+                divided = sub(kernel, log(mass))
+                more = tuple(dict.fromkeys((*positives, *_positives(divided, x))))
+                if is_density(closed := Normalised("formula", divided, more)):
+                    return closed
+    except Unevaluable:
+        pass
+    return by_quadrature
+
+
+def _may_converge(kernel: Expr, x: Expr, arguments: tuple[Argument, ...], support: str) -> bool:
+    """Whether it does for some arguments further out, as a high power of 1 / x does."""
+    sizes = np.resize([1.0, 10.0, 0.1], 6 * _TRIALS)
+    trials = {}
+    for argument, values in zip(arguments, _candidates(arguments).values()):
+        trials[argument.formal] = np.clip(values[: len(sizes)] * (1 if argument.whole else sizes), *argument.range)
+    return not np.isinf(integrals(kernel, x, support, trials, len(sizes))).all()
