@@ -101,7 +101,7 @@ class Ranges:
 
     def _measure(self, expr: Expr) -> Range:
         if isinstance(expr, Const):
-            return (float(expr.value),) * 2 if abs(expr.value) < 1e300 else ANY
+            return (float(expr.value),) * 2 if -1e300 < expr.value < 1e300 else ANY
         if isinstance(expr, Ref):
             symbol, call = symbol_of(expr), call_of(expr)
             if symbol and symbol.values:

@@ -97,7 +97,8 @@ class Densities:
 
     def _normalised(self, user: tree.UserDistribution, values: Sequence[Expr]) -> tuple[Normalised, dict[Symbol, Expr]]:
         """The density in terms of stand-ins, and the argument that each stands for."""
-        variables, scope, actual, arguments = self.translate.model.variables, {}, {}, []
+        variables, actual, arguments = self.translate.model.variables, {}, []
+        scope: dict[str, Expr] = {}
         for name, value in zip(user.parameters, values):
             low, high = self.domains.ranges(value)
             sign: Sign = "any" if low < 0 else "unit" if high <= 1 else "nonnegative"
@@ -147,8 +148,8 @@ class Densities:
                 yield from self.domains.at_least_zero(_with_values(each, actual))
         else:
             needs = FAMILIES[distribution.name].arguments.values()
-            for each in zip(distribution.arguments, self.arguments(distribution, scope), needs):
-                yield from self.domains.of_argument(*each)
+            for node, value, need in zip(distribution.arguments, self.arguments(distribution, scope), needs):
+                yield from self.domains.of_argument(node, value, need)
 
     def arguments(self, distribution: tree.Named, scope: Scope) -> list[Element]:
         return [lambda *at, node=node: self.translate(node, scope, *at) for node in distribution.arguments]

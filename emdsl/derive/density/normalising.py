@@ -23,7 +23,7 @@ from emdsl.runtime.base.spec import Array
 
 _TRIALS = 16
 _CANDIDATES = 2000
-_TRIAL_SIZES = (0.15, 4.0)
+_LEAST_SIZE, _SIZE_RATIO = 0.15, 25.0  # of trial values, whose logarithms are uniform
 _TOLERANCE = 1e-7
 
 
@@ -58,7 +58,7 @@ def _positives(expr: Expr, x: Expr) -> Iterator[Expr]:
 def _candidates(arguments: tuple[Argument, ...]) -> dict[Expr, Array]:
     draw, values = np.random.default_rng(0), {}
     for argument in arguments:
-        (low, high), size = argument.range, np.exp(draw.uniform(*np.log(_TRIAL_SIZES), _CANDIDATES))
+        (low, high), size = argument.range, _LEAST_SIZE * _SIZE_RATIO ** draw.random(_CANDIDATES)
         if math.isfinite(high - low):
             value = low + (high - low) * draw.uniform(0.1, 0.9, _CANDIDATES)
         elif math.isinf(low) and math.isinf(high):
