@@ -18,8 +18,8 @@ _LARGEST_PROBE_SIZE, _ABOVE_NOISE = 1e-2, 1e3  # a probe grows until its effect 
 _NO_INFORMATION = 1e-14
 _LONGEST_UNITLESS_PROBE = 1e-2
 _MOST_LIFTED_SCALES = 20
-_HARMLESS_LOSS, _MOST_DECADES_LIFTED = 1e-2, 6
-_SINGULAR_PIVOT = 1e-3  # below this the scores of a whole covariance are mostly rounding
+_HARMLESS_LOSS = 1e-3  # of the objective, in stepping off an edge
+_DECADES_LIFTED = (1, 2, 4, 8, 16, 32, 64)
 _ON_THE_EDGE = 1e-4  # the objective's change on the way to an edge, if that is to count as no way at all
 # Where to try differences to one side only: the data's weight, the cost of a pass, and the relative error allowed.
 _ONE_SIDED_ROWS, _ONE_SIDED_COST, _ONE_SIDED_ERROR = 10_000, 10, 1e-3
@@ -27,6 +27,7 @@ _ONE_SIDED_ROWS, _ONE_SIDED_COST, _ONE_SIDED_ERROR = 10_000, 10, 1e-3
 _WEAK_CURVATURE = 2e-3
 _FLAT_CURVATURE = 1e-11
 _LEAST_NEWTON_CURVATURE = 1e-7
+_RESCALINGS = 4  # of directions that seem flat; each can resolve an eigenvalue 1e8 times smaller
 
 
 def vanishing_scales(objective: Objective, chart: Chart, point: Point) -> Array:
@@ -55,9 +56,7 @@ class Curvature:
         self.objective, self.chart, self.central = objective, chart, central
         self.smooth: bool = True
         self._stand_at(point)
-        self._lifted = np.zeros(chart.size, bool)
-        self._lift_scales()
-        self._leave_edges()
+        self._lifted = self._step_off_edges()
         self._noise = self._rounding_of_gradient()
         kept = chart.independent(self.u)
         columns = np.array([self._column(at)[kept] for at in kept]).reshape(len(kept), len(kept))
@@ -126,42 +125,37 @@ class Curvature:
         self.gradient = self.chart.pull(self.u, self.objective.score(point))
         self.probes = np.zeros(self.chart.size)
 
-    def _lift_scales(self) -> None:
-        """A score that divides by a vanishing variance is mostly rounding, so step back from such edges a little."""
-        chart = self.chart
-        tiny = chart.shrunken(self.u)
-        for at in np.flatnonzero(tiny) if tiny.sum() <= _MOST_LIFTED_SCALES else ():
-            u, best = self.u.copy(), None
-            u[at] = max(u[at], 1e-8)
-            while u[at] < 1:
-                u[at] *= 3
-                point = self.objective.at(chart.point(u))
-                if abs(point.value - self.point.value) < _ON_THE_EDGE / 10:
-                    best = point
-                elif point.valid and (best or u[at] > 1e-4):
-                    break
-            if best:
-                self._stand_at(best)
-                self._lifted[at] = True
+    def _step_off_edges(self) -> Array:
+        """A score that divides by a vanishing scale is mostly rounding, so such scales grow while that is harmless.
 
-    def _leave_edges(self) -> None:
-        """Likewise from the edges of latents' laws, where all the scores cancel, and so as far as does no harm."""
-        chart, objective = self.chart, self.objective
-        vanishing = vanishing_scales(objective, chart, self.point)
-        singular = chart.pivot & (abs(self.u) < _SINGULAR_PIVOT) & objective.has_continuous_latents
-        if not (vanishing | singular).any():
-            return
-        x = chart.point(np.where(singular, 3 * _SINGULAR_PIVOT, self.u))
-        for element in chart.element[vanishing]:
-            top, grown = objective.value(x), x.copy()
-            for _ in range(_MOST_DECADES_LIFTED):
-                grown[element] *= 10
-                if not objective.value(grown) > top - _HARMLESS_LOSS:
-                    break
-                x = grown.copy()
-        if (inside := objective.at(x)).valid:
-            self._stand_at(inside)
-        self._lifted |= vanishing | singular
+        Returns their coordinates, as a mask.
+        """
+        chart, lifted = self.chart, np.zeros(self.chart.size, bool)
+        for at in np.flatnonzero(chart.scale if self.objective.has_continuous_latents else chart.shrunken(self.u)):
+            if (point := self._grown_harmlessly(at)) is not None and point.valid:
+                self._stand_at(point)
+                lifted[at] = True
+        return lifted
+
+    def _grown_harmlessly(self, at: int) -> Point | None:
+        """By bisection of the exponent. None unless the scale may grow tenfold, and yet not without end."""
+
+        def grown(decades: float) -> Array:
+            u, factor = self.u.copy(), 10 ** (decades / 2)
+            u[at] = max(abs(u[at]), 1e-8)
+            u[at] = np.arcsinh(np.sinh(u[at]) * factor) if self.chart.half_line[at] else u[at] * factor
+            return self.chart.point(u)
+
+        def harms(decades: float) -> bool:
+            return not abs(self.objective.value(grown(decades)) - self.point.value) < _HARMLESS_LOSS
+
+        high: float = next(filter(harms, _DECADES_LIFTED), 1)
+        if high == 1:
+            return None
+        low = high / 2
+        while high - low > 0.5:
+            low, high = (low, middle) if harms(middle := (low + high) / 2) else (middle, high)
+        return self.objective.at(grown(low))
 
     def _slope(self, u: Array) -> Array | None:
         """The gradient near by; None where that is outside the domain, or not near after all."""
@@ -206,6 +200,10 @@ class Curvature:
     def newton_factor(self) -> Array:
         """R such that R R' times the gradient is an ascent step: Newton's, where the objective is concave."""
         roots, axes = np.linalg.eigh(self.matrix)
+        if abs(roots).min(initial=1.0) < _LEAST_NEWTON_CURVATURE and not self.on_edge.any():
+            root, *others = self.directions
+            if not any(each.size for each in others):  # ill-conditioned, but not singular
+                return root
         return self._spread(axes / np.sqrt(np.maximum(abs(roots), _LEAST_NEWTON_CURVATURE)))
 
     @cached_property
@@ -231,7 +229,41 @@ class Curvature:
         basis = self._spread(axes, inside)
         flat = np.array([self._is_flat(root, direction) for root, direction in zip(roots, basis.T)], bool)
         firm = ~flat & (roots > 0)
-        return basis[:, firm] / np.sqrt(roots[firm]), basis[:, flat], basis[:, ~flat & ~firm]
+        root, level = self._resolved(basis[:, firm] / np.sqrt(roots[firm]), basis[:, flat])
+        return root, level, basis[:, ~flat & ~firm]
+
+    def _resolved(self, root: Array, flat: Array) -> tuple[Array, Array]:
+        """Move to `root` the straight directions whose curvature is only tiny, as among the powers of a year.
+
+        They are made conjugate to the others and lengthened, so that differences along them rise above rounding.
+        """
+        basis = flat
+        for _ in range(_RESCALINGS if flat.size else 0):
+            falls = []
+            for direction in basis.T:
+                if (fall := self._difference(direction * 0.03, True)) is None:  # a ridge that bends
+                    return root, flat
+                falls.append(fall / 0.03)
+            cross = np.array(falls) @ root
+            matrix = np.array(falls) @ basis - cross @ cross.T
+            roots, turn = np.linalg.eigh((matrix + matrix.T) / 2)
+            basis = (basis - root @ cross.T) @ turn / np.sqrt(np.maximum(abs(roots), 1e-8))
+            if (abs(roots - 1) < 0.5).all():
+                break
+        # A quadratic falls as predicted at any length, which neither a bend nor rounding does.
+        firm = np.array([all(abs(self._fall(way, size) - 1) < 0.1 for size in (1e-3, 0.1)) for way in basis.T], bool)
+        if not firm.any():
+            return root, flat
+        return np.hstack([root, basis[:, firm]]), basis[:, ~firm] / self.lengths(basis[:, ~firm])
+
+    def lengths(self, directions: Array) -> Array:
+        """Of columns, in conditional standard errors."""
+        return np.linalg.norm(directions[self.kept] / self.scale[:, None], axis=0)
+
+    def _fall(self, direction: Array, size: float) -> float:
+        """The curvature along a direction, from a second difference that is `size` where the curvature is 1."""
+        values = [self.objective.value(self.chart.point(self.u + side * direction * size**0.5)) for side in (1, -1)]
+        return (2 * self.point.value - sum(values)) / size
 
     def compass(self) -> Array:
         """A step of one conditional standard error each way along each coordinate, as rows."""
@@ -242,10 +274,7 @@ class Curvature:
         """Along a curved ridge a trace of curvature shows, but it does not predict the fall over a longer way."""
         if root > _WEAK_CURVATURE or abs(root) < _FLAT_CURVATURE:
             return root < _WEAK_CURVATURE
-        expected = 1e-4 + 1e4 * self.point.rounding
-        change = direction * (expected / abs(root)) ** 0.5
-        values = [self.objective.value(self.chart.point(self.u + side * change)) for side in (1, -1)]
-        fall = (2 * self.point.value - sum(values)) / expected
+        fall = self._fall(direction / abs(root) ** 0.5, 1e-4 + 1e4 * self.point.rounding)
         if root < -0.1 and fall > 0.1 and not self._lifted.any():  # the score curves up where the objective falls
             self.smooth = False
         return not 0.5 < fall * np.sign(root) < 2
