@@ -7,6 +7,8 @@ import math
 from emdsl.algebra.build import neg
 from emdsl.algebra.calculus import degree
 from emdsl.algebra.expr import Expr, Ref, Symbol, is_apply, symbol_of, terms_of
+from emdsl.codegen.dimensional import parameter_units
+from emdsl.codegen.separability import connected_parts, is_separable
 from emdsl.derive.derivation import Derivation
 from emdsl.language import model as tree
 from emdsl.language.constants import constant
@@ -47,7 +49,7 @@ def _numeric(nodes: list[tree.Node]) -> set[str | None]:
 def dims(derivation: Derivation) -> list[Dim]:
     model = derivation.model
     nodes, reported = list(nodes_in((model.statements, model.priors))), list(nodes_in(model.derived))
-    numeric = _numeric(nodes + reported)
+    numeric, units = _numeric(nodes + reported), parameter_units(model)
     mentioned: dict[str | None, list[tree.LabelText]] = {}
     for node in nodes + reported:
         if isinstance(node, tree.Label):
@@ -69,6 +71,7 @@ def dims(derivation: Derivation) -> list[Dim]:
             tuple(dict.fromkeys(mentioned.get(name, ()))),
             name in hidden - special and name[0] != "#",
             dim.ordered,
+            name not in hidden and is_separable(model, name, units),
         )
         for name, dim in model.dimensions.items()
     ]
@@ -91,6 +94,7 @@ def _is_angle(derivation: Derivation, name: str) -> bool:
 
 def parameters(derivation: Derivation) -> list[Parameter]:
     model = derivation.model
+    units, parts = parameter_units(model), connected_parts(model)
     return [
         Parameter(
             name,
@@ -101,6 +105,8 @@ def parameters(derivation: Derivation) -> list[Parameter]:
             _is_angle(derivation, name),
             tuple((fix.indices, fix.values) for fix in model.fixes if fix.name == name),
             variable.domain == "covariance" and _shapes_only_latents(derivation, name),
+            units.get(name),
+            parts[name],
         )
         for name, variable in model.variables.items()
         if variable.role == "param"

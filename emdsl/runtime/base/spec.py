@@ -50,6 +50,19 @@ class Dim:
     mentioned: tuple[LabelText, ...] = ()  # labels that the model names, which must therefore exist
     exchangeable: bool = False  # values of a latent; permuting them in every parameter leaves the objective alone
     ordered: bool = False  # the order of its labels has a meaning, so text is not sorted to give one
+    separable: bool = False  # with the parameters that lack it held, each of its labels is a problem of its own
+
+
+@dataclass(frozen=True)
+class Units:
+    """The size of a parameter that stands inside a function: a power of the lengths of `input`, or a pure number."""
+
+    input: str | None = None  # a column, or a dimension whose labels are numbers
+    power: float = 0.0
+    position: int = 0  # 1 if it is subtracted from the input or compared with it, and -1 if it is added
+    logged: bool = False  # it is the logarithm of such a value
+    radians: float = 0.0  # of a frequency or a period: the constant factor in its angle
+    nonlinear: bool = False  # it is no mere coefficient of a linear predictor, so it may have many optima
 
 
 @dataclass(frozen=True)
@@ -63,6 +76,8 @@ class Parameter:
     # Each `fix`: a label or None (all) for each axis, and a number or nested tuples in which None leaves one free.
     fixes: tuple[tuple[tuple[LabelText | None, ...], Any], ...] = ()
     of_latent: bool = False  # a covariance of latents alone, so that the likelihood stays finite as it turns singular
+    units: Units | None = None
+    part: int = 0  # parameters of different parts share no term of the objective
 
 
 @dataclass(frozen=True)

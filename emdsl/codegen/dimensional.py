@@ -1,0 +1,194 @@
+"""Dimensional analysis: the size that a parameter must have, given the inputs that it meets inside functions.
+
+The argument of `exp` or `sin` is a pure number, and the terms of a sum have the same units. So in
+`exp(-(x - m)^2 / w^2)`, `m` is a position among the values of `x`, and `w` is a length of it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Literal
+
+from emdsl.language import model as tree
+from emdsl.language.constants import constant
+from emdsl.language.trees import children, expressions_of, uses_in
+from emdsl.runtime.base.spec import Units
+
+# Where an expression stands: as a whole argument, where a function is a link; in a linear predictor; or deeper.
+Depth = Literal["argument", "linear", "nonlinear"]
+
+PURE = Units()
+_ALIKE = ("+", "-", "min", "max", "%", "<", "<=", ">", ">=", "==", "!=")  # their operands have the same units
+_OF_PURE_NUMBERS = ("exp", "sigmoid", "normal_cdf", "sin", "cos")
+_LINKS = ("exp", "sigmoid", "normal_cdf", "log", "sqrt")
+
+
+def _factors(node: tree.Node, power: float = 1.0) -> Iterator[tuple[tree.Node, float]]:
+    """A product's factors, each with its constant exponent."""
+    operator, operands = (node.operator, node.operands) if isinstance(node, tree.Operation) else ("", ())
+    if operator in ("*", "@", "/", "neg"):
+        for place, operand in enumerate(operands):
+            yield from _factors(operand, -power if operator == "/" and place else power)
+    elif operator == "^" and (exponent := constant(operands[1])):
+        yield from _factors(operands[0], power * exponent)
+    else:
+        yield node, power
+
+
+class _Analysis:
+    def __init__(self, model: tree.Model) -> None:
+        self.model = model
+        self.found: dict[str, Units] = {}
+        self._known: dict[int, Units | None] = {}
+        self._visited: set[tuple[int, Units | None, Depth]] = set()
+
+    def _role(self, node: tree.Node) -> str:
+        return self.model.variables[node.name].role if isinstance(node, tree.Use) else ""
+
+    def _is_unknown(self, node: tree.Node) -> bool:
+        return any(self._role(use) in ("param", "latent") and not use.labels for use in uses_in(node))
+
+    def known(self, node: tree.Node) -> Units | None:
+        """The units that the data in an expression give it."""
+        if id(node) not in self._known:
+            self._known[id(node)] = self._from_data(node)
+        return self._known[id(node)]
+
+    def _from_data(self, node: tree.Node) -> Units | None:
+        if isinstance(node, tree.LabelValue):
+            hidden = any(self._role(use) == "latent" for use in uses_in(node))
+            return PURE if hidden else Units(node.of.labels, 1.0)
+        if isinstance(node, tree.Use) and self._role(node) != "const":
+            variable = self.model.variables[node.name]
+            if variable.role in ("param", "latent"):
+                return None
+            return PURE if variable.labels or variable.support == "binary" else Units(node.name, 1.0)
+        if isinstance(node, tree.Total):
+            return self.known(node.body)
+        if isinstance(node, tree.Choice):
+            return self._common((node.then, node.otherwise))
+        if isinstance(node, tree.Operation) and node.operator == "exp" and self._is_unknown(node):
+            return None
+        if not isinstance(node, tree.Operation) or node.operator in (*_OF_PURE_NUMBERS, *_ALIKE[5:]):
+            return PURE
+        if (factors := list(_factors(node)))[0][0] is not node:
+            return None if any(self.known(each) is None for each, _ in factors) else self._product(factors)
+        inner = self._common(node.operands)
+        if inner and inner.input and node.operator in ("log", "sqrt"):
+            return replace(inner, logged=True) if node.operator == "log" else replace(inner, power=inner.power / 2)
+        return inner
+
+    def _common(self, nodes: tuple[tree.Node, ...]) -> Units | None:
+        units = [self.known(node) for node in nodes]
+        return next((each for each in units if each and each.input), None if None in units else PURE)
+
+    def _product(self, factors: list[tuple[tree.Node, float]]) -> Units:
+        """Of those that are known, in terms of one input: a column, where there is one."""
+        parts = [(units, power) for node, power in factors if (units := self.known(node)) and not units.logged]
+        names = sorted((units.input for units, _ in parts if units.input), key=lambda n: n not in self.model.variables)
+        power = sum(units.power * power for units, power in parts if names and units.input == names[0])
+        return Units(names[0], power) if power else PURE
+
+    def visit(self, node: tree.Node, needed: Units | None, depth: Depth) -> None:
+        """Hand down the units that an expression must have."""
+        if (id(node), needed, depth) in self._visited or not self._is_unknown(node):
+            return
+        self._visited.add((id(node), needed, depth))
+        if isinstance(node, tree.Use):
+            self._assign(node, needed, depth)
+        elif isinstance(node, tree.Choice):
+            self.visit(node.condition, None, "nonlinear")
+            for branch in (node.then, node.otherwise):
+                self.visit(branch, needed, depth)
+        elif not isinstance(node, tree.Operation):
+            for child in children(node):
+                self.visit(child, needed, depth)
+        elif (factors := list(_factors(node)))[0][0] is not node:
+            self._visit_product(factors, needed, depth)
+        elif node.operator in _ALIKE:
+            self._visit_terms(node, needed, depth)
+        else:
+            link = depth == "argument" and node.operator in _LINKS
+            for operand in node.operands:
+                self.visit(operand, _inside(node.operator, needed), "linear" if link else "nonlinear")
+
+    def _visit_terms(self, node: tree.Operation, needed: Units | None, depth: Depth) -> None:
+        if node.operator not in ("+", "-"):
+            depth = "nonlinear"
+        elif depth == "argument" and sum(map(self._is_unknown, node.operands)) > 1:
+            depth = "linear"
+        signs = [-1 if getattr(operand, "operator", "") == "neg" else 1 for operand in node.operands]
+        data = [(units, sign) for units, sign in zip(map(self.known, node.operands), signs) if units and units.input]
+        for operand, sign in zip(node.operands, signs):
+            for units, other in data[:1]:
+                needed = replace(units, position=sign * other * (-1 if node.operator == "+" else 1))
+            self.visit(operand, needed, depth)
+
+    def _visit_product(self, factors: list[tuple[tree.Node, float]], needed: Units | None, depth: Depth) -> None:
+        """The first factor of unknown units makes up what the others lack."""
+        given = self._product(factors)
+        if depth == "argument" and sum(self._is_unknown(node) for node, _ in factors) > 1:
+            depth = "linear"
+        lacking = needed
+        if needed and given.input:
+            own = needed.power if needed.input == given.input and not needed.logged else 0.0
+            lacking = Units(given.input, own - given.power, radians=needed.radians) if own != given.power else PURE
+        if lacking and lacking.radians:
+            numbers = [abs(value) ** power for node, power in factors if (value := constant(node))]
+            lacking = replace(lacking, radians=lacking.radians * math.prod(numbers))
+        for node, power in factors:
+            units = None
+            if lacking and self.known(node) is None:
+                units, lacking = replace(lacking, power=lacking.power / power), PURE
+            plain = power == 1 or isinstance(node, tree.Use) or depth == "argument" and power == -1
+            self.visit(node, units, depth if plain else "nonlinear")
+
+    def _assign(self, use: tree.Use, needed: Units | None, depth: Depth) -> None:
+        variable = self.model.variables[use.name]
+        if needed is None or needed.position and depth != "nonlinear":
+            return
+        if variable.role == "param":
+            self._note(use.name, replace(needed, nonlinear=depth == "nonlinear"))
+        draws = [each for each in self.model.statements if isinstance(each, tree.Draw) and each.name == use.name]
+        if (
+            variable.role == "latent"
+            and variable.support == "real"
+            and (parts := expressions_of(draws[0].distribution))
+        ):
+            # The last argument of a law on the real line is its spread, and the one before that its location.
+            for location in parts[-2:-1]:
+                self.visit(location, needed, "linear" if depth == "argument" else depth)
+            if isinstance(spread := parts[-1], tree.Use) and self.model.variables[spread.name].domain == "positive":
+                self._note(spread.name, PURE if needed.logged else Units(needed.input, needed.power))
+
+    def _note(self, name: str, units: Units) -> None:
+        """A use that is nonlinear, and then one that meets an input, says the most."""
+        uses = self.found.get(name, units), units
+        self.found[name] = max(uses, key=lambda each: (each.nonlinear, bool(each.input)))
+
+
+def _inside(function: str, needed: Units | None) -> Units | None:
+    """The units of a function's argument, given those of its value."""
+    measured = needed if needed and needed.input else None
+    if function == "exp" and measured and not measured.logged:
+        return replace(measured, logged=True)
+    if function == "log":
+        return replace(measured, logged=False) if measured and measured.logged else None
+    if function in ("sqrt", "abs"):
+        return needed and replace(needed, power=needed.power * (2 if function == "sqrt" else 1))
+    return Units(radians=1.0) if function in ("sin", "cos") else PURE
+
+
+def parameter_units(model: tree.Model) -> dict[str, Units]:
+    """For the parameters that stand inside a function."""
+    analysis = _Analysis(model)
+    for statement in model.statements:
+        if isinstance(statement, tree.Draw):
+            parts = expressions_of(statement.distribution)
+        else:
+            parts = (statement.value,) if isinstance(statement, tree.Equals) else (statement.low, statement.high)
+        for part in parts:
+            analysis.visit(part, None, "argument")
+    return {name: units if units.input else Units(nonlinear=units.nonlinear) for name, units in analysis.found.items()}
