@@ -3,7 +3,7 @@
 import ast
 import operator
 from functools import cache, reduce
-from itertools import takewhile
+from itertools import combinations, pairwise, takewhile
 
 import numpy as np
 from scipy import special
@@ -18,6 +18,11 @@ def contract(a, b):
 
 def stationary(move):
     return np.linalg.matrix_power(np.moveaxis(move, -1, 0), 4096)[:, 0].T
+
+
+def rivals(values):
+    """What `min` or `max` chooses among."""
+    return values if len(values) > 1 else values[0]
 
 
 OPERATORS = {
@@ -41,8 +46,9 @@ OPERATORS = {
 }
 FUNCTIONS = {
     **{name: getattr(np, name) for name in ("exp", "log", "sqrt", "abs", "floor", "round", "sin", "cos")},
-    "min": np.minimum,
-    "max": np.maximum,
+    "min": lambda *values: reduce(np.minimum, rivals(values)),
+    "max": lambda *values: reduce(np.maximum, rivals(values)),
+    "lgamma": special.gammaln,
     "sigmoid": special.expit,
     "normal_cdf": special.ndtr,
     "softmax": lambda v: special.softmax(v, axis=0),
@@ -50,6 +56,13 @@ FUNCTIONS = {
     "eye": lambda size: np.eye(int(size.item()))[..., None],
     "stationary": stationary,
     **LAWS,
+}
+# From its arguments, values that change sign wherever a function bends or jumps.
+SWITCHES = {
+    "abs": lambda x: [x],
+    "floor": lambda x: [np.sin(np.pi * x)],
+    "round": lambda x: [np.cos(np.pi * x)],
+    **dict.fromkeys(["min", "max"], lambda *values: [a - b for a, b in combinations(rivals(values), 2)]),
 }
 
 
@@ -63,16 +76,20 @@ def number(value):
 
 
 class Evaluator:
-    """`read(name, indices)` gives a random variable. Labels are held as positions, and are numbers in arithmetic."""
+    """`read(name, indices)` gives a random variable. Labels are held as positions, and are numbers in arithmetic.
 
-    def __init__(self, model, params, loops, read):
+    `switches` gathers the values whose signs choose among the smooth pieces of what was evaluated.
+    """
+
+    def __init__(self, model, params, loops, read, switches=None):
         self.model, self.params, self.loops, self.read = model, params, loops, read
+        self.switches = [] if switches is None else switches
 
     def __call__(self, text):
         return self.value(parsed(text))
 
     def inside(self, loops):
-        return Evaluator(self.model, self.params, {**self.loops, **loops}, self.read)
+        return Evaluator(self.model, self.params, {**self.loops, **loops}, self.read, self.switches)
 
     def value(self, node):
         match node:
@@ -80,13 +97,19 @@ class Evaluator:
                 return number(next(labels.index(label) for labels in self.model.labels.values() if label in labels))
             case ast.Constant(value):
                 return number(value)
+            case ast.Subscript(whole, index) if not isinstance(whole, ast.Name):
+                return pick(self.value(whole), self.position(index))
             case ast.Name() | ast.Subscript():
                 return self.reference(node, as_position=False)
             case ast.List(items):
                 return np.stack(np.broadcast_arrays(*map(self.value, items)))
             case ast.UnaryOp(op, operand):
                 return 1.0 * OPERATORS[type(op)](self.value(operand))
-            case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]) | ast.BoolOp(op, [left, right]):
+            case ast.Compare(left, ops, others):
+                sides = list(pairwise(map(self.value, [left, *others])))
+                self.switches += [a - b for a, b in sides]
+                return reduce(operator.mul, [OPERATORS[type(op)](*pair) for op, pair in zip(ops, sides)], 1.0)
+            case ast.BinOp(left, op, right) | ast.BoolOp(op, [left, right]):
                 return 1.0 * OPERATORS[type(op)](self.value(left), self.value(right))
             case ast.IfExp(test, body, otherwise):
                 condition, first, second = self.value(test) != 0, self.value(body), self.value(otherwise)
@@ -95,7 +118,9 @@ class Evaluator:
                 places = range(self.model.sizes[loop.iter.id])
                 return sum(self.inside({loop.target.id: place}).value(term) for place in places)
             case ast.Call(ast.Name(name), arguments):
-                return FUNCTIONS[name](*map(self.value, arguments))
+                values = list(map(self.value, arguments))
+                self.switches += SWITCHES[name](*values) if name in SWITCHES else []
+                return FUNCTIONS[name](*values)
         raise NotImplementedError(ast.unparse(node))
 
     def position(self, node):
@@ -127,7 +152,8 @@ class Evaluator:
             known = list(takewhile(lambda index: index.size == 1, indices[:depth]))
             whole, indices = self.cells(name, tuple(int(index.item()) for index in known)), indices[len(known) :]
         else:
-            scopes = (self.loops, self.params, model.inputs, model.consts, model.sizes, {"inf": np.inf})
+            scopes = (self.loops, self.params, model.inputs, model.consts, model.sizes, {"inf": np.inf, "pi": np.pi})
             whole = np.asarray(next(scope[name] for scope in scopes if name in scope), float)[..., None]
+            whole = model.for_copies(name, whole)
         found = reduce(pick, indices, whole)
         return found if as_position else found + model.first_number(name)

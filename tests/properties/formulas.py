@@ -1,56 +1,117 @@
-"""Random expression trees over shared parameters, inputs and latents, to exercise the compiler's algebra."""
+"""Random expressions and distributions, over shared parameters, inputs and random variables."""
 
 import re
+from dataclasses import dataclass, replace
 
+from .forms import BOUNDS, FORMS, KINKED_FORMS, KINKED_USES, LAW_FORMS, NARROWER, USES
 from .parts import Scope
 
-# R is real, P positive, U between 0 and 1, and C a condition. None has a kink in a parameter or a continuous latent.
-FORMS = {
-    "R": [
-        "R + R", "R + R", "R - R", "R * R", "R * P", "R / P", "-R", "log(P)", "sin(R)", "cos(R)", "R^2", "P - 1",
-        "U * R", "(R + R) / 2", "R if C else R", "C * R", "0.5 * R - 0.25",
-    ],
-    "P": [
-        "P + P", "P * P", "P / P", "1 / P", "sqrt(P)", "exp(R / 2)", "P^2", "P^-0.5", "P^U", "P + R^2", "P + U",
-        "sqrt(P^2 + P^2)", "log(1 + exp(R))", "P if C else P", "P^C", "P + C * P", "2 * P", "P * U + 0.5",
-    ],
-    "U": [
-        "1 - U", "U * U", "sigmoid(R)", "normal_cdf(R)", "P / (P + 3)", "1 - exp(-P)", "exp(-P)", "U^2", "sqrt(U)",
-        "U if C else U", "0.1 + 0.8 * U", "1 - (1 - U) * (1 - U)", "(U + U) / 2", "U^P",
-    ],
-    "C": ["not C", "C and C", "C or C"],
-}  # fmt: skip
-LAW_FORMS = [
-    "Normal(R, P)", "Normal(R, P)", "Normal(R, P)", "LogNormal(R, P)", "Poisson(P)", "Poisson(P)", "Exponential(P)",
-    "Gamma(1 + P, P)", "Weibull(1 + U, P)", "Bernoulli(U)", "Binomial(5, U)", "Geometric(U)", "Beta(1 + P, 1 + P)",
-    "NegativeBinomial(P, P)", "Rayleigh(P)", "Wald(P, P)", "Precise(R, P)", "VonMises(R, P)", "StudentT(3 + P, R, P)",
-    "Categorical(softmax([0, R, R]))", "MvNormal([R, R], diag([P, P]))", "MvNormal([R, R], [[0.3 + P, 0.3], [0.3, 1]])",
-]  # fmt: skip
-DOMAINS = {"R": "real", "P": "positive", "U": "unit"}
+DOMAINS = {"R": "real", "P": "positive", "U": "unit", "X": "real", "N": "count", "C": "binary"}
+ARRAYS = {"V": ("real", 1), "Q": ("positive", 1), "W": ("simplex", 1), "T": ("simplex", 2), "M": ("covariance", 2)}
+NUMBERS = {"R": (0, 0.3, -0.5), "P": (1, 0.8, 1.5), "U": (0.4, 0.5), "X": (0.3,), "N": (1, 2), "C": (0, 1)}
+SLOT = re.compile(r"\b(?:[RPUCNXVQWTM]\d?|LINE|CUTS|AXIS)\b")
+
+
+@dataclass(frozen=True)
+class Known:
+    """A random variable that expressions may use."""
+
+    text: str
+    kind: str
 
 
 class Formulas:
-    def __init__(self, scope: Scope, hidden=None):
-        """`hidden` has the continuous latents that may be used, by kind."""
-        self.scope, self.model, self.hidden = scope.lesser(), scope.model, hidden or {}
-        self.used = {kind: [] for kind in DOMAINS}
+    def __init__(self, scope: Scope, known=(), axis=None, kinks=False):
+        """`axis` is the dimension of vectors; lists are drawn only over the default one."""
+        self.scope, self.model, self.known, self.axis, self.kinks = scope.lesser(), scope.model, known, axis, kinks
+        self.unused = [*scope.needed, *known]
+        self.used = {}
+
+    def dim(self):
+        return self.axis or self.model.dim("E", self.model.choose(2, 2, 3))
 
     def fill(self, form, depth):
-        return re.sub(r"\b[RPUC]\b", lambda found: self.draw(found[0], depth), form)
+        if "...]" in form:
+            size, item = self.model.sizes[self.dim()], form[1]
+            shares = {2: "[U1, 1 - U1]", 3: "[U1 / 2, 1 - U1, U1 / 2]"}
+            form = shares[size] if item == "U" else f"[{', '.join(item * size)}]"
+        same = {}
+
+        def drawn(found):
+            slot = found[0]
+            if slot not in same or not slot[-1].isdigit():
+                same[slot] = self.draw(slot.rstrip("1"), depth)
+            return same[slot]
+
+        return SLOT.sub(drawn, form)
 
     def draw(self, kind, depth):
-        model, scope = self.model, self.scope
-        if depth and model.chance(0.25 if kind == "C" else 0.65):
-            return f"({self.fill(model.choose(*FORMS[kind]), depth - 1)})"
-        if kind == "C":
-            tests = [scope.test(choice) for choice in scope.optional if "[" in choice.text]
-            return f"({model.choose(*tests) if tests and model.chance(0.7) else scope.column('real') + ' > 0'})"
-        if kind in self.hidden and model.chance(0.4):
-            return self.hidden[kind]
-        if self.used[kind] and model.chance(0.3):
-            return model.choose(*self.used[kind])
-        self.used[kind].append(scope.column(DOMAINS[kind]) if model.chance(0.3) else scope.table("a", DOMAINS[kind]))
-        return self.used[kind][-1]
+        model = self.model
+        if kind == "AXIS":
+            return self.dim()
+        if kind == "CUTS":
+            return self.scope.table("cut", "ordered", [model.dim("Cut", 2)])
+        if kind == "LINE":  # positive for all that is drawn, but not for all values of its parameter
+            return f"(1.05 + {self.scope.table('a', 'real')} * {self.leaf('X')})"
+        if depth < 0:
+            return self.leaf(kind)
+        if used := self.variable(kind):
+            return used
+        if depth and model.chance(0.2 if kind in "CNX" else 0.45):
+            kinked = self.kinks and kind in KINKED_FORMS and model.chance(0.15)
+            forms = [form for form in (KINKED_FORMS if kinked else FORMS)[kind] if not (self.axis and "..." in form)]
+            return self.named(self.fill(model.choose(*forms), depth - 1))
+        return self.leaf(kind)
 
-    def law(self, depth=2):
-        return self.fill(self.model.choose(*LAW_FORMS), depth)
+    def named(self, text):
+        """An expression as an operand: in brackets, or through a `let`."""
+        if "-1]" in text or self.scope.plain or not self.model.twist(0.12):
+            return f"({text})"
+        varies = re.search(rf"\b[{self.scope.loops}]\b", text)
+        return self.model.let(text, self.scope.loops if varies else "")
+
+    def variable(self, kind):
+        """Perhaps an expression of a random variable: most likely of one that nothing uses yet."""
+        model = self.model
+        for each in self.known:
+            forms = USES.get(each.kind + kind, [])
+            forms = KINKED_USES.get(each.kind + kind, forms) if self.kinks and model.chance(0.4) else forms
+            if forms and not (self.axis and each.kind in "VW") and model.chance(0.75 if each in self.unused else 0.12):
+                self.unused = [other for other in self.unused if other != each]
+                return f"({self.fill(model.choose(*forms), -1).format(each.text)})"
+        return None
+
+    def leaf(self, kind):
+        model, scope = self.model, self.scope
+        choices = [each for each in self.unused if not isinstance(each, Known)]
+        if kind == "C" and scope.optional and model.chance(0.7):
+            choice = model.choose(*choices or scope.optional)
+            self.unused = [other for other in self.unused if other != choice]
+            return f"({scope.test(choice)})"
+        if kind in "CNX" or (kind in DOMAINS and not choices and model.chance(0.3)):
+            if scope.plain or model.chance(0.25):
+                value = model.choose(*NUMBERS[kind])
+                return model.const(value) if model.chance(0.2) else f"({value})" if value < 0 else str(value)
+            return scope.column(DOMAINS[kind])
+        if kind in self.used and not choices and model.chance(0.3):
+            return model.choose(*self.used[kind])
+        domain, rank = ARRAYS.get(kind) or (DOMAINS[kind], 0)
+        domain = "between -1 and 1" if domain == "real" and model.twist(0.06) else domain
+        scope = replace(scope, needed=tuple(choices), optional=tuple(c for c in scope.optional if c not in choices))
+        self.unused = [other for other in self.unused if other not in choices]
+        text = scope.table("a", domain, [self.dim() for _ in range(rank)])
+        self.used.setdefault(kind, []).append(text)
+        return text
+
+    def law(self, depth=2, kind=None, nesting=2):
+        """A distribution whose values are of that kind: plain, truncated or chosen."""
+        model, kind = self.model, kind or self.model.choose(*"RRRPPUNNBV")
+        if nesting and kind in BOUNDS and model.twist(0.16 if kind != "B" else 0.03):
+            inner = self.law(depth, kind, nesting - 1)
+            low, high = (self.fill(model.choose(*ends), 0 if self.kinks else -1) for ends in BOUNDS[kind])
+            return f"Truncated({inner}, {low}, {high})"
+        if nesting and model.twist(0.12):
+            condition, other = self.draw("C", 1), model.choose(*NARROWER.get(kind, kind))
+            return f"({self.law(depth - 1, kind, nesting - 1)} if {condition} else {self.law(depth - 1, other, 0)})"
+        forms = [form for form in LAW_FORMS[kind] if self.kinks or not (self.known and "Laplace" in form)]
+        return self.fill(model.choose(*forms), max(depth, 0))

@@ -7,6 +7,9 @@ import numpy as np
 from scipy import special
 
 LARGEST_COUNT = 90
+STEP = 0.04
+FURTHEST_KINK = 30
+BISECTIONS = 22
 
 
 @dataclass
@@ -16,7 +19,7 @@ class Grid:
     discrete: bool = False
 
 
-def interval(low, high, step=0.04):
+def interval(low, high, step):
     """The trapezoid rule, after a change of variable that makes the integrand die quickly at both ends."""
     if np.isfinite(low) and np.isfinite(high):
         step = step * 3 / max(1, (high - low) / 2)
@@ -36,14 +39,15 @@ def interval(low, high, step=0.04):
     return values[inside], slopes[inside] * step
 
 
-def scalar_grid(law, points, intervals):
+def scalar_grid(law, points, intervals, kinks, step):
     """`points` have the weights of a density's change of variable."""
     pieces = [([point], [weight]) for point, weight in points]
-    kinks = np.unique(np.concatenate([[], *law.kinks]))
+    kinks = np.unique(np.concatenate([np.ravel(each) for each in (kinks, *law.kinks, *law.support)]).round(12))
     for low, high in intervals:
-        low, high = max(low, law.support[0]), min(high, law.support[1])
+        low, high = max(low, np.min(law.support[0])), min(high, np.max(law.support[1]))
         if low < high:
-            pieces += [interval(*ends) for ends in pairwise([low, *kinks[(kinks > low) & (kinks < high)], high])]
+            inner = kinks[(kinks > low + 1e-11) & (kinks < high - 1e-11)]
+            pieces += [interval(*ends, step) for ends in pairwise([low, *inner, high])]
     return Grid(*map(np.concatenate, zip(*pieces)))
 
 
@@ -51,17 +55,33 @@ def product_grid(values, weights, rank):
     return np.reshape(np.meshgrid(*[values] * rank), (rank, -1)), np.prod(np.meshgrid(*[weights] * rank), 0).ravel()
 
 
-def grid_for(law, points=(), intervals=((-np.inf, np.inf),)):
+def grid_for(law, points=(), intervals=((-np.inf, np.inf),), kinks=(), fineness=1):
+    step = STEP / fineness
     if law.kind in ("finite", "count"):
-        values = np.arange(law.size or LARGEST_COUNT, dtype=float)
-        if law.kind == "count":
-            inside = [(values >= low) & (values <= high) for low, high in intervals]
-            values = values[np.any([*inside, *(values == point for point, _ in points)], 0)]
+        values = np.arange(law.size or LARGEST_COUNT * fineness, dtype=float)
+        inside = [(values >= low) & (values <= high) for low, high in intervals]
+        values = values[np.any([*inside, *(values == point for point, _ in points)], 0)]
         return Grid(values, np.ones(len(values)), discrete=True)
     if law.kind == "normal vector":
-        return Grid(*product_grid(*interval(-np.inf, np.inf, 0.09), law.size))
+        return Grid(*product_grid(*interval(-np.inf, np.inf, 2.25 * step), law.size))
     if law.kind == "simplex":
-        shares, weights = product_grid(*interval(0, 1), law.size - 1)
+        shares, weights = product_grid(*interval(0, 1, step), law.size - 1)
         left = np.cumprod(np.vstack([np.ones_like(weights), 1 - shares]), 0)
         return Grid(np.vstack([shares * left[:-1], left[-1]]), weights * left[:-1].prod(0))
-    return scalar_grid(law, points, intervals)
+    return scalar_grid(law, points, intervals, kinks, step)
+
+
+def sign_changes(switches, values):
+    """Where any of `switches(x)` changes sign between neighbouring `values`, by bisection.
+
+    `switches` gives an array with a row for each function, and a column for each x.
+    """
+    values = np.unique(values[abs(values) < FURTHEST_KINK])
+    signs = np.sign(switches(values))
+    rows, places = np.nonzero((signs[:, :-1] != signs[:, 1:]) & np.isfinite(signs[:, :-1] * signs[:, 1:]))
+    low, high = values[places], values[places + 1]
+    for _ in range(BISECTIONS if len(rows) else 0):
+        middle = (low + high) / 2
+        same = np.sign(switches(middle)[rows, np.arange(len(rows))]) == signs[rows, places]
+        low, high = np.where(same, middle, low), np.where(same, high, middle)
+    return np.unique(high.round(7))

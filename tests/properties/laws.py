@@ -6,30 +6,52 @@ import numpy as np
 from scipy import special, stats
 
 REAL, POSITIVE, UNIT = (-np.inf, np.inf), (0.0, np.inf), (0.0, 1.0)
+MOST_REJECTIONS = 100
 
 
 @dataclass
 class Law:
     logp: object
     draw: object  # from a generator, for arguments at one point
-    kind: str = "continuous"  # or finite, count, normal vector, simplex
+    kind: str = "continuous"  # or finite, count, normal vector, simplex, counts, matrix
     size: int = 0  # of the states or of the vector
-    support: tuple = REAL
-    kinks: list = field(default_factory=list)
-    cdf: object = None
+    support: tuple = REAL  # each end is a number, or one for each point
+    kinks: list = field(default_factory=list)  # the values at which the density bends or jumps
+    mass: object = None  # of a closed interval, for a law of single numbers
     moments: tuple = ()  # the mean and covariance of a normal vector, with the points first
+    rank: object = None  # of an array: from its value, P(a summary is less) and P(it is no more)
+
+    def ranks(self, x):
+        """P(X < x) and P(X <= x). For a draw from the law, a uniform point between the two is uniform."""
+        if self.rank:
+            return self.rank(x)
+        upper = self.mass(-np.inf, x)
+        return upper - (self.kind != "continuous") * np.exp(self.logp(x)), upper
+
+
+class Untamed(Exception):
+    """A draw lies beyond what the oracle can compute."""
 
 
 def scalar(family, support, *arguments, kinks=(), **keywords):
     discrete = isinstance(family, stats.rv_discrete)
     density = family.logpmf if discrete else family.logpdf
+
+    def mass(low, high):
+        low, high = np.maximum(low, support[0]), np.minimum(high, support[1])
+        low = np.ceil(low) - 1 if discrete else low
+        (below, upto), (over, beyond) = (
+            [function(end, *arguments, **keywords) for end in (low, high)] for function in (family.cdf, family.sf)
+        )
+        return np.maximum(np.where(below > 0.5, over - beyond, upto - below), 0.0)
+
     return Law(
         lambda x: density(x, *arguments, **keywords),
         lambda rng: family.rvs(*arguments, **keywords, size=1, random_state=rng),
         "count" if discrete else "continuous",
         support=support,
         kinks=list(kinks),
-        cdf=lambda x: family.cdf(x, *arguments, **keywords),
+        mass=mass,
     )
 
 
@@ -43,7 +65,12 @@ def pick(table, index):
 
 
 def categorical(p):
-    return Law(lambda x: np.log(pick(p, x)), lambda rng: rng.choice(len(p), 1, p=p[:, 0]), "finite", len(p))
+    values = np.arange(len(p))[:, None]
+
+    def mass(low, high):
+        return np.where((p >= 0).all(0), (p * ((values >= low) & (values <= high))).sum(0), np.nan)
+
+    return Law(lambda x: np.log(mass(x, x)), lambda rng: rng.choice(len(p), 1, p=p[:, 0]), "finite", len(p), mass=mass)
 
 
 def ordered(cdf, eta, cuts):
@@ -52,7 +79,7 @@ def ordered(cdf, eta, cuts):
 
 
 def binomial(n, p):
-    law = scalar(stats.binom, (0, n.max()), n, p)
+    law = scalar(stats.binom, (0, n), n, p)
     law.size = int(n.max()) + 1
     return law
 
@@ -73,7 +100,10 @@ def normal_vector(mean, cov):
     def draw(rng):
         return rng.multivariate_normal(mean[0], cov[0])[:, None]
 
-    return Law(logp, draw, "normal vector", cov.shape[-1], moments=(mean, cov))
+    def rank(x):
+        return [stats.chi2.cdf(2 * (logp(mean.T) - logp(x)), len(x))] * 2
+
+    return Law(logp, draw, "normal vector", cov.shape[-1], moments=(mean, cov), rank=rank)
 
 
 def expected_with_gaps(old, new, x):
@@ -91,38 +121,70 @@ def dirichlet(alpha):
         full = np.broadcast_to(alpha, (len(x), alpha.shape[-1]))
         return special.gammaln(full.sum(0)) - special.gammaln(full).sum(0) + special.xlogy(full - 1, x).sum(0)
 
-    return Law(logp, lambda rng: rng.dirichlet(alpha[:, 0])[:, None], "simplex", len(alpha))
+    def rank(x):
+        return [stats.beta.cdf(x[0], alpha[0], alpha[1:].sum(0))] * 2
+
+    return Law(logp, lambda rng: rng.dirichlet(alpha[:, 0])[:, None], "simplex", len(alpha), rank=rank)
 
 
 def multinomial(p):
     def logp(x):
         return special.gammaln(x.sum(0) + 1) - special.gammaln(x + 1).sum(0) + special.xlogy(x, p).sum(0)
 
-    return Law(logp, lambda rng: rng.multinomial(rng.integers(1, 7), p[:, 0])[:, None], "counts", len(p))
+    def rank(x):
+        return [stats.binom.cdf(x[0] - less, x.sum(0), p[0]) for less in (1, 0)]
+
+    return Law(logp, lambda rng: rng.multinomial(rng.integers(1, 7), p[:, 0])[:, None], "counts", len(p), rank=rank)
+
+
+def inverse_wishart(df, scale):
+    size, spread = len(scale), np.moveaxis(scale, -1, 0)
+
+    def logp(x):
+        x = np.moveaxis(x, -1, 0)
+        logdets = df * np.linalg.slogdet(spread / 2)[1] - (df + size + 1) * np.linalg.slogdet(x)[1]
+        return (logdets - (np.linalg.inv(x) * spread).sum((1, 2))) / 2 - special.multigammaln(df / 2, size)
+
+    def draw(rng):
+        return stats.invwishart.rvs(df.item(), spread[0], random_state=rng)[..., None]
+
+    def rank(x):
+        return [stats.invgamma.cdf(x[0, 0], (df - size + 1) / 2, scale=scale[0, 0] / 2)] * 2
+
+    return Law(logp, draw, "matrix", size, rank=rank)
 
 
 def truncated(law, low, high):
     def logp(x):
-        mass = law.cdf(high) - law.cdf(low - 1 if law.kind == "count" else low)
-        return np.where((x >= low) & (x <= high), law.logp(x) - np.log(mass), -np.inf)
+        return np.where((x >= low) & (x <= high), law.logp(x) - np.log(law.mass(low, high)), -np.inf)
 
     def draw(rng):
-        while not low <= (x := law.draw(rng)) <= high:
-            pass
-        return x
+        for _ in range(MOST_REJECTIONS):
+            if low <= (x := law.draw(rng)) <= high:
+                return x
+        raise Untamed
 
-    return Law(logp, draw, law.kind, support=(max(law.support[0], low.min()), min(law.support[1], high.max())))
+    def mass(start, end):
+        return law.mass(np.maximum(start, low), np.minimum(end, high)) / law.mass(low, high)
+
+    support = np.maximum(law.support[0], low), np.minimum(law.support[1], high)
+    return Law(logp, draw, law.kind, law.size, support, [*law.kinks, low, high], mass)
 
 
 def either(condition, first, second):
+    def chosen(one, other):
+        return np.where(condition, one, other)
+
     return Law(
-        lambda x: np.where(condition, first.logp(x), second.logp(x)),
+        lambda x: chosen(first.logp(x), second.logp(x)),
         lambda rng: (first if condition.item() else second).draw(rng),
-        first.kind,
-        max(first.size, second.size),
-        (min(first.support[0], second.support[0]), max(first.support[1], second.support[1])),
-        [*first.kinks, *second.kinks, np.array([*first.support, *second.support])],
-        moments=tuple(np.where(condition, a.T, b.T).T for a, b in zip(first.moments, second.moments)),
+        first.kind if first.kind == second.kind else "count",
+        first.size and second.size and max(first.size, second.size),
+        tuple(map(chosen, first.support, second.support)),
+        [*first.kinks, *second.kinks],
+        lambda low, high: chosen(first.mass(low, high), second.mass(low, high)),
+        tuple(chosen(a.T, b.T).T for a, b in zip(first.moments, second.moments)),
+        first.rank and (lambda x: list(map(chosen, first.rank(x), second.rank(x)))),
     )
 
 
@@ -143,8 +205,8 @@ LAWS = {
     "Weibull": lambda shape, scale: scalar(stats.weibull_min, POSITIVE, shape, scale=scale),
     "Beta": lambda a, b: scalar(stats.beta, UNIT, a, b),
     "Dirichlet": dirichlet,
-    "InverseWishart": lambda df, scale: Law(lambda x: stats.invwishart.logpdf(x, df.item(), scale[..., 0]), None),
-    "Uniform": lambda low, high: scalar(stats.uniform, (low.min(), high.max()), low, high - low, kinks=(low, high)),
+    "InverseWishart": inverse_wishart,
+    "Uniform": lambda low, high: scalar(stats.uniform, (low, high), low, high - low, kinks=(low, high)),
     "StudentT": lambda df, loc, scale: scalar(stats.t, REAL, df, loc, scale),
     "Laplace": lambda loc, scale: scalar(stats.laplace, REAL, loc, scale, kinks=[loc]),
     "VonMises": lambda mean, kappa: scalar(stats.vonmises, (-np.pi, np.pi), kappa, mean),
@@ -158,6 +220,11 @@ LAWS = {
     "Precise": lambda m, t: scalar(stats.norm, REAL, m, t**-0.5),
     "Power": lambda a: scalar(stats.powerlaw, UNIT, a),
     "Planck": lambda r: scalar(stats.planck, POSITIVE, r),
+    "Pareto": lambda a: scalar(stats.pareto, (0.5, np.inf), a, scale=0.5),
+    "Bell": lambda m, s: scalar(stats.norm, REAL, m, s),
+    "Secant": lambda m, s: scalar(stats.hypsecant, REAL, m, s),
+    "Ramp": lambda r: scalar(stats.truncexpon, UNIT, r, scale=1 / r),
+    "Tally": lambda r: scalar(stats.poisson, POSITIVE, r),
 }
 
 # What a model must declare to use the last few. The oracle never reads these.
@@ -169,4 +236,10 @@ DEFINITIONS = {
     "Precise": "Precise(x | m, t) on real = log(t / (2 * pi)) / 2 - t * (x - m)^2 / 2",
     "Power": "Power(x | a) on unit = log(a) + (a - 1) * log(x)",
     "Planck": "Planck(x | r) on count = log(1 - exp(-r)) - r * x",
+    "Pareto": "Pareto(x | a) on positive = log(a) + a * log(0.5) - (a + 1) * log(x) if x >= 0.5 else -inf",
+    # These lack their normalising constants.
+    "Bell": "Bell(x | m, s) on real = -(x - m)^2 / (2 * s^2)",
+    "Secant": "Secant(x | m, s) on real = -log(exp((x - m) / s) + exp((m - x) / s))",
+    "Ramp": "Ramp(x | r) on unit = -r * x",
+    "Tally": "Tally(x | r) on count = x * log(r) - lgamma(x + 1)",
 }

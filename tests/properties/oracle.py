@@ -5,14 +5,14 @@ normal are integrated as one dense vector instead.
 """
 
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from itertools import combinations
 
 import numpy as np
 from scipy import special
 
 from .expressions import Evaluator
-from .grids import Grid, grid_for
+from .grids import Grid, grid_for, sign_changes
 from .laws import expected_with_gaps
 
 
@@ -33,8 +33,9 @@ def aligned(scope, table, target):
 
 
 class Oracle:
-    def __init__(self, model, params):
-        self.model, self.params = model, params
+    def __init__(self, model, params, fineness=1):
+        self.model, self.params, self.fineness = model, params, fineness
+        self.kinked = False  # a grid is cut where a term bends or jumps, which may hold for these parameters only
         self.grids, self.normal, self.moments, self.probabilities = {}, {}, {}, {}
         with np.errstate(all="ignore"):
             self.factors = self._unroll()
@@ -47,11 +48,11 @@ class Oracle:
             self.model.observations[name][place][..., None] if name in self.model.observations else np.array([np.nan])
         )
 
-    def _evaluate(self, factor, params, points):
+    def _evaluate(self, factor, params, points, switches=None):
         def read(*key):
             return points[key] if key in points else self.seen(key)
 
-        return Evaluator(self.model, params, factor.loops, read)(factor.text)
+        return Evaluator(self.model, params, factor.loops, read, switches)(factor.text)
 
     def _unroll(self):
         factors, parents, samples = [], {}, {}
@@ -63,8 +64,7 @@ class Oracle:
                 return samples[other]
 
             found = Evaluator(self.model, self.params, loops, read)(text)
-            vector = getattr(found, "kind", "") in ("normal vector", "simplex", "counts")
-            samples[key] = np.full((found.size, 1), 0.5) if vector else np.zeros(1)
+            samples[key] = np.full((found.size, 1), 0.5) if getattr(found, "rank", None) else np.zeros(1)
             factors.append(Factor(key, loops, text))
         hidden = {key for key in parents if np.isnan(self.seen(key)).all()}
         # An empty cell drops out unless something that stays depends on it.
@@ -80,9 +80,31 @@ class Oracle:
         for factor in factors:
             if factor.key in hidden:
                 self._place_grid(factor, samples, limits.get(factor.key, ()))
+        for factor in factors if self.model.kinks else ():
+            if factor.key in self.grids and (kinks := self._kinks(factor.key, factors)):
+                self.kinked = True
+                self._place_grid(factor, samples, limits.get(factor.key, ()), kinks)
         return factors
 
-    def _place_grid(self, factor, samples, limits):
+    def _kinks(self, key, factors):
+        """The values of a continuous cell at which its children bend or jump, whatever the discrete cells are."""
+        found = []
+        for child in factors:
+            continuous = [other for other in child.scope if not self.grids[other].discrete]
+            if continuous == [key] and child.key != key and self.model.variables[child.key[0]].role != "function":
+                found += list(sign_changes(partial(self._switches, child, key), self.grids[key].values))
+        return found
+
+    def _switches(self, factor, key, values):
+        others = [other for other in factor.scope if other != key]
+        count, switches = int(np.prod(self._shape(others))), [0.0]
+        points = {other: np.repeat(each, len(values)) for other, each in self._points(others).items()}
+        law = self._evaluate(factor, self.params, points | {key: np.tile(values, count)}, switches)
+        switches += [points.get(factor.key, self.seen(factor.key)) - kink for kink in law.kinks]
+        rows = [np.broadcast_to(each, (*np.shape(each)[:-1], count * len(values))) for each in switches]
+        return np.concatenate([row.reshape(-1, len(values)) for row in rows])
+
+    def _place_grid(self, factor, samples, limits, kinks=()):
         key, variable = factor.key, self.model.variables[factor.key[0]]
         if variable.normal:
             self.normal[key] = samples[key].shape[:-1]
@@ -92,7 +114,8 @@ class Oracle:
             limits = ([(low, 1.0)], []) if low == high else ([], [(low, high)])
         discrete = [other for other in factor.scope if other in self.grids and self.grids[other].discrete]
         points = {other: samples[other] for other in factor.scope} | self._points(discrete)
-        self.grids[key] = grid_for(self._evaluate(factor, self.params, points), *limits)
+        law = self._evaluate(factor, self.params, points)
+        self.grids[key] = grid_for(law, *limits, kinks=kinks, fineness=self.fineness)
 
     def _shape(self, scope):
         return [len(self.grids[key].weights) for key in scope]
@@ -116,7 +139,10 @@ class Oracle:
             # Two continuous latents are never both exactly at the value seen.
             ties = sum(points[key] == own for key in factor.scope if not self.grids[key].discrete)
             return np.where((abs(found - own) <= 1e-12 * abs(own)) & (ties < 2), 0.0, -np.inf)
-        return np.nan_to_num(found.logp(own), nan=-np.inf, posinf=-np.inf, neginf=-np.inf)
+        heights = found.logp(own)
+        if factor.key in points and found.kind == "continuous":  # a hidden angle goes round once
+            heights = np.where((own >= found.support[0]) & (own <= found.support[1]), heights, -np.inf)
+        return np.where(np.isfinite(heights), heights, -np.inf)
 
     def _table(self, factor):
         factor.points, shape = self._points(factor.scope), self._shape(factor.scope)
@@ -237,9 +263,12 @@ class Oracle:
 
 def log_prior(model, params):
     total = 0.0
-    for name, text in model.priors.items():
-        law, values = Evaluator(model, params, {}, None)(text), params[name]
-        own_axes = {"simplex": 1, "covariance": 2}.get(model.parameters[name].domain, 0)
-        for place in np.ndindex(values.shape[: values.ndim - own_axes]):
-            total += np.sum(law.logp(np.asarray(values[place])[..., None]))
+    for name, prior in model.priors.items():
+        values = np.asarray(params[name])
+        parts = [({prior.loop: row}, values[row]) for row in range(len(values))] if prior.loop else [({}, values)]
+        for loops, part in parts if prior.only is None else [({}, values[prior.only])]:
+            with np.errstate(all="ignore"):
+                law = Evaluator(model, params, loops, None)(prior.law)
+                own = part.shape[part.ndim - (2 if law.kind == "matrix" else bool(law.rank)) :]
+                total += np.sum(law.logp(np.moveaxis(part.reshape(-1, *own), 0, -1)))
     return float(total)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from .sketch import LOOP_DIMS, indexed
+from .sketch import LOOP_DIMS, Prior, indexed
 
 
 @dataclass(frozen=True)
@@ -49,8 +49,20 @@ class Scope:
             rest = replace(self, needed=tuple(choices[1:]), optional=())
             first, second = (rest.table(stem, domain, own, closed, span) for _ in range(2))
             return f"({first} if {self.test(choices[0])} else {second})"
-        name = model.param(stem, domain, [*(choice.dim for choice in choices), *own], closed, span)
+        if self.loops and model.twist(0.06):
+            choices = [self.unit(), *choices]
+        dims = (*(choice.dim for choice in choices), *own)
+        alike = [name for name, p in model.parameters.items() if (p.domain, p.dims, p.span) == (domain, dims, span)]
+        name = model.choose(*alike) if alike and model.twist(0.3) else model.param(stem, domain, dims, closed, span)
         return indexed(name, [choice.text for choice in choices])
+
+    def unit(self):
+        """The present row or group, as an index."""
+        model, loop = self.model, self.loops[0]
+        owners = [name for name, dim in model.label_dims.items() if dim == "G"]
+        if owners and model.input_dims[owners[0]] == (LOOP_DIMS[loop],) and model.chance(0.6):
+            return Choice(f"{owners[0]}[{loop}]", "G", "G")
+        return Choice(loop, LOOP_DIMS[loop], None)
 
     def test(self, choice):
         return f"{choice.text} {self.model.choose('==', '!=')} {self.model.label(choice.labels, 1)}"
@@ -237,6 +249,7 @@ def add_priors(model):
             "simplex": ["Dirichlet(2)", "Dirichlet(1.5)"],
             "covariance": [f"InverseWishart(6, 2 * eye({parameter.dims[-1] if parameter.dims else 1}))"],
         }.get(parameter.domain)
-        if laws and parameter.zero is None and model.chance(0.5):
-            model.priors[name] = law = model.choose(*laws)
+        if laws and not parameter.held and model.chance(0.5):
+            law = model.choose(*laws)
+            model.priors[name] = Prior(law)
             parameter.closed &= law.startswith(("Normal", "Beta", "Dirichlet", "InverseWishart"))

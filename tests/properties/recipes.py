@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from .formulas import Formulas
+from .formulas import Formulas, Known
 from .parts import (
     COUNT_LAWS,
     POSITIVE_LAWS,
@@ -265,7 +265,12 @@ def censor(scope, name=None):
     """Add a latent that is seen exactly, or between bounds."""
     model, laws = scope.model, REAL_LAWS | POSITIVE_LAWS | COUNT_LAWS | {"Truncated": truncated_law}
     law = laws[name or model.choose("Normal", "Normal", *laws)](scope)
-    whole = any(f"{each}(" in law for each in COUNT_LAWS)
+    name = model.add("latent", "u", scope.loops, law)
+    put_between(model, name, whole=any(f"{each}(" in law for each in COUNT_LAWS))
+    return indexed(name, scope.loops)
+
+
+def put_between(model, name, whole):
     kinds = model.choose(("exact", "above"), ("within",), ("exact", "above", "below", "within"))
 
     def bounds(x):
@@ -275,9 +280,7 @@ def censor(scope, name=None):
             model.choose(*kinds)
         ]
 
-    name = model.add("latent", "u", scope.loops, law)
     model.confine(name, bounds)
-    return indexed(name, scope.loops)
 
 
 def censored(model):
@@ -430,7 +433,7 @@ def formulas_of_latents(model):
         "U": [f"Binomial(4, {u} if C else 1 - {u})", f"Bernoulli(U * {u})", f"Poisson(P * {u})"],
     }
     formulas = Formulas(scope)
-    law = formulas.fill(model.choose(*conjugate[kind]), 1) if model.chance(0.6) else Formulas(scope, {kind: u}).law(1)
+    law = formulas.fill(model.choose(*conjugate[kind]), 1) if model.chance(0.6) else Formulas(scope, [Known(u, kind)]).law(1)
     model.add("observed", "y", scope.loops, law)
     if u not in law or not model.parameters:
         model.add("observed", "y", "i", f"Normal({model.param('m', 'real', closed=True)} + {u}, 1)")

@@ -18,7 +18,14 @@ class Parameter:
     dims: tuple
     closed: bool  # a statistician would find its update in closed form
     span: tuple | None = None
-    zero: tuple | None = None  # the place of an element that is fixed at 0
+    held: dict = field(default_factory=dict)  # the values that are fixed, by place
+
+
+@dataclass
+class Prior:
+    law: str
+    loop: str | None = None  # the variable of a loop over the parameter's first axis
+    only: int | None = None  # or the one place on that axis which has the prior
 
 
 @dataclass
@@ -57,9 +64,15 @@ class Sketch:
     by: str | None = None
     names: int = 0
     numbered: bool = True
+    twisted: bool = False  # parameters may be shared, fixed and indexed by the rows, and have any prior
+    kinks: bool = False  # a distribution may bend or jump as a continuous latent moves
+    origins: dict = field(default_factory=dict)  # by dimension, the element of which each is a copy
 
     def chance(self, probability):
         return self.rng.random() < probability
+
+    def twist(self, probability):
+        return self.twisted and self.chance(probability)
 
     def choose(self, *options):
         return options[self.rng.integers(len(options))]
@@ -86,18 +99,33 @@ class Sketch:
         return int(dim is not None and self.labels[dim][0] == 1)
 
     def const(self, value):
-        name = self.fresh("c")
+        name = self.fresh("c") if self.numbered else f"known{len(self.consts)}"
         self.consts[name] = value
         self.declarations.append(f"const {name} = {value}")
         return name
 
     def param(self, stem, domain, dims=(), closed=False, span=None, zero=None):
         name = self.fresh(stem)
-        self.parameters[name] = Parameter(domain, tuple(dims), closed, span, zero)
+        self.parameters[name] = Parameter(domain, tuple(dims), closed, span)
         self.declarations.append(f"param {indexed(name, dims)} : {domain}")
         if zero is not None:
-            self.declarations.append(f"fix {indexed(name, list(map(self.label, dims, zero)))} = 0")
+            self.fix(name, zero, 0)
         return name
+
+    def fix(self, name, place, value):
+        """`place` has None for a whole axis."""
+        parameter = self.parameters[name]
+        parameter.held |= dict.fromkeys(
+            product(*(range(self.sizes[dim]) if at is None else [at] for dim, at in zip(parameter.dims, place))), value
+        )
+        labels = [":" if at is None else self.label(dim, at) for dim, at in zip(parameter.dims, place)]
+        self.declarations.append(f"fix {indexed(name, labels)} = {value}")
+
+    def for_copies(self, name, values):
+        """A parameter's values, with those of a row or a group repeated for its copies."""
+        for axis, dim in enumerate(self.parameters[name].dims if name in self.parameters else ()):
+            values = values.take(self.origins[dim], axis) if dim in self.origins else values
+        return values
 
     def input(self, stem, dims, kind):
         """`kind` is a domain or a dimension. Each label of a dimension occurs."""
@@ -155,7 +183,11 @@ class Sketch:
 
     def text(self):
         lines, current = list(self.declarations), ""
-        lines += [f"prior {name} ~ {law}" for name, law in self.priors.items()]
+        for name, prior in self.priors.items():
+            dims = self.parameters[name].dims
+            index = [prior.loop] if prior.loop else [] if prior.only is None else [self.label(dims[0], prior.only)]
+            loop = f"for {prior.loop} in {dims[0]}:\n    " if prior.loop else ""
+            lines.append(f"{loop}prior {indexed(name, index)} ~ {prior.law}")
         for loops, line in self.body:
             if loops and loops != current:
                 for depth, loop in enumerate(loops):
@@ -174,15 +206,20 @@ class Sketch:
         rng, shape = self.rng, [self.sizes[dim] for dim in parameter.dims]
         spans = {"positive": (0.7, 1.6), "unit": (0.2, 0.8), "simplex": (0.3, 1), "ordered": (0.5, 1.2)}
         values = np.array(rng.uniform(*(parameter.span or spans.get(parameter.domain, (-0.9, 0.9))), shape))
-        if parameter.zero is not None:
-            values[parameter.zero] = 0
+        held = np.full(shape, np.nan)
+        for place, value in parameter.held.items():
+            held[place] = value
         if parameter.domain == "simplex":
-            return values / values.sum(-1, keepdims=True)
-        if parameter.domain == "covariance":
-            return values @ values.swapaxes(-1, -2) / 2 + 0.6 * np.eye(shape[-1])
-        return values.cumsum(-1) - 1.2 if parameter.domain == "ordered" else values
+            values *= np.isnan(held)
+            values = values / values.sum(-1, keepdims=True) * (1 - np.nansum(held, -1, keepdims=True))
+        elif parameter.domain == "covariance":
+            values = values @ values.swapaxes(-1, -2) / 2 + 0.6 * np.eye(shape[-1])
+        elif parameter.domain == "ordered":
+            values = values.cumsum(-1) - 1.2
+        return np.where(np.isnan(held), values, held)
 
     def draw_data(self, params, gaps):
+        """Gives every value that was drawn, the hidden ones too."""
         drawn = {}
         for key, loops, text in self.cells():
             (name, place), variable = key, self.variables[key[0]]
@@ -200,6 +237,7 @@ class Sketch:
                 if variable.gaps and order >= max(variable.categories, 2):
                     each = np.shape(cells[place]) if getattr(found, "kind", "") == "normal vector" else ()
                     cells[place] = np.where(self.rng.random(each) < gaps, np.nan, cells[place])
+        return drawn
 
     def data(self):
         """The columns as a user would give them."""

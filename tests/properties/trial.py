@@ -1,18 +1,25 @@
 """One random model with its data, its fitter and its oracle."""
 
 import zlib
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
+from itertools import count
 
 import numpy as np
 
 import emdsl
 
-from .oracle import Oracle
+from .composed import add_any_priors, add_fixes, composed
+from .laws import Untamed
+from .oracle import Oracle, log_prior
 from .outlines import OUTLINES
 from .parts import add_priors
 from .recipes import RECIPES
 from .sketch import LOOP_DIMS, Sketch
+
+KINDS = RECIPES | OUTLINES | {"composed": composed}
+LARGEST_DRAW = 60
 
 
 def with_elements(model, taken):
@@ -24,7 +31,7 @@ def with_elements(model, taken):
 
     sizes = model.sizes | {dim: len(places) for dim, places in taken.items()}
     inputs, observations = chosen(model.inputs), chosen(model.observations)
-    return replace(model, sizes=sizes, labels=dict(model.labels), inputs=inputs, observations=observations)
+    return replace(model, sizes=sizes, labels=dict(model.labels), inputs=inputs, observations=observations, origins=taken)
 
 
 def with_copies(model, copies):
@@ -52,16 +59,29 @@ def repeated(model, times):
     return longer
 
 
-class Trial:
-    def __init__(self, recipe, seed):
-        self.model = model = Sketch(np.random.default_rng([zlib.crc32(recipe.encode()), seed]))
-        (RECIPES | OUTLINES)[recipe](model)
+def tame_model(recipe, seed, twisted):
+    """A model with two sets of parameters, and data that the oracle's grids can follow."""
+    for attempt in count():
+        rng = np.random.default_rng([zlib.crc32(recipe.encode()), seed, *[attempt] * bool(attempt)])
+        model = Sketch(rng, twisted=twisted)
+        KINDS[recipe](model)
         if model.chance(0.25):
             add_priors(model)
-        self.text = model.text()
-        self.params, self.other = model.draw_params(), model.draw_params()
-        with np.errstate(all="ignore"):
-            model.draw_data(self.params, gaps=model.choose(0.0, 0.25))
+        if model.twisted:
+            add_fixes(model)
+            add_any_priors(model)
+        params, other = model.draw_params(), model.draw_params()
+        with suppress(Untamed), np.errstate(all="ignore"):
+            drawn = model.draw_data(params, gaps=model.choose(0.0, 0.25))
+            tame = all(abs(value).max() < LARGEST_DRAW for value in drawn.values())
+            if tame and params and np.isfinite(log_prior(model, params) + log_prior(model, other)):
+                return model, params, other
+
+
+class Trial:
+    def __init__(self, recipe, seed, twisted=False):
+        self.model, self.params, self.other = tame_model(recipe, seed, twisted)
+        self.text, self.fineness, model = self.model.text(), 1, self.model
         self.data, self.options, self.unrolled = model.data(), {}, model
         if model.chance(0.3) and (model.by or model.rows == "N"):
             owner = model.inputs[model.by].astype(int) if model.by else np.arange(model.sizes["N"])
@@ -74,7 +94,14 @@ class Trial:
 
     @cached_property
     def oracle(self):
-        return Oracle(self.unrolled, self.params)
+        return self.oracle_at(self.params)
+
+    def oracle_at(self, params):
+        return Oracle(self.unrolled, params, self.fineness)
+
+    def refine(self, fineness):
+        self.fineness = fineness
+        vars(self).pop("oracle", None)
 
     @cached_property
     def fit(self):
@@ -88,9 +115,9 @@ class Trial:
     def tolerance(self):
         return 1e-4 if self.module.SPEC.has_quadrature else 1e-8 if self.oracle.discrete() else 2e-6
 
-    def steps(self, count, fitter=None, **options):
+    def steps(self, number, fitter=None, **options):
         """Textbook EM from the trial's parameters."""
-        options |= {"init": self.params, "max_iter": count, "tol": 0, "accelerate": False, **self.options}
+        options |= {"init": self.params, "max_iter": number, "tol": 0, "accelerate": False, **self.options}
         return (fitter or self.module).fit(self.data, **options)
 
     def between(self, start, share, names=None):

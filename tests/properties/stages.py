@@ -1,0 +1,143 @@
+"""What a user does with a model, from its derivation to simulation, each checked against the oracle."""
+
+import json
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from scipy import stats
+
+from emdsl.derive.derivation import derive
+
+from .expressions import Evaluator
+from .oracle import log_prior
+from .properties import agree
+
+SIMULATIONS = 8
+LEAST_P_VALUE = 1e-7
+SHORT_FIT = 4  # iterations
+# Beyond these, the oracle's plain formulas lose their digits.
+LARGEST_PARAMETER, LEAST_SCALE = 25, 1e-3
+
+
+def derivation_renders(trial):
+    derived = {}
+
+    def derive_once(model):  # the fitter needs it too, and it takes a quarter of the time
+        return derived.get(model.source) or derived.setdefault(model.source, derive(model))
+
+    with patch("emdsl.compiler.derive", derive_once):
+        derivation = trial.module.derivation()
+    assert set(json.loads(derivation.render("json"))["params"]) == set(trial.params)
+    assert all(name in derivation.render("text") for name in list(trial.params)[:1])
+    assert derivation.render("html").count("<math") > 2
+    latex = derivation.render("latex")
+    assert latex.count(r"\begin{") == latex.count(r"\end{") > 0
+
+
+def is_moderate(trial, params):
+    for name, parameter in trial.model.parameters.items():
+        value = params[name]
+        scales = np.linalg.eigvalsh(value) if parameter.domain == "covariance" else value
+        if abs(value).max() > LARGEST_PARAMETER or (
+            parameter.domain in ("positive", "covariance") and scales.min() < LEAST_SCALE
+        ):
+            return False
+    return True
+
+
+def check_fit(trial, fit):
+    """Its log-likelihood is the oracle's at its estimates, and all that it reports can be had."""
+    params = {name: np.asarray(value) for name, value in fit.params.items()}
+    for name, parameter in trial.model.parameters.items():
+        for place, value in parameter.held.items():
+            assert_allclose(params[name][place], value, atol=1e-12, err_msg="a fixed value moved")
+    errors = fit.stderr()
+    assert not any((errors[name] < 0).any() for name in params)
+    assert fit.summary() and fit.table(derived=True) and fit.to_json()
+    if not is_moderate(trial, params):
+        pytest.skip("the fit ran beyond the oracle's range")
+    expected = trial.oracle_at(params).loglik
+    agree(trial, fit.loglik, expected, "loglik at the estimates", 10)
+    agree(trial, fit.objective, expected + log_prior(trial.model, params), "objective at the estimates", 10)
+    for name, value in fit.derived.items():
+        assert_allclose(value, Evaluator(trial.model, params, {}, None)(name)[..., 0], 1e-7, 1e-9, err_msg="a let")
+
+
+def a_short_fit_climbs(trial):
+    fit = trial.module.fit(trial.data, init=trial.params, max_iter=SHORT_FIT, **trial.options)
+    assert fit.objective >= trial.fit.objective - 10 * trial.tolerance, "the fit fell"
+    check_fit(trial, fit)
+
+
+def a_default_fit_is_sound(trial):
+    check_fit(trial, trial.module.fit(trial.data, **trial.options))
+
+
+def errors_are_the_curvature(trial):
+    """With the rest held, so that few data give a proper maximum: there the slope is 0, and v' H v = -c' V c for v = V c."""
+    model, rng = trial.model, np.random.default_rng(len(trial.text))
+    names = sorted(trial.params, key=lambda name: np.size(trial.params[name]) + 4 * rng.random())[:2]
+    fixed = {name: value for name, value in trial.params.items() if name not in names}
+    fit = trial.module.fit(trial.data, init=trial.params, fixed=fixed, max_iter=40, **trial.options)
+    covariance, owners = fit.vcov(), np.array([row["name"] for row in fit.table()])
+    free = np.isin(owners, names) & [
+        place not in model.parameters[name].held for name in dict.fromkeys(owners)
+        for place in np.ndindex(np.shape(trial.params[name]))
+    ]  # fmt: skip
+    covariance = np.where(np.outer(free, free), covariance, 0.0)
+    proper = fit.converged and not fit.warnings and np.isfinite(covariance).all() and covariance.any()
+    if not proper or not is_moderate(trial, fit.params):
+        pytest.skip("these data have no proper maximum")
+    contrast = rng.normal(size=len(owners))
+    direction = covariance @ contrast / np.sqrt(contrast @ covariance @ contrast)
+
+    def height(step):
+        params = {
+            name: value + step * direction[owners == name].reshape(np.shape(value)) for name, value in fit.params.items()
+        }
+        return trial.oracle_at(params).loglik + log_prior(model, params)
+
+    def slope_and_curvature(step):
+        down, up = height(-step), height(step)
+        return (up - down) / (2 * step), (2 * top - up - down) / step**2
+
+    top, step = height(0), 0.01 / max(1, 3 * abs(direction).max())
+    found = slope_and_curvature(step)
+    if not np.allclose(found, (0, 1), atol=0.03):
+        if not np.allclose(found, slope_and_curvature(step / 3), atol=0.01):
+            pytest.skip("the maximum is at a kink or an edge")
+        assert abs(found[0]) < 0.03, f"a converged fit has a slope of {found[0]:.3g} a standard error"
+        assert abs(found[1] - 1) < 0.03, f"the curvature is {found[1]:.3g} times that of the standard errors"
+
+
+def simulation_follows_the_model(trial):
+    """Given its parents, each value is possible, and its rank in its distribution is uniform."""
+    model, rng = trial.model, np.random.default_rng(0)
+    inputs = {each.name: trial.data[each.name] for each in trial.module.SPEC.columns if not each.observed}
+    design = {"inputs": inputs} if inputs else {}
+    if not any(model.input_dims[name][0] == model.rows for name in inputs):
+        design[model.rows] = model.sizes[model.rows]
+    samples = [trial.module.simulate(trial.fit, seed=seed, **design) for seed in range(SIMULATIONS)]
+    drawn = {name: np.stack([sample[name] for sample in samples], -1) for name in model.variables}
+    for name, dim in model.label_dims.items():
+        if name in drawn:
+            drawn[name] = np.vectorize(model.labels[dim].index)(drawn[name])
+
+    def read(name, place):
+        return drawn[name][place].astype(float)
+
+    ranks = {name: [] for name, variable in model.variables.items() if variable.role != "function"}
+    with np.errstate(all="ignore"):
+        for key, loops, text in model.cells():
+            found, value = Evaluator(model, trial.params, loops, read)(text), read(*key)
+            if key[0] not in ranks:
+                assert_allclose(value, np.broadcast_to(found, value.shape), 1e-9, 1e-12, err_msg="a simulated function")
+                continue
+            low, high = found.ranks(value)
+            ranks[key[0]] += list(low + (high - low) * rng.random(SIMULATIONS))
+    for name, values in ranks.items():
+        values = np.array(values)
+        assert np.mean((values > 0) & (values < 1)) > 0.97, f"simulation gives impossible values of {name}"
+        assert stats.kstest(values, "uniform", method="asymp").pvalue > LEAST_P_VALUE, f"simulation misdraws {name}"
