@@ -104,8 +104,16 @@ def _integrals(algorithm: Algorithm) -> int:
 def _with_gaps(model: Model, plates: Plates) -> Algorithm:
     """Allow empty cells wherever the rules can integrate them out; elsewhere they are refused when data have them."""
     refused: dict[str, str] = {}
+    reason = "together with the model's latents, no rule covers them"
     while True:
-        joint = Joint(model, plates, refused)
+        try:
+            joint = Joint(model, plates, refused)
+        except ModelError as fault:  # the complete form had none, so it lies in the gaps of that statement
+            blamed = {each.name for each in model.statements if each.span == fault.span} - set(refused)
+            if not blamed:
+                raise
+            refused |= dict.fromkeys(blamed, reason)
+            continue
         try:
             return _algorithm(joint)
         except (ModelError, TooLarge):
@@ -114,7 +122,7 @@ def _with_gaps(model: Model, plates: Plates) -> Algorithm:
             hidden = [name for name in hidden if name in joint.parents] or hidden
             if not hidden:
                 raise
-            refused |= dict.fromkeys(hidden, "together with the model's latents, no rule covers them")
+            refused |= dict.fromkeys(hidden, reason)
 
 
 def derive(model: Model) -> Derivation:

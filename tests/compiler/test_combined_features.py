@@ -81,3 +81,82 @@ for i in N:
         lambda r: -stats.poisson.logpmf(y, r).sum() - stats.gamma.logpdf(r, 2, scale=1 / x.sum()), bounds=(0.1, 9)
     )
     assert_allclose(fit.objective, -best.fun)
+
+
+def test_a_prior_beside_a_probability_for_each_row():
+    y = np.array([1, 0, 1])
+    fit = emdsl.loads("""
+dim N
+dim K = 2
+param w[N, K] : simplex
+prior w ~ Dirichlet(2)
+for i in N:
+    observed y[i] ~ Categorical(w[i])
+""").fit({"y": y})
+    assert_allclose(fit.params["w"][:, 1], (1 + y) / 3)
+
+
+def test_a_truncated_observation_can_follow_its_previous_step():
+    y = np.array([0.5, 1.2, 0.3, 2.0, 1.1])
+    fit = emdsl.loads("""
+dim T
+param a : real
+for t in T:
+    observed y[t] ~ Truncated(Normal(a * y[t-1], 1), 0, inf) initially Exponential(1)
+""").fit({"y": y})
+    mean = fit.params["a"] * y[:-1]
+    assert_allclose(fit.loglik, stats.truncnorm.logpdf(y[1:], -mean, np.inf, mean).sum() - y[0])
+
+
+def test_a_threshold_on_the_latent_of_a_group():
+    g, y = np.array([0, 1, 0, 1, 2, 2]), np.array([4, 0, 6, 1, 2, 3])
+    fit = emdsl.loads("""
+dim N, G
+input g[N] : G
+param m : real
+for h in G:
+    latent u[h] ~ Normal(m, 1)
+for i in N:
+    observed y[i] ~ Poisson(4 if u[g[i]] > 0.5 else 1)
+""").fit({"g": g, "y": y})
+    above = stats.norm.sf(0.5, fit.params["m"])
+    high, low = (np.exp(np.bincount(g, stats.poisson.logpmf(y, rate))) for rate in (4, 1))
+    assert_allclose(fit.loglik, np.log(above * high + (1 - above) * low).sum())
+
+
+@pytest.mark.parametrize("centre", [-900, -2, 0.2, 3])
+@pytest.mark.parametrize("high", ["1.5", "inf"])
+def test_a_truncated_laplace_is_normalised(centre, high):
+    model = emdsl.loads(
+        f"dim N\nparam m : real\nfor i in N:\n    observed y[i] ~ Truncated(Laplace(m, 0.7), -1, {high})\n"
+    )
+    fit = model.fit({"y": [0.4]}, init={"m": centre}, max_iter=0)
+    law = stats.laplace(max(centre, -1), 0.7)  # beyond the bound, the centre makes no difference
+    assert_allclose(fit.loglik, law.logpdf(0.4) - np.log(law.sf(-1) - law.sf(float(high))))
+
+
+def test_observed_covariances():
+    y = stats.invwishart.rvs(7, np.eye(2), size=6, random_state=0)
+    fit = emdsl.loads("""
+dim N
+dim D = 2
+param S[D, D] : covariance
+for i in N:
+    observed y[i] ~ InverseWishart(7, S)
+""").fit({"y": y})
+    assert_allclose(fit.params["S"], 7 * np.linalg.inv(np.linalg.inv(y).mean(0)), rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("hidden", "use"), [("Multinomial(w)", "u[i, 0] + S[0, 0]"), ("InverseWishart(5, S)", "u[i, 0, 0] + w[0]")]
+)
+def test_hidden_arrays_that_no_rule_covers_are_refused_at_their_line(hidden, use):
+    with pytest.raises(ValueError, match=r"^<model>:6:\d+: "):
+        emdsl.loads(f"""dim N
+dim D = 2
+param w[D] : simplex
+param S[D, D] : covariance
+for i in N:
+    latent u[i] ~ {hidden}
+    observed y[i] ~ Normal({use}, 1)
+""")

@@ -73,6 +73,7 @@ class Composer:
         law = self.formulas(level, axis, [("SELF", (kind, dim))] * chain).law(model.choose(0, 1, 1, 2), kind)
         if "SELF" in law:
             details |= {"initially": self.formulas(level, axis).law(0, kind, 1), "gaps": kind in FINITE}
+        details |= {"gaps": False} if kind == "M" else {}
         details |= {"labels": dim} if kind == "K" else {"categories": 3} if (kind, role) == ("O", "observed") else {}
         name = model.add(role, "u" if role == "latent" else "y", level.loops, law, **details)
         self.childless = {other for other in self.childless if not self.is_used(other)}

@@ -156,7 +156,9 @@ def inverse_wishart(df, scale):
 
 def truncated(law, low, high):
     def logp(x):
-        return np.where((x >= low) & (x <= high), law.logp(x) - np.log(law.mass(low, high)), -np.inf)
+        # Far out on a grid the mass has no digits left, which must not give a probability over 1.
+        share = np.minimum(law.logp(x) - np.log(law.mass(low, high)), np.inf if law.kind == "continuous" else 0.0)
+        return np.where((x >= low) & (x <= high), share, -np.inf)
 
     def draw(rng):
         for _ in range(MOST_REJECTIONS):

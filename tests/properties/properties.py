@@ -92,10 +92,7 @@ def q_agrees(trial):
 def bound_touches_and_lies_below(trial):
     agree(trial, trial.fit.lower_bound(trial.params, trial.data, **trial.options), trial.oracle.loglik, "touch")
     near = trial.between(trial.params, 0.1)
-    assert (
-        trial.fit.lower_bound(near, trial.data, **trial.options)
-        <= trial.oracle_at(near).loglik + trial.tolerance
-    )
+    assert trial.fit.lower_bound(near, trial.data, **trial.options) <= trial.oracle_at(near).loglik + trial.tolerance
 
 
 def plain_steps_never_fall(trial):

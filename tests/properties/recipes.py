@@ -433,7 +433,11 @@ def formulas_of_latents(model):
         "U": [f"Binomial(4, {u} if C else 1 - {u})", f"Bernoulli(U * {u})", f"Poisson(P * {u})"],
     }
     formulas = Formulas(scope)
-    law = formulas.fill(model.choose(*conjugate[kind]), 1) if model.chance(0.6) else Formulas(scope, [Known(u, kind)]).law(1)
+    law = (
+        formulas.fill(model.choose(*conjugate[kind]), 1)
+        if model.chance(0.6)
+        else Formulas(scope, [Known(u, kind)]).law(1)
+    )
     model.add("observed", "y", scope.loops, law)
     if u not in law or not model.parameters:
         model.add("observed", "y", "i", f"Normal({model.param('m', 'real', closed=True)} + {u}, 1)")

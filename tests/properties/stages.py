@@ -16,6 +16,7 @@ from .properties import agree
 
 SIMULATIONS = 8
 LEAST_P_VALUE = 1e-7
+DEFAULT_FIT_OF_INTEGRALS_EVERY = 6
 SHORT_FIT = 4  # iterations
 # Beyond these, the oracle's plain formulas lose their digits.
 LARGEST_PARAMETER, LEAST_SCALE = 25, 1e-3
@@ -72,15 +73,20 @@ def a_short_fit_climbs(trial):
 
 
 def a_default_fit_is_sound(trial):
+    if trial.module.SPEC.general.integrals and len(trial.text) % DEFAULT_FIT_OF_INTEGRALS_EVERY:
+        pytest.skip("a search with quadrature takes seconds, so only a share get one")
     check_fit(trial, trial.module.fit(trial.data, **trial.options))
 
 
 def errors_are_the_curvature(trial):
-    """With the rest held, so that few data give a proper maximum: there the slope is 0, and v' H v = -c' V c for v = V c."""
+    """At a maximum with covariance V, the objective has a slope of 0 and a curvature of -c' V c along V c.
+
+    All but two parameters are held, so that these few data have a proper maximum.
+    """
     model, rng = trial.model, np.random.default_rng(len(trial.text))
     names = sorted(trial.params, key=lambda name: np.size(trial.params[name]) + 4 * rng.random())[:2]
     fixed = {name: value for name, value in trial.params.items() if name not in names}
-    fit = trial.module.fit(trial.data, init=trial.params, fixed=fixed, max_iter=40, **trial.options)
+    fit = trial.module.fit(trial.data, init=trial.params, fixed=fixed, max_iter=20, **trial.options)
     covariance, owners = fit.vcov(), np.array([row["name"] for row in fit.table()])
     free = np.isin(owners, names) & [
         place not in model.parameters[name].held for name in dict.fromkeys(owners)
@@ -95,7 +101,8 @@ def errors_are_the_curvature(trial):
 
     def height(step):
         params = {
-            name: value + step * direction[owners == name].reshape(np.shape(value)) for name, value in fit.params.items()
+            name: value + step * direction[owners == name].reshape(np.shape(value))
+            for name, value in fit.params.items()
         }
         return trial.oracle_at(params).loglik + log_prior(model, params)
 

@@ -1,22 +1,27 @@
-"""Every property, on random models of every kind.
+"""Every property on a model of each structure, and every stage on the first of the numbered random models.
 
-EMDSL_PROPERTY_SEEDS=10:50 draws those seeds of each kind instead. A failure prints its model. The data are so few that
-in about one draw in 300 a variance truly collapses within the steps taken, and the fitter rightly reports no maximum.
+EMDSL_PROPERTY_SEEDS=10:50 draws those seeds of each structure instead. `python -m tests.properties.sweep` runs more of
+the numbered models. A failure prints its model.
 """
 
 import os
+import re
 from functools import lru_cache
 
 import pytest
 
 import emdsl
+from emdsl.language.catalog import COMPARISONS, DOMAINS, FAMILIES, FUNCTIONS, INPUT_KINDS
 
+from .laws import DEFINITIONS
 from .outlines import OUTLINES, REFUSED
 from .properties import PROPERTIES
 from .recipes import RECIPES
 from .trial import Trial
+from .verdicts import judge, numbered_trial, settle
 
 SEEDS = range(*map(int, os.environ.get("EMDSL_PROPERTY_SEEDS", "0:1").split(":")))
+NUMBERED = 72
 
 latest_trial = lru_cache(maxsize=1)(Trial)
 
@@ -32,7 +37,7 @@ def own_cache(tmp_path_factory, monkeypatch):
 def test_random_model(recipe, seed, check):
     trial = latest_trial(recipe, seed)
     print(trial.text)
-    check(trial)
+    settle(trial, check)
 
 
 @pytest.mark.parametrize("recipe", REFUSED)
@@ -40,3 +45,33 @@ def test_a_model_beyond_the_rules_is_refused_at_a_line(recipe):
     text = Trial(recipe, 0).text
     with pytest.raises(ValueError, match=r"^<model>:\d+:\d+: "):
         emdsl.loads(text)
+
+
+@pytest.mark.parametrize("number", range(NUMBERED))
+def test_numbered_model(number):
+    print(numbered_trial(number).text)
+    assert not [verdict for verdict in judge(number) if verdict.outcome == "failed"]
+
+
+def test_the_draws_cover_the_language():
+    models = [numbered_trial(number).model for number in range(700)]
+    laws = {
+        role: " ".join(each.text for model in models for each in model.variables.values() if each.role == role)
+        for role in ("observed", "latent")
+    }
+    laws["prior"] = " ".join(prior.law for model in models for prior in model.priors.values())
+    discrete = {name for name, family in FAMILIES.items() if family.support in ("count", "binary", "label")}
+    discrete |= {name for name, text in DEFINITIONS.items() if "on count" in text}
+    refused = {"observed": set(), "latent": {"Multinomial", "InverseWishart"}, "prior": discrete}
+    for role, text in laws.items():
+        assert {*FAMILIES, *DEFINITIONS, "Truncated"} - set(re.findall(r"(\w+)\(", text)) == refused[role], role
+        assert re.search(r" else \(?[A-Z]\w+\(", text), f"no choice between distributions as {role}"
+    text = "".join(model.text() for model in models)
+    words = [
+        *(f"{name}(" for name in FUNCTIONS),
+        *(f" {sign} " for sign in (*COMPARISONS, *"+-*/%@", "and", "or", "between", "initially", "by")),
+        *(f"] : {kind}" for kind in (*DOMAINS, *INPUT_KINDS, "between")),
+        *("^", "**", "not ", "pi", "inf", "const ", "let ", "fix ", ":]", "    prior ", "t-1]"),
+    ]
+    assert not [word for word in words if word not in text]
+    assert {"N", "T", "G"} <= {dim for model in models for name in model.priors for dim in model.parameters[name].dims}

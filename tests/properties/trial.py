@@ -31,7 +31,9 @@ def with_elements(model, taken):
 
     sizes = model.sizes | {dim: len(places) for dim, places in taken.items()}
     inputs, observations = chosen(model.inputs), chosen(model.observations)
-    return replace(model, sizes=sizes, labels=dict(model.labels), inputs=inputs, observations=observations, origins=taken)
+    return replace(
+        model, sizes=sizes, labels=dict(model.labels), inputs=inputs, observations=observations, origins=taken
+    )
 
 
 def with_copies(model, copies):
@@ -70,6 +72,8 @@ def tame_model(recipe, seed, twisted):
         if model.twisted:
             add_fixes(model)
             add_any_priors(model)
+        if model.by and any(model.rows in parameter.dims for parameter in model.parameters.values()):
+            model.inputs[model.by].sort()
         params, other = model.draw_params(), model.draw_params()
         with suppress(Untamed), np.errstate(all="ignore"):
             drawn = model.draw_data(params, gaps=model.choose(0.0, 0.25))

@@ -14,13 +14,13 @@ from .recipes import RECIPES
 from .trial import Trial
 
 STRUCTURES = [*RECIPES, *RECIPES, *(name for name in OUTLINES if name not in REFUSED)]
-DEFAULT_FIT_EVERY = 12
+DEFAULT_FIT_EVERY = 8
 FINER = (3, 6)
 # What docs/limits.md and docs/language.md say is refused.
 LIMITS = [
     "quadrature covers numbers, and vectors of real numbers",
     "it needs quadrature in",
-    "a parameter sets the threshold",
+    "crosses a threshold",
     "this model's derivation is too large",
     "no maximum exists",
 ]

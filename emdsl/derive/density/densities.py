@@ -101,6 +101,14 @@ def _hazard_mass(hazard: Callable[[Expr], Expr], low: Expr, high: Expr) -> Expr:
     return sub(apply("log1mexp", sub(_at_bound(hazard, high, INFINITY, 1), before)), before)
 
 
+def _laplace_mass(low: Expr, high: Expr, loc: Expr, scale: Expr) -> Expr:
+    """Each side of `loc` is half an exponential. The distance to the interval stays outside the logarithm."""
+    lower = _at_bound(lambda x: div(sub(x, loc), scale), low, MINUS_INFINITY, -1)
+    upper = _at_bound(lambda x: div(sub(x, loc), scale), high, INFINITY, 1)
+    (a, b), (c, d) = ([apply(side, end, 0) for end in (lower, upper)] for side in ("min", "max"))
+    return add(b, neg(c), log(sub(1, mul(HALF, add(apply("exp", sub(a, b)), apply("exp", sub(c, d)))))))
+
+
 @dataclass(frozen=True)
 class Scalar:
     support: str
@@ -152,7 +160,9 @@ SCALARS = {
         lambda a, b: (a, b),
     ),
     "StudentT": Scalar("real", _student),
-    "Laplace": Scalar("real", lambda x, loc, b: neg(add(log(mul(2, b)), div(apply("abs", sub(x, loc)), b)))),
+    "Laplace": Scalar(
+        "real", lambda x, loc, b: neg(add(log(mul(2, b)), div(apply("abs", sub(x, loc)), b))), _laplace_mass
+    ),
     "VonMises": Scalar(
         "angle", lambda x, m, kappa: sub(mul(kappa, apply("cos", sub(x, m))), add(apply("log_i0", kappa), LOG_TWO_PI))
     ),

@@ -69,6 +69,8 @@ class Joint(Factors):
             self.refuse_gaps(variable.name, "it is not a column of the rows")
         elif isinstance(statement, tree.Equals) and variable.name in self.parents:
             self.refuse_gaps(variable.name, "other statements use its value")
+        elif isinstance(statement, tree.Draw) and self.densities.rank(statement.distribution) > 1:
+            self.refuse_gaps(variable.name, "it is a matrix")
         elif self.is_all_or_nothing(variable.name) and variable.name in self.parents:
             self.refuse_gaps(variable.name, "its elements share a total, and other statements use them")
 

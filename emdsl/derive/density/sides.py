@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 
-from emdsl.algebra.build import INFINITY, MINUS_INFINITY, ZERO, add, apply, log, mul
+from emdsl.algebra.build import INFINITY, MINUS_INFINITY, ZERO, add, apply, log, mul, replace
 from emdsl.algebra.calls import named, rewriting
-from emdsl.algebra.expr import Apply, walk
+from emdsl.algebra.expr import Apply, symbol_of, walk
 from emdsl.derive.density.factors import Factors
 from emdsl.derive.density.observations import restrict
 from emdsl.derive.density.preimage import Interval, Preimage, branches_of
@@ -49,15 +49,15 @@ def _split(joint: Factors, latent: Hidden, fork: Apply, count: int) -> bool:
     others = {s for s in fork.sources if s.role == "latent" and s != latent.symbol and not s.labels}
     if fork.has("old") and fork.name not in KINKS:
         return False
-    if (
-        fork.name not in (*KINKS, "lt", "le")
-        or others
-        or latent.event
-        or latent.before
-        or not set(fork.free) <= set(latent.unit)
-    ):
+    uses = {node.args for node in walk(fork, into_calls=True) if symbol_of(node) == latent.symbol}
+    if fork.name not in (*KINKS, "lt", "le") or others or latent.event or latent.before or len(uses) > 1:
         return False
-    gap, values = branches_of(fork)
+    # A row reads its group's latent as u[group[i]]. The cut is made for each group, and read back in the same way.
+    places = dict(zip(latent.unit, *uses))
+    own = replace(fork, {place: index for index, place in places.items()})
+    if not (isinstance(own, Apply) and set(own.free) <= set(latent.unit)):
+        return False
+    gap, values = branches_of(own)
     solver = Preimage({latent.symbol: latent})
     try:
         found = [solver.solve(gap, half) for half in (Interval(MINUS_INFINITY, ZERO), Interval(ZERO, INFINITY, True))]
@@ -83,7 +83,7 @@ def _split(joint: Factors, latent: Hidden, fork: Apply, count: int) -> bool:
     )
     if fork.has("old"):  # the cut lies at the current parameters, so Q must keep the kink itself
         return True
-    chosen = apply("select", side, *[value for _, value in cases])
+    chosen = replace(apply("select", side, *[value for _, value in cases]), places)
     put = rewriting(lambda node: chosen if node == fork else node)
     joint.terms = [dataclasses.replace(term, expr=put(term.expr)) for term in joint.terms]
     latent.prior_mean = None

@@ -52,7 +52,9 @@ def _selected(objective: Objective, point: Point) -> Array:
     score = objective.score(point)
     if not objective.engine.spec.has_prior:
         return score != 0
-    doubled = Values(**{name: 2 * value for name, value in vars(point.expectation.sums).items()})
+    # With a parameter for each row, the statistics include the rows' labels, which are positions and no sums.
+    sums = vars(point.expectation.sums)
+    doubled = Values(**{name: value * (2 if np.asarray(value).dtype == float else 1) for name, value in sums.items()})
     return objective.score(point, doubled) != score
 
 
