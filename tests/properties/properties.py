@@ -27,7 +27,7 @@ class Mismatch(AssertionError):
         if other is None or other.what != self.what:
             return False
         gap = np.max(np.abs(np.nan_to_num(self.got - self.expected, nan=np.inf)))
-        return np.allclose(self.expected, other.expected, rtol=0, atol=min(gap / 10, 1e3))
+        return np.allclose(self.expected, other.expected, rtol=0, atol=min(gap / 10, 0.02))
 
 
 def agree(trial, got, expected, what, slack=1.0):

@@ -63,7 +63,10 @@ def check_fit(trial, fit):
     agree(trial, fit.loglik, expected, "loglik at the estimates", 10)
     agree(trial, fit.objective, expected + log_prior(trial.model, params), "objective at the estimates", 10)
     for name, value in fit.derived.items():
-        assert_allclose(value, Evaluator(trial.model, params, {}, None)(name)[..., 0], 1e-7, 1e-9, err_msg="a let")
+        loops, text = trial.model.lets[name]
+        place = (0,) * len(loops)
+        expected = Evaluator(trial.model, params, dict(zip(loops, place)), None)(text)[..., 0]
+        assert_allclose(np.asarray(value)[place], expected, 1e-7, 1e-9, err_msg="a let")
 
 
 def a_short_fit_climbs(trial):

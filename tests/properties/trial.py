@@ -117,7 +117,7 @@ class Trial:
 
     @cached_property
     def tolerance(self):
-        return 1e-4 if self.module.SPEC.has_quadrature else 1e-8 if self.oracle.discrete() else 2e-6
+        return 1e-4 if self.module.SPEC.general.integrals else 1e-8 if self.oracle.discrete() else 2e-6
 
     def steps(self, number, fitter=None, **options):
         """Textbook EM from the trial's parameters."""
