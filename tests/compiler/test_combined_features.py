@@ -160,3 +160,16 @@ for i in N:
     latent u[i] ~ {hidden}
     observed y[i] ~ Normal({use}, 1)
 """)
+
+
+def test_a_uniform_latent_is_integrated_with_its_child():
+    y = np.array([0, 3, 1, 7])
+    fit = emdsl.loads("""
+dim N
+param r : positive
+for i in N:
+    latent u[i] ~ Uniform(1, 3)
+    observed y[i] ~ Poisson(r * u[i])
+""").fit({"y": y})
+    r = fit.params["r"]
+    assert_allclose(fit.loglik, np.log((stats.poisson.cdf(y, r) - stats.poisson.cdf(y, 3 * r)) / (2 * r)).sum())

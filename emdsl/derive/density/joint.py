@@ -201,7 +201,8 @@ class Joint(Factors):
         latent = self.hidden.get(name)
         draw = self.draw_of(name)
         holding = [term for term in self.terms if latent and latent.symbol in term.expr.sources]
-        if not (latent and draw and latent.restricted and len(holding) == 1) or draw.initially:
+        # The density of a Uniform does not hold its value, so the one term that does may be a child's.
+        if not (latent and draw and latent.restricted and [term.about for term in holding] == [name]) or draw.initially:
             return False
         loops, scope = self.scope(draw.loops)
         low, high = named(f"{name}_low", latent.low), named(f"{name}_high", latent.high)
