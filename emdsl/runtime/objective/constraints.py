@@ -12,17 +12,25 @@ import numpy as np
 
 from emdsl.runtime.base.faults import InputError
 from emdsl.runtime.base.spec import BARRIER, Array, Givens, Parameter, Spec, Values
+from emdsl.runtime.objective.orthogonal import nearest_orthogonal
 
 LEAST_POSITIVE = 1e-100  # stands in for a positive parameter of 0, by which generated code may divide
 _LEAST_LATENT_CORRELATION = 1e-8  # of the eigenvalues; nearer to singular, rounding outweighs what is left to gain
 _GIVEN_SLACK = 1e-6  # how far a user's sums and symmetries may be off, from rounding
 _DOMAIN_BOUNDS = {"positive": (0.0, np.inf), "unit": (0.0, 1.0), "simplex": (0.0, 1.0)}
 _MOST_NAMED_ELEMENTS = 6
+# Domains that are fitted as another, with the diagonal held at a value. A generator is its rates: generated code does
+# not depend on its diagonal, which `Space.named` fills in.
+HELD_DIAGONALS = {"generator": ("positive", 0.0), "correlation": ("covariance", 1.0)}
+
+
+def fitted_domain(parameter: Parameter) -> str:
+    return HELD_DIAGONALS[parameter.domain][0] if parameter.domain in HELD_DIAGONALS else parameter.domain
 
 
 @dataclass
 class Slot:
-    """One parameter's place in the flat vector."""
+    """One parameter's place in the flat vector. `domain` is the one that it is fitted in."""
 
     parameter: Parameter
     attribute: str
@@ -30,10 +38,30 @@ class Slot:
     held: Array  # in the declared shape; NaN where free
 
     def __post_init__(self) -> None:
-        self.name, self.domain, self.shape = self.parameter.name, self.parameter.domain, self.held.shape
+        self.name, self.domain, self.shape = self.parameter.name, fitted_domain(self.parameter), self.held.shape
         self.low, self.high = _DOMAIN_BOUNDS.get(self.domain, self.parameter.bounds)
+        if self.parameter.domain in HELD_DIAGONALS:
+            self.held = np.where(_on_diagonal(self.held), HELD_DIAGONALS[self.parameter.domain][1], self.held)
         self.free = np.asarray(np.isnan(self.held))
         self.all_free = bool(self.free.all())
+
+    @property
+    def estimated(self) -> Array:
+        """The free elements, and those that follow from them."""
+        follows = self.parameter.domain == "generator"
+        return self.free | _on_diagonal(self.held) & self.free.any(-1, keepdims=True) if follows else self.free
+
+    def completed(self, values: Array) -> Array:
+        """As the user sees it: a generator gets its diagonal."""
+        if self.parameter.domain != "generator" or values.dtype == bool:
+            return values.copy()
+        rates = np.where(_on_diagonal(values), 0.0, values)
+        return np.where(_on_diagonal(values), 0.0 - rates.sum(-1, keepdims=True), rates)
+
+    def count(self, free: Array) -> int:
+        """How many independent values these free elements have, in any domain but a simplex."""
+        below = {"covariance": 0, "orthogonal": -1}.get(self.domain)
+        return int((free if below is None else np.tril(free, below)).sum())
 
     def of(self, x: Array) -> Array:
         return x[self.span].reshape(self.shape)
@@ -57,6 +85,8 @@ class Slot:
         """Why the values are outside the domain, or nothing. NaN stands for any value."""
         if np.isinf(values).any():
             return "must be finite"
+        if self.parameter.domain in _MATRIX_FAULTS:
+            return _MATRIX_FAULTS[self.parameter.domain](values)
         if (values < self.low).any() or (values > self.high).any():
             return "must not be negative" if self.high == np.inf else f"must lie between {self.low:g} and {self.high:g}"
         if self.domain == "simplex":
@@ -65,7 +95,7 @@ class Slot:
                 return "must sum to 1 along its last axis"
         if self.domain == "ordered" and (values < np.fmax.accumulate(values, axis=-1)).any():
             return "must rise along its last axis"
-        return _covariance_fault(values) if self.domain == "covariance" else ""
+        return ""
 
     def settle(self, values: Array) -> Array:
         """A point of the domain near `values` that has the held elements. Its free elements keep off new edges."""
@@ -74,6 +104,8 @@ class Slot:
             return np.where(np.isnan(shared), self.share(np.ones(self.shape)), shared)
         if self.domain == "covariance":
             return _complete_covariance(self, (values + values.swapaxes(-1, -2)) / 2)
+        if self.domain == "orthogonal":
+            return self.hold(nearest_orthogonal(values))
         if self.domain == "ordered":
             return _complete_order(self, np.sort(values, axis=-1))
         return self.hold(np.clip(values, self.low, self.high))
@@ -96,6 +128,40 @@ def _covariance_fault(values: Array) -> str:
         return "must be symmetric"
     whole = ~np.isnan(values).any((-1, -2))
     return "must be positive definite" if (correlation_floor(values[whole]) < -1e-10).any() else ""
+
+
+def _on_diagonal(matrices: Array) -> Array:
+    return np.eye(matrices.shape[-1], dtype=bool)
+
+
+def _correlation_fault(values: Array) -> str:
+    if (abs(np.diagonal(values, axis1=-2, axis2=-1) - 1) > _GIVEN_SLACK).any():
+        return "must have 1 on its diagonal"
+    return "must lie between -1 and 1" if (abs(values) > 1 + _GIVEN_SLACK).any() else _covariance_fault(values)
+
+
+def _generator_fault(values: Array) -> str:
+    """A diagonal of 0 stands for whatever the rates make it."""
+    rates, diagonal = np.where(_on_diagonal(values), 0.0, values), np.diagonal(values, axis1=-2, axis2=-1)
+    if (rates < 0).any():
+        return "must not be negative off its diagonal"
+    unbalanced = (diagonal != 0) & (abs(diagonal + rates.sum(-1)) > _GIVEN_SLACK * abs(diagonal))
+    return "must have rows that sum to 0" if unbalanced.any() else ""
+
+
+def _orthogonal_fault(values: Array) -> str:
+    unknown = np.isnan(values)
+    if (unknown.any((-1, -2)) != unknown.all((-1, -2))).any():
+        return "is orthogonal, so each of its matrices must be given whole or not at all"
+    return "must be orthogonal" if (abs(values.mT @ values - _on_diagonal(values)) > _GIVEN_SLACK).any() else ""
+
+
+_MATRIX_FAULTS = {
+    "covariance": _covariance_fault,
+    "correlation": _correlation_fault,
+    "generator": _generator_fault,
+    "orthogonal": _orthogonal_fault,
+}
 
 
 def _complete_covariance(slot: Slot, values: Array) -> Array:
@@ -167,13 +233,15 @@ class Space:
             held = _held_by_model(parameter, givens)
             if parameter.name in given:
                 held = np.where(np.isnan(given[parameter.name]), held, given[parameter.name])
-            if parameter.domain == "covariance":
+            if fitted_domain(parameter) == "covariance":
                 held = np.where(np.isnan(held), held.swapaxes(-1, -2), held)
             if parameter.domain == "simplex":  # where the held elements use up a row, the others can only be 0
                 held = np.where(np.isnan(held) & (np.nansum(held, -1, keepdims=True) >= 1 - 1e-14), 0.0, held)
             slot = Slot(parameter, spec.attribute[parameter.name], slice(self.size, self.size + held.size), held)
             if not slot.all_free and (fault := slot.fault(held)):
                 raise InputError(f"fixed: '{slot.name}' {fault}")
+            if (slot.estimated & (abs(held) > 0)).any():
+                raise InputError(f"fixed: the diagonal of '{slot.name}' follows from its rates, so fix those instead")
             self.slots[slot.name] = slot
             self.size += held.size
         self.free = self.join({name: slot.free for name, slot in self.slots.items()}) > 0
@@ -211,7 +279,7 @@ class Space:
         return Values(**named, **{BARRIER: np.float64(self.barrier)})
 
     def named(self, x: Array) -> dict[str, Array]:
-        return {name: slot.of(x).copy() for name, slot in self.slots.items()}
+        return {name: slot.completed(slot.of(x)) for name, slot in self.slots.items()}
 
     def join(self, by_name: Mapping[str, Any]) -> Array:
         """The flat vector of arrays that broadcast to their declared shapes; 0 for a missing one."""

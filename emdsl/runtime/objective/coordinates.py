@@ -11,6 +11,7 @@ import numpy as np
 from emdsl.runtime.base.spec import Array
 from emdsl.runtime.objective.constraints import Slot, Space, correlation_floor
 from emdsl.runtime.objective.newton import wrap_angle
+from emdsl.runtime.objective.orthogonal import independent_elements, nearest_orthogonal, through_polar_factor
 
 _LOGARITHMIC_ABOVE = 0.01  # of its first value, a positive parameter's coordinate is in effect its logarithm
 
@@ -35,6 +36,10 @@ class _Patch:
     def edges(self, u: Array) -> Array:
         """The nearest value of each coordinate that lies on an edge, or NaN."""
         return np.full(len(u), 0.0 if self.unitless else np.nan)
+
+    def spare(self, u: Array) -> Array:
+        """The positions of coordinates that the others make needless."""
+        return np.zeros(0, np.intp)
 
 
 class _HalfLinePatch(_Patch):
@@ -157,6 +162,28 @@ class _PartCovariancePatch(_Patch):
         return gradient[self.elements] + gradient[self.mirrors] * (self.elements != self.mirrors)
 
 
+class _PolarPatch(_Patch):
+    """x is the orthogonal matrix nearest to u. Unlike angles, u is nowhere singular; most of it is spare."""
+
+    unitless = True
+
+    def __init__(self, slot: Slot) -> None:
+        self.elements, self.shape = slot.span.start + np.flatnonzero(slot.free), (-1, *slot.shape[-2:])
+
+    def place(self, u: Array, x: Array) -> None:
+        x[self.elements] = nearest_orthogonal(u.reshape(self.shape)).ravel()
+
+    def pull(self, u: Array, gradient: Array) -> Array:
+        return through_polar_factor(u.reshape(self.shape), gradient[self.elements].reshape(self.shape)).ravel()
+
+    def edges(self, u: Array) -> Array:
+        return np.full(len(u), np.nan)
+
+    def spare(self, u: Array) -> Array:
+        kept = [place * each.size + independent_elements(each) for place, each in enumerate(u.reshape(self.shape))]
+        return np.setdiff1d(np.arange(len(u)), kept)
+
+
 class _OrderedPatch(_Patch):
     """Each free element is a neighbour plus or minus u^2, counting from a held element or else from the first."""
 
@@ -217,6 +244,8 @@ def _make_patches(space: Space, x: Array) -> list[_Patch]:
             patches.append(_CholeskyPatch(slot, slot.of(x)) if whole else _PartCovariancePatch(slot))
         elif slot.domain == "ordered":
             patches.append(_OrderedPatch(slot, slot.of(x)))
+        elif slot.domain == "orthogonal":
+            patches.append(_PolarPatch(slot))
     return [patch for patch in (*patches, _SimplexPatch(shares, row[shares], mass[shares])) if len(patch.elements)]
 
 
@@ -230,7 +259,7 @@ class Chart:
         self._patches = [(patch, slice(start, stop)) for patch, start, stop in zip(patches, ends, ends[1:])]
         self.size = ends[-1]
         self.element = np.concatenate([np.zeros(0, np.intp), *(patch.elements for patch in patches)])
-        self.unitless = self._of_kind(_HalfLinePatch, _IntervalPatch, _SimplexPatch, _CholeskyPatch)
+        self.unitless = self._of_kind(_HalfLinePatch, _IntervalPatch, _SimplexPatch, _CholeskyPatch, _PolarPatch)
         self.share = self._of_kind(_IntervalPatch, _SimplexPatch)
         self.half_line = self._of_kind(_HalfLinePatch)
         self.scale = self.unitless & ~self.share & (self.edges(np.zeros(self.size)) == 0)  # a scale or a pivot
@@ -285,8 +314,7 @@ class Chart:
         """The positions of coordinates that leave none to spare."""
         kept = np.ones(self.size, bool)
         for patch, span in self._patches:
-            if isinstance(patch, _SimplexPatch):
-                kept[span.start + patch.spare(u[span])] = False
+            kept[span.start + patch.spare(u[span])] = False
         return np.flatnonzero(kept)
 
     def elements(self, chosen: Array) -> Array:

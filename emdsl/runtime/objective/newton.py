@@ -8,6 +8,7 @@ import numpy as np
 
 from emdsl.runtime.base.spec import Array
 from emdsl.runtime.objective.constraints import Slot, correlation_floor
+from emdsl.runtime.objective.orthogonal import symmetric_part, tangent_curvature
 from emdsl.runtime.objective.systems import Pattern
 
 Side = str | tuple[str, ...]  # a parameter, or several of one shape along a new first axis
@@ -15,7 +16,8 @@ Piece = tuple[Side, Side, str, Array]  # two sides, the subscripts of their axes
 
 _MOST_WALLED_UNKNOWNS = 1500
 _LONGEST_LOG_STEP = 2.0
-_ROW_SUM_STIFFNESS = 1e5
+_STIFFNESS = 1e5
+_TIED_AXES = {"simplex": 1, "orthogonal": 2}  # the last axes, whose elements must satisfy equations together
 
 
 def _piece_places(left: Array, right: Array, subscripts: str) -> tuple[Array, Array]:
@@ -51,9 +53,10 @@ class Coupled:
             rows, columns = _piece_places(self._unknowns(left), self._unknowns(right), subscripts)
             self.shapes.append(rows.shape)
             places += [(rows, columns)] if left == right else [(rows, columns), (columns, rows)]
-        self.simplexes = [slot for slot in slots if slot.domain == "simplex"]
-        for slot in self.simplexes:
-            numbers = self.unknown[slot.name]
+        self.tied_entries = 0
+        for slot in (slot for slot in slots if slot.domain in _TIED_AXES):
+            numbers = self.unknown[slot.name].reshape(*slot.shape[: -_TIED_AXES[slot.domain]], -1)
+            self.tied_entries += numbers.size * numbers.shape[-1]
             places.append(tuple(np.broadcast_arrays(numbers[..., None], numbers[..., None, :])))  # type: ignore[arg-type]
         rows, columns = (np.concatenate([side.ravel() for side in sides]) for sides in zip(*places))
         self.used = np.flatnonzero((rows >= 0) & (columns >= 0))
@@ -70,14 +73,11 @@ class Coupled:
         padded = np.append(np.where(np.isfinite(change), change, 0.0), 0.0)
         return [padded[numbers] for numbers in self.unknown.values()]
 
-    def _entries(self, curvature: Sequence[Piece], diagonal: Array, stiffness: Sequence[Array] = ()) -> Array:
+    def _entries(self, curvature: Sequence[Piece], diagonal: Array, ties: Sequence[Array] = ()) -> Array:
         parts = [diagonal]
         for (left, right, _, array), shape in zip(curvature, self.shapes):
             parts += [np.ravel(filled(array, shape))] * (1 if left == right else 2)
-        for number, slot in enumerate(self.simplexes):
-            rows = stiffness[number][..., None] if stiffness else np.zeros(())
-            parts.append(np.ravel(filled(rows, (*slot.shape, slot.shape[-1]))))
-        return np.concatenate(parts)[self.used]
+        return np.concatenate([*parts, *map(np.ravel, ties or [np.zeros(self.tied_entries)])])[self.used]
 
     def solve(self, old: list[Array], gradients: Sequence[Array], curvature: Sequence[Piece]) -> list[Array]:
         """The maximum of a quadratic Q within the domains."""
@@ -121,13 +121,8 @@ class Coupled:
         barrier = self._gather([_barrier(slot, value, slope) for slot, value, slope in zip(self.slots, old, slopes)])
         diagonal = abs(self.pattern.diagonal(self._entries(curvature, barrier)))
         barrier += np.where(diagonal > 0, 0.0, right**2 / reach * 100)  # where Q is linear, only the reach is a guide
-        stiffness = []
-        for slot, value, size in zip(self.slots, old, self._scatter(diagonal)):
-            if slot.domain == "simplex":  # a stiff spring keeps each row's sum
-                largest = np.where(slot.free, value, -1).argmax(-1)[..., None]
-                typical = (size * value**2).sum(-1, keepdims=True) + np.take_along_axis(size, largest, -1)
-                stiffness.append(_ROW_SUM_STIFFNESS * typical)
-        entries = self._entries(curvature, barrier, stiffness)
+        parts = zip(self.slots, old, gradients, self._scatter(diagonal))
+        entries = self._entries(curvature, barrier, [_ties(*part) for part in parts if part[0].domain in _TIED_AXES])
         changes = self._scatter(self.pattern.solve(entries, right))
         if any(s.domain == "ordered" and _room(s, at, change) < 1 for s, at, change in zip(self.slots, old, changes)):
             changes = self._confined(
@@ -174,23 +169,34 @@ def _walls(slot: Slot, values: Array, unknown: Array, size: int) -> tuple[Array,
     return np.concatenate([picks.reshape(-1, size), -picks.reshape(-1, size)])[gaps < np.inf], gaps[gaps < np.inf]
 
 
+def _ties(slot: Slot, values: Array, gradient: Array, diagonal: Array) -> Array:
+    """The curvature of a stiff spring that keeps each row's sum, or keeps each matrix orthogonal."""
+    if slot.domain == "orthogonal":
+        gradient = filled(gradient, slot.shape)
+        typical = (diagonal + abs(gradient)).mean((-1, -2), keepdims=True)
+        return tangent_curvature(values, gradient, _STIFFNESS * typical)
+    largest = np.where(slot.free, values, -1).argmax(-1)[..., None]
+    typical = (diagonal * values**2).sum(-1, keepdims=True) + np.take_along_axis(diagonal, largest, -1)
+    return filled(_STIFFNESS * typical[..., None], (*slot.shape, slot.shape[-1]))
+
+
 def _along_domain(slot: Slot, values: Array, gradient: Array) -> Array:
     gradient = filled(gradient, slot.shape)
     if slot.domain == "simplex":
         gradient = np.where(slot.free & (values > 0), gradient, 0.0)
         return np.where(values > 0, gradient - (gradient * values).sum(-1, keepdims=True) / slot.mass, 0.0)
-    return gradient
+    return gradient - values @ symmetric_part(values.mT @ gradient) if slot.domain == "orthogonal" else gradient
 
 
 def _barrier(slot: Slot, values: Array, slope: Array) -> Array:
-    if slot.domain in ("real", "ordered", "covariance"):
+    if slot.domain in ("real", "ordered", "covariance", "orthogonal"):
         return np.zeros(slot.shape)
     return abs(slope) / np.maximum(np.where(slope < 0, values - slot.low, slot.high - values), 1e-150)
 
 
 def _stride(slot: Slot, values: Array, change: Array) -> float:
     """The share of a change, up to 1, that is safe to take."""
-    if slot.parameter.angle:
+    if slot.parameter.angle or slot.domain == "orthogonal":
         return 1 / max(1.0, float(abs(change).max()))
     if slot.domain == "covariance":
         shares = (0.5**halvings for halvings in range(40))
@@ -202,7 +208,7 @@ def _curved(slot: Slot, values: Array, change: Array) -> Array:
     """A step that starts out as `change`, and bends so as to stay inside the domain."""
     if slot.domain in ("real", "covariance"):
         return values + change
-    if slot.domain == "ordered":
+    if slot.domain in ("ordered", "orthogonal"):
         return slot.settle(values + change)
     below, above = values - slot.low, slot.high - values
     if slot.domain in ("positive", "simplex"):

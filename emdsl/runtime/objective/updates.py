@@ -10,6 +10,7 @@ import numpy as np
 from emdsl.runtime.base.spec import Array, Values
 from emdsl.runtime.objective.constraints import Slot, Space, correlation_floor
 from emdsl.runtime.objective.newton import Coupled, Piece, filled, wrap_angle
+from emdsl.runtime.objective.orthogonal import matched_eigenvectors, nearest_orthogonal
 
 
 class Updater:
@@ -51,6 +52,20 @@ class Updater:
             for index in np.ndindex(slot.shape[:-2]):
                 new[index] = _partly_held_covariance(old[index], new[index], slot.free[index])
         return new
+
+    def procrustes(self, name: str, target: Array) -> Array:
+        """The orthogonal O that maximises tr(O' target)."""
+        slot = self.space.slots[name]
+        old, target = self._old(slot), filled(target, slot.shape)
+        return slot.hold(np.where(_is_informative(target), nearest_orthogonal(target), old))
+
+    def eigenvectors(self, name: str, matrix: Array, weights: Array, of_rows: bool = False) -> Array:
+        """The orthogonal matrix whose columns, or rows, o_m maximise the sum of weights[m] o_m' matrix o_m."""
+        slot = self.space.slots[name]
+        old, matrix = self._old(slot), filled(matrix, slot.shape)
+        known, weights = _is_informative(matrix), filled(weights, slot.shape[:-1])
+        axes = matched_eigenvectors(np.where(known, matrix, 0.0), weights, old.mT if of_rows else old)
+        return slot.hold(np.where(known, axes.mT if of_rows else axes, old))
 
     def closed(self, name: str, root: Array) -> Array:
         slot = self.space.slots[name]
@@ -96,6 +111,10 @@ class Updater:
         """Statistics that hold parameters already updated, summed under the old posterior."""
         self.sweeps += 1
         return self._sweep(function, p)
+
+
+def _is_informative(matrices: Array) -> Array:
+    return np.isfinite(matrices).all((-1, -2), keepdims=True) & matrices.any((-1, -2), keepdims=True)
 
 
 def _towards_order(old: Array, new: Array) -> Array:

@@ -20,7 +20,7 @@ _JITTER_COST_PER_UNIT = 0.1
 
 
 def _neutral_values(slot: Slot) -> Array:
-    if slot.domain == "covariance":
+    if slot.domain in ("covariance", "orthogonal"):
         return np.broadcast_to(np.eye(slot.shape[-1]), slot.shape)
     if slot.domain == "ordered":
         ranks = np.arange(1.0, slot.shape[-1] + 1)
@@ -196,6 +196,8 @@ class RoughPoint:
                 changes[name] = values + noise * (1.0 if slot.parameter.angle else slot.of(self.spread))
             elif slot.domain in ("positive", "simplex"):
                 changes[name] = values * np.exp(noise / 2)
+            elif slot.domain == "orthogonal":
+                changes[name] = values + noise
             elif np.isfinite(slot.high - slot.low):
                 changes[name] = slot.low + (slot.high - slot.low) / (1 + np.exp(noise))
         return self._with(changes)
