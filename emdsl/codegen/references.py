@@ -217,11 +217,23 @@ def nested_function(lower: Workspace, name: str, hole: Symbol, body: Expr, axes:
 
 def _is_separable(lower: Workspace, body: Expr, hole: Symbol, axes: Sequence[Index]) -> bool:
     """Whether the data only multiply functions of `hole`, or meet it in a power that is taken once for each unit."""
+
+    def of_units(node: Expr) -> bool:
+        """Whether it differs between units even where the nodes of every integral are shared."""
+        if (call := call_of(node)) and call.function == "quadrature_nodes":
+            return False
+        own = isinstance(node, Ref) and any(s.role == "soft" or lower.separator.in_block(s) for s in node.array.sources)
+        return own or any(map(of_units, node.args))
+
     for node in walk(body):
         if hole not in node.sources or isinstance(node, Add | Mul | Sum):
             continue
-        of_unit = isinstance(node, Pow) and whole_number(node.args[1]) == 2 and set(node.free) <= set(axes)
-        if call_of(node) or not of_unit and (lower.separator.reads_block(node) or node.has("soft")):
+        if call := call_of(node):  # an inner integral is quicker too, if it can share its nodes in turn
+            inner = call.function == "quadrature_nodes" or "(nodes)" in str(dict(call.options).get("infer"))
+            if not inner or not all(_is_separable(lower, each.body, hole, call.batch) for each in call.operands):
+                return False
+        square = isinstance(node, Pow) and whole_number(node.args[1]) == 2 and set(node.free) <= set(axes)
+        if not (call or square) and of_units(node):
             return False
     return True
 
@@ -242,7 +254,7 @@ def _integrand(lower: Workspace, call: Call, batch: tuple[Index, ...], options: 
     body = substitute(call.operands[0].body, {latent: element}, [node, *[i for i in batch if i not in unit]])
     lower.integrals.add(event[0] if event else "#count" if options["discrete"] else "#number")
     continuous = call.function == "quadrature_nodes" and not options["discrete"]
-    if continuous and all(map(_has_known_size, batch)) and _is_separable(lower, body, hole, (node, *batch)):
+    if continuous and _is_separable(lower, body, hole, (node, *batch)):
         options["separable"] = True
     function = nested_function(lower, f"log_density_{latent.name}", hole, body, (node, *batch))
     rest = [lower.at(operand.body, batch, full_rank=False) for operand in call.operands[1:]]

@@ -198,9 +198,8 @@ class Simulation:
         lower.scope.add(f"{target} = {{0}}", value, statement=True)
 
     def density_function(self, distribution: tree.Named) -> Op:
-        """The log density at values [nodes, draws], given arguments [draws]."""
-        lower, scalar = self.lower, self.densities.scalar(distribution.name)
-        assert scalar
+        """The log density, up to a constant, at values [nodes, draws], given arguments [draws]."""
+        lower = self.lower
         names = ["value", *[f"argument_{number + 1}" for number in range(len(distribution.arguments))]]
         self.argument_names.update(names)
         node, draw = Index("#nodes"), Index("#draws")
@@ -212,7 +211,7 @@ class Simulation:
             lower.holes[hole] = scope.add(name, cheap=True, fresh=False, hint=name)
             values.append(ref(hole, *axes))
         with lower.inside(scope):
-            result = lower.at(scalar.log_density(*values), (node, draw))
+            result = lower.at(self.densities.kernel(distribution.name, *values), (node, draw))
             result = scope.add("filled_out({0}, value.shape)", result)
         lower.holes = outer_holes
         return self.scope.add("", result, hint=f"log_density_{distribution.name}", body=scope)

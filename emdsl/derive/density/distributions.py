@@ -134,6 +134,13 @@ class Densities:
             return density(x)
         return sub(density(x), _log_integral(density, user.support, *support_limits(user.support), user.name))
 
+    def kernel(self, name: str, x: Expr, *values: Expr) -> Expr:
+        """A scalar's log density, up to a term that does not hold `x`."""
+        if (user := self.translate.model.distributions.get(name)) is None:
+            return SCALARS[name].log_density(x, *values)
+        found, actual = self._normalised(user, values)
+        return _with_values(found.log_density, {**actual, _stand_in(user.support): x})
+
     def margins(self, distribution: tree.Distribution, scope: Scope) -> Iterator[Margin]:
         """What must not be negative, for the arguments to lie in their domains."""
         if isinstance(distribution, tree.Either):

@@ -94,13 +94,17 @@ class Inapplicable(Exception):
     """A rule does not fit these terms."""
 
 
+Averaging = Callable[[Expr, dict[Index, Expr]], Expr]  # of an expression, given where it lies; may be `Inapplicable`
+
+
 @dataclass(frozen=True)
 class Step:
     """The elimination of some latents."""
 
     log_normaliser: Expr  # for each element of their unit
-    expect: Callable[[Expr, dict[Index, Expr]], Expr]  # of an expression, given where it lies; may be `Inapplicable`
+    expect: Averaging
     conditional: Conditional
+    moment: Averaging | None = None  # in place of `expect` for what users are shown, where that could hide an infinity
 
 
 def is_of_continuous_latents(expr: Expr) -> bool:

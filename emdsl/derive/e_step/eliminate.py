@@ -14,6 +14,7 @@ from emdsl.algebra.expr import Expr, Index, Symbol, terms_of
 from emdsl.derive.density.distributions import masked
 from emdsl.derive.density.joint import Joint
 from emdsl.derive.density.terms import Conditional, Hidden, Inapplicable, Step, Term
+from emdsl.derive.e_step.elements import elementwise, is_separable
 from emdsl.derive.e_step.families import conjugate_gamma, conjugate_inverse_gamma, conjugate_proportions, split
 from emdsl.derive.e_step.finite import enumerate_values, finite_chain
 from emdsl.derive.e_step.normal import conjugate_normal, log_normal, normal_chain, restricted_normal
@@ -148,8 +149,12 @@ class _Elimination:
                 self._check_joint_values(latent)
                 self._apply([latent], lambda joint, own: enumerate_values(latent, joint))
             elif not any(self._tries(rule, each) for rule in EXACT_RULES for each in tied):
-                self._check_dimensions(latent)
-                self._apply([latent], partial(quadrature, latent))
+                # A vector of independent elements goes first: another latent's integral would couple them.
+                peers = [x for name, x in self.left.items() if ranks[name][:-1] == ranks[latent.name][:-1]]
+                latent = max([latent, *peers], key=self._separable_axes)
+                rules = [partial(elementwise, rule, self.plates) for rule in (*EXACT_RULES, self._quadrature)]
+                if not (self._separable_axes(latent) and any(self._tries(rule, latent) for rule in rules[:-1])):
+                    self._apply([latent], partial(rules[-1], latent))
         except Inapplicable as reason:
             name = latent.name.partition("#")[0]
             raise ModelError(latent.span, f"no rule can integrate out '{name}': {reason}") from None
@@ -182,14 +187,18 @@ class _Elimination:
                 f"together, with {MOST_JOINT_VALUES:,} joint values"
             )
 
-    def _check_dimensions(self, latent: Hidden) -> None:
-        own = math.prod(self.joint.translate.fixed_size(dim) or 1 for dim in latent.event)
-        dimensions = self.dimensions.get(latent.symbol, 0) + own
+    def _separable_axes(self, latent: Hidden) -> int:
+        return len(latent.event) * all(is_separable(latent, term.expr) for term in self._holding([latent]))
+
+    def _quadrature(self, latent: Hidden, joint: Expr, own: Expr) -> Step:
+        length = math.prod(self.joint.translate.fixed_size(dim) or 1 for dim in latent.event)
+        dimensions = self.dimensions.get(latent.symbol, 0) + length
         if dimensions > MOST_QUADRATURE_DIMENSIONS:
             raise Inapplicable(
                 f"it needs quadrature in {dimensions} dimensions a unit; the limit is {MOST_QUADRATURE_DIMENSIONS}"
             )
         self.dimensions[latent.symbol] = dimensions
+        return quadrature(latent, joint, own)
 
     def _apply(self, latents: Sequence[Hidden], rule: Callable[[Expr, Expr], Step]) -> None:
         unit, terms = latents[0].unit, self._holding(latents)
@@ -206,7 +215,8 @@ class _Elimination:
         for key, term in self.wanted.items():
             held = add(*[part for part in terms_of(term.expr) if not part.sources.isdisjoint(symbols)])
             if held != ZERO:
-                mean = step.expect(held, self.plates.places(term.loops))
+                expect = step.moment if step.moment and key not in self.q_keys else step.expect
+                mean = expect(held, self.plates.places(term.loops))
                 expected[key] = dataclasses.replace(term, expr=add(sub(term.expr, held), mean))
 
         under = max(self.dimensions.get(latent.symbol, 0) for latent in latents)

@@ -13,6 +13,7 @@ def quadrature(latent: Hidden, joint: Expr, own: Expr) -> Step:
     if latent.event and (latent.support != "real" or len(latent.event) > 1):
         raise Inapplicable("quadrature covers numbers, and vectors of real numbers")
     node, name, unit = Index("#nodes"), latent.name, latent.unit[::-1]
+    title = f"{name} (nodes)"
     results = {f"{name}_nodes": (*latent.event, node.dim), f"{name}_log_weight": (node.dim,)}
     if latent.event:
         function, operands, options = "vector_quadrature_nodes", [joint, extent(latent.event[0])], {}
@@ -23,7 +24,7 @@ def quadrature(latent: Hidden, joint: Expr, own: Expr) -> Step:
             {"discrete": latent.support == "count"},
         )
     nodes, log_weight = invoke(
-        function, operands, results, unit, pinned=True, integrand=latent.symbol, infer=True, **options
+        function, operands, results, unit, pinned=True, integrand=latent.symbol, infer=True, name=title, **options
     )
     depth = len(unit)
     put = substitution({latent.symbol: lambda *at: nodes(*at[depth:], node, *at[:depth][::-1])}, [node])
@@ -33,11 +34,15 @@ def quadrature(latent: Hidden, joint: Expr, own: Expr) -> Step:
         {f"r_{name}": (node.dim,), f"log_norm_{name}": ()},
         unit,
         pinned=True,
-        infer=f"{name} (nodes)",
+        infer=title,
     )
 
     def weight(places: Places) -> Expr:
         return r(node, *[places[index] for index in unit])
+
+    def moment(expr: Expr, places: Places) -> Expr:
+        operands = [Operand((node,), weight(places)), Operand((node,), put(expr))]
+        return invoke("mean_on_nodes", operands, {f"{name}_moment": ()})[0]()
 
     event = latent.event_indices()
     bounds = {"low": latent.low, "high": latent.high} if latent.restricted else {}
@@ -49,4 +54,4 @@ def quadrature(latent: Hidden, joint: Expr, own: Expr) -> Step:
         {"log density, up to a constant": joint, **bounds},
         {"node": nodes(*event, node, *unit), "weight of a node": r(node, *unit)},
     )
-    return Step(log_norm(*unit), weighted_sum([node], weight, put), conditional)
+    return Step(log_norm(*unit), weighted_sum([node], weight, put), conditional, moment)

@@ -10,6 +10,7 @@ import numpy as np
 
 from emdsl.runtime.base.spec import IMPOSSIBLE, LOG_ZERO, Array
 from emdsl.runtime.kernels.functions import log
+from emdsl.runtime.kernels.quadrature.reuse import NodeMemory
 
 # A state this far below the best has probability 0. Smaller numbers would slow down exp and every later product.
 _NEGLIGIBLE_LOG = -500.0
@@ -24,6 +25,7 @@ class Inference:
     # (name, shape) -> positive weights that replace a finite latent's posterior to make a start, or None to keep it
     invented: Callable[[str, tuple[int, ...]], Array | None] | None = None
     in_full: bool = False  # also make the parts of the posterior that only questions about a fit need
+    memory: NodeMemory | None = None  # the block's quadrature nodes, from earlier passes
 
 
 def _invented_posterior(weights: Array, log_joint: Array) -> tuple[Array, Array]:
@@ -64,6 +66,8 @@ def finite_posterior(infer: Inference, name: str, log_joint: Array) -> tuple[Arr
         r -= np.exp(_NEGLIGIBLE_LOG)
     total = r.sum(0)
     r *= 1.0 / total
+    if infer.memory:
+        infer.memory.check(name, r)
     return r, np.log(total) if shift is None else np.log(total) + shift
 
 

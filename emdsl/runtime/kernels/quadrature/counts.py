@@ -7,12 +7,15 @@ import numpy as np
 from emdsl.runtime.base.spec import IMPOSSIBLE, LOG_ZERO, Array
 from emdsl.runtime.kernels.inference import Inference
 from emdsl.runtime.kernels.quadrature.peaks import (
-    COVERED_DEPTH,
     Integrand,
+    covered_depth,
     down_first_axis,
+    first_where,
     pick_along_first,
 )
+from emdsl.runtime.kernels.quadrature.survey import missed_peaks, scan_points, summits, widened
 
+_STEEPEST_SPACED = 0.5  # nats from a peak to the next node, where integers between them are left out
 COUNT_NODES = (256, 512, 1024, 4096, 16384)  # by level: the most integers that are listed one by one
 
 
@@ -37,7 +40,7 @@ def _count_window(integrand: Integrand, low: Array, high: Array, depth: float) -
         before = np.where(points < inner[0], points + 1, points[0]).max(0)
         after = np.where(points > inner[1], points - 1, points[-1]).min(0)
         first, last = (np.where(top > IMPOSSIBLE, end, mode) for end in (before, after))
-        if (last - first <= 1.3 * (inner[1] - inner[0]) + (4 if depth else 0)).all():
+        if (last - first <= 1.3 * (inner[1] - inner[0]) + 4).all():
             return first, last, mode
         points = np.sort(np.concatenate([np.round(first + fractions * (last - first)), mode[None]]), axis=0)
         heights = integrand(points)
@@ -56,18 +59,60 @@ def _spaced_counts(first: Array, last: Array, mode: Array, count: int) -> Array:
     return np.where(bell | (last - first < count), even, mode + np.sign(index - on_left) * (steps + stretch))
 
 
+def _trapezoid_weights(x: Array) -> Array:
+    """Each node stands for the integers between it and its neighbours. Equal nodes share one weight."""
+    gaps = np.diff(x, axis=0, prepend=x[:1] - 1, append=x[-1:] + 1)
+    return np.maximum(np.log((gaps[1:] + gaps[:-1]) / 2), LOG_ZERO)
+
+
+def _distinct(points: Array, heights: Array) -> tuple[Array, Array]:
+    """In rising order. A unit with fewer points than others repeats its last."""
+    order = np.argsort(points, axis=0, kind="stable")
+    points, heights = np.take_along_axis(points, order, 0), np.take_along_axis(heights, order, 0)
+    order, wanted = first_where(np.diff(points, axis=0, prepend=-np.inf) > 0, -points)
+    order = np.where(wanted, order, len(points) - 1)
+    return np.take_along_axis(points, order, 0), np.take_along_axis(heights, order, 0)
+
+
+def _bisected(integrand: Integrand, points: Array, heights: Array, depth: float) -> tuple[Array, Array]:
+    """Halve the gaps beside every point that has mass or may lie near a peak; then keep the points with mass."""
+    while True:
+        has_mass = heights >= heights.max(0) - depth
+        live = has_mass | missed_peaks(heights, slice(0), depth)
+        gaps = np.diff(points, axis=0)
+        order, wanted = first_where((live[1:] | live[:-1]) & (gaps > 1), gaps)
+        if not wanted.any() or len(points) + len(order) > COUNT_NODES[-1]:
+            break
+        middles = np.take_along_axis(points[:-1] + np.floor(gaps / 2), order, 0)
+        points, heights = _distinct(np.concatenate([points, middles]), np.concatenate([heights, integrand(middles)]))
+    order, wanted = first_where(has_mass, -points)
+    log_weight = np.take_along_axis(_trapezoid_weights(points), order, 0)
+    return np.take_along_axis(points, order, 0), np.where(wanted, log_weight, LOG_ZERO)
+
+
 def count_nodes(infer: Inference, integrand: Integrand, low: Array, high: Array) -> tuple[Array, Array]:
     """Integers in [low, high] that hold all but a negligible part of each unit's mass, and their log weights."""
-    first, last, mode = _count_window(integrand, low, high, 0.0 if infer.hard else COVERED_DEPTH[infer.level] + 6)
-    if infer.hard:
-        return mode[None], np.zeros((1, *mode.shape))
+    depth = covered_depth(infer) + 6
+    first, last, mode = _count_window(integrand, low, high, depth)
     needed, most = int((last - first).max()) + 1, COUNT_NODES[infer.level]
     if needed <= most:
-        x = first + down_first_axis(np.arange(needed), first.ndim)
-        log_weight = np.where(x <= last, 0.0, LOG_ZERO)
+        x = np.minimum(first + down_first_axis(np.arange(needed), first.ndim), last)
     else:
-        # Each node stands for the integers between it and its neighbours, as in the trapezoid rule.
         x = np.minimum(_spaced_counts(first, last, mode, most), last)
-        gaps = np.diff(x, axis=0, prepend=x[:1] - 1, append=x[-1:] + 1)
-        log_weight = np.maximum(np.log((gaps[1:] + gaps[:-1]) / 2), LOG_ZERO)
-    return integrand.without_faults(np.minimum(x, last), log_weight, mode)
+    log_weight = _trapezoid_weights(x)
+    left, right = scan_points(mode, np.array([mode - first, last - mode]) + 1, infer.level, 2)
+
+    def nearest(points: Array) -> Array:
+        return np.clip(np.round(points), low, high)
+
+    points = nearest(np.concatenate([left, x, right]))
+    points, heights = widened(lambda each: integrand(nearest(each)), mode, points, integrand(points))
+    points, heights = _distinct(nearest(points), heights)
+    gaps = np.diff(points, axis=0, prepend=points[:1], append=points[-1:])
+    sharp = (summits(heights)[1] > _STEEPEST_SPACED) & (np.maximum(gaps[1:], gaps[:-1]) > 1)
+    missed = missed_peaks(heights, slice(0), depth) & (sharp | (points < first) | (points > last))
+    if (missed & (heights.max(0) > IMPOSSIBLE)).any() or (infer.hard and needed > most):
+        x, log_weight = _bisected(integrand, points, heights, 0.0 if infer.hard else depth)
+    if infer.hard:
+        return pick_along_first(x, integrand(x).argmax(0))[None], np.zeros((1, *mode.shape))
+    return integrand.without_faults(x, log_weight, mode)

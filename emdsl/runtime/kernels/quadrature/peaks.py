@@ -13,17 +13,23 @@ from typing import Any
 import numpy as np
 
 from emdsl.runtime.base.spec import IMPOSSIBLE, LOG_ZERO, Array
+from emdsl.runtime.kernels.inference import Inference
 
 LogDensity = Callable[[Array], Array]
 
 AXIS_NODES = {1: (20, 32, 56, 112, 256), 2: (9, 15, 22, 48, 84), 3: (7, 11, 16, 26, 34)}  # by length, then level
 COVERED_DEPTH = (19.0, 23.0, 27.0, 31.0, 35.0)  # by level: the fall from the peak, in nats, that nodes cover
+MOMENT_DEPTH = 110.0  # covered for a posterior's moments, whose integrands have longer tails
 MODE_SHARPNESS = 1e9  # for `find_peak`, where the peak itself is the answer
 UNUSABLE_HEIGHT = -1e200
 
 _INNER_STRETCH = 1.3  # c in `sinh_rule`; a compromise between normal, skewed and heavy tails
 _SEARCH_ROUNDS = 120
 _FARTHEST = 1e100  # squares and cubes of anything nearer are finite
+
+
+def covered_depth(infer: Inference) -> float:
+    return MOMENT_DEPTH if infer.in_full else COVERED_DEPTH[infer.level]
 
 
 class Integrand:
@@ -66,6 +72,13 @@ def down_first_axis(values: Any, ndim: int) -> Array:
 
 def pick_along_first(values: Array, index: Array) -> Array:
     return np.take_along_axis(values, index[None], 0)[0]
+
+
+def first_where(wanted: Array, priority: Array) -> tuple[Array, Array]:
+    """Positions on the first axis, by falling priority, of as many as any unit wants; and which of them are wanted."""
+    count = max(int(wanted.sum(0).max()), 1)
+    order = np.argsort(np.where(wanted, -np.maximum(priority, -1e300), np.inf), axis=0, kind="stable")[:count]
+    return order, np.take_along_axis(wanted, order, 0)
 
 
 class _Bracket:

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from emdsl.runtime.base.spec import LOG_ZERO, Array
+from emdsl.runtime.base.spec import IMPOSSIBLE, LOG_ZERO, Array
 from emdsl.runtime.kernels.inference import Inference
 from emdsl.runtime.kernels.quadrature.counts import COUNT_NODES, count_nodes
+from emdsl.runtime.kernels.quadrature.panels import panel_rule
 from emdsl.runtime.kernels.quadrature.peaks import (
     AXIS_NODES,
     COVERED_DEPTH,
@@ -18,14 +21,25 @@ from emdsl.runtime.kernels.quadrature.peaks import (
     UNUSABLE_HEIGHT,
     Integrand,
     LogDensity,
+    covered_depth,
     down_first_axis,
     find_peak,
     find_tails,
+    first_where,
+    pick_along_first,
     sinh_rule,
 )
-from emdsl.runtime.kernels.quadrature.shared_nodes import FEWEST_SHARING_UNITS, shared_grid
+from emdsl.runtime.kernels.quadrature.reuse import Rule
+from emdsl.runtime.kernels.quadrature.shared_nodes import FEWEST_SHARING_UNITS, grid_misfit, shared_grid
+from emdsl.runtime.kernels.quadrature.support import Support
+from emdsl.runtime.kernels.quadrature.survey import missed_peaks, roughness, scan, shares_of, summits, widened
 
-_LONGEST_LOG_GAP = 230.0
+_MOMENT_NODES = 24  # more, for the longer tails of a moment
+_FIRST_PANELS = 16
+_MOST_PANELS = (128, 256, 512, 512, 1024)  # by level, for each unit
+_SEARCH_PANELS = 24  # in the search for an outer latent's nodes, which tries absurd values too
+_MOST_SCANNED_PEAKS = 32  # that get panels of their own at first; bisection finds the others
+_ALLOWED_CHANGE = (1e-4, 1e-6, 1e-8, 1e-9, 1e-10)  # by level, of a log integral with three times the nodes
 
 
 def most_nodes(integral: str, size: Mapping[str, int]) -> int:
@@ -33,128 +47,92 @@ def most_nodes(integral: str, size: Mapping[str, int]) -> int:
     if integral == "#count":
         return COUNT_NODES[-1]
     length = min(size.get(integral, 1), max(AXIS_NODES))
-    return int(AXIS_NODES[length][-1] ** length) if length > 1 else 2 * AXIS_NODES[1][-1]  # for two peaks
+    return int(AXIS_NODES[length][-1] ** length) if length > 1 else 2 * AXIS_NODES[1][-1]  # for several peaks
 
 
-class _Support:
-    """A smooth map from the real line onto each unit's interval: the identity, an exponential or a logistic curve."""
-
-    def __init__(self, integrand: Integrand, low: Array, high: Array) -> None:
-        self.integrand = integrand
-        self.has_low, self.has_high = low > -np.inf, high < np.inf
-        self.free, self.bounded = ~(self.has_low | self.has_high), self.has_low & self.has_high
-        self.whole_line, self.any_bounded = self.free.all(), self.bounded.any()
-        self.low, self.high = low, high
-        self.width = np.where(self.bounded, high - low, 1.0)
-        # Nodes keep this far from the ends, where floats run out.
-        self.margins = [np.fmax(np.abs(np.spacing(end)), 1e-100) for end in (low, high)]
-        self.blur = 1e4 * np.maximum(*self.margins)
-        self.powers: Array | None = None
-
-    def place(self, u: Array, jacobian: bool = True) -> tuple[Array, Any]:
-        """The points x, and the log of dx/du."""
-        if self.whole_line:
-            return u, 0.0
-        from_low = self.has_low & ((u <= 0) | ~self.has_high) if self.any_bounded else self.has_low
-        end, sign = np.where(from_low, self.low, self.high), 2.0 * from_low - 1.0
-        log_slope = log_gap = np.minimum(sign * u, _LONGEST_LOG_GAP)  # to the nearer end
-        # Points stop moving there. Their weight must die away, or a heavy tail would count without end.
-        log_slope = log_slope - (sign * u - log_gap)
-        if self.any_bounded:
-            squeeze = np.log1p(np.exp(log_gap)) * self.bounded
-            log_gap, log_slope = (each - squeeze + np.log(self.width) for each in (log_gap, log_slope))
-            log_slope = log_slope - squeeze
-        gap = np.exp(log_gap)
-        x = end + sign * gap
-        if (gap < self.blur).any():
-            margin = np.where(from_low, *self.margins)
-            x = end + sign * np.maximum(gap, np.minimum(margin, (self.high - self.low) / 2))
-            if jacobian and self._pole_powers().any():
-                # Rounding has moved these nodes, which matters where the density has a pole at the end.
-                power = np.where(from_low, self._pole_powers()[0], self._pole_powers()[1])
-                log_slope = log_slope + np.where(power < 0, power * (log_gap - np.log(np.abs(x - end))), 0.0)
-        return (np.where(self.free, u, x), np.where(self.free, 0.0, log_slope)) if self.free.any() else (x, log_slope)
-
-    def _pole_power(self, end: Array, step: Array) -> Array:
-        """p, where the density near an end goes as a negative power p of the distance; otherwise 0."""
-        shape = self.integrand.shape
-        roomy = np.isfinite(end) & (self.high - self.low > 1e6 * np.abs(step))
-        if not roomy.any():
-            return np.zeros(shape)
-        x = end + step * down_first_axis([16, 256], len(shape))
-        heights = self.integrand(np.where(roomy, x, self.place(np.zeros((2, *shape)), jacobian=False)[0]))
-        power = (heights[1] - heights[0]) / np.log(16)
-        return np.where((power > -1) & (power < -1e-3), power, 0.0)
-
-    def _pole_powers(self) -> Array:
-        if self.powers is None:
-            below, above = self.margins
-            self.powers = np.array([self._pole_power(self.low, below), self._pole_power(self.high, -above)])
-        return self.powers
-
-    def mass_height(self, u: Array) -> Array:
-        x, log_slope = self.place(u)
-        return self.integrand(x) if self.whole_line else self.integrand(x) + log_slope
-
-    def density_height(self, u: Array) -> Array:
-        return self.integrand(self.place(u, jacobian=False)[0])
+def _interval_mode(infer: Inference, support: Support) -> Array:
+    """The highest of the maxima that are reached from the node of greatest density, and from the outermost nodes."""
+    nodes = _interval_rule(Inference(level=infer.level), support, True).nodes
+    height, u = support.density_height, support.position_of(nodes)
+    starts = [pick_along_first(u, height(u).argmax(0)), *([] if support.whole_line else [u.min(0), u.max(0)])]
+    peaks = [find_peak(height, start, sharpness=MODE_SHARPNESS) for start in starts]
+    best = np.array([peak.height - 1e-9 * place for place, peak in enumerate(peaks)]).argmax(0)
+    return support.place(np.take_along_axis(np.array([peak.position for peak in peaks]), best[None], 0), False)[0]
 
 
-def _interval_mode(support: _Support) -> Array:
-    """The higher of the maxima that are reached from the middle of the mass and from its mirror image."""
-    bulk = find_peak(support.mass_height, np.zeros(support.integrand.shape)).position
-    first, second = (find_peak(support.density_height, start, sharpness=MODE_SHARPNESS) for start in (bulk, -bulk))
-    return np.where(second.height > first.height + 1e-9, second.position, first.position)
+def _first_edges(points: Array, heights: Array, level: int) -> Array:
+    """Edges for panels that span a scan, with one at each missed peak and at the points beside it."""
+    peaks = first_where(missed_peaks(heights, slice(0), COVERED_DEPTH[level]), heights)[0][:_MOST_SCANNED_PEAKS]
+    regular = np.linspace(0, len(points) - 1, _FIRST_PANELS + 1).round().astype(np.intp)
+    beside = np.clip(np.concatenate([peaks - 1, peaks, peaks + 1]), 0, len(points) - 1)
+    return np.sort(np.concatenate([points[regular], np.take_along_axis(points, beside, 0)]), axis=0)
 
 
-def _interval_nodes(infer: Inference, support: _Support) -> tuple[Array, Array]:
-    height, shape = support.mass_height, support.integrand.shape
-    if infer.hard:
-        return support.place(_interval_mode(support)[None], jacobian=False)[0], np.zeros((1, *shape))
-    count, depth = AXIS_NODES[1][infer.level], COVERED_DEPTH[infer.level]
-    peak = find_peak(height, np.zeros(shape))
+def _padded(nodes: Array, log_weight: Array, count: int) -> list[Array]:
+    more = [(0, count - len(nodes))] + [(0, 0)] * (nodes.ndim - 1)
+    return [np.pad(nodes, more, mode="edge"), np.pad(log_weight, more, constant_values=LOG_ZERO)]
+
+
+def _interval_rule(infer: Inference, support: Support, survey: bool, narrowed: bool = False) -> Rule:
+    """A rule around one peak; and for the units where a survey shows that this will not do, adaptive panels."""
+    height, level, depth = support.mass_height, infer.level, covered_depth(infer)
+    peak = find_peak(height, np.zeros(support.integrand.shape))
     tails = find_tails(height, peak, depth)
+    count = AXIS_NODES[1][level] + _MOMENT_NODES * infer.in_full
     u, log_weight = sinh_rule(peak, tails, count)
     u += peak.position
-    if infer.level:
-        # A square or an absolute value of the latent makes a second peak, which a deep valley may hide.
-        first, last = peak.position - tails[0], peak.position + tails[1]
-        mirror = -peak.position
-        other = find_peak(height, mirror, (mirror < first) | (mirror > last))
-        hidden = ((other.position < first) | (other.position > last)) & (other.height > peak.height - depth)
-        if hidden.any():
-            other.height = np.where(hidden, other.height, -np.inf)
-            offsets, weights = sinh_rule(other, find_tails(height, other, depth), count)
-            extra = other.position + offsets
-            new = hidden & ((extra < first) | (extra > last))
-            u = np.concatenate([u, np.where(new, extra, peak.position)])
-            log_weight = np.concatenate([log_weight, np.where(new, weights, LOG_ZERO)])
+    irregular = np.zeros(peak.position.shape, bool)
+    if survey:
+        seen = scan(height, peak.position, tails, u, level)
+        shares, log_integral = shares_of(seen.heights[seen.inner] + log_weight)
+        irregular = (roughness(shares, level) > 1) | missed_peaks(seen.heights, seen.inner, COVERED_DEPTH[level]).any(0)
+        if seen.dense and not irregular.all():  # nodes lie far apart in a heavy tail, which may hold another peak
+            offsets, finer_weight = sinh_rule(peak, tails, 3 * count)
+            finer = shares_of(height(peak.position + offsets) + finer_weight)[1]
+            irregular |= abs(finer - log_integral) > _ALLOWED_CHANGE[level]
+        irregular &= seen.heights.max(0) > IMPOSSIBLE
+    if irregular.any():
+        near = irregular & (seen.points >= peak.position - tails[0]) & (seen.points <= peak.position + tails[1])
+        if not narrowed and (within := support.narrowed(seen.points, seen.heights, near)):
+            return replace(_interval_rule(infer, within, True, True), misfit=None, irregular=True)
+        edges = _first_edges(*widened(height, peak.position, seen.points, seen.heights), level)
+        most = _SEARCH_PANELS if infer.memory and infer.memory.depth > 1 else _MOST_PANELS[level]
+        panels = panel_rule(height, np.where(irregular, edges, peak.position), level, depth, most)
+        count = max(len(u), len(panels[0]))
+        u, log_weight = np.where(irregular, _padded(*panels, count), _padded(u, log_weight, count))
     x, log_slope = support.place(u)
-    log_weight += log_slope
-    return support.integrand.without_faults(x, log_weight, support.place(peak.position, jacobian=False)[0])
+    safe = support.place(peak.position, jacobian=False)[0]
+    x, log_weight = support.integrand.without_faults(x, np.maximum(log_weight + log_slope, LOG_ZERO), safe)
+    if not irregular.any():
+        return Rule(x, log_weight, partial(roughness, level=level))
+    return Rule(x, log_weight, irregular=bool((irregular & (summits(seen.heights)[0].sum(0) > 1)).any()))
 
 
-def _nodes_for_all(infer: Inference, integrand: Integrand, low: Array, high: Array) -> tuple[Array, Array] | None:
+def _rule_for_all(infer: Inference, integrand: Integrand, low: Array, high: Array, survey: bool) -> Rule | None:
     shape = integrand.shape
     if math.prod(shape) < FEWEST_SHARING_UNITS:
         return None
-    support = _Support(integrand, low, high)
-    grid = shared_grid(support.mass_height, len(shape), infer.level)
-    if grid is None or integrand.faulty:
+    support = Support(integrand, low, high)
+    grid = shared_grid(support, infer, survey)
+    if grid is None:
         return None
     x, log_slope = support.place(down_first_axis(grid[0], len(shape)))
-    return x, np.broadcast_to(log_slope + math.log(grid[1]), (len(x), *shape))
+    log_weight = np.broadcast_to(log_slope + math.log(grid[1]), (len(x), *shape))
+    return Rule(x, log_weight, partial(grid_misfit, level=infer.level))
 
 
-def _open_nodes(infer: Inference, integrand: Integrand, low: Array, high: Array, discrete: bool) -> tuple[Array, Array]:
+def _open_rule(infer: Inference, integrand: Integrand, low: Array, high: Array, discrete: bool, survey: bool) -> Rule:
     if discrete:
-        return count_nodes(infer, integrand, low, high)
-    return _interval_nodes(infer, _Support(integrand, low, high))
+        return Rule(*count_nodes(infer, integrand, low, high))
+    support = Support(integrand, low, high)
+    if infer.hard:
+        return Rule(_interval_mode(infer, support), np.zeros((1, *integrand.shape)))
+    return _interval_rule(infer, support, survey)
 
 
-def _nodes_beside_points(
-    infer: Inference, integrand: Integrand, low: Array, high: Array, discrete: bool
-) -> tuple[Array, Array]:
+def _rule_beside_points(
+    infer: Inference, integrand: Integrand, low: Array, high: Array, discrete: bool, survey: bool
+) -> Rule:
     """Some units are points or empty. Search among the others only, as one flat list."""
     shape = integrand.shape
     low, high = (np.broadcast_to(end, shape).ravel() for end in (low, high))
@@ -176,12 +154,12 @@ def _nodes_beside_points(
 
     rest = np.flatnonzero(~(low < high))
     order = np.argsort(np.concatenate([units, rest]), kind="stable")
-    x = log_weight = np.zeros((1, 0))
+    rule = Rule(np.zeros((1, 0)), np.zeros((1, 0)), lambda shares: shares[0] * 0)
     if len(units):
-        x, log_weight = _open_nodes(infer, Integrand(searched_density, units.shape), low[units], high[units], discrete)
-    x, log_weight = among(point, x), among(np.full(len(low), LOG_ZERO), log_weight)
+        rule = _open_rule(infer, Integrand(searched_density, units.shape), low[units], high[units], discrete, survey)
+    x, log_weight = among(point, rule.nodes), among(np.full(len(low), LOG_ZERO), rule.log_weight)
     log_weight[0, exact] = 0.0
-    return x.reshape(len(x), *shape), log_weight.reshape(len(x), *shape)
+    return replace(rule, nodes=x.reshape(len(x), *shape), log_weight=log_weight.reshape(len(x), *shape))
 
 
 def quadrature_nodes(
@@ -192,12 +170,14 @@ def quadrature_nodes(
     high: Any,
     discrete: bool = False,
     separable: bool = False,
+    name: str = "",
 ) -> tuple[Array, Array]:
     """Nodes x and log weights, both [q, *shape], for integrating exp(log_density) over [low, high].
 
     `log_density` maps [m, *shape] to [m, *shape]. Equal bounds are a point of weight 1, and an empty interval has no
     weight. If `discrete`, the integral is a sum over integers. `separable` says that `log_density` is much quicker at
-    points [m, 1, ...] that all units share, and allows x to have that shape.
+    points [m, 1, ...] that all units share, and allows x to have that shape. Under a `name`, the nodes may be kept for
+    later passes.
     """
     shape = tuple(shape)
     low, high = np.asarray(low, dtype=float), np.asarray(high, dtype=float)
@@ -206,9 +186,13 @@ def quadrature_nodes(
         return x[:, 0], log_weight[:, 0]
     if discrete:
         low, high = np.ceil(low), np.floor(high)
-    if (low < high).all() and 0 not in shape:
+
+    def place(survey: bool) -> Rule:
+        if not (low < high).all() or 0 in shape:
+            return _rule_beside_points(infer, Integrand(log_density, shape), low, high, discrete, survey)
         sharing = separable and not infer.hard and low.size == high.size == 1
-        if sharing and (shared := _nodes_for_all(infer, Integrand(log_density, shape), low, high)):
-            return shared
-        return _open_nodes(infer, Integrand(log_density, shape), low, high, discrete)
-    return _nodes_beside_points(infer, Integrand(log_density, shape), low, high, discrete)
+        shared = sharing and _rule_for_all(infer, Integrand(log_density, shape), low, high, survey)
+        return shared or _open_rule(infer, Integrand(log_density, shape), low, high, discrete, survey)
+
+    rule = infer.memory.rule(name, (low, high), place) if infer.memory and name else place(True)
+    return rule.nodes, rule.log_weight

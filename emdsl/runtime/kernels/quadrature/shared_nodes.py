@@ -11,7 +11,10 @@ import math
 import numpy as np
 
 from emdsl.runtime.base.spec import IMPOSSIBLE, Array
-from emdsl.runtime.kernels.quadrature.peaks import COVERED_DEPTH, LogDensity, down_first_axis
+from emdsl.runtime.kernels.inference import Inference
+from emdsl.runtime.kernels.quadrature.peaks import COVERED_DEPTH, LogDensity, covered_depth, down_first_axis
+from emdsl.runtime.kernels.quadrature.support import Support
+from emdsl.runtime.kernels.quadrature.survey import missed_peaks, scan
 
 FEWEST_SHARING_UNITS = 256
 # By level. Halving the spacing squares the error at least, and for a normal density takes its fourth power.
@@ -29,7 +32,7 @@ def _falls(height: LogDensity, points: Array, ndim: int) -> Array | None:
     return heights - top if top.min() > IMPOSSIBLE else None
 
 
-def _survey(height: LogDensity, ndim: int, depth: float) -> tuple[float, float, float] | None:
+def _bounds(height: LogDensity, ndim: int, depth: float) -> tuple[float, float, float] | None:
     """Ends that enclose the mass of every unit, and about the least of their standard deviations."""
     low, high = -8.0, 8.0
     for _ in range(_SURVEY_ROUNDS):
@@ -47,34 +50,50 @@ def _survey(height: LogDensity, ndim: int, depth: float) -> tuple[float, float, 
     return None
 
 
-def shared_grid(height: LogDensity, ndim: int, level: int) -> tuple[Array, float] | None:
+def grid_misfit(shares: Array, level: int) -> Array:
+    """Above 1 where every second node gives another integral, or the grid's ends hold mass."""
+    index = np.arange(len(shares))
+    signs, ends = (-1.0) ** index, np.isin(index, index[[0, -1]])
+    difference, at_ends = np.tensordot(
+        [signs / _HALF_GRID_ERROR[level], ends * math.exp(COVERED_DEPTH[level])], shares, 1
+    )
+    # A peak midway between two nodes gives equal sums however narrow it is, but then they hold all the mass.
+    return np.maximum(np.maximum(abs(difference), at_ends), 3 * shares.max(0))
+
+
+def shared_grid(support: Support, infer: Inference, survey: bool) -> tuple[Array, float] | None:
     """Nodes and their spacing, checked for each unit against every second node. None if too many would be needed."""
+    height, ndim, level = support.mass_height, len(support.integrand.shape), infer.level
     if level >= len(_HALF_GRID_ERROR):
         return None
-    depth, allowed = COVERED_DEPTH[level] + 2, _HALF_GRID_ERROR[level]
-    if (survey := _survey(height, ndim, depth)) is None:
+    # The margins let the grid serve later passes too.
+    depth, allowed = covered_depth(infer) + 2, _HALF_GRID_ERROR[level] / 2
+    if (bounds := _bounds(height, ndim, depth)) is None:
         return None
-    low, high, spread = survey
-    if level:  # a square or an absolute value of the latent makes a second peak, in the mirror image of the first
-        low, high = min(low, -high), max(high, -low)
+    low, high, spread = bounds
     spacing = 0.9 * spread * math.pi / math.sqrt(2 * math.log(2 / allowed))
     while True:
         # Rounded, so that a small change of the parameters seldom moves the nodes.
         spacing = 2 ** (math.floor(math.log2(spacing) * _SPACINGS_PER_OCTAVE) / _SPACINGS_PER_OCTAVE)
-        if high - low > _MOST_SHARED_NODES[level] * spacing:
+        if high - low > _MOST_SHARED_NODES[level] * (1 + infer.in_full) * spacing:
             return None
         points = spacing * np.arange(math.floor(low / spacing), math.ceil(high / spacing) + 1)
-        if (falls := _falls(height, points, ndim)) is None:
+        if (falls := _falls(height, points, ndim)) is None or support.integrand.faulty:
             return None
         first, last = np.flatnonzero(falls.max(1) > -depth)[[0, -1]]
         if first == 0 or last == len(points) - 1:
             return None
-        mass = falls[first : last + 1]
-        np.exp(np.maximum(mass, np.full(mass.shape[1], -2 * depth), out=mass), out=mass)
+        mass = np.exp(np.maximum(falls[first : last + 1], np.full(falls.shape[1], -2 * depth)))
         even, odd = mass[::2].sum(0), mass[1::2].sum(0)
         error = float(np.max(abs(even - odd) / (even + odd)))
-        # A peak midway between two nodes gives equal sums however narrow it is, but then they hold all the mass.
         if error < allowed and (even + odd).min() > 3:
-            return points[first : last + 1], spacing
+            kept = slice(first - 1, last + 2)
+            return None if survey and _misses_peak(height, ndim, points[kept], level) else (points[kept], spacing)
         low, high = points[first - 1], points[last + 1]
         spacing *= min(max(math.log(2 / max(error, allowed)) / math.log(2 / allowed), 0.5), 0.85)
+
+
+def _misses_peak(height: LogDensity, ndim: int, points: Array, level: int) -> bool:
+    centre, tails = np.full((1,) * ndim, points.mean()), np.full((2,) + (1,) * ndim, np.ptp(points) * 0.55)
+    seen = scan(height, centre, tails, down_first_axis(points, ndim), level)
+    return bool(missed_peaks(seen.heights, seen.inner, COVERED_DEPTH[level]).any())

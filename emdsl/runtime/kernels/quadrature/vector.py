@@ -3,131 +3,31 @@
 from __future__ import annotations
 
 import functools
-import itertools
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from emdsl.runtime.base.faults import InputError
-from emdsl.runtime.base.spec import IMPOSSIBLE, Array
-from emdsl.runtime.kernels.functions import whitening
+from emdsl.runtime.base.spec import LOG_ZERO, Array
 from emdsl.runtime.kernels.inference import Inference
+from emdsl.runtime.kernels.quadrature.modes import Mode, all_modes, along_line, in_frame, vector_peak
 from emdsl.runtime.kernels.quadrature.peaks import (
     AXIS_NODES,
-    COVERED_DEPTH,
-    MODE_SHARPNESS,
     Integrand,
     LogDensity,
     Peak,
+    covered_depth,
     down_first_axis,
-    find_peak,
     find_tails,
     sinh_rule,
 )
+from emdsl.runtime.kernels.quadrature.reuse import Rule
 from emdsl.runtime.kernels.quadrature.scalar import quadrature_nodes
+from emdsl.runtime.kernels.quadrature.survey import shares_of
 
 MAX_QUADRATURE_LENGTH = 3
-_PLAIN_NEWTON_ROUNDS = 12
-
-
-def _along_line(integrand: Integrand, centre: Array, direction: Array) -> LogDensity:
-    return lambda t: integrand(centre[:, None] + direction[:, None] * t)
-
-
-def _in_frame(centre: Array, frame: Array, coordinates: Array) -> Array:
-    """Points [length, m, *shape], from coordinates [length, m, ...] along the axes frame[:, j, *shape]."""
-    points = frame[:, 0, None] * coordinates[0]
-    for j in range(1, len(centre)):
-        points += frame[:, j, None] * coordinates[j]
-    points += centre[:, None]
-    return points
-
-
-@functools.cache
-def _difference_stencil(length: int) -> tuple[Array, Array]:
-    """Offsets [length, m], and the matrix that turns heights there into the gradient and minus the Hessian."""
-    axes, pairs = np.eye(length), list(itertools.combinations(range(length), 2))
-    offsets = np.array([*axes, *(axes[i] + axes[j] for i, j in pairs)])
-    forward, backward = np.split(np.eye(2 * len(offsets)), 2)
-    bends, curvature = -(forward + backward), np.empty((length, length, 2 * len(offsets)))
-    curvature[range(length), range(length)] = bends[:length]
-    for bend, (i, j) in zip(bends[length:], pairs):
-        curvature[i, j] = curvature[j, i] = (bend - bends[i] - bends[j]) / 2
-    stencil = np.concatenate([np.zeros((1, length)), offsets, -offsets]).T
-    return stencil, np.concatenate([(forward - backward)[:length] / 2, *curvature])
-
-
-def _local_shape(integrand: Integrand, centre: Array, frame: Array, reach: float) -> tuple[Array, Array, Array]:
-    """The height, the gradient [length, ...] and minus the Hessian [length, length, ...], along the frame's axes."""
-    length, shape = len(centre), integrand.shape
-    stencil, differences = _difference_stencil(length)
-    heights = integrand(_in_frame(centre, frame, reach * stencil.reshape(length, -1, *(1,) * len(shape))))
-    rises = np.clip(heights[1:] - heights[0], -1e6, 1e6)
-    derivatives = (differences @ rises.reshape(len(rises), -1)).reshape(length + 1, length, *shape)
-    return heights[0], derivatives[0] / reach, derivatives[1:] / reach**2
-
-
-def _peak_by_newton(integrand: Integrand, length: int) -> tuple[Array, Array, Array]:
-    """Like `_vector_peak`, in few calls, for the units that are concave all the way; and a mask of those units."""
-    shape = integrand.shape
-    centre, move, frame = np.zeros((length, *shape)), np.zeros((length, *shape)), np.zeros((length, length, *shape))
-    frame[range(length), range(length)] = 0.5
-    active, found, top, trust = np.ones(shape, bool), np.zeros(shape, bool), np.full(shape, IMPOSSIBLE), np.ones(shape)
-    for _ in range(_PLAIN_NEWTON_ROUNDS):
-        height, slope, curvature = _local_shape(integrand, centre, frame, 0.7)
-        root = whitening(curvature)[0]
-        overshot = active & (height < top - 0.1) & (top > IMPOSSIBLE)
-        advancing = active & ~overshot & (height > IMPOSSIBLE) & np.isfinite(root).all((0, 1))
-        step = np.einsum("ij...,j...->i...", root, slope)
-        frame = np.where(advancing, np.einsum("ij...,kj...->ik...", frame, root), frame)
-        newton = np.einsum("ij...,j...->i...", frame, step)
-        distance = abs(newton).max(0)
-        rescaled = abs(np.log(root[range(length), range(length)])).max(0) > 0.5
-        done = advancing & ((step * step).sum(0) < 0.1) & ~rescaled
-        # `move` is the way from the highest point yet. Where that led downhill, most of it is taken back.
-        shortened = np.where(done, 1.0, np.fmin(trust / distance, 1.0)) * newton
-        centre = centre + np.where(advancing, shortened, -0.7 * overshot * move)
-        move, top = np.where(advancing, shortened, 0.3 * move), np.where(advancing, height, top)
-        trust = trust * np.where(overshot, 0.3, np.where(distance > trust, 1.5, 1.0))
-        found |= done
-        active = (advancing | overshot) & ~done
-        if not active.any():
-            break
-    return centre, frame, found
-
-
-def _vector_peak(integrand: Integrand, length: int, hard: bool) -> tuple[Array, Array]:
-    """The mode [length, *shape], and a frame [length, length, *shape] in which the curvature there is the identity."""
-    shape = integrand.shape
-    zero, (centre, frame, found) = np.zeros(shape), _peak_by_newton(integrand, length)
-    active = found & hard
-    if not found.all():
-        centre, frame = np.where(found, centre, 0.0), np.where(found, frame, 0.0)
-        for j in range(length):
-            frame[j, j] = np.where(found, frame[j, j], 1.0)
-            peak = find_peak(_along_line(integrand, centre, frame[:, j]), zero, ~found)
-            centre[j], frame[j, j] = centre[j] + peak.position, frame[j, j] * peak.spread
-        active |= peak.height > IMPOSSIBLE
-    reach, tolerance, sharpness = (1e-3, 1e-6, MODE_SHARPNESS) if hard else (0.7, 0.2, 1.0)
-    for _ in range(40):
-        if not active.any():
-            break
-        _, slope, curvature = _local_shape(integrand, centre, frame, reach)
-        values, vectors = np.linalg.eigh(np.moveaxis(curvature, (0, 1), (-2, -1)))
-        scales = np.clip(np.abs(values), 1e-4, 1e4) ** -0.5
-        root = (vectors * scales[..., None, :]) @ np.swapaxes(vectors, -1, -2)
-        step = np.einsum("...ij,j...->i...", root, slope)
-        frame = np.where(active, np.einsum("ij...,...jk->ik...", frame, root), frame)
-        size = np.sqrt((step * step).sum(0))
-        direction = np.einsum("ij...,j...->i...", frame, step / np.maximum(size, 1e-100))
-        searching = active & (size > (tolerance if hard else 1.0))
-        distance = size
-        if searching.any():
-            best = find_peak(_along_line(integrand, centre, direction), zero, searching, sharpness)
-            distance = np.where(searching, best.position, size)
-        centre = centre + np.where(active, distance, 0.0) * direction
-        active = active & ((np.abs(distance) > tolerance) | (np.abs(np.log(scales)).max(-1) > 0.5))
-    return centre, frame
+_TOLERATED_DRIFT = 0.2  # of a mean or a variance, in units of the frame
 
 
 @functools.cache
@@ -143,8 +43,76 @@ def _hermite_rule(count: int) -> tuple[Array, Array]:
     return nodes, np.log(weights) + nodes * nodes / 2
 
 
+def _log_volume(frame: Array) -> Array:
+    return np.linalg.slogdet(np.moveaxis(frame, (0, 1), (-2, -1)))[1]
+
+
+def _drift(shares: Array, coordinates: Array) -> Array:
+    """Above 1 where the posterior has left the standard normal for which a Gauss-Hermite rule was placed."""
+    means, squares = np.tensordot([coordinates, coordinates**2], shares, 1)
+    return np.maximum(abs(means), abs(squares - 1)).max(0) / _TOLERATED_DRIFT
+
+
+def _product_rule(integrand: Integrand, mode: Mode, infer: Inference) -> Rule:
+    length, shape, level = len(mode.centre), integrand.shape, infer.level
+    count = AXIS_NODES[length][level]
+    indices, misfit = _ball_of_nodes(count, length), None
+    if level < 3:  # with few nodes, nothing matches Gauss-Hermite on a posterior that is nearly normal
+        rules: list[Any] = [[down_first_axis(part, len(shape)) for part in _hermite_rule(count)]] * length
+        misfit = partial(_drift, coordinates=_hermite_rule(count)[0][indices])
+    else:
+        peak = Peak(np.zeros(shape), mode.height, np.ones(shape))
+        lines = [along_line(integrand, mode.centre, mode.frame[:, j]) for j in range(length)]
+        # A long tail may run between the axes, so the nodes go well beyond what was searched, and must be checked.
+        tails = [0.7 * level * find_tails(line, peak, covered_depth(infer)) for line in lines]
+        rules = [sinh_rule(peak, extent, count) for extent in tails]
+        integrand.faulty = True
+    x = in_frame(mode.centre, mode.frame, np.array([nodes[index] for (nodes, _), index in zip(rules, indices)]))
+    return Rule(x, _log_volume(mode.frame) + sum(weights[index] for (_, weights), index in zip(rules, indices)), misfit)
+
+
+def _iterated_rule(integrand: Integrand, infer: Inference) -> Rule:
+    """For a pair: the second element is integrated for each node of the first. Slow, but it follows any ridge."""
+    shape = integrand.shape
+
+    def given(first: Array) -> tuple[Array, Array, Array]:
+        def log_density(second: Array) -> Array:
+            pairs = np.array(np.broadcast_arrays(first, second))
+            return integrand(pairs.reshape(2, -1, *shape)).reshape(second.shape)
+
+        second, log_weight = quadrature_nodes(infer, log_density, first.shape, -np.inf, np.inf)
+        return second, log_weight, shares_of(log_density(second) + log_weight)[1]
+
+    first, outer_weight = quadrature_nodes(infer, lambda first: given(first)[2], shape, -np.inf, np.inf)
+    second, inner_weight, _ = given(first)
+    nodes = np.array(np.broadcast_arrays(first, second)).reshape(2, -1, *shape)
+    return Rule(nodes, np.maximum(outer_weight + inner_weight, LOG_ZERO).reshape(-1, *shape), irregular=True)
+
+
+def _vector_rule(infer: Inference, integrand: Integrand, length: int, survey: bool) -> Rule:
+    centre, frame = vector_peak(integrand, length, infer.hard)
+    if infer.hard:
+        return Rule(centre[:, None], np.zeros((1, *integrand.shape)))
+    first = Mode(centre, frame, integrand(centre[:, None])[0])
+    # Faults far from the nodes are of no concern to them.
+    modes = all_modes(Integrand(integrand.log_density, integrand.shape), first, infer.level) if survey else [first]
+    if len(modes) > 1 and length == 2 and infer.level >= 3:
+        return _iterated_rule(integrand, Inference(level=infer.level - 3))
+    rules = [_product_rule(integrand, mode, infer) for mode in modes]
+    rule = rules[0]
+    if len(modes) > 1:
+        # A partition of unity: each mode's rule takes the share that its normal approximation has in their sum.
+        for number, each in enumerate(rules):
+            logs = np.array([mode.height - mode.squared_distance(each.nodes) / 2 for mode in modes])
+            each.log_weight = np.maximum(each.log_weight + logs[number] - np.logaddexp.reduce(logs), LOG_ZERO)
+        nodes = np.concatenate([each.nodes for each in rules], 1)
+        rule, integrand.faulty = Rule(nodes, np.concatenate([each.log_weight for each in rules]), irregular=True), True
+    rule.nodes, rule.log_weight = integrand.without_faults(rule.nodes, rule.log_weight, centre[:, None])
+    return rule
+
+
 def vector_quadrature_nodes(
-    infer: Inference, log_density: LogDensity, length: int, shape: tuple[int, ...]
+    infer: Inference, log_density: LogDensity, length: int, shape: tuple[int, ...], name: str = ""
 ) -> tuple[Array, Array]:
     """Nodes x[length, q, *shape] and log weights [q, *shape] for integrating exp(log_density) over all vectors."""
     if length > MAX_QUADRATURE_LENGTH:
@@ -154,27 +122,11 @@ def vector_quadrature_nodes(
         )
     shape = tuple(shape)
     if length == 1:
-        x, log_weight = quadrature_nodes(infer, lambda x: log_density(x[None]), shape, -np.inf, np.inf)
+        x, log_weight = quadrature_nodes(infer, lambda x: log_density(x[None]), shape, -np.inf, np.inf, name=name)
         return x[None], log_weight
     if not shape:
         x, log_weight = vector_quadrature_nodes(infer, lambda x: log_density(x[..., 0])[:, None], length, (1,))
         return x[..., 0], log_weight[:, 0]
-    integrand = Integrand(log_density, shape)
-    centre, frame = _vector_peak(integrand, length, infer.hard)
-    if infer.hard:
-        return centre[:, None], np.zeros((1, *shape))
-    count = AXIS_NODES[length][infer.level]
-    if infer.level < 3:  # with few nodes, nothing matches Gauss-Hermite on a posterior that is nearly normal
-        rules: list[Any] = [[down_first_axis(part, len(shape)) for part in _hermite_rule(count)]] * length
-    else:
-        peak = Peak(np.zeros(shape), integrand(centre[:, None])[0], np.ones(shape))
-        lines = [_along_line(integrand, centre, frame[:, j]) for j in range(length)]
-        # A long tail may run between the axes, so the nodes go well beyond what was searched, and must be checked.
-        tails = [0.7 * infer.level * find_tails(line, peak, COVERED_DEPTH[infer.level]) for line in lines]
-        rules = [sinh_rule(peak, extent, count) for extent in tails]
-        integrand.faulty = True
-    indices = _ball_of_nodes(count, length)
-    x = _in_frame(centre, frame, np.array([nodes[index] for (nodes, _), index in zip(rules, indices)]))
-    log_volume = np.linalg.slogdet(np.moveaxis(frame, (0, 1), (-2, -1)))[1]
-    log_weight = log_volume + sum(weights[index] for (_, weights), index in zip(rules, indices))
-    return integrand.without_faults(x, log_weight, centre[:, None])
+    place = partial(_vector_rule, infer, Integrand(log_density, shape), length)
+    rule = infer.memory.rule(name, (), place) if infer.memory and name else place(True)
+    return rule.nodes, rule.log_weight

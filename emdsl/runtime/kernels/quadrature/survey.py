@@ -1,0 +1,113 @@
+"""Checks that a rule built around one peak has resolved all the mass: no other peak, no step, no tail cut short.
+
+Peaks are sought in the log density, where a narrow one still shows as a wide hill.
+"""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+
+from emdsl.runtime.base.spec import IMPOSSIBLE, Array
+from emdsl.runtime.kernels.quadrature.peaks import COVERED_DEPTH, LogDensity, down_first_axis
+
+_SCAN_POINTS = (9, 14, 24, 48, 96)  # by level, on each side
+_SCAN_REACH = (100.0, 300.0, 1e3, 3e3, 1e4)  # by level, in multiples of the distance that the nodes cover
+_SECOND_SCAN = 4  # times as many points, where the first scan is not concave
+_SAG = 0.2  # nats below the chord of its neighbours, from which a point shows that a scan is not concave
+_WIDENINGS = 4
+_ALLOWED_RIPPLE = (5e-2, 1e-2, 1e-3, 1e-5, 1e-7)  # by level; the error of a smooth integral is below its cube
+_END_MARGIN = 8.0  # nats by which the last node may lie above the depth that it should cover
+UNRESOLVED_DROP = 3.0  # nats from a peak to the next point
+
+
+def scan_points(centre: Array, tails: Array, level: int, density: int = 1) -> tuple[Array, Array]:
+    """Rising points to the left and to the right of the tails [2, *shape], at distances in geometric progression."""
+    farthest = _SCAN_REACH[level] * tails + 3 * np.abs(centre) + _SCAN_REACH[level] / 10
+    shares = down_first_axis(np.linspace(0, 1, density * _SCAN_POINTS[level]), tails.ndim)
+    distances = tails * np.exp(shares * np.log(farthest / tails))
+    return centre - distances[::-1, 0], centre + distances[:, 1]
+
+
+def _is_concave(points: Array, heights: Array) -> bool:
+    share = (points[1:-1] - points[:-2]) / (points[2:] - points[:-2])
+    chord = heights[:-2] + share * (heights[2:] - heights[:-2])
+    return not ((chord - heights[1:-1] > _SAG + 1e-6 * np.abs(chord)) & (chord > IMPOSSIBLE)).any()
+
+
+@dataclass
+class Scan:
+    """Rising points that run from far left of a rule's nodes to far right, and the log density there."""
+
+    points: Array
+    heights: Array
+    inner: slice  # the nodes
+    dense: bool  # the first scan was not concave
+
+
+def scan(height: LogDensity, centre: Array, tails: Array, nodes: Array, level: int) -> Scan:
+    at_nodes = height(nodes)
+    for density in (1, _SECOND_SCAN):
+        left, right = scan_points(centre, tails, level, density)
+        points, heights = np.concatenate([left, nodes, right]), np.concatenate([height(left), at_nodes, height(right)])
+        if density == 1 and _is_concave(points, heights):
+            break
+    return Scan(points, heights, slice(len(left), len(left) + len(nodes)), density > 1)
+
+
+def widened(height: LogDensity, centre: Array, points: Array, heights: Array) -> tuple[Array, Array]:
+    """Carry a scan on, in steps that double, until the density falls at both of its ends."""
+    for _ in range(_WIDENINGS):
+        if not missed_peaks(heights, slice(0), 0.0)[[0, -1]].any():
+            break
+        factors = down_first_axis(2.0 ** np.arange(1, 9), centre.ndim)
+        left, right = centre + factors[::-1] * (points[0] - centre), centre + factors * (points[-1] - centre)
+        points, heights = np.concatenate([left, points, right]), np.concatenate([height(left), heights, height(right)])
+    return points, heights
+
+
+def summits(heights: Array) -> tuple[Array, Array]:
+    """Which points are local maxima, and the greater drop to a neighbour, which bounds what a concave peak can add."""
+    middle, before, after = heights[1:-1], heights[:-2], heights[2:]
+    found, drop = np.zeros(heights.shape, bool), np.zeros(heights.shape)
+    found[1:-1] = (middle > before + 1e-9 * (1 + np.abs(before))) & (middle >= after) & (middle > IMPOSSIBLE)
+    drop[1:-1] = middle - np.minimum(before, after)
+    return found, drop
+
+
+def missed_peaks(heights: Array, nodes: slice, depth: float) -> Array:
+    """The points of a scan that may lie beside a peak with mass, which the nodes do not reach or do not resolve."""
+    found, drop = summits(heights)
+    found[nodes] &= drop[nodes] > UNRESOLVED_DROP
+    # A density that still rises where the scan ends has a peak beyond it.
+    for end, inner in ((0, 1), (-1, -2)):
+        found[end] = (heights[end] > heights[inner] + 1e-9 * (1 + np.abs(heights[inner]))) & (heights[end] > IMPOSSIBLE)
+    drop[[0, -1]] = np.inf
+    return found & (heights + drop > heights.max(0) - depth)
+
+
+@functools.cache
+def _probes(count: int) -> Array:
+    phase = 2 * np.pi / 3 * np.arange(count)
+    return np.array([np.cos(phase), np.sin(phase), np.isin(np.arange(count), (0, count - 1))])
+
+
+def roughness(shares: Array, level: int) -> Array:
+    """Above 1 where a trapezoid rule whose nodes hold these shares of the mass is not accurate enough for the level.
+
+    By Poisson's summation formula, its error is the Fourier transform at a period of one node. That at three nodes can
+    be measured, and bounds it. The mass at the two ends bounds what lies beyond them.
+    """
+    cosine, sine, ends = np.tensordot(_probes(len(shares)), shares, 1)
+    ripple = np.sqrt(cosine * cosine + sine * sine)
+    return np.maximum(ripple / _ALLOWED_RIPPLE[level], ends * np.exp(COVERED_DEPTH[level] - _END_MARGIN))
+
+
+def shares_of(log_mass: Array) -> tuple[Array, Array]:
+    """Along the first axis; and the log of the total."""
+    top = log_mass.max(0)
+    mass = np.exp(np.maximum(log_mass - top, -200.0))
+    total = mass.sum(0)
+    return mass / total, top + np.log(total)
