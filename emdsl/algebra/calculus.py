@@ -129,7 +129,7 @@ def _call_partial(node: Ref, output: Output, core: list[Index]) -> Expr:
         return sub(delta(node.args[0], core[0]), exp(Ref(output, (core[0], *node.args[1:]))))
     row, column = core
     if not output.core:
-        return sibling(node, output.name.removesuffix("logdet") + "inverse", 0, (column, row))
+        return sibling(node, "inverse", (column, row))
     batch = node.args[2:]
     return neg(mul(Ref(output, (node.args[0], row, *batch)), Ref(output, (column, node.args[1], *batch))))
 

@@ -17,10 +17,15 @@ def define(name: str, body: Expr, axes: Sequence[Index] | None = None) -> Elemen
     given = tuple(body.free if axes is None else axes)
     if isinstance(body, Const | Ref):
         return lambda *subscripts: replace(body, dict(zip(given, subscripts)))
-    output = Output(Call("", (Operand((), body),), body.free), name)
+    output = Output(Call("", (name,), (Operand((), body),), body.free), name)
     if is_nonnegative(body):
         output = dataclasses.replace(output, sign="unit" if is_unit(body) else "nonnegative")
     return lambda *subscripts: replace(ref(output, *body.free), dict(zip(given, subscripts)))
+
+
+def alias(name: str, body: Expr) -> Ref:
+    """`named`, even where the body is a number or has a name already."""
+    return Ref(Output(Call("", (name,), (Operand((), body),), body.free), name), body.free)
 
 
 def named(name: str, body: Expr) -> Expr:
@@ -37,7 +42,7 @@ def invoke(
     integrand: Symbol | None = None,
     **options: object,
 ) -> list[Element]:
-    """Call a runtime function, whose `results` are given by name with their core dimensions.
+    """Call one of `KERNELS`, whose `results` are given by name with their core dimensions.
 
     Each result takes its core subscripts, then those of `unit`. Any other free index of the operands stays free.
     """
@@ -45,7 +50,7 @@ def invoke(
     used = _batch_of(parts)
     kept = tuple(index for index in unit if pinned or index in used)
     batch = tuple(index for index in used if index not in kept) + kept
-    call = Call(function, parts, batch, tuple(options.items()), len(kept) if pinned else 0, integrand)
+    call = Call(function, tuple(results), parts, batch, tuple(options.items()), len(kept) if pinned else 0, integrand)
 
     def element(output: Output) -> Element:
         def at(*subscripts: Expr) -> Expr:
@@ -55,9 +60,7 @@ def invoke(
         return at
 
     return [
-        element(
-            Output(call, name, tuple(core), place, len(results), integrand.sign if integrand and not place else "any")
-        )
+        element(Output(call, name, tuple(core), place, integrand.sign if integrand and not place else "any"))
         for place, (name, core) in enumerate(results.items())
     ]
 
@@ -151,8 +154,10 @@ def operand_at(expr: Ref, place: int, core: Sequence[Expr]) -> Expr:
     return replace(operand.body, dict(zip(operand.core + call.batch, (*core, *subscripts))))
 
 
-def sibling(expr: Ref, name: str, place: int, core: Sequence[Index]) -> Expr:
+def sibling(expr: Ref, result: str, core: Sequence[Index]) -> Expr:
     """Another result of the call behind `expr`, in the same batch element."""
     assert isinstance(expr.array, Output)
-    output = dataclasses.replace(expr.array, name=name, place=place, core=tuple(index.dim for index in core))
+    call, dims = expr.array.call, tuple(index.dim for index in core)
+    place = list(call.kernel.results).index(result)
+    output = dataclasses.replace(expr.array, name=call.results[place], place=place, core=dims)
     return ref(output, *core, *expr.args[len(expr.array.core) :])

@@ -15,6 +15,7 @@ from functools import cached_property, lru_cache
 from typing import Literal
 
 from emdsl.algebra.budget import spend
+from emdsl.algebra.kernels import KERNELS, Kernel
 
 Number = Fraction | float  # a float only for the infinities
 
@@ -210,23 +211,25 @@ class Operand:
 class Call:
     """A named array, or an operation on whole arrays, repeated over `batch`. It has no free indices.
 
-    `function` is a runtime function, or "" for an array that is simply its one operand. `options` are passed on as
-    they are. The last `pinned` axes of the batch stay, in order, even where no operand has them. Where `integrand`
+    `function` is one of `KERNELS`, or "" for an array that is simply its one operand, and `results` name the arrays
+    that it gives. `options` are passed on as they are.
+    The last `pinned` axes of the batch stay, in order, even where no operand has them. Where `integrand`
     is a latent, the first operand is a function of it.
     """
 
-    __slots__ = ("function", "operands", "batch", "options", "pinned", "integrand", "form", "sources")
+    __slots__ = ("function", "results", "operands", "batch", "options", "pinned", "integrand", "form", "sources")
 
     def __init__(
         self,
         function: str,
+        results: tuple[str, ...],
         operands: tuple[Operand, ...],
         batch: tuple[Index, ...],
         options: tuple[tuple[str, object], ...] = (),
         pinned: int = 0,
         integrand: Symbol | None = None,
     ) -> None:
-        self.function, self.operands, self.batch = function, operands, batch
+        self.function, self.results, self.operands, self.batch = function, results, operands, batch
         self.options, self.pinned, self.integrand = options, pinned, integrand
         parts = [
             (operand.body.form, len(operand.core), *[(operand.core + batch).index(i) for i in operand.body.free])
@@ -236,8 +239,12 @@ class Call:
         sources = frozenset().union(*[operand.body.sources for operand in operands]) - {integrand}
         self.sources: frozenset[Symbol] = sources | {SOFT} if "infer" in dict(options) else sources
 
+    @property
+    def kernel(self) -> Kernel:
+        return KERNELS[self.function]
+
     def with_parts(self, operands: tuple[Operand, ...], batch: tuple[Index, ...]) -> Call:
-        return Call(self.function, operands, batch, self.options, self.pinned, self.integrand)
+        return Call(self.function, self.results, operands, batch, self.options, self.pinned, self.integrand)
 
 
 @dataclass(frozen=True, eq=False)
@@ -248,13 +255,17 @@ class Output:
     name: str
     core: tuple[str, ...] = ()
     place: int = 0
-    siblings: int = 1  # how many results the call has
     sign: Sign = "any"
     labels: str | None = None
 
     @property
+    def result(self) -> str:
+        """Which of the kernel's results it is."""
+        return list(self.call.kernel.results)[: self.place + 1][-1]
+
+    @property
     def is_symmetric(self) -> bool:
-        return len(self.core) == 2 and self.call.function in ("inverse_and_logdet", "normal_posterior")
+        return self.result in self.call.kernel.symmetric
 
     @property
     def form(self) -> int:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from emdsl.algebra.build import base_and_exponent, const, mul
-from emdsl.algebra.expr import Expr, Index, Ref, Sum, call_of, factors_of, free_in, symbol_of
+from emdsl.algebra.build import base_and_exponent, const, mul, total
+from emdsl.algebra.expr import Expr, Index, Output, Ref, Sum, call_of, factors_of, free_in, symbol_of
 from emdsl.codegen.moves import move_totals
 from emdsl.codegen.program import ATOM, literal
 from emdsl.codegen.tables import Workspace, by_label
@@ -24,6 +24,7 @@ def lower_sum(lower: Workspace, expr: Sum) -> Value:
     lead = lower.order([index for index in expr.free if index not in labels])
     kept = [index for index in lead + spread if index in free_in(factors)]
     values = _contracted(lower, factors, tuple(kept), [index for index in expr.bound if index not in spread])
+    values.op.expr = values.op.expr or total([index for index in expr.bound if index not in spread], mul(*factors))
     operands = [aligned(values, lead + spread, True, lower.scope)]
     operands += [lower.at(label, spread) for label in labels.values()] + [lower.extent(index.dim) for index in labels]
     count = len(labels)
@@ -39,7 +40,8 @@ def _spans_rows(factor: Expr, row: Index) -> bool:
     """Whether the array surely has an element for each row, rather than one that stands for all."""
     symbol, call = symbol_of(factor), call_of(factor)
     if call and call.function == "finite_chain":
-        return row in factor.args and isinstance(factor, Ref) and not factor.array.name.startswith("link")
+        assert isinstance(factor, Ref) and isinstance(factor.array, Output)
+        return row in factor.args and factor.array.result != "link"
     return bool(symbol and symbol.role in ("data", "weight", "first") and row in factor.args)
 
 
@@ -51,7 +53,7 @@ def _contracted(lower: Workspace, factors: Sequence[Expr], output: tuple[Index, 
     full = [f for f in factors if weights and call_of(f) and _spans_rows(f, weights[0].free[0])]
     if full and lower.tables.available:  # a product with weights that are all 1 is worth skipping
         carrier = lower(full[0])
-        values.append(Value(lower.tables.weighted(carrier.op), carrier.axes))
+        values.append(Value(lower.tables.weighted(carrier.op, mul(weights[0], full[0])), carrier.axes))
     for factor in lower.grouped([f for f in factors if not values or f not in (weights[0], full[0])], mul):
         base, exponent = base_and_exponent(factor)
         values += (

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 from emdsl.algebra.build import const, mul, ref, total
 from emdsl.algebra.calls import define, substitute
 from emdsl.algebra.expr import Expr, Index
+from emdsl.codegen.commentary import Commentary
+from emdsl.codegen.glossary import Glossary
 from emdsl.codegen.lower import Lowering
-from emdsl.codegen.program import Identifiers, Op, Scope, literal
+from emdsl.codegen.naming import shape_note
+from emdsl.codegen.program import Op, Scope, literal
 from emdsl.codegen.references import in_full, nested_function
 from emdsl.codegen.separate import Separator
 from emdsl.codegen.statistics import Statistics
@@ -19,9 +23,7 @@ from emdsl.derive.derivation import Algorithm, Derivation
 from emdsl.derive.m_step.closed import Closed
 from emdsl.derive.m_step.maximise import System
 from emdsl.derive.m_step.stacks import Stack
-from emdsl.notation.formulas import update_lines
 
-MOST_EQUATIONS_SHOWN = 6
 STAGES = ("prepare", "coefficients", "e_step")
 
 
@@ -43,13 +45,20 @@ def _side_name(side: str | tuple[str, ...]) -> str:
 
 class FormBuilder:
     def __init__(
-        self, derivation: Derivation, algorithm: Algorithm, attributes: dict[str, str], divisible: bool, prefix: str
+        self,
+        derivation: Derivation,
+        algorithm: Algorithm,
+        attributes: dict[str, str],
+        divisible: bool,
+        prefix: str,
+        glossary: Glossary,
     ) -> None:
         self.derivation, self.algorithm, self.attributes, self.prefix = derivation, algorithm, attributes, prefix
         self.separator = Separator(
             derivation.plates, algorithm is derivation.complete, [algorithm.loglik, *algorithm.q]
         )
-        self.statistics = Statistics(self.separator, divisible)
+        self.glossary, self.commentary = glossary, Commentary(derivation, algorithm)
+        self.statistics = Statistics(self.separator, divisible, self.commentary)
         self.scopes: list[Scope] = []
         self.centres = self.function(
             "centres", "d, g", "Where the data lie, so that squares are taken about that.", "g.centre"
@@ -66,7 +75,10 @@ class FormBuilder:
             ),
         }
         valued = [v.labels for v in derivation.model.variables.values() if v.role == "latent" and v.labels]
-        self.lower = Lowering(self.separator, attributes, [*valued, *derivation.model.dimensions], stages)
+        self.lower = Lowering(
+            self.separator, attributes, [*valued, *derivation.model.dimensions], stages, glossary, self.commentary
+        )
+        self.lower.formulas = self.statistics.formulas
         self.lower.movable = {*derivation.shifts, *derivation.designs}
 
     def function(self, name: str, signature: str, doc: str, handle: str | None = None) -> Scope:
@@ -86,7 +98,8 @@ class FormBuilder:
         planned = []
         for update in m_step.updates:
             slopes = list(self._slopes(update.names, update.stacks).values()) if isinstance(update, System) else []
-            planned.append((update, map_update(update, self.statistics), slopes, len(self.statistics.passes)))
+            summed = map_update(update, partial(self.statistics, as_derived=update.kind != "newton"))
+            planned.append((update, summed, slopes, len(self.statistics.passes)))
             self.statistics.advance(names_of(update))
 
         self._centres()
@@ -101,12 +114,13 @@ class FormBuilder:
         )
         slopes_by_name = {name: self._slope(name, slope) for name, slope in score.items()}
         for name, op in slopes_by_name.items():
-            op.hint = f"by_{name}"
+            if not op.hint:
+                op.hint, op.meaning = f"gradient_{name}", ("gradient", name)
         self.return_mapping(slopes_by_name)
 
     def _slopes(self, names: Sequence[str], stacks: Sequence[Stack]) -> dict[str, Expr]:
         """Gradients in terms of statistics. Those of stacked parameters are the elements of one array."""
-        m_step, found = self.algorithm.m_step, {}
+        m_step, found = self.algorithm.m_step, dict[str, Expr]()
         for stack in stacks:
             whole = define(f"gradient_{_side_name(stack.names)}", self.statistics(stack.slope), stack.at)
             found |= {name: whole(const(place), *m_step.at[name]) for place, name in enumerate(stack.names)}
@@ -120,23 +134,21 @@ class FormBuilder:
         return self.lower.scope.add(template, *self._scatter_and_count(slope))
 
     def _scatter_and_count(self, update: Closed) -> list[Op]:
-        scatter = self.lower.at(update.values[0], update.at)
-        scatter.hint, scatter.named = "scatter_matrix", not scatter.cheap
-        return [scatter, self.lower.at(update.values[1], update.at[:-2], False)]
+        return [self.lower.at(update.values[0], update.at), self.lower.at(update.values[1], update.at[:-2], False)]
 
     def return_mapping(self, ops: Mapping[str, Op]) -> None:
         pairs = ", ".join(f"{literal(name)}: {{{place}}}" for place, name in enumerate(ops))
         self.lower.scope.returns = self.lower.scope.add("{{" + pairs + "}}", *ops.values())
 
     def _centres(self) -> None:
-        lower, names = self.lower, Identifiers()
+        lower = self.lower
         lower.begin(self.centres)
         for symbol, data in self.separator.centres.values():
-            own = [index for index in data.free if not self.separator.rows_in([index])]
-            name = names.new(symbol.name.partition("#")[0])
-            self.centres.exports[
-                self.centres.add("centre_of({0})", lower.at(data, own + self.separator.rows_in(data.free)))
-            ] = name
+            own, stem = [i for i in data.free if not self.separator.rows_in([i])], symbol.name.partition("#")[0]
+            name = self.glossary.name(("centre", data.form), stem and f"{stem}_centre", "centre")
+            values = lower.at(data, own + self.separator.rows_in(data.free))
+            op = self.centres.add("centre_of({0})", values, stands_for=[symbol], note=shape_note(tuple(own)))
+            self.centres.exports[op] = name
             lower.centres[symbol] = f"g.centre.{name}", tuple(range(len(own)))
 
     def _pass(self, number: int) -> Scope:
@@ -154,9 +166,18 @@ class FormBuilder:
                 value = dataclasses.replace(
                     value, op=in_full(lower, self.separator.regrouped(expr), expr.free), axes=expr.free
                 )
-            ops[symbol.name] = value.op
+            multiple, derived = self.commentary.statistic(expr) or (0, None)
+            derived = derived if multiple == 1 else None
+            wanted = derived.name if derived else self.glossary.short_name(self.separator.regrouped(expr), True)
+            meaning = ("statistic", number, expr.form) if derived or expr.has("old", "new", "soft") else expr.form
+            name = self.glossary.name(meaning, wanted, "sum")
+            traits = {"formula": derived.formula if derived else (), "note": shape_note(value.axes), "at": None}
+            ops[name] = lower.titled(
+                value.op, wanted, meaning, expr=self.separator.regrouped(expr), read_later=True, **traits
+            )
+            ops[name].stands_for.append(symbol)
             lower.statistics[symbol] = (
-                f"s{number + 1 if number else ''}.{symbol.name}",
+                f"s{number + 1 if number else ''}.{name}",
                 tuple(map(expr.free.index, value.axes)),
             )
         self.return_mapping(ops)
@@ -167,20 +188,23 @@ class FormBuilder:
     ) -> None:
         lower, scope = self.lower, self.function("m_step", "p, s, g, step", "Update each parameter in turn.")
         lower.begin(scope)
-        lower.once(scope, "old", "Values(**vars(p))", hint="before", named=True)
+        lower.once(scope, "old", "Values(**vars(p))", hint="old", named=True)
         swept = 1
         for shown, update, slopes, passes in planned:
-            if len(slopes) > MOST_EQUATIONS_SHOWN:
-                scope.add("", heading=[f"{len(slopes)} parameters together; `emdsl derive` shows their equations"])
-            else:
-                scope.add("", heading=update_lines(self.derivation, self.algorithm, shown))
+            scope.add("", heading=self.commentary.update(shown) if slopes else [""])
             for number in range(swept, passes):
                 scope.add(f"s{number + 1} = step.sweep({sweeps[number].name}, p)", statement=True)
             swept = passes
             lower.exact_division = isinstance(update, Closed)
             call, operands = self._system(update, slopes) if isinstance(update, System) else self._closed(update)
             targets = ", ".join(f"p.{self.attributes[name]}" for name in names_of(update))
-            scope.add(f"{f'({targets},)' if len(slopes) == 1 else targets} = step.{call}", *operands, statement=True)
+            heading = () if slopes else self.commentary.update(shown)
+            scope.add(
+                f"{f'({targets},)' if len(slopes) == 1 else targets} = step.{call}",
+                *operands,
+                statement=True,
+                formula=heading,
+            )
             for name in names_of(update):
                 lower.forget(dataclasses.replace(self.algorithm.joint.translate.symbols[name], role="new"))
         lower.exact_division = False
@@ -190,8 +214,9 @@ class FormBuilder:
         if update.kind == "covariance":
             return f"covariance({name}, {{0}}, {{1}})", self._scatter_and_count(update)
         operands = [lower.at(value, update.at, full_rank=False) for value in update.values]
-        for op in operands:
-            op.hint = f"count_{update.name}" if update.kind == "simplex" else f"new_{update.name}"
+        if update.certain and not operands[0].hint:
+            operands[0].hint = f"count_{update.name}" if update.kind == "simplex" else f"new_{update.name}"
+            operands[0].meaning = "update", update.kind, update.name
         if update.certain:
             return f"{'simplex' if update.kind == 'simplex' else 'closed'}({name}, {{0}})", operands
         parameter = dataclasses.replace(self.algorithm.joint.translate.symbols[update.name], role="new")
@@ -204,17 +229,20 @@ class FormBuilder:
         lower, pieces = self.lower, []
         operands: list[Op] = []
         for name, slope in zip(update.names, slopes):
-            operands.append(lower.at(slope, self.algorithm.m_step.at[name], full_rank=False))
-            operands[-1].hint, operands[-1].named = f"gradient_{name}", not operands[-1].cheap
+            op = lower.at(slope, self.algorithm.m_step.at[name], full_rank=False)
+            operands.append(op if op.cheap else lower.titled(op, f"gradient_{name}", ("gradient", name)))
+        pairs = Counter((piece.first, piece.second) for piece in update.curvature)
         for piece in update.curvature:
             letters = letters_for(piece.left + piece.right)
             subscripts = ",".join("".join(letters[index] for index in side) for side in (piece.left, piece.right))
             pieces.append(
                 f"({literal(piece.first)}, {literal(piece.second)}, {literal(subscripts)}, {{{len(operands)}}})"
             )
-            operands.append(lower.at(piece.value, list(letters)))
-            operands[-1].hint = f"curvature_{_side_name(piece.first)}_{_side_name(piece.second)}"
-            operands[-1].named = not operands[-1].cheap
+            op, pair = lower.at(piece.value, list(letters)), (piece.first, piece.second)
+            if pairs[pair] == 1 and not op.cheap:
+                op = lower.titled(op, "_".join(["curvature", *map(_side_name, pair)]), ("curvature", *pair))
+            op.named |= not op.cheap
+            operands.append(op)
         names = ", ".join(map(literal, update.names)) + "," * (len(slopes) == 1)
         return f"{update.kind}(({names}), {tuple_slots(slopes)}, [{', '.join(pieces)}])", operands
 
@@ -276,9 +304,9 @@ class FormBuilder:
 
     def build_shifts(self) -> dict[str, str]:
         """By input, the name of the function that says what its intercepts gain."""
-        functions, names = {}, Identifiers()
+        functions = {}
         for name, shift in self.derivation.shifts.items():
-            functions[name] = names.new(f"gains_from_{name}")
+            functions[name] = self.glossary.name(("gains", name), f"gains_from_{name}", "function")
             self.scopes.append(
                 Scope(
                     functions[name], "p, g, origin", "What intercepts gain when this input is measured from `origin`."
@@ -286,6 +314,7 @@ class FormBuilder:
             )
             self.lower.begin(self.scopes[-1])
             self.lower.centres[shift.origin] = "origin", tuple(range(len(shift.origin.dims)))
+            self.glossary.arrays.variables[shift.origin] = "origin"
             self.return_mapping({each: in_full(self.lower, gain, at) for each, (at, gain) in shift.gains.items()})
         return functions
 

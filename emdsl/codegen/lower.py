@@ -37,7 +37,7 @@ from emdsl.algebra.expr import (
 from emdsl.algebra.signs import is_nonnegative, is_unit
 from emdsl.codegen.contractions import lower_sum
 from emdsl.codegen.placement import number_text
-from emdsl.codegen.program import ATOM, POWER, PRODUCT, SUM, literal
+from emdsl.codegen.program import ATOM, POWER, PRODUCT, literal
 from emdsl.codegen.references import in_full, inference, lower_ref
 from emdsl.codegen.tables import Workspace
 from emdsl.codegen.values import Value, slots
@@ -68,7 +68,7 @@ class Lowering(Workspace):
 
     def _lower(self, expr: Expr) -> Value:
         if isinstance(expr, Index):
-            return Value(self.scope.add("np.arange({0})", self.extent(expr.dim), hint=expr.dim.lower()), (expr,))
+            return Value(self.scope.add("np.arange({0})", self.extent(expr.dim)), (expr,))
         if isinstance(expr, Ref):
             return lower_ref(self, expr)
         if isinstance(expr, Add | Sum) and (combined := self.tables.combine(expr)):
@@ -132,10 +132,7 @@ class Lowering(Workspace):
         if name == "log" and args[0] == ZERO:
             return Value(self.scope.add("LOG_ZERO", cheap=True, fresh=False), ())
         if name in COMPARISONS:
-            test = self.elementwise(COMPARISONS[name], [self(arg) for arg in args], binds=SUM)
-            test.op.template = f"indicator({test.op.template})"
-            test.op.binds = ATOM
-            return test
+            return self.elementwise(f"indicator({COMPARISONS[name]})", [self(arg) for arg in args])
         if name == "label_of":
             dim = literal(args[0].array.name if isinstance(args[0], Ref) else "")
             return self.elementwise(f"label_position(g.numbers({dim}), {{0}}, {dim})", [self(args[1])])

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from emdsl.codegen import facts
 from emdsl.codegen.forms import FormBuilder
+from emdsl.codegen.glossary import Glossary
 from emdsl.codegen.linking import runtime_imports, runtime_names
 from emdsl.codegen.program import Identifiers, Printer, comment, wrapped
 from emdsl.codegen.simulation import simulation_text
@@ -22,6 +23,11 @@ HEADER = '''"""An EM fitter, written by emdsl for the model below.
 
 In the model's own functions `p` holds the parameters, `d` a block of the data with its rows on the last axis, `g` the
 sizes and constants, `c` the coefficients, `post` a block's posterior and `s` the statistics of all the blocks.
+
+S1, S2, ... and the quantities of the E-step have the names that `emdsl derive` gives them. Any other name spells its
+formula or stands under it, and has that one meaning throughout. Formulas give subscripts in the derivation's order, and
+the note at the end of a line gives the axes as they are stored. After the E-step, `_old` marks the parameters that it
+used. Sums and counts of rows are weighted. `soft` is 1, but 0 in hard EM.
 """'''
 GENERAL = """\
 # The same algorithm in its general form, for data with empty cells, and for data in which tight groups lie so far
@@ -120,26 +126,25 @@ def module_text(derivation: Derivation) -> str:
     names = Identifiers()
     attributes = {name: names.new(name) for name, v in derivation.model.variables.items() if v.role == "param"}
     divisible = facts.is_divisible(derivation)
-    fast = FormBuilder(derivation, derivation.complete, attributes, divisible, "")
-    general = FormBuilder(derivation, derivation.general, attributes, divisible, "general_")
+    functions = [prefix + name for prefix in ("", "general_", "interior_") for name in FORM_FUNCTIONS]
+    sweeps = [f"{stem}{n}" for n in range(len(attributes) + 3) for stem in ("s", "statistics_", "general_statistics_")]
+    reserved = {*runtime_names(), "np", "emdsl", "SPEC", "FITTER", "draw_sample", *functions, *QUERIES, *sweeps}
+    glossary = Glossary(derivation, reserved)
+    fast = FormBuilder(derivation, derivation.complete, attributes, divisible, "", glossary)
+    general = FormBuilder(derivation, derivation.general, attributes, divisible, "general_", glossary)
     fast.build()
     general.build()
     general.build_queries()
     forms = [fast, general]
     if derivation.interior:
         with_barrier = attributes | {BARRIER_WEIGHT.name: BARRIER}
-        forms.append(FormBuilder(derivation, derivation.interior, with_barrier, divisible, "interior_"))
+        forms.append(FormBuilder(derivation, derivation.interior, with_barrier, divisible, "interior_", glossary))
         forms[-1].build()
     movable = {name: Code(function) for name, function in general.build_shifts().items()}
-    reserved = (
-        {*runtime_names(), "np", "emdsl", "SPEC", "FITTER"}
-        | {scope.name for form in forms for scope in form.scopes}
-        | {f"s{n}" for n in range(len(attributes) + 3)}
-    )
     model = "\n".join(comment(f"    {line}") for line in derivation.model.source.splitlines())
-    body = [model, *Printer(fast.scopes, reserved).functions, GENERAL, *Printer(general.scopes, reserved).functions]
-    body += [text for form in forms[2:] for text in (INTERIOR, *Printer(form.scopes, reserved).functions)]
-    body.append(simulation_text(derivation, attributes, reserved))
+    body = [model, *Printer(fast.scopes, glossary).functions, GENERAL, *Printer(general.scopes, glossary).functions]
+    body += [text for form in forms[2:] for text in (INTERIOR, *Printer(form.scopes, glossary).functions)]
+    body.append(simulation_text(derivation, attributes, glossary, fast.commentary))
     footer = f"{wrapped('SPEC = ' + _spec(derivation, attributes, forms, movable))}\n\n{ENTRY_POINTS}"
     code = "\n\n\n".join([*body, footer])
     return f"{HEADER}\n\nfrom __future__ import annotations\n\nimport numpy as np\n\n{runtime_imports(code)}\n\n{code}"

@@ -7,23 +7,21 @@ from emdsl.codegen.references import call_result
 from emdsl.codegen.tables import Workspace
 from emdsl.codegen.values import Value
 
-BEFORE, LINK, AFTER = 1, 2, 3  # among the results of `finite_chain`
-
 
 def move_totals(lower: Workspace, expr: Sum) -> Value | None:
     """For the weighted sum over rows of before * link * after, and nothing else."""
     factors = factors_of(expr.args[0])
-    parts = {f.array.place: f for f in factors if isinstance(f, Ref) and isinstance(f.array, Output)}
+    parts = {f.array.result: f for f in factors if isinstance(f, Ref) and isinstance(f.array, Output)}
     calls = [call_of(part) for part in parts.values()]
     weighted = any((symbol := symbol_of(factor)) and symbol.role == "weight" for factor in factors)
-    if len(factors) != 4 or sorted(parts) != [BEFORE, LINK, AFTER] or not (weighted and lower.tables.available):
+    if len(factors) != 4 or set(parts) != {"before", "link", "after"} or not (weighted and lower.tables.available):
         return None
-    link, call = parts[LINK], calls[0]
+    link, call = parts["link"], calls[0]
     if not (call and call.function == "finite_chain" and dict(call.options)["sequences"]):
         return None
     assert isinstance(link.array, Output)
     states = len(link.array.core) // 2
-    paired = (parts[BEFORE].args, parts[AFTER].args) == (
+    paired = (parts["before"].args, parts["after"].args) == (
         link.args[:states] + link.args[2 * states :],
         link.args[states:],
     )
@@ -31,16 +29,10 @@ def move_totals(lower: Workspace, expr: Sum) -> Value | None:
     if not (paired and plain and all(other and other.form == call.form for other in calls)):
         return None
     op, places = call_result(lower, link.array)
-    if len(op.results) == link.array.siblings:
-        factors_wanted = lower.once(op.scope, ("factors", call.form), "False", cheap=True)
-        extra = [lower.tables.copies(), factors_wanted]
-        head, _, keywords = op.template.removeprefix("finite_chain").partition(", states")
-        op.template = (
-            f"chain_with_move_totals{head}, {{{len(op.operands)}}}, {{{len(op.operands) + 1}}}, states{keywords}"
-        )
-        op.operands += extra
-        op.scope.ops.remove(factors_wanted)
-        op.scope.ops.insert(0, factors_wanted)
-        op.results.append(op.scope.add("", op, fresh=False, hint=link.array.name.replace("link", "moves", 1)))
+    if len(op.results) == len(call.results):
+        op.template = "chain_with_move_totals"
+        op.pass_also(lower.tables.copies(), "weight")
+        op.pass_also(lower.once(op.scope, ("factors", call.form), "False", cheap=True), "factors")
+        op.results.append(op.scope.add("", op, fresh=False))
     axes = [link.args[place] for place in places[:-1]]
     return Value(op.results[-1], tuple(index for index in axes if isinstance(index, Index)))

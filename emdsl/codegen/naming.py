@@ -1,70 +1,64 @@
-"""Identifiers for the arrays of generated code, made from the user's own."""
+"""Names that spell a short formula in full, such as `log_share` or `sum_x_times_y`. A longer formula has none."""
 
 from __future__ import annotations
 
-from emdsl.algebra.build import whole_number
-from emdsl.algebra.expr import Add, Apply, Expr, Index, Pow, Ref, Sum, Symbol, factors_of, is_apply
+from collections.abc import Callable, Collection
 
-LONGEST = 26
-BY_ROLE = {"seen": "{}_seen", "weight": "", "first": "first", "previous": "previous", "extent": "n_{}"}
-BY_EXPONENT = {2: "{}_squared", -1: "inverse_{}", -2: "inverse_{}_squared"}
-BY_FUNCTION = {"delta": "is", "eq": "is", "close": "is", "lt": "compared", "le": "compared", "where": "chosen"}
+from emdsl.algebra.build import ONE, base_and_exponent, delta_sides, mul, neg, whole_number
+from emdsl.algebra.expr import Add, Apply, Expr, Index, Mul, Pow, Ref, Sum, factors_of, symbol_of
 
+LONGEST = 36
+BY_ROLE = {"seen": "{}_seen", "extent": "n_{}", "size": "size_of_{}", "numbers": "labels_of_{}"}
+BY_EXPONENT = {1: "{}", 2: "{}_squared", -1: "one_over_{}", -2: "one_over_{}_squared"}
+SPELLED_FUNCTIONS = ("log", "exp", "sin", "cos", "abs", "sigmoid", "softplus", "lgamma")
 
-def describe(expr: Expr) -> str:
-    words = _words(expr) or ["one"]
-    return next((name for n in range(len(words), 1, -1) if len(name := "_".join(words[:n])) <= LONGEST), words[0])
-
-
-def _words(expr: Expr) -> list[str]:
-    if isinstance(expr, Ref):
-        return _reference_words(expr)
-    if isinstance(expr, Index) or not expr.sources:
-        return []
-    if isinstance(expr, Pow):
-        return [BY_EXPONENT.get(whole_number(expr.args[1]) or 0, "power").format("_".join(_words(expr.args[0])[:1]))]
-    if isinstance(expr, Add):
-        return _sum_words(expr)
-    parts = [word for arg in sorted(expr.args, key=_reading_order) for word in _words(arg)]
-    if isinstance(expr, Apply):
-        return ["_".join([BY_FUNCTION.get(expr.name, expr.name), *parts[:1]])]
-    if isinstance(expr, Sum) and not expr.has("statistic"):
-        return ["sum", *[word for word in parts if word != "sum"]] if parts else ["count"]
-    return parts
+ArrayName = Callable[[Ref], str | None]
 
 
-def _reference_words(expr: Ref) -> list[str]:
-    if not isinstance(expr.array, Symbol):
-        return [expr.array.name.removesuffix("_centred")]
-    if expr.array.role == "numbers" and expr.args[0].sources:
-        return _words(expr.args[0])
-    return [word for word in [BY_ROLE.get(expr.array.role, "{}").format(expr.array.name.partition("#")[0])] if word]
+def given_name(expr: Ref) -> str | None:
+    """Of an array that is not computed."""
+    symbol = symbol_of(expr)
+    if symbol is None or symbol.role in ("position", "labels", "nodes") or "#" in symbol.name:
+        return None
+    if symbol.role in ("weight", "first", "previous", "soft"):
+        return symbol.role
+    return BY_ROLE.get(symbol.role, "{}").format(symbol.name)
 
 
-def _sum_words(expr: Add) -> list[str]:
-    roles = {symbol.role for symbol in expr.sources}
-    if "statistic" in roles:
-        return ["total"]
-    if not roles & {"old", "new", "soft"}:
-        return [word for term in expr.args for word in _words(term)][:2]
-    factors = [factor for term in expr.args for factor in factors_of(term)]
-    if any(is_apply(factor, "log") or isinstance(factor, Pow) for factor in factors):
-        return ["terms"]
-    bare = [term for term in expr.args if isinstance(term, Ref)]
-    if any(term.has("data", "soft") and not _is_parameter(term) for term in bare):
-        return ["residual"]
-    if "data" in roles:
-        return ["predictor"]
-    names = sorted({symbol.name for symbol in expr.sources if symbol.role in ("old", "new")})
-    return ["_".join([*names[:2], "offset" if "centre" in roles else "change" if {"old", "new"} <= roles else "terms"])]
+def short_name(expr: Expr, array_name: ArrayName = given_name, rows: Collection[str] = ()) -> str:
+    """Empty where no short name would say all of the formula. A sum in a name is always over one of `rows`."""
 
+    def whole(node: Expr) -> str | None:
+        return array_name(node) if isinstance(node, Ref) and node.args == node.free else None
 
-def _is_parameter(term: Ref) -> bool:
-    return isinstance(term.array, Symbol) and term.array.role in ("old", "new")
+    def simple(node: Expr) -> str | None:
+        if isinstance(node, Apply) and node.name in SPELLED_FUNCTIONS:
+            return (name := whole(node.args[0])) and f"{node.name}_{name}"
+        base, exponent = base_and_exponent(node)
+        pattern = BY_EXPONENT.get(whole_number(exponent) or 0)
+        return pattern and (name := whole(base)) and pattern.format(name)
 
+    def spell(node: Expr) -> str | None:
+        if isinstance(node, Mul):  # only the last factor may be a power, or the name could be read in two ways
+            *first, last = sorted(node.args, key=lambda f: (not isinstance(f, Ref), not f.has("soft"), simple(f) or ""))
+            names = [*map(whole, first), simple(last) if first and not isinstance(last, Pow) else None]
+            return "_times_".join(filter(None, names)) if all(names) else None
+        if isinstance(node, Add) and len(node.args) == 2:
+            left, right = node.args if whole(node.args[0]) else node.args[::-1]
+            sign, right = ("plus", right) if whole(right) else ("minus", neg(right))
+            return f"{whole(left)}_{sign}_{whole(right)}" if whole(left) and whole(right) else None
+        if isinstance(node, Sum) and len(node.bound) == 1 and node.bound[0].dim in rows:
+            factors = [f for f in factors_of(node.args[0]) if not ((s := symbol_of(f)) and s.role == "weight")]
+            labels = {f: whole(sides[1]) for f in factors if (sides := delta_sides(f, node.free))}
+            rest = mul(*[factor for factor in factors if factor not in labels])
+            name = "count" if rest == ONE else (summand := spell(rest)) and f"sum_{summand}"
+            return "_by_".join(filter(None, [name, *labels.values()])) if name and all(labels.values()) else None
+        if sides := delta_sides(node, node.free):
+            return (label := whole(sides[1])) and f"{label}_indicator"
+        return f"positions_in_{node.dim}" if isinstance(node, Index) else simple(node)
 
-def _reading_order(expr: Expr) -> tuple[bool, bool]:
-    return not expr.has("soft", "statistic"), not expr.has("data")
+    name = "one" if expr == ONE else spell(expr) or ""
+    return name if len(name) <= LONGEST or isinstance(expr, Ref) else ""
 
 
 def shape_note(indices: tuple[Index, ...]) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from fractions import Fraction
 
@@ -24,7 +24,9 @@ from emdsl.algebra.expr import (
     Symbol,
     free_in,
 )
-from emdsl.codegen.naming import describe, shape_note
+from emdsl.codegen.commentary import Commentary
+from emdsl.codegen.glossary import Glossary
+from emdsl.codegen.naming import shape_note
 from emdsl.codegen.program import ATOM, PRODUCT, SUM, Op, Scope
 from emdsl.codegen.separate import Separator
 from emdsl.codegen.values import Value, aligned
@@ -40,7 +42,16 @@ def number_text(value: Number) -> str:
 class Placement(ABC):
     """`stages` are the functions that others can read from: `prepare`, `coefficients` and `e_step`."""
 
-    def __init__(self, separator: Separator, attributes: dict[str, str], dims: Sequence[str], stages: dict[str, Scope]):
+    def __init__(
+        self,
+        separator: Separator,
+        attributes: dict[str, str],
+        dims: Sequence[str],
+        stages: dict[str, Scope],
+        glossary: Glossary,
+        commentary: Commentary,
+    ):
+        self.glossary, self.commentary = glossary, commentary
         self.separator, self.attributes, self.dims, self.stages = separator, attributes, list(dims), stages
         self.scope = stages["prepare"]
         self.reaches: set[str] = set()  # the stages that the present function can read
@@ -54,6 +65,10 @@ class Placement(ABC):
         self.done: dict[Scope, dict[int, tuple[Op, tuple[int, ...], frozenset[Symbol]]]] = {}
         self.shared: dict[tuple[Scope, object], Op] = {}
         self.call_axes: dict[int, list[int]] = {}  # by call, the order in which its batch axes are stored
+        self.formulas: dict[int, Sequence[str]] = {}  # by form, of the arrays that the derivation defines
+        self.headed: set[tuple[str, ...]] = set()  # calls that stand under their formulas already
+        self.aliases: dict[tuple[Op, Scope, Hashable], Op] = {}
+        self.variants: dict[Hashable, list[int]] = {}  # the forms of arrays that would share a meaning
         self.widths: list[tuple[str, ...]] = []
         self.integrals: set[str] = set()
 
@@ -82,6 +97,23 @@ class Placement(ABC):
         if (scope, key) not in self.shared:
             self.shared[scope, key] = scope.add(template, *operands, **traits)
         return self.shared[scope, key]
+
+    def titled(self, op: Op, name: str, meaning: Hashable, **traits: object) -> Op:
+        """The operation as a variable of this name. One that has a name already keeps it, and gains another."""
+        key = op, self.scope, meaning
+        if key not in self.aliases and (op.meaning != meaning or not op.named):
+            if op.hint or op.meaning or op.cheap:
+                alias = self.scope.add("{0}", op, cheap=True, fresh=False, expr=op.expr, at=op.at, note=op.note)
+                op = self.aliases[key] = alias
+            vars(op).update(traits, hint=name, meaning=meaning, named=True)
+        return self.aliases.get(key, op)
+
+    def variant(self, kind: Hashable, form: int, dims: Iterable[str]) -> Hashable:
+        """The meaning of a quantity of the E-step, which is the same in every form of the fitter."""
+        kind = kind, *sorted(dims)
+        forms = self.variants.setdefault(kind, [])
+        forms += [form] * (form not in forms)
+        return kind, forms.index(form)
 
     def order(self, indices: Sequence[Index]) -> tuple[Index, ...]:
         """The order of an array's axes: those that the consumer wants first, and rows last."""
@@ -135,8 +167,8 @@ class Placement(ABC):
         with self.inside(home):
             value = self._lower(expr)
         self.done.setdefault(home, {})[expr.form] = value.op, tuple(map(expr.free.index, value.axes)), expr.sources
-        if value.op.hint == "value":
-            value.op.hint, value.op.note = describe(expr), shape_note(value.axes)
+        if value.op.expr is None:
+            value.op.expr, value.op.note = expr, shape_note(value.axes)
         if stage in (None, "e_step") and self.hoists and not value.op.cheap and self.separator.rows_in(value.axes):
             self.widths.append(tuple(index.dim for index in value.axes if not self.separator.rows_in([index])))
         return value

@@ -6,46 +6,37 @@ function in a `Values`, and read from there.
 
 from __future__ import annotations
 
-import builtins
 import keyword
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Protocol
+
+from emdsl.algebra.expr import Expr, Index
 
 LINE = 120
 LONGEST_INLINE = 64
 SUM, PRODUCT, POWER, ATOM = range(4)  # how tightly an operation's text binds
 TOKEN = r""""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|[][(){},]| [-+] """  # strings, brackets, commas and signs
-ARGUMENTS = (
-    "p",
-    "d",
-    "g",
-    "c",
-    "s",
-    "post",
-    "step",
-    "infer",
-    "origin",
-    "value",
-    "value_2",
-    "value_3",
-    "value_4",
-    "value_5",
-)
+ARGUMENTS = (*"pdgcs", "post", "step", "infer", "origin", "loglik", "value", *[f"value_{n}" for n in range(2, 6)])
+
+
+def identifier(text: str) -> str:
+    letters = unicodedata.normalize("NFKC", text)
+    stem = re.sub("_+", "_", "".join(c if f"a{c}".isidentifier() else "_" for c in letters)).strip("_")
+    return stem if stem.isidentifier() else f"v{stem}"
 
 
 class Identifiers:
-    """Turns any text into distinct Python names."""
+    """Turns any texts into distinct Python names."""
 
-    def __init__(self, reserved: Iterable[str] = ()) -> None:
-        self.taken = {*keyword.kwlist, *reserved}
+    def __init__(self) -> None:
+        self.taken = set(keyword.kwlist)
 
     def new(self, text: str) -> str:
-        letters = unicodedata.normalize("NFKC", text)
-        stem = re.sub("_+", "_", "".join(c if f"a{c}".isidentifier() else "_" for c in letters)).strip("_")
-        stem = stem if stem.isidentifier() else f"v{stem}"
+        stem = identifier(text)
         name = next(n for n in (stem, *(f"{stem}_{k}" for k in range(2, len(self.taken) + 3))) if n not in self.taken)
         self.taken.add(name)
         return name
@@ -66,9 +57,17 @@ def literal(value: object) -> str:
 @dataclass(eq=False)
 class Op:
     scope: Scope
-    template: str  # with {0}, {1}, ... for the operands
+    template: str  # with {0}, {1}, ... for the operands; or of a call, for the function alone
     operands: list[Op] = field(default_factory=list)
-    hint: str = "value"
+    keywords: list[str | None] | None = None  # of a call: how each of its last operands is passed
+    hint: str = ""  # the name that it should have
+    meaning: Hashable = None  # what that name stands for, where `expr` does not say
+    expr: Expr | None = None  # what it computes
+    at: tuple[Index, ...] | None = None  # its subscripts, where they are not just the free indices of `expr`
+    formula: Sequence[str] = ()  # printed above it, in place of `expr`
+    gloss: str = ""  # or what it is, in words
+    stands_for: list[Hashable] = field(default_factory=list)  # the arrays that later formulas show by its name
+    read_later: bool = False  # by the M-step, when the parameters have moved on
     binds: int = ATOM
     needs: int = SUM  # operands that bind less tightly than this are bracketed
     named: bool = False  # gets a variable even if it is used once
@@ -80,6 +79,19 @@ class Op:
     statement: bool = False  # run for its effect
     heading: Sequence[str] = ()
     body: Scope | None = None  # of a nested function, whose result is the last operand
+
+    def pass_also(self, operand: Op, keyword: str | None = None) -> None:
+        assert self.keywords is not None
+        self.operands.append(operand)
+        self.keywords.append(keyword)
+
+    def spelled(self) -> str:
+        """With {0}, {1}, ... for all the operands."""
+        if self.keywords is None:
+            return self.template
+        first = len(self.operands) - len(self.keywords)
+        arguments = [f"{keyword + '=' if keyword else ''}{{{n}}}" for n, keyword in enumerate(self.keywords, first)]
+        return f"{self.template}({', '.join(arguments)})"
 
 
 @dataclass(eq=False)
@@ -100,14 +112,26 @@ class Scope:
         self.ops.append(op)
         return op
 
+    def call(self, function: str, *arguments: Op, **traits: object) -> Op:
+        """A call to which `pass_also` can add arguments."""
+        return self.add(function, *arguments, keywords=[None] * len(arguments), **traits)
+
+    def constant(self, value: object) -> Op:
+        return self.add(literal(value), cheap=True)
+
     @property
     def top(self) -> Scope:
         return self.outer.top if self.outer else self
 
 
+class Namer(Protocol):
+    def variable(self, op: Op, in_use: Collection[str]) -> tuple[str, Sequence[str]]:
+        """A name for the operation's result, and the comment that goes above it."""
+
+
 class Printer:
-    def __init__(self, scopes: Sequence[Scope], reserved: Iterable[str]) -> None:
-        self.reserved = {*reserved, *dir(builtins), *ARGUMENTS, *(scope.name for scope in scopes)}
+    def __init__(self, scopes: Sequence[Scope], namer: Namer, reserved: Iterable[str] = ()) -> None:
+        self.namer = namer
         self.uses: Counter[Op] = Counter()
         self.distant: set[Op] = set()  # used from another function
         self.variables: dict[Op, str] = {}
@@ -127,7 +151,7 @@ class Printer:
                     self.distant.add(op)
                     if op.scope.top is not user.scope.top:
                         op.scope.exports.setdefault(op, None)
-        self.functions = [self._function(scope, Identifiers(self.reserved), "") for scope in scopes]
+        self.functions = [self._function(scope, set(reserved), "") for scope in scopes]
 
     def _is_spare(self, op: Op) -> bool:
         alone = self.uses[op] == 1 and op not in self.distant
@@ -135,18 +159,18 @@ class Printer:
 
     def _read(self, op: Op, user: Op, place: int) -> str:
         if op.scope.top is not user.scope.top:
-            text = f"{op.scope.handle}.{self._attribute(op)}"
+            text = f"{op.scope.handle}.{self.variables[op]}"
         elif op in self.variables:
             text = self.variables[op]
         else:
             loosest = user.needs + (user.binds in (SUM, PRODUCT) and place > 0 and op.binds == user.binds)
-            text = self.texts[op] if op.binds >= loosest else f"({self.texts[op]})"
+            text = self.texts.get(op) or op.template.format()  # a constant may have been made after its user
+            text = text if op.binds >= loosest else f"({text})"
         return f"np.array({text})" if user.consumes and place == 0 and not self._is_spare(op) else text
 
-    def _function(self, scope: Scope, names: Identifiers, indent: str, result: Op | None = None) -> str:
+    def _function(self, scope: Scope, names: set[str], indent: str, result: Op | None = None) -> str:
         inner = indent + "    "
         lines = [f"{indent}def {scope.name}({scope.signature}):"] + [f'{inner}"""{scope.doc}"""'] * bool(scope.doc)
-        names.taken.update(name for name in scope.exports.values() if name)
         pending_heading: list[str] = []
         for op in scope.ops:
             pending_heading += op.heading
@@ -154,7 +178,7 @@ class Printer:
                 continue
             written = self._lines(op, names, inner)
             if written and pending_heading:
-                lines += [""] * (len(lines) > 2) + [inner + comment(line) for line in pending_heading]
+                lines += [""] * (len(lines) > 2) + [inner + comment(line) for line in pending_heading if line]
                 pending_heading = []
             lines += written
         if result:
@@ -162,46 +186,47 @@ class Printer:
         elif scope.returns:
             lines += _wrapped(inner, f"return {self.variables.get(scope.returns) or self.texts[scope.returns]}")
         elif scope.handle:
-            pairs = [f"{self._attribute(op)}={self.variables[op]}" for op in scope.ops if op in scope.exports]
+            pairs = [f"{self.variables[op]}={self.variables[op]}" for op in scope.ops if op in scope.exports]
             lines += _wrapped(inner, f"return Values({', '.join(pairs)})")
         return "\n".join(lines)
 
-    def _lines(self, op: Op, names: Identifiers, indent: str) -> list[str]:
+    def _lines(self, op: Op, names: set[str], indent: str) -> list[str]:
         if op.body:
-            op.body.name = self.variables[op] = names.new(op.hint)
-            return ["", self._function(op.body, names, indent, Op(op.body, "", op.operands)), ""]
-        text = self.texts[op] = op.template.format(*[self._read(each, op, n) for n, each in enumerate(op.operands)])
+            above = self._name(op, names, indent)
+            op.body.name = self.variables[op]
+            return ["", *above, self._function(op.body, names, indent, Op(op.body, "", op.operands)), ""]
+        text = self.texts[op] = op.spelled().format(*[self._read(each, op, n) for n, each in enumerate(op.operands)])
         if op.statement:
-            return _wrapped(indent, text)
+            return [indent + comment(line) for line in op.formula] + _wrapped(indent, text)
         if op.results:
-            for result in op.results:
-                self.variables[result] = self._name(result, names) if self.uses[result] else "_"
-            targets = ", ".join(self.variables[result] for result in op.results)
+            above = [line for result in op.results if self.uses[result] for line in self._name(result, names, indent)]
+            targets = ", ".join(self.variables.setdefault(result, "_") for result in op.results)
             if len(targets) > LONGEST_INLINE:
                 *first, last = _wrapped(indent, f"({targets})")
-                return (
-                    first + _wrapped(indent, f"{last.strip()} = {text}") if not first else [*first, f"{last} = {text}"]
-                )
-            return _wrapped(indent, f"{targets if len(op.results) > 1 else f'({targets},)'} = {text}", op.note)
+                return above + ([*first, f"{last} = {text}"] if first else _wrapped(indent, f"({targets}) = {text}"))
+            shapes = [result.note or "[]" for result in op.results if self.uses[result]]
+            notes = (
+                ", ".join(shapes) if len(set(shapes)) > 1 else f"each {shapes[0]}" if shapes[1:] else "".join(shapes)
+            )
+            targets = targets if len(op.results) > 1 else f"({targets},)"
+            return above + _wrapped(indent, f"{targets} = {text}", notes * (set(shapes) != {"[]"}))
         shared = (self.uses[op] > 1 or len(text) > LONGEST_INLINE) and not op.cheap
         if op is op.scope.returns or not (op.named or shared or op in self.distant or op in op.scope.exports):
             return []
-        self.variables[op] = self._name(op, names)
-        return _wrapped(indent, f"{self.variables[op]} = {text}", op.note)
+        return self._name(op, names, indent) + _wrapped(indent, f"{self.variables[op]} = {text}", op.note)
 
-    def _name(self, op: Op, names: Identifiers) -> str:
-        asked = op.scope.exports.get(op)
-        return asked if asked and asked not in self.reserved else names.new(asked or op.hint)
-
-    def _attribute(self, op: Op) -> str:
-        return op.scope.exports[op] or self.variables[op]
+    def _name(self, op: Op, names: set[str], indent: str) -> list[str]:
+        """Give the operation a variable. Returns the comment that goes above it."""
+        self.variables[op], lines = self.namer.variable(op, names)
+        names.add(self.variables[op])
+        return [indent + comment(line) for line in lines]
 
 
 def _wrapped(indent: str, text: str, note: str = "") -> list[str]:
     """A statement, broken between its terms or inside its last bracket if it is too long for a line."""
     tail = f"  {comment(note)}" if note else ""
     if len(indent + text) <= LINE:
-        return [indent + text + (tail if len(indent + text + tail) <= LINE else "")]
+        return [indent + text + tail] if len(indent + text + tail) <= LINE else [indent + tail.strip(), indent + text]
     deeper = indent + "    "
     opening, commas, signs = _structure(text)
     target, equals, value = text.partition(" = ")

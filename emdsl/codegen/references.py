@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 from emdsl.algebra.build import ONE, exp, ref, whole_number
 from emdsl.algebra.calls import substitute
 from emdsl.algebra.expr import (
+    SOFT,
     Add,
     Call,
     Const,
@@ -29,6 +30,7 @@ from emdsl.codegen.naming import shape_note
 from emdsl.codegen.program import ATOM, Op, Scope, literal
 from emdsl.codegen.tables import Workspace
 from emdsl.codegen.values import FORMED, Value, aligned, slots, tuple_slots, view
+from emdsl.notation.arrays import axes_of
 
 Stored = tuple[Op, Sequence[int]]  # an array, and for each of its axes the place of its subscript
 MOST_PLAIN_FACTORS = 3  # a product of this many probabilities does not underflow, so it needs no logarithms
@@ -52,13 +54,11 @@ def _symbol(lower: Workspace, symbol: Symbol) -> Stored:
         return _parameter(lower, symbol), places
     if lower.separator.in_block(symbol) and not lower.has_block and symbol.role == "data":
         data = f"g.moved({name}, g.rows[{name}])" if symbol.name in lower.movable else f"g.rows[{name}]"
-        return scope.add(data, hint=symbol.name, fresh=False), places[1:] + places[:1]
+        return scope.add(data, fresh=False), places[1:] + places[:1]
     if lower.separator.in_block(symbol) and lower.has_block:
         prepare = lower.stages["prepare"] if "prepare" in lower.reaches else scope
         if symbol.role == "previous":
-            return lower.once(
-                prepare, symbol, "{0}.previous", _sequences(lower, prepare), hint="previous", fresh=False
-            ), places
+            return lower.once(prepare, symbol, "{0}.previous", _sequences(lower, prepare), fresh=False), places
         texts = {
             "data": f"d.data[{name}]",
             "seen": f"d.seen[{name}]",
@@ -66,14 +66,10 @@ def _symbol(lower: Workspace, symbol: Symbol) -> Stored:
         }
         moves = symbol.role == "data" and symbol.name in lower.movable
         texts["data"] = f"g.moved({name}, {texts['data']})" if moves else texts["data"]
-        hint = {"seen": f"{symbol.name}_seen", "extent": f"n_{symbol.name}", "data": symbol.name}.get(
-            symbol.role, symbol.role
-        )
         op = lower.once(
             prepare,
             symbol,
             texts.get(symbol.role, f"d.{symbol.role}"),
-            hint=hint,
             fresh=False,
             cheap=not moves,
         )
@@ -88,9 +84,7 @@ def _symbol(lower: Workspace, symbol: Symbol) -> Stored:
         "previous": f"np.maximum(np.arange({size}) - 1, 0)",
     }
     cheap = symbol.role in ("size", "extent", "data")
-    return lower.once(
-        scope.top, symbol, texts.get(symbol.role, size), hint=symbol.name, fresh=False, cheap=cheap
-    ), places
+    return lower.once(scope.top, symbol, texts.get(symbol.role, size), fresh=False, cheap=cheap), places
 
 
 def _size_text(dim: str) -> str:
@@ -107,12 +101,10 @@ def _sequences(lower: Workspace, scope: Scope) -> Op:
 def _parameter(lower: Workspace, symbol: Symbol) -> Op:
     attribute = lower.attributes[symbol.name]
     if symbol.role == "old" and "coefficients" in lower.reaches:
-        return lower.once(
-            lower.stages["coefficients"], symbol, f"p.{attribute}", hint=attribute, cheap=True, fresh=False
-        )
+        return lower.once(lower.stages["coefficients"], symbol, f"p.{attribute}", cheap=True, fresh=False)
     if symbol.role == "old" and (lower.scope.top, "old") in lower.shared:
         return view(lower.shared[lower.scope.top, "old"], f".{attribute}", lower.scope)
-    return lower.scope.add(f"p.{attribute}", hint=attribute, cheap=True, fresh=False)
+    return lower.scope.add(f"p.{attribute}", cheap=True, fresh=False)
 
 
 def inference(lower: Workspace) -> Op:
@@ -135,7 +127,7 @@ def _subscripted(lower: Workspace, op: Op, subscripts: list[Expr]) -> Value:
             labels, axis = lower(computed[0]), subscripts.index(computed[0])
             if axis < len(plain) and lower.separator.rows_in(labels.axes):  # so that the rows come out last
                 op, axis = (
-                    op.scope.add(f"np.moveaxis({{0}}, {axis}, -1).copy()", op, hint=f"{op.hint}_by_label"),
+                    op.scope.add(f"np.moveaxis({{0}}, {axis}, -1).copy()", op, expr=op.expr, at=op.at, gloss=op.gloss),
                     len(plain),
                 )
             taken = scope.add(f"take({{0}}, {{1}}, {axis})", op, labels.op)
@@ -154,18 +146,32 @@ def _output(lower: Workspace, output: Output) -> Stored:
     if not call.function:
         with lower.inside(lower.scope, ()):
             value = lower(call.operands[0].body)
-        if not value.op.cheap and not value.op.named:
-            value.op.hint, value.op.named = output.name, True
-        return value.op, [call.batch.index(index) for index in value.axes]
+        op = _titled(lower, value.op, output, expr=call.operands[0].body, at=call.batch, note=shape_note(value.axes))
+        return op, [call.batch.index(index) for index in value.axes]
     op, places = call_result(lower, output)
     result = op.results[output.place] if op.results else op
-    result.hint, result.named = output.name, True
-    if call.function == "finite_chain" and 0 < output.place < output.siblings - 1:
+    if not result.named:
+        at = (*map(Index, output.core), *map(Index, [index.dim for index in call.batch]))
+        gloss, note = call.kernel.results[output.result], shape_note(tuple(at[place] for place in places))
+        _titled(lower, result, output, expr=ref(output, *at), at=at, gloss=gloss, note=note)
+    if call.function == "finite_chain" and output.result in ("before", "link", "after"):
         wanted = lower.once(op.scope, ("factors", call.form), "", cheap=True)
         wanted.template = "True" if lower.hoists or wanted.template == "True" else "infer.in_full"
-    if (op.scope, ("unformed", call.form)) in lower.shared and output.place == 0:
-        result = lower.scope.add(FORMED, result, hint=output.name, fresh=False)
+    if (op.scope, ("unformed", call.form)) in lower.shared and output.result == "probability":
+        result = lower.scope.add(FORMED, result, fresh=False)
     return result, places
+
+
+def _titled(lower: Workspace, op: Op, output: Output, **traits: object) -> Op:
+    """The variable for a computed array, which has the derivation's name for it."""
+    name, formula = lower.commentary.array_name(output), lower.formulas.get(output.form, ())
+    meaning: Hashable = "array", name, lower.glossary.as_current(ref(output, *map(Index, axes_of(output)))).form
+    if SOFT in output.sources and not formula:
+        meaning = lower.variant(output.name, output.form, axes_of(output))
+    op = lower.titled(op, name, meaning, formula=formula, **traits)
+    op.stands_for.append(output.form)
+    lower.glossary.arrays.variables[output.form] = lower.glossary.christen(op)
+    return op
 
 
 def call_result(lower: Workspace, output: Output) -> tuple[Op, list[int]]:
@@ -182,8 +188,8 @@ def call_result(lower: Workspace, output: Output) -> tuple[Op, list[int]]:
         with lower.inside(home):
             op = lower.shared[home, call.form] = _call(lower, call, batch)
         lower.call_axes[call.form] = [call.batch.index(index) for index in batch]
-        if output.siblings > 1:
-            op.results = [home.add("", op, fresh=False) for _ in range(output.siblings)]
+        if len(call.results) > 1:
+            op.results = [home.add("", op, fresh=False) for _ in call.results]
     places = [*range(len(output.core)), *[len(output.core) + place for place in lower.call_axes[call.form]]]
     return lower.shared[scope, call.form], places
 
@@ -200,7 +206,7 @@ def shape_of(lower: Workspace, axes: Sequence[Index]) -> Op:
 def in_full(lower: Workspace, expr: Expr, axes: Sequence[Index], always: bool = False) -> Op:
     op = lower.at(expr, axes)
     if always or set(axes) - set(expr.free):
-        return lower.scope.add("filled_out({0}, {1})", op, shape_of(lower, axes), cheap=True, fresh=False, hint=op.hint)
+        return lower.scope.add("filled_out({0}, {1})", op, shape_of(lower, axes), cheap=True, fresh=False)
     return op
 
 
@@ -208,7 +214,7 @@ def nested_function(lower: Workspace, name: str, hole: Symbol, body: Expr, axes:
     """A function of the array `hole`, which `body` refers to."""
     argument = f"value_{len(lower.holes) + 1}" if lower.holes else "value"
     outer, scope = lower.scope, Scope(name, argument, outer=lower.scope)
-    lower.holes[hole] = scope.add(argument, cheap=True, fresh=False, hint=argument)
+    lower.holes[hole] = scope.add(argument, cheap=True, fresh=False)
     with lower.inside(scope):
         result = lower.at(body, axes)
     del lower.holes[hole]
@@ -257,11 +263,13 @@ def _integrand(lower: Workspace, call: Call, batch: tuple[Index, ...], options: 
     if continuous and _is_separable(lower, body, hole, (node, *batch)):
         options["separable"] = True
     function = nested_function(lower, f"log_density_{latent.name}", hole, body, (node, *batch))
+    if quantity := lower.commentary.operands.get((call.results, 0)):
+        function.formula = quantity.formula
     rest = [lower.at(operand.body, batch, full_rank=False) for operand in call.operands[1:]]
     shape = shape_of(lower, batch)
     if not all(map(_has_known_size, batch)):
         lead, bounds = ("({2}, 1)", "") if event else ("(1,)", ", np.shape({2}), np.shape({3})")
-        shape = lower.scope.add(f"batch_shape({{0}}, {lead}, {{1}}{bounds})", function, shape, *rest, hint="shape")
+        shape = lower.scope.add(f"batch_shape({{0}}, {lead}, {{1}}{bounds})", function, shape, *rest)
     return [function, *rest, shape] if event else [function, shape, *rest]
 
 
@@ -274,11 +282,27 @@ def _as_product(lower: Workspace, operand: Operand) -> Expr | None:
     return exp(operand.body) if logs and len(terms) <= MOST_PLAIN_FACTORS else None
 
 
+def _operand(
+    lower: Workspace, call: Call, place: int, op: Op, axes: tuple[Index, ...], exp_of: Expr | None = None
+) -> Op:
+    """An operand that the derivation has a letter for becomes a variable of that name."""
+    quantity, body = lower.commentary.operands.get((call.results, place)), call.operands[place].body
+    if quantity is None:
+        return op
+    dims = sorted(index.dim for index in body.free)
+    meaning = lower.variant((call.results, place, bool(exp_of)), call.form, dims)
+    formula = () if call.results in lower.headed else quantity.formula
+    # Where the code has it for each value of another latent, its own formula follows the derivation's.
+    traits = {"formula" if dims == quantity.dims and not exp_of else "heading": formula}
+    note = shape_note(tuple(index for index in axes if index in body.free))
+    return lower.titled(op, "exp_" * bool(exp_of) + quantity.name, meaning, expr=exp_of or body, note=note, **traits)
+
+
 def _call(lower: Workspace, call: Call, batch: tuple[Index, ...]) -> Op:
     function, options, scope = call.function, dict(call.options), lower.scope
     lead: list[Op] = []
     if name := options.pop("infer", None):
-        lead = [inference(lower)] + [scope.add(literal(name), cheap=True)] * isinstance(name, str)
+        lead = [inference(lower)] + [scope.constant(name)] * isinstance(name, str)
     if chain := "sequences" in options:
         if options.pop("sequences"):
             lead.append(_sequences(lower, lower.stages["prepare"]))
@@ -294,16 +318,25 @@ def _call(lower: Workspace, call: Call, batch: tuple[Index, ...]) -> Op:
             joint = lower.shared[scope, ("unformed", call.form)] = looked_up.op
         else:
             joint = in_full(lower, plain or first.body, axes, always=function == "finite_chain")
-        joint.hint, joint.note, joint.named = f"{'joint' if plain else 'log_joint'}_{name}", shape_note(axes), True
+        joint = _operand(lower, call, 0, joint, axes, plain)
         function = "product_posterior" if plain else function
         operands = [scope.add("{0}", joint, consumes=True, binds=ATOM, cheap=True)]
-        operands += [in_full_core(lower, operand, batch) for operand in call.operands[1:]]
+        operands += [
+            _operand(lower, call, n, in_full_core(lower, each, batch), each.core + batch)
+            for n, each in enumerate(call.operands)
+            if n
+        ]
     else:
         operands = [in_full_core(lower, operand, batch, chain or "vectors" in options) for operand in call.operands]
-    keywords = "".join(f", {key}={literal(value)}" for key, value in options.items())
-    function = {"place_of_min": "np.argmin", "place_of_max": "np.argmax"}.get(function, function)
-    keywords += ", axis=0" * function.startswith("np.arg")
-    return scope.add(f"{function}({slots(lead + operands)}{keywords})", *lead, *operands)
+        operands = [_operand(lower, call, n, op, call.operands[n].core + batch) for n, op in enumerate(operands)]
+    if function.startswith("place_of_"):
+        function, options = "np.arg" + function.removeprefix("place_of_"), {"axis": 0}
+    heading = () if call.results in lower.headed else lower.commentary.headings.get(call.results, ())
+    lower.headed.add(call.results)
+    op = scope.call(function, *lead, *operands, heading=heading)
+    for keyword, value in options.items():
+        op.pass_also(scope.constant(value), keyword)
+    return op
 
 
 def in_full_core(lower: Workspace, operand: Operand, batch: tuple[Index, ...], full_rank: bool = True) -> Op:

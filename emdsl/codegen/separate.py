@@ -26,7 +26,7 @@ from emdsl.algebra.expr import (
     walk,
 )
 from emdsl.algebra.signs import is_unit
-from emdsl.codegen.naming import describe
+from emdsl.codegen.naming import short_name
 from emdsl.derive.density.plates import Plates
 
 FITTED: tuple[Role, ...] = (
@@ -100,14 +100,15 @@ class Separator:
             and node.form not in self.centres
         ):
             dims = tuple(index.dim for index in node.free if not self.rows_in([index]))
-            self.centres[node.form] = Symbol(f"{describe(node)}#{len(self.centres)}", "centre", dims), node
+            self.centres[node.form] = Symbol(f"{short_name(node)}#{len(self.centres)}", "centre", dims), node
 
     def _data_monomials(self, node: Expr) -> list[Monomial] | None:
         if isinstance(node, Mul):
             return None
         if node.form in self.centres:
             centre = ref(self.centres[node.form][0], *[index for index in node.free if not self.rows_in([index])])
-            return [Monomial((), named(f"{describe(node)}_centred", sub(node, centre)), ONE), Monomial((), ONE, centre)]
+            name = short_name(node)
+            return [Monomial((), named(name and f"{name}_centred", sub(node, centre)), ONE), Monomial((), ONE, centre)]
         if isinstance(node, Pow) and whole_number(node.args[1]) == 2 and node.args[0].form in self.centres:
             return product([self._data_monomials(node.args[0]) or []] * 2)
         return [Monomial((), node, ONE)]

@@ -5,12 +5,14 @@ Variables that depend on their own past are drawn a step at a time, with all seq
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import TypeVar
 
 from emdsl.algebra.build import INFINITY, MINUS_INFINITY, add, apply, delta, mul, ref
 from emdsl.algebra.expr import Expr, Index, Operand, Symbol
+from emdsl.codegen.commentary import Commentary
+from emdsl.codegen.glossary import Glossary
 from emdsl.codegen.lower import Lowering
 from emdsl.codegen.program import SUM, Op, Printer, Scope, literal
 from emdsl.codegen.references import in_full_core
@@ -61,7 +63,9 @@ def _one_step_back(symbol: Symbol, subscripts: tuple[Expr, ...], lagged: int | N
 
 
 class Simulation:
-    def __init__(self, derivation: Derivation, attributes: dict[str, str]) -> None:
+    def __init__(
+        self, derivation: Derivation, attributes: dict[str, str], glossary: Glossary, commentary: Commentary
+    ) -> None:
         self.model, self.plates = derivation.model, derivation.plates
         self.translate = Translator(self.model)
         self.densities = Densities(self.translate)
@@ -72,7 +76,9 @@ class Simulation:
         }
         self.scope = Scope("draw_sample", "p, g, d, rng", "New latents and observations, for the inputs of a block.")
         stages = {name: Scope(name, "") for name in ("prepare", "coefficients", "e_step")}
-        self.lower = Lowering(Separator(self.plates, False, []), attributes, list(self.model.dimensions), stages)
+        self.lower = Lowering(
+            Separator(self.plates, False, []), attributes, list(self.model.dimensions), stages, glossary, commentary
+        )
         self.lower.begin(self.scope, hoists=False)
         self.argument_names: set[str] = set()
 
@@ -293,7 +299,9 @@ def _within(limits: Limits, others: Limits | None) -> Limits:
     return (apply("max", limits[0], others[0]), apply("min", limits[1], others[1])) if others else limits
 
 
-def simulation_text(derivation: Derivation, attributes: dict[str, str], reserved: Iterable[str]) -> str:
-    simulation = Simulation(derivation, attributes)
+def simulation_text(
+    derivation: Derivation, attributes: dict[str, str], glossary: Glossary, commentary: Commentary
+) -> str:
+    simulation = Simulation(derivation, attributes, glossary, commentary)
     simulation.build()
-    return Printer([simulation.scope], {*reserved, *LOCAL_NAMES, *simulation.argument_names}).functions[0]
+    return Printer([simulation.scope], glossary, {*LOCAL_NAMES, *simulation.argument_names}).functions[0]

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from emdsl.algebra.build import ONE, ZERO, add, div, mul, opened, rebuild, ref, total
-from emdsl.algebra.expr import Expr, Ref, Sum, Symbol, factors_of, terms_of
-from emdsl.codegen.naming import describe
-from emdsl.codegen.program import Identifiers
+from emdsl.algebra.calls import alias
+from emdsl.algebra.expr import Const, Expr, Ref, Sum, Symbol, factors_of, symbol_of, terms_of
+from emdsl.codegen.commentary import Commentary
 from emdsl.codegen.separate import Separator, with_role
 from emdsl.runtime.base.spec import GAPS
 
 WIDEST_BRACKET = 3  # a coefficient with more axes is multiplied out, so that it is never formed
 
 
-@dataclass
+@dataclass(eq=False)
 class Pass:
     updated: frozenset[str]  # the parameters that have their new values by then
     statistics: dict[int, tuple[Symbol, Expr]] = field(default_factory=dict)  # by form
@@ -35,22 +36,24 @@ def _over_gaps_too(expr: Expr) -> Expr:
 class Statistics:
     """Rewrites formulas in terms of statistics. `passes[0]` is the E-step's own."""
 
-    def __init__(self, separator: Separator, divisible: bool) -> None:
+    def __init__(self, separator: Separator, divisible: bool, commentary: Commentary) -> None:
         self.separator, self.divisible = separator, divisible
         self.passes = [Pass(frozenset())]
         self.versions: list[str] = []  # the parameters updated so far, in order
         self.starts = [0]  # for each pass, how many updates came before it
-        self.names = Identifiers()
+        self.commentary = commentary
+        self.formulas: dict[int, Sequence[str]] = {}  # by form, of the arrays that are the derivation's statistics
 
     def advance(self, names: tuple[str, ...]) -> None:
         self.versions += names
 
-    def __call__(self, expr: Expr) -> Expr:
+    def __call__(self, expr: Expr, as_derived: bool = False) -> Expr:
+        """With `as_derived`, each statistic of the derivation becomes an array of its name."""
         done: dict[Expr, Expr] = {}
 
         def visit(node: Expr) -> Expr:
             if node not in done:
-                done[node] = rewrite(node)
+                done[node] = (as_derived and self._as_derived(node)) or rewrite(node)
             return done[node]
 
         def rewrite(node: Expr) -> Expr:
@@ -78,6 +81,20 @@ class Statistics:
         unchanged = [symbol for symbol in result.sources if symbol.role == "old" and symbol.name not in self.versions]
         return with_role(unchanged, "new")(result)
 
+    def _as_derived(self, node: Expr) -> Expr | None:
+        if not (found := self.commentary.statistic(node)):
+            return None
+        multiple, statistic = found
+        value = div(self(node), Const(multiple))
+        summed = [
+            expr for each in self.passes for symbol, expr in each.statistics.values() if symbol == symbol_of(value)
+        ]
+        if summed and self.commentary.statistic(summed[0]) == (1, statistic):
+            return mul(Const(multiple), value)  # the blocks add it up as it stands
+        array = alias(statistic.name, value)
+        self.formulas[array.array.form] = statistic.formula
+        return mul(Const(multiple), array)
+
     def _needs_data(self, node: Expr) -> bool:
         return self.separator.reads_block(node) or node.has("soft")
 
@@ -96,6 +113,6 @@ class Statistics:
         chosen = self.passes[-1 if place is None else place]
         expr = with_role([s for s in expr.sources if s.role == "new" and s.name not in chosen.updated], "old")(expr)
         if expr.form not in chosen.statistics:
-            symbol = Symbol(self.names.new(describe(expr)), "statistic", tuple(i.dim for i in expr.free))
+            symbol = Symbol(f"{self.passes.index(chosen)}#{expr.form}", "statistic", tuple(i.dim for i in expr.free))
             chosen.statistics[expr.form] = symbol, expr
         return ref(chosen.statistics[expr.form][0], *expr.free)

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from emdsl.algebra.build import ONE, add, delta_sides, mul, opened, replace, total
 from emdsl.algebra.collect import Monomial, merged
-from emdsl.algebra.expr import Expr, Index, Sum, factors_of, free_in, symbol_of, terms_of
-from emdsl.codegen.naming import describe, shape_note
+from emdsl.algebra.expr import Expr, Index, Ref, Sum, factors_of, free_in, symbol_of, terms_of
+from emdsl.codegen.naming import shape_note
 from emdsl.codegen.placement import Placement
-from emdsl.codegen.program import Identifiers, Op, Scope, literal
-from emdsl.codegen.separate import Separator
+from emdsl.codegen.program import Op
 from emdsl.codegen.values import FORMED, Value, slots, tuple_slots
 
 
@@ -37,7 +37,6 @@ def by_label(factors: Sequence[Expr], outputs: Sequence[Index]) -> tuple[dict[In
 @dataclass
 class FeatureTable:
     op: Op
-    names: Identifiers = field(default_factory=Identifiers)
     features: dict[int, tuple[str, tuple[int, ...]]] = field(default_factory=dict)  # by form: name, order of axes
 
 
@@ -58,18 +57,29 @@ class Tables:
         with lower.inside(prepare, ()):
             if row.dim not in self.tables:
                 hint = "features" if row.dim == self.separator.plates.order[0] else f"{row.dim}_features"
-                self.tables[row.dim] = FeatureTable(prepare.add("Features({0})", lower.extent(row.dim), hint=hint))
+                self.tables[row.dim] = FeatureTable(prepare.call("Features", lower.extent(row.dim), hint=hint))
             table = self.tables[row.dim]
             if basis.form not in table.features:
                 op, axes = self._built(basis, row)
-                name = table.names.new(describe(basis))
+                name, op = self._named(basis, op)
+                op.note = op.note or shape_note((*axes, row)) * bool(basis.free)
                 table.features[basis.form] = name, tuple(map(basis.free.index, axes))
-                table.op.template = f"{table.op.template[:-1]}, {name}={{{len(table.op.operands)}}})"
-                table.op.operands.append(op)
+                table.op.pass_also(op, name)
                 prepare.ops.remove(table.op)
                 prepare.ops.append(table.op)
         name, places = table.features[basis.form]
         return table.op, name, tuple(basis.free[place] for place in places)
+
+    def _named(self, basis: Expr, op: Op) -> tuple[str, Op]:
+        """Unless its name spells the feature, it is also a variable, so that it stands under its formula."""
+        lower = self.lower
+        if isinstance(basis, Ref) and basis.array.form in op.stands_for:
+            return lower.glossary.christen(op), op
+        if op.hint or op.cheap or not op.expr or op.expr.form != basis.form:
+            op = lower.scope.add("{0}", op, expr=basis, cheap=True, fresh=False)
+        name = lower.glossary.christen(op)
+        op.named |= name != lower.glossary.short_name(basis) or isinstance(basis, Sum)
+        return name, op
 
     def _built(self, basis: Expr, row: Index) -> tuple[Op, tuple[Index, ...]]:
         lower, own = self.lower, [index for index in basis.free if index is not row]
@@ -89,7 +99,7 @@ class Tables:
                 if part and part != ONE:
                     template += f", {keyword}={{{len(operands)}}}"
                     operands.append(lower.at(part, at))
-            return lower.scope.add(template + ")", *operands, hint=describe(basis)), (*axes, *labels)
+            return lower.scope.add(template + ")", *operands, expr=basis), (*axes, *labels)
         sides = [[factor for factor in factors if index in factor.free] for index in own]
         if len(own) == 2 and not set(sides[0]) & set(sides[1]):
             operands = [lower.at(mul(*side), (index, row)) for side, index in zip(sides, own)]
@@ -98,7 +108,7 @@ class Tables:
                 operands[1] = operands[0]
                 operands[0].named = True
             operands += [lower.at(scale, (row,))] * (scale != ONE)
-            return lower.scope.add(f"Outer({slots(operands)})", *operands, hint=describe(basis)), tuple(own)
+            return lower.scope.add(f"Outer({slots(operands)})", *operands, expr=basis), tuple(own)
         axes = lower.order(own)
         return lower.at(basis, (*axes, row), full_rank=bool(basis.free)), axes
 
@@ -152,8 +162,11 @@ class Tables:
             home = lower.home(monomial.coefficient.sources | {s for s in expr.sources if s.role == "old"})
             with lower.inside(home):
                 op = lower.at(monomial.coefficient, lead + axes)
+            if not monomial.coefficient.free and not monomial.coefficient.sources:
+                op = lower.shared.setdefault((home, (monomial.coefficient, len(lead + axes))), op)
             operands.append(home.add(f"label_major({{0}}, {len(lead)})", op) if method == "product" and axes else op)
-            operands[-1].hint, operands[-1].note = f"times_{name}", shape_note(lead + axes)
+            if operands[-1].expr is None:
+                operands[-1].expr, operands[-1].note = monomial.coefficient, shape_note(lead + axes)
             keywords.append(f"{name}={{{len(operands)}}}")
         assert table
         return Value(lower.scope.add(f"{{0}}.{method}({', '.join(keywords)})", table, *operands), (*lead, row))
@@ -161,9 +174,9 @@ class Tables:
     def copies(self) -> Op:
         return self.lower.once(self.lower.stages["prepare"], "copies", "unless_all_ones(d.weight)", hint="copies")
 
-    def weighted(self, op: Op) -> Op:
-        """An array whose last axis is the rows, times their weights."""
-        return self.lower.scope.add("weighted({0}, {1})", op, self.copies(), hint=f"weighted_{op.hint}", fresh=False)
+    def weighted(self, op: Op, expr: Expr) -> Op:
+        """An array whose last axis is the rows, times their weights; `expr` is that product."""
+        return self.lower.scope.add("weighted({0}, {1})", op, self.copies(), expr=expr, fresh=False)
 
     def totals(self, expr: Sum) -> Value | None:
         """A sum over rows of one array of weights times a feature."""
@@ -191,12 +204,12 @@ class Tables:
             op = lower.at(weights, (*order, row))
             op = op.operands[0] if op.template == FORMED else op
             counts = self.copies() if copies else lower.scope.add("None", cheap=True)
-            batch = lower.scope.add("{0}.totals({1}, {2})", table, op, counts)
+            batch = lower.scope.add("{0}.totals", table, op, counts, keywords=[None, None])
             self.batches[key] = batch, tuple(map(weights.free.index, order)), []
         batch, places, names = self.batches[key]
         if name not in names:
             names.append(name)
-            batch.template = f"{batch.template[:-1]}, {literal(name)})"
+            batch.pass_also(lower.scope.constant(name))
             batch.results.append(lower.scope.add("", batch, fresh=False))
         return Value(batch.results[names.index(name)], (*[weights.free[place] for place in places], *axes))
 
@@ -204,6 +217,6 @@ class Tables:
 class Workspace(Placement):
     """The functions of one form of a fitter while they are written, with their tables."""
 
-    def __init__(self, separator: Separator, attributes: dict[str, str], dims: Sequence[str], stages: dict[str, Scope]):
-        super().__init__(separator, attributes, dims, stages)
-        self.tables = Tables(self)
+    @cached_property
+    def tables(self) -> Tables:
+        return Tables(self)

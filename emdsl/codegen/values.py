@@ -18,7 +18,7 @@ class Value:
 
 
 def view(op: Op, suffix: str, scope: Scope) -> Op:
-    return scope.add("{0}" + suffix, op, cheap=True, fresh=False, needs=ATOM, hint=op.hint)
+    return scope.add("{0}" + suffix, op, cheap=True, fresh=False, needs=ATOM)
 
 
 def aligned(value: Value, axes: Sequence[Index], full_rank: bool, scope: Scope) -> Op:

@@ -30,7 +30,7 @@ from emdsl.notation.layout import (
     raised,
 )
 from emdsl.notation.names import Names
-from emdsl.notation.tidy import MOVE, is_symmetric, tidy
+from emdsl.notation.tidy import is_symmetric, tidy
 
 MOMENTS = ("_mean_log", "_mean", "_var", "_lag_cov", "_cov")
 NORMAL_POSTERIORS = ("normal_posterior", "scalar_normal_posterior")
@@ -65,6 +65,7 @@ class Arrays:
         numbered = {name.rstrip("0123456789") for name in names.declared}
         self.statistic_letter = names.fresh(*[letter for letter in "STW" if letter not in numbered] or "S")
         self.statistics: dict[int, tuple[int, Sum]] = {}
+        self.shown: set[int] = set()  # the forms of the statistics that were shown
 
     def in_order(self, indices: Iterable[Index]) -> list[Index]:
         """Groups, then rows, then the rest as they are declared."""
@@ -73,6 +74,7 @@ class Arrays:
 
     def statistic(self, expr: Sum, notation: Notation) -> Math:
         number, _ = self.statistics.setdefault(expr.form, (len(self.statistics) + 1, expr))
+        self.shown.add(expr.form)
         at = [notation.letters[index] for index in self.in_order(expr.free)]
         return indexed(self.statistic_letter, at, Fenced(Word(str(number))))
 
@@ -123,7 +125,8 @@ class Arrays:
 
     def is_bare_inverse(self, output: Output) -> bool:
         """The inverse of a precision from which a latent scale was taken out is not itself a covariance."""
-        return output.call.function in NORMAL_POSTERIORS and output.place < 2 and output.name not in self.whole_results
+        inverse = output.call.function in NORMAL_POSTERIORS and output.result != "log_volume"
+        return inverse and output.name not in self.whole_results
 
     def _outer_axes(self, output: Output) -> int:
         """An array that depends on an outer latent comes back with leading batch axes for that latent's values."""
@@ -198,12 +201,12 @@ class Arrays:
         def lettered(choices: str, latent: str) -> Math:
             return indexed(self.names.fresh(*[each + primes for each in choices]), subscripts, self.tag(latent))
 
-        if function and name.startswith("log_norm_"):
+        if output.result == "log_norm":
             return logarithm(lettered("Z", name.removeprefix("log_norm_")))
-        if function and name.endswith("_log_volume"):
+        if output.result == "log_volume":
             return logarithm(lettered("V", name.removesuffix("_log_volume")))
         if function in ("finite_posterior", "finite_chain"):
-            return lettered("ξ" if output.place == MOVE else "rγ", name.partition("_")[2])
+            return lettered("ξ" if output.result == "link" else "rγ", name.partition("_")[2])
         stems = [stem for stem in (*self.latents, *self.names.model.variables) if name.startswith(stem + "_")]
         if not stems:
             return indexed(Name(name.replace("#", "_") + primes), subscripts)

@@ -136,6 +136,8 @@ class Notation:
         symbol = symbol_of(expr)
         if is_apply(expr, "not"):
             return self.condition(expr.args[0], not negated)
+        if is_apply(expr, "isnan"):
+            return phrase(self.show(expr.args[0]), Word("given" if negated else "empty"))
         if symbol and symbol.role == "first":
             return related(">" if negated else "=", self.show(expr.args[0]), Word("1"))
         if symbol and symbol.role == "seen":
@@ -215,7 +217,7 @@ class Notation:
         statistics = [
             self.arrays.statistics.get(f.form, (math.inf,))[0] for f in factors_of(term) if self._is_statistic(f)
         ]
-        moving = sorted(self.arrays.names.rank[symbol.name] for symbol in term.sources if symbol.role == "new")
+        moving = sorted(self.arrays.names.rank.get(symbol.name, -1) for symbol in term.sources if symbol.role == "new")
         return is_negative(term), not term.sources, self._size(term), moving, self._declared(term), statistics
 
     def _size(self, expr: Expr) -> int:
@@ -228,7 +230,7 @@ class Notation:
             not base.args and not base.has("old", "new", "const", "data", "latent"),
             self._is_statistic(base),
             symbol_of(base) is not None and base.has("old", "new", "const"),
-            isinstance(base, Ref) and result_of(base) != ("inverse_and_logdet", 1),
+            isinstance(base, Ref) and result_of(base) != ("inverse_and_logdet", "logdet"),
             isinstance(base, Add),
             not isinstance(base, Sum),
             True,

@@ -7,11 +7,12 @@ from collections.abc import Sequence
 
 from emdsl.algebra.build import ONE, add, div, mul, neg, ref, replace, total
 from emdsl.algebra.collect import TooLarge, collect, common_factor, divided
-from emdsl.algebra.expr import Expr, Index, Symbol, terms_of
+from emdsl.algebra.expr import Expr, Index, Sum, Symbol, terms_of
 from emdsl.algebra.signs import is_nonnegative
 from emdsl.derive.derivation import Algorithm, Derivation
 from emdsl.derive.m_step.closed import Closed
 from emdsl.derive.m_step.maximise import System
+from emdsl.derive.m_step.stacks import MOST_APART
 from emdsl.notation.arrays import Arrays
 from emdsl.notation.expressions import Notation
 from emdsl.notation.layout import RELATION, Math, Name, Ratio, Row, Sign, Word, commas, phrase, related
@@ -70,22 +71,41 @@ def normal_equation(algorithm: Algorithm, system: System, name: str, notation: N
     return related("=", notation(add(neg(add(*left)))), notation(add(*right)))
 
 
-def update_lines(derivation: Derivation, algorithm: Algorithm, update: Closed | System) -> list[str]:
-    """Plain text in the user's names, free of line breaks and control characters."""
-    base = Notation(Arrays(Names(derivation.model, greek=False), algorithm), mark_old=True)
-    formulas = []
+def update_formulas(
+    arrays: Arrays, algorithm: Algorithm, update: Closed | System, name_statistics: bool = False
+) -> list[Math]:
+    base = Notation(arrays, mark_old=True, name_statistics=name_statistics)
     if isinstance(update, Closed):
         notation = base.over(update.at)
-        element = notation(element_of(algorithm, update.name))
-        formulas.append(assignment(element, update, closed_values(update, notation)))
-    else:
-        step = "One linear solve for" if update.kind == "solve" else "A Newton step in"
-        formulas.append(phrase(Word(step), commas(map(base.arrays.names.variable, update.names))))
-        for name in update.names:
-            notation = base.over(algorithm.m_step.at[name])
-            if update.kind == "solve":
-                formulas.append(related("=", notation(_reduced_slope(algorithm, update, name)), Word("0")))
-            else:
-                sign = slope_sign(notation(element_of(algorithm, name)))
-                formulas.append(related("=", sign, notation(algorithm.m_step.gradient[name])))
+        return [assignment(notation(element_of(algorithm, update.name)), update, closed_values(update, notation))]
+    step = "One linear solve for" if update.kind == "solve" else "A Newton step in"
+    formulas = [phrase(Word(step), commas(map(arrays.names.variable, update.names)))]
+    for name in update.names:
+        notation = base.over(algorithm.m_step.at[name])
+        if update.kind == "newton":
+            sign = slope_sign(notation(element_of(algorithm, name)))
+            formulas.append(related("=", sign, notation(algorithm.m_step.gradient[name])))
+        elif name_statistics:
+            formulas.append(normal_equation(algorithm, update, name, notation))
+        else:
+            formulas.append(related("=", notation(_reduced_slope(algorithm, update, name)), Word("0")))
+    return formulas
+
+
+def numbered_statistics(derivation: Derivation) -> dict[int, tuple[int, Sum]]:
+    """The sums that the exact updates are written in, by form. The derivation and the fitter share their numbers."""
+    algorithm = derivation.complete
+    arrays = Arrays(Names(derivation.model), algorithm)
+    for update in algorithm.m_step.updates:
+        if isinstance(update, Closed) or (update.kind == "solve" and len(update.names) <= MOST_APART):
+            update_formulas(arrays, algorithm, update, name_statistics=True)
+    return arrays.statistics
+
+
+def comment_lines(*formulas: Math) -> list[str]:
     return [line for formula in formulas for line in text_lines(formula, COMMENT_WIDTH)]
+
+
+def update_lines(derivation: Derivation, algorithm: Algorithm, update: Closed | System) -> list[str]:
+    """Plain text in the user's names, free of line breaks and control characters."""
+    return comment_lines(*update_formulas(Arrays(Names(derivation.model, greek=False), algorithm), algorithm, update))

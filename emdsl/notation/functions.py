@@ -50,6 +50,7 @@ FORMS: dict[str, Callable[..., Math]] = {
     "kink_curvature": lambda x: Ratio(Word("1"), Fenced(x, "|", "|")),
     "binomial_log_factorial": lambda n, p: bracketed("E", _log_of(Row((call("Binomial", n, p), Sign("!", False))))),
     "poisson_log_factorial": lambda rate: bracketed("E", _log_of(Row((call("Poisson", rate), Sign("!", False))))),
+    "whole": Fenced,
     "place": lambda x: call("position", x),
 }
 

@@ -25,7 +25,7 @@ class Names:
         self.model, self.greek = model, greek
         self.declared = {*model.variables, *model.dimensions}
         self.rank = {name: place for place, name in enumerate(model.variables)}
-        self.taken = {self.spelling(name) for name in self.declared}
+        self.taken = {self._spelled(name, greek) for name in self.declared for greek in (False, True)}
         self.letters: dict[str, str] = {}
         for node in nodes_in((model.statements, model.priors, model.derived)):
             if isinstance(node, tree.LoopIndex) and node.name not in (*self.letters.values(), *self.declared):
@@ -37,8 +37,11 @@ class Names:
         self.theta = self.fresh("θ", "Θ")
 
     def spelling(self, name: str) -> str:
+        return self._spelled(name, self.greek)
+
+    def _spelled(self, name: str, greek: bool) -> str:
         stem, digits = re.findall(r"(?s)^(.*?)([0-9]*)$", name)[0]
-        letter = GREEK.get(stem) if self.greek and stem != "pi" else None
+        letter = GREEK.get(stem) if greek and stem != "pi" else None
         return letter + digits if letter and letter + digits not in self.declared else printable(name)
 
     def variable(self, name: str) -> Math:
@@ -46,7 +49,7 @@ class Names:
 
     def element(self, name: str, subscripts: Iterable[Math], tag: str | None = None) -> Math:
         """Also of the latents that the compiler adds, such as `y#gap`."""
-        stem, _, added = name.partition("#")
+        stem, _, added = name.lstrip("#").partition("#")
         return indexed(self.variable(stem), subscripts, Word(added or tag or "") if added or tag else None)
 
     def fresh(self, *choices: str) -> Math:

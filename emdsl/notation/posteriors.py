@@ -81,8 +81,8 @@ LETTERS = {  # for a distribution's parameters, by the start of their titles
 }
 
 
-class _Posterior:
-    def __init__(self, conditional: Conditional, arrays: Arrays, data: Sequence[Math]) -> None:
+class Posterior:
+    def __init__(self, conditional: Conditional, arrays: Arrays, data: Sequence[Math] = (Word("data"),)) -> None:
         self.conditional, self.arrays, self.names = conditional, arrays, arrays.names
         quantities, results = conditional.quantities.values(), conditional.results.values()
         self.own = free_in(conditional.values)
@@ -95,6 +95,8 @@ class _Posterior:
         self.tag = arrays.tag("_".join(conditional.names))
         self.letters: dict[str, Math] = {}
         self.symbols: dict[str, Math] = {}
+        for title in conditional.quantities:
+            self._letter(title, next((letters for start, letters in LETTERS.items() if title.startswith(start)), "κ"))
 
     def notation(self, expr: Expr) -> Notation:
         return Notation(self.arrays).over([*self.own, *self._subscripts(expr)])
@@ -112,22 +114,21 @@ class _Posterior:
         free = [index for index in self.order if index in tidy(expr).free]
         return sorted(free, key=lambda index: index.dim not in self.arrays.repeated)
 
-    def _symbol(self, title: str, choices: str, at: Sequence[Math]) -> Math:
+    def _letter(self, title: str, choices: str) -> Math:
         letter = self.names.fresh(*choices)
         while letter in self.letters.values() and isinstance(letter, Name):
             letter = Name(letter.text + "′")
         self.letters[title] = letter
-        return indexed(letter, at, self.tag)
+        return letter
 
     def quantities(self) -> list[Math]:
         lines = []
         for title, expr in self.conditional.quantities.items():
-            choices = next((letters for start, letters in LETTERS.items() if title.startswith(start)), "κ")
             at, notation = self._subscripts(expr), self.notation(expr)
-            symbol = self.symbols[title] = self._symbol(title, choices, [notation.letters[index] for index in at])
+            symbol = self.symbols[title] = indexed(self.letters[title], [notation.letters[i] for i in at], self.tag)
             if title.startswith("log density"):
                 symbol = call(symbol, *self.values)
-            named = isinstance(expr, Ref) and result_of(expr) == ("", 0)
+            named = isinstance(expr, Ref) and result_of(expr) == ("", "value")
             value = notation(operand_at(expr, 0, ()) if named and isinstance(expr, Ref) else expr)
             lines.append(noted(related("=", symbol, value), title.replace("#", " ")))
             self.arrays.abbreviate(expr, self.letters[title], self.tag, at)
@@ -180,7 +181,7 @@ class _Posterior:
         return [centre, raised(precision, Word("−1/2"))]
 
     def normaliser(self) -> Expr | None:
-        """The last result of the call that gave the others, which is what the log-likelihood holds."""
+        """The result of the call behind the others that the log-likelihood holds."""
         last = tidy(list(self.conditional.results.values())[-1])
         if (
             not isinstance(last, Ref)
@@ -188,11 +189,8 @@ class _Posterior:
             or self.conditional.rule in ("chain", "split")
         ):
             return None
-        if self.conditional.family.endswith("Normal"):
-            name = last.array.name.rpartition("_")[0] + "_log_volume"
-        else:
-            name = "log_norm_" + self.conditional.names[0]
-        return sibling(last, name, last.array.siblings - 1, ())
+        found = [result for result in ("log_norm", "log_volume") if result in last.array.call.kernel.results]
+        return sibling(last, found[0], ()) if found else None
 
     def results(self) -> list[Math]:
         """What Q needs of the distribution. Whatever has no formula here is defined from the call that computes it."""
@@ -229,7 +227,7 @@ class _Posterior:
         """The standardised bounds; then the mean, the variance and the log volume."""
         centre, precision, *bounds = self.symbols.values()
         at = list(map(self.show, self.own))
-        low, high = ends = [self._symbol(choices, choices, at) for choices in ("αA", "βB")]
+        low, high = ends = [indexed(self._letter(choices, choices), at, self.tag) for choices in ("αA", "βB")]
         lines = [related("=", end, product(minus(b, centre), Root(precision))) for end, b in zip(ends, bounds)]
         mass, half = minus(call("Φ", high), call("Φ", low)), number(0.5)
         offset = raised(minus(mean, centre), Word("2"))
@@ -256,7 +254,7 @@ class _Posterior:
         assert isinstance(node, Ref) and isinstance(node.array, Output)
         index = weight.args[0]
         assert isinstance(index, Index)
-        log_weight = self.show(sibling(node, node.array.name.removesuffix("nodes") + "log_weight", 1, [index]))
+        log_weight = self.show(sibling(node, "log_weight", [index]))
         height = plus(log_weight, call(next(iter(self.symbols.values())), self._as_vector(node)))
         return [
             (weight, call("exp", minus(height, log_total))),
@@ -265,7 +263,7 @@ class _Posterior:
 
 
 def conditional_blocks(conditional: Conditional, arrays: Arrays, data: Sequence[Math]) -> list[Block]:
-    posterior = _Posterior(conditional, arrays, data)
+    posterior = Posterior(conditional, arrays, data)
     quantities = posterior.quantities()
     lines = [*posterior.headline(), *quantities, *posterior.results(), *pending_definitions(arrays)]
     family = "no named family" if conditional.rule == "quadrature" else conditional.family

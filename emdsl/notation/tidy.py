@@ -52,20 +52,18 @@ from emdsl.algebra.expr import (
 from emdsl.algebra.signs import CONDITIONS, is_nonnegative
 
 MOST_TRANSPOSED = 3  # symmetric matrices in one term, for which every way round is tried
-MOVE = 2  # the place of a finite chain's link, which lies between its two messages
 
 
-def result_of(expr: Expr) -> tuple[str, int] | None:
+def result_of(expr: Expr) -> tuple[str, str] | None:
     """The function that computes an array, and which of its results this is."""
     if isinstance(expr, Ref) and isinstance(expr.array, Output):
-        return expr.array.call.function, expr.array.place
+        return expr.array.call.function, expr.array.result
     return None
 
 
 def is_symmetric(expr: Expr) -> bool:
     """Whether it is an element of a computed matrix whose first two subscripts may change places."""
-    function, place = result_of(expr) or ("", 0)
-    return place in {"inverse_and_logdet": (0,), "normal_posterior": (0, 1), "normal_chain": (1,)}.get(function, ())
+    return isinstance(expr, Ref) and isinstance(expr.array, Output) and expr.array.is_symmetric
 
 
 def _rewritten(expr: Expr, change: Callable[[Expr], Expr]) -> Expr:
@@ -89,7 +87,7 @@ def tidy(expr: Expr) -> Expr:
 
 def _tidy_node(node: Expr) -> Expr:
     symbol = symbol_of(node)
-    if result_of(node) in (("finite_chain", MOVE - 1), ("finite_chain", MOVE + 1)):
+    if result_of(node) in (("finite_chain", "before"), ("finite_chain", "after")):
         return ONE
     if symbol and symbol.role in ("weight", "soft"):
         return ONE
@@ -160,7 +158,11 @@ def is_condition(expr: Expr) -> bool:
 
 
 def is_probability(expr: Expr) -> bool:
-    return result_of(expr) in (("finite_posterior", 0), ("finite_chain", 0), ("finite_chain", MOVE))
+    return result_of(expr) in (
+        ("finite_posterior", "probability"),
+        ("finite_chain", "probability"),
+        ("finite_chain", "link"),
+    )
 
 
 def grouped(terms: Sequence[Expr]) -> list[Expr]:

@@ -12,8 +12,9 @@ from emdsl.derive.density.terms import Term
 from emdsl.derive.derivation import Derivation
 from emdsl.language import model as tree
 from emdsl.notation.arrays import Arrays
-from emdsl.notation.definitions import statistic_definitions, where_list
+from emdsl.notation.definitions import statistic_definition, where_list
 from emdsl.notation.expressions import Notation
+from emdsl.notation.formulas import numbered_statistics
 from emdsl.notation.layout import (
     Block,
     Document,
@@ -53,6 +54,7 @@ class _Writer:
         self.derivation, self.algorithm, self.model = derivation, derivation.complete, derivation.model
         self.names = names = Names(self.model)
         self.arrays = Arrays(names, self.algorithm)
+        self.arrays.statistics = numbered_statistics(derivation)
         self.theta, self.old = names.theta, indexed(names.theta, [], Word("old"))
         roles = {
             role: [n for n, v in self.model.variables.items() if v.role == role] for role in ("latent", "observed")
@@ -179,7 +181,7 @@ class _Writer:
         ]
         if len(self.algorithm.m_step.updates) > 1:
             updates.insert(0, say("The updates run in this order, and each uses the new values of those before it."))
-        lines = statistic_definitions(self.arrays)
+        lines = [statistic_definition(self.arrays, expr) for _, expr in self.arrays.statistics.values()]
         if not lines:
             return [], updates
         intro = say(

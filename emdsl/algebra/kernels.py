@@ -1,0 +1,88 @@
+"""The runtime functions that an expression may call, each with its operands and results in order.
+
+All other code finds an operand or a result by the name given here. Where a call has more of either than are listed,
+the last name stands for the rest. The meanings are printed wherever the derivation has no formula for a result.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Kernel:
+    operands: tuple[str, ...]
+    results: dict[str, str]  # each with its meaning
+    symmetric: tuple[str, ...] = ()  # results whose first two axes may change places
+
+
+_LOG_NORM = {"log_norm": "the log of the normalising constant"}
+_MOMENTS = {"mean": "the mean", "mean_log": "the mean of the logarithm", "variance": "the variance", **_LOG_NORM}
+_NODES = {"nodes": "a node of the quadrature rule", "log_weight": "the log of a node's weight in the quadrature rule"}
+_NORMAL = {
+    "inverse": "the inverse of the precision",
+    "covariance": "the covariance",
+    "log_volume": "half the log determinant of 2π times the covariance",
+}
+_CHAIN_TERMS = ("precision", "back_precision", "cross", "linear", "back_linear", "seen_precision", "seen_linear")
+_CHAIN_MOMENTS = {
+    "mean": "the smoothed mean",
+    "covariance": "the smoothed covariance",
+    "lag_covariance": "the smoothed covariance with the step before",
+    "log_volume": "this step's share of half the log determinant of 2π times the whole chain's covariance",
+}
+
+KERNELS = {
+    "": Kernel(("value",), {"value": "its one operand"}),
+    "any_from_here_on": Kernel(("values", "previous"), {"any": "1 where this step or a later one has a value above 0"}),
+    "configurations": Kernel(("values", "length"), {"value": "the value of one element in each joint configuration"}),
+    "dirichlet_posterior": Kernel(("alpha",), _MOMENTS),
+    "finite_chain": Kernel(
+        ("log_local", "log_move"),
+        {
+            "probability": "the probability of a state",
+            "before": "the forward message into a move",
+            "link": "a move's own factor; times the two messages, it is the move's probability",
+            "after": "the backward message into a move",
+            "log_norm": "this step's share of the log of the total weight of all paths",
+        },
+    ),
+    "finite_posterior": Kernel(("log_joint",), {"probability": "the probability of a value", **_LOG_NORM}),
+    "gamma_posterior": Kernel(("shape", "rate", "low", "high"), _MOMENTS),
+    "gap_slots": Kernel(
+        ("seen",),
+        {
+            "slots": "1 where a slot holds this empty cell",
+            "idle": "a diagonal matrix that marks the slots which hold no cell",
+            "count": "the number of slots",
+        },
+    ),
+    "interval_nodes": Kernel(("log_density", "low", "high"), _NODES),
+    "inverse": Kernel(("matrix",), {"inverse": "the inverse"}),
+    "inverse_and_logdet": Kernel(
+        ("matrix",), {"inverse": "the inverse", "logdet": "the log determinant"}, symmetric=("inverse",)
+    ),
+    "log_softmax": Kernel(("values",), {"log_share": "the logarithm of the softmax"}),
+    "log_sum_exp": Kernel(("values",), {"log_total": "the logarithm of the sum of the exponentials"}),
+    "mean_on_nodes": Kernel(("weights", "values"), {"mean": "the weighted mean over the nodes"}),
+    "most_probable_split": Kernel(
+        ("total", "seen", "rate"),
+        {"peak": "the log weight of the most probable split", "mode": "a count in the most probable split"},
+    ),
+    "normal_chain": Kernel(_CHAIN_TERMS, _CHAIN_MOMENTS, symmetric=("covariance",)),
+    "normal_posterior": Kernel(("precision",), _NORMAL, symmetric=("inverse", "covariance")),
+    "place_of_max": Kernel(("values",), {"place": "the position of the largest"}),
+    "place_of_min": Kernel(("values",), {"place": "the position of the smallest"}),
+    "quadrature_nodes": Kernel(("log_density", "low", "high"), _NODES),
+    "scalar_normal_chain": Kernel(_CHAIN_TERMS, _CHAIN_MOMENTS),
+    "scalar_normal_posterior": Kernel(("precision",), _NORMAL | {"covariance": "the variance"}),
+    "truncated_normal_posterior": Kernel(
+        ("centre", "precision", "low", "high"),
+        {
+            "mean": "the mean",
+            "variance": "the variance",
+            "log_volume": "the log of the integral, less that of the integrand at the mean",
+        },
+    ),
+    "vector_quadrature_nodes": Kernel(("log_density", "length"), _NODES),
+}
