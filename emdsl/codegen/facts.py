@@ -196,6 +196,16 @@ def intervals(derivation: Derivation) -> list[tuple[str, ...]]:
     return [bounds(each) for each in derivation.model.statements if isinstance(each, tree.Between)]
 
 
+def _slopes(model: tree.Model, name: str) -> tuple[str, ...]:
+    latent, found = model.variables[name], set()
+    others = tuple(each for each in model.statements if each.name != name)
+    for node in nodes_in(others) if latent.role == "latent" and latent.support == "real" else ():
+        if isinstance(node, tree.Operation) and node.operator in ("*", "@"):
+            sides = [{use.name for use in uses_in(operand)} for operand in node.operands]
+            found |= {each for side in sides if name not in side and any(name in s for s in sides) for each in side}
+    return tuple(n for n, v in model.variables.items() if n in found and v.role == "param" and v.domain == "real")
+
+
 def latents(derivation: Derivation) -> list[Latent]:
     model, joint = derivation.model, derivation.general.joint
     return [
@@ -205,6 +215,7 @@ def latents(derivation: Derivation) -> list[Latent]:
             tuple(index.dim for index in own),
             model.variables[name].labels,
             name in derivation.plates.lagged,
+            _slopes(model, name),
         )
         for name, (value, own) in joint.values.items()
     ]

@@ -8,8 +8,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from emdsl.algebra.build import opened
+from emdsl.algebra.calculus import degree
 from emdsl.algebra.expr import Expr, Index, Sum, Symbol, call_of, factors_of, symbol_of, terms_of
 from emdsl.derive.density.joint import Joint
+from emdsl.derive.density.terms import Term
 from emdsl.derive.shifts import normal_law_of
 
 Slopes = tuple[tuple[str, int], ...]  # parameters, each with its axis that meets the input
@@ -55,10 +57,22 @@ def _axes_met(joint: Joint, data: Symbol, ignored: set[str]) -> dict[Symbol, set
     return {symbol: found for symbol, found in axes.items() if found != {None}}
 
 
+def _under_normal_priors(joint: Joint) -> set[str]:
+    """Real parameters whose priors are quadratic, and hold no others. The runtime turns such a prior with the basis."""
+
+    def is_plain(term: Term) -> bool:
+        own = [symbol for symbol in term.expr.sources if symbol.role == "old"]
+        return [symbol.name for symbol in own] == [term.about] and degree(term.expr, own) <= 2
+
+    plain = {term.about for term in joint.priors if joint.model.variables[term.about].domain == "real"}
+    return plain - {term.about for term in joint.priors if not is_plain(term)}
+
+
 def _slopes_of(joint: Joint, data: Symbol) -> Slopes:
-    summed = _axes_met(joint, data, set())
+    with_priors = _under_normal_priors(joint)
+    summed = _axes_met(joint, data, with_priors)
     random = [x for x in joint.hidden.values() if x.symbol in summed]
-    axes = _axes_met(joint, data, {x.name for x in random})
+    axes = _axes_met(joint, data, with_priors | {x.name for x in random})
     plain = [x for x in random if not (x.before or x.restricted) and axes.get(x.symbol) == {len(x.unit)}]
     laws = [normal_law_of(joint, x) if x in plain else None for x in random]
     if axes.pop(data, None) != {1} or None in laws or any(len(found) > 1 for found in axes.values()):

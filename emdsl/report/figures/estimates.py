@@ -14,6 +14,8 @@ from matplotlib.axes import Axes
 from emdsl.report.figures import canvas
 from emdsl.report.figures.canvas import DATA, MODEL, Panel, describe
 from emdsl.runtime.analysis.intervals import wald_interval
+from emdsl.runtime.api.quantities import quantities_of
+from emdsl.runtime.base.faults import InputError
 from emdsl.runtime.base.spec import Array
 
 MOST_MEASURED_VALUES = 500  # standard errors cost two passes over the data for each
@@ -49,13 +51,14 @@ def estimates_of(fit: Any, data: Any, **data_options: Any) -> list[Estimates]:
     if fit.errors is None and sum(np.size(value) for value in fit.params.values()) <= MOST_MEASURED_VALUES:
         try:
             fit.stderr()
-        except ValueError:  # a loaded fit does not hold its data
+        except InputError:  # a loaded fit does not hold its data
             if data is not None:
                 fit.stderr(data, **data_options)
     parameters, found = {each.name: each for each in fit.spec.parameters}, []
     for name, value in {**fit.params, **fit.derived}.items():
         error = np.asarray((fit.errors or {}).get(name, np.full(np.shape(value), np.nan)), dtype=float)
-        ends = wald_interval(parameters.get(name), np.asarray(value), error, LEVEL)
+        low, high = (each.reshape(error.shape) for each in quantities_of(fit, name)[0].bounds())
+        ends = wald_interval(np.asarray(value), error, low, high, LEVEL)
         distinct = np.ones(np.shape(value), bool)
         if name in parameters and parameters[name].domain == "covariance":
             distinct = np.tril(distinct)

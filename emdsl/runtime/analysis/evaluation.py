@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 
 from emdsl.runtime.base.spec import IMPOSSIBLE, Array, LabelText, Latent, Spec
-from emdsl.runtime.dataset.blocks import Block, ancestor_of, count_units, cut_block, unit_of
+from emdsl.runtime.dataset.blocks import Block, ancestor_of, cut_block, unit_of
 from emdsl.runtime.dataset.dataset import Dataset
 from emdsl.runtime.dataset.merging import equal_rows
 from emdsl.runtime.objective.constraints import LEAST_POSITIVE, checked_params
 from emdsl.runtime.objective.engine import Engine, engine_for, named_values
+from emdsl.runtime.objective.units import sums_by_unit
 
 _LEAST_FALL = 0.1  # a count of 1 at a rate of 0 falls by 115 between the two points
 
@@ -141,7 +142,7 @@ class Evaluation:
         blocks, terms = self.engine.raw, self._unit_terms()
         if not self.spec.plates or any(plate is None and np.any(term) for plate, term in terms[0]):
             return np.array([self.loglik()])
-        totals = [self._unit_totals(block, each) for block, each in zip(blocks, terms)]
+        totals = [sums_by_unit(self.dataset, block, each) for block, each in zip(blocks, terms)]
         if self.spec.sequence and len(self.spec.plates) == 1:
             return _with_true_zeros(np.concatenate(totals))
         plate, (distinct, kinds) = self.spec.plates[-1], self._distinct
@@ -150,13 +151,6 @@ class Evaluation:
             each = shares / np.where(distinct.whole.weight > 0, distinct.whole.weight, 1.0)
             shares = _in_user_order(self.dataset, plate, each[kinds] * self.dataset.whole.weight, 0.0)
         return _with_true_zeros(shares)
-
-    def _unit_totals(self, block: Block, terms: list[tuple[str | None, Array]]) -> Array:
-        total = np.zeros(count_units(self.spec, block))
-        for plate, term in terms:
-            if plate is not None:
-                total += self.dataset.unit_totals(block, plate, np.sum(term, axis=tuple(range(np.ndim(term) - 1))))
-        return total
 
     def q_and_bound(self, params: Mapping[str, Any]) -> tuple[float, float]:
         """Q(params), and the lower bound that it gives on the log-likelihood there."""
@@ -206,7 +200,7 @@ class Evaluation:
         plate = plate_among(self.spec, latent.loops)
         if not terms or plate is None:
             return values
-        impossible = ~(self._unit_totals(block, terms) >= IMPOSSIBLE)
+        impossible = ~(sums_by_unit(self.dataset, block, terms) >= IMPOSSIBLE)
         return np.where(impossible[unit_of(self.spec, block, plate)], np.nan, values)
 
     def posterior(self) -> dict[str, Array]:

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from emdsl.runtime.analysis.framed_priors import prior_precisions, with_framed_priors
 from emdsl.runtime.analysis.information import Uncertainty, uncertainty
 from emdsl.runtime.base.faults import InputError
-from emdsl.runtime.base.spec import Array, Frame, Spec, Values
+from emdsl.runtime.base.spec import Array, Frame, Spec
 from emdsl.runtime.dataset.dataset import Dataset
 from emdsl.runtime.objective.constraints import Space
 from emdsl.runtime.objective.engine import named_values
 from emdsl.runtime.optimise.estimate import Estimate, Options, estimate
-from emdsl.runtime.optimise.presentation import ordered_components
 
 # Distances of an input's mean from 0, in standard deviations.
 _FAR_ORIGIN = 10.0  # nearer than this, moving it gains little
@@ -62,6 +64,7 @@ class _Frames:
     ) -> None:
         self.spec, self.givens, self.chosen = spec, dataset.givens, dict[str, Frame]()
         self._steps: list[tuple[str, Frame]] = []
+        self._with_priors: dict[str, None] = {}
         if not (spec.movable or spec.designs):
             return
         space, sample = Space(spec, self.givens, fixed), _small_sample(dataset)
@@ -75,7 +78,8 @@ class _Frames:
             if any(space.slots[each].domain == "covariance" for each in changed):
                 _refuse_if_lost(name, mean, spread)
         for name in spec.designs:
-            basis, least = _orthogonalising(self.chosen.get(name, Frame()).of(sample.whole.data[name]))
+            columns = self.chosen.get(name, Frame()).of(sample.whole.data[name])
+            basis, least = _orthogonalising(columns)
             random = any(space.slots[each].domain == "covariance" for each, _ in spec.designs[name])
             if random and least < 1 / _LOST_ORIGIN:
                 raise InputError(
@@ -83,7 +87,17 @@ class _Frames:
                     "Subtract a constant from any that lies far from 0, before taking its powers."
                 )
             if least < (_COLLINEAR_IF_RANDOM if random and not plain else _ALMOST_COLLINEAR):
-                self._adopt(name, Frame(basis=basis))
+                rows = self._prior_as_rows(space, name) * (sample.n / dataset.n) ** 0.5
+                self._adopt(name, Frame(basis=_orthogonalising(np.hstack([columns, rows]))[0] if rows.any() else basis))
+
+    def _prior_as_rows(self, space: Space, name: str) -> Array:
+        """A normal prior on the slopes acts as a further row for each, which may itself set the columns apart."""
+        precision = np.zeros(self.givens.size[next(c.dims[1] for c in self.spec.columns if c.name == name)])
+        for each, axis in self.spec.designs[name] if self.spec.has_prior else ():
+            if space.slots[each].domain == "real" and (own := prior_precisions(space, space.slots[each])).any():
+                self._with_priors[each] = None
+                precision += np.moveaxis(own, axis, 0).reshape(len(precision), -1).mean(1)
+        return np.diag(precision**0.5)
 
     def _adopt(self, name: str, step: Frame) -> Collection[str]:
         """Returns the parameters that change. Held values must stay, and a given one needs all that it depends on."""
@@ -97,13 +111,20 @@ class _Frames:
         return held
 
     @contextmanager
-    def in_force(self) -> Iterator[None]:
-        """Every sample and part of a data set shares its table of frames."""
+    def in_force(self, dataset: Dataset) -> Iterator[Dataset]:
+        """The data in the new frames. Every sample and part of a data set shares its table of frames."""
+        if self._with_priors:
+            space = Space(self.spec, self.givens)
+            dataset, zeros = copy(dataset), space.named(np.zeros(space.size))
+            dataset.spec = with_framed_priors(space, [*self._with_priors], lambda own: self.moved({**zeros, **own}, -1))
         self.givens.frames.update(self.chosen)
         try:
-            yield
+            yield dataset
         finally:
             self.givens.frames.clear()
+
+    def restated(self, space: Space, x: Array) -> Array:
+        return space.join(self.moved(space.named(x), -1))
 
     def _changed(self, params: Mapping[str, Array], name: str, step: Frame, sign: int) -> dict[str, Array]:
         if step.origin is not None:
@@ -155,29 +176,18 @@ def estimate_in_frames(spec: Spec, dataset: Dataset, options: Options) -> Estima
     if not (frames and frames.chosen):
         return _refuse_lost_slopes(spec, dataset, estimate(spec, dataset, options), ())
     init = options.init and {name: v for name, v in frames.moved(frames.given, 1).items() if name in options.init}
-    with frames.in_force():
-        found = estimate(spec, dataset, replace(options, init=init))
-    params = frames.moved(found.params, -1)
-    if not options.init and not options.fixed:
-        space = Space(spec, dataset.givens)
-        params = space.named(ordered_components(space, space.join(params)))
-    return replace(_refuse_lost_slopes(spec, dataset, found, frames.chosen), params=params)
+    restated = partial(frames.restated, Space(spec, dataset.givens))
+    with frames.in_force(dataset) as moved:
+        found = estimate(moved.spec, moved, replace(options, init=init, _restated=restated))
+    return replace(_refuse_lost_slopes(spec, dataset, found, frames.chosen), params=frames.moved(found.params, -1))
 
 
 def uncertainty_in_frames(
-    spec: Spec,
-    dataset: Dataset,
-    params: Mapping[str, Array],
-    free: Mapping[str, Array],
-    level: int,
-    threads: int | None,
+    dataset: Dataset, space: Space, x: Array, infinite: Array, level: int, threads: int | None
 ) -> Uncertainty:
-    frames = _Frames(spec, dataset, {name: np.where(free[name], np.nan, params[name]) for name in free})
+    frames = _Frames(space.spec, dataset, {name: slot.held for name, slot in space.slots.items()})
     if not frames.chosen:
-        return uncertainty(spec, dataset, params, free, level, threads)
-
-    def reported(p: Values) -> dict[str, Array]:
-        return frames.moved({name: getattr(p, attribute) for name, attribute in spec.attribute.items()}, -1)
-
-    with frames.in_force():
-        return uncertainty(spec, dataset, frames.moved(params, 1), free, level, threads, reported)
+        return uncertainty(dataset, space, x, infinite, level, threads)
+    with frames.in_force(dataset) as moved:
+        there = space.join(frames.moved(space.named(x), 1))
+        return replace(uncertainty(moved, space, there, infinite, level, threads, partial(frames.restated, space)), x=x)

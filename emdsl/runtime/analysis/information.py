@@ -2,78 +2,118 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from emdsl.runtime.base.faults import FitError, InputError
-from emdsl.runtime.base.spec import Array, Spec, Values
+from emdsl.runtime.base.spec import Array
 from emdsl.runtime.dataset.dataset import Dataset
 from emdsl.runtime.objective.constraints import Space
 from emdsl.runtime.objective.coordinates import Chart
 from emdsl.runtime.objective.curvature import Curvature
-from emdsl.runtime.optimise.diagnosis import curvature_warnings
+from emdsl.runtime.objective.function import Objective
+from emdsl.runtime.optimise.diagnosis import curvature_warnings, unidentified_elements
 from emdsl.runtime.optimise.stages import Stages, fitting_environment
 
 MOST_VALUES_WITH_ERRORS = 4000
+_STEP = 1e-4  # of the delta method's differences, in standard errors
 
 
 @dataclass(frozen=True)
 class Uncertainty:
-    """NaN stands where there is no standard error: for a value that is held, on an edge, or not identified."""
+    """All that the delta method needs. Directions are columns, over the elements of `x`."""
 
-    stderr: dict[str, Array]  # the parameters, then the derived quantities
-    covariance: Array  # of all elements of the parameters, in order of declaration and C order
+    x: Array
+    root: Array  # the covariance is `root @ root.T`
+    lengths: Array  # of those columns, in conditional standard errors
+    flat: Array  # directions of length 1 that the data do not determine
+    unknown: Array  # directions on which they have no bearing at all, or in which the best value is infinite
+    inside: Array  # `x`, stepped off the edges that it lies on
+    without: Array  # the elements that are on an edge or infinite, as a mask
+    identified: bool
     warnings: list[str]
+    sandwich: Array | None = None  # if given, the covariance has the root `root @ sandwich` instead
+
+    def root_of(self, function: Callable[[Array], Array] | None = None) -> Array:
+        """A square root of the covariance of a vector function of `x`, or of `x` itself.
+
+        A value that is held, on an edge or not identified has a row of NaN.
+        """
+        root, flat, unknown = (self.slopes(function, each) for each in (self.root, self.flat, self.unknown))
+        along = np.linalg.norm(flat, axis=1)
+        loose = along > 2e-3 * np.hypot(along, np.linalg.norm(root / self.lengths, axis=1))
+        loose |= unknown.any(1) | ~root.any(1) | ~np.isfinite(root).all(1)
+        if function is None:
+            loose |= self.without
+        elif (self.inside != self.x).any():
+            loose |= abs(function(self.inside) - function(self.x)) > np.linalg.norm(root, axis=1)
+        root = root if self.sandwich is None else root @ self.sandwich
+        return np.where(loose[:, None], np.nan, root if root.shape[1] else 0.0)
+
+    def slopes(self, function: Callable[[Array], Array] | None, directions: Array, step: float = _STEP) -> Array:
+        """By central differences, whose step is longer where `x` lies very many standard errors from 0."""
+        if function is None:
+            return directions
+        here = function(self.x)
+        slopes = np.zeros((len(here), directions.shape[1]))
+        spread = np.linalg.norm(directions, axis=1)
+        step = np.clip(1e-10 * np.max(abs(self.x[spread > 0]) / spread[spread > 0], initial=0.0), step, 0.1)
+        for at, direction in enumerate(directions.T):
+            change = function(self.x + step * direction) - function(self.x - step * direction)
+            slopes[:, at] = np.where(abs(change) <= 4e-16 * abs(here), 0.0, change) / (2 * step)
+        return slopes
+
+
+def _held_at_infinity(objective: Objective, x: Array, infinite: Array) -> Array:
+    """Each element that can go on alone. Of those that can only go on together one is held, so that their sums vary."""
+    held, top = np.zeros(len(x), bool), objective.value(x) if infinite.any() else 0.0
+    for at in np.flatnonzero(infinite):
+        held[at] = objective.value(np.where(np.arange(len(x)) == at, 1.5 * x, x)) > top - 1e-3
+    held[np.flatnonzero(infinite & ~held)[:1]] = True
+    return held
 
 
 def uncertainty(
-    spec: Spec,
     dataset: Dataset,
-    params: Mapping[str, Array],
-    free: Mapping[str, Array],
+    space: Space,
+    x: Array,
+    infinite: Array,
     level: int = 0,
     threads: int | None = None,
-    restated: Callable[[Values], dict[str, Array]] | None = None,
+    restated: Callable[[Array], Array] = np.asarray,
 ) -> Uncertainty:
-    """Invert the objective's curvature at `params`. It takes one or two passes for each free value.
+    """Invert the objective's curvature at `x`. It takes one or two passes for each free value.
 
-    `restated` turns the parameters into those whose errors are wanted.
+    `infinite` marks the elements whose best value is at infinity. `restated` turns `x` into the values that are wanted.
     """
-    space = Space(spec, dataset.givens, {name: np.where(free[name], np.nan, params[name]) for name in free})
     if space.size > MOST_VALUES_WITH_ERRORS:
         raise InputError(f"standard errors are limited to {MOST_VALUES_WITH_ERRORS} values; this fit has {space.size}")
-    x = space.join(params)
     space.admit(x)
     with fitting_environment(dataset, space):
-        stages = Stages(spec, dataset, space, threads)
+        stages = Stages(dataset.spec, dataset, space, threads)
         stages.level = level
         objective = stages.objective(general=not stages.fast_is_accurate(x, 1e-2))
-        point = objective.at(x)
-        if not point.valid:
+        if (held := _held_at_infinity(objective, x, infinite)).any():
+            space = Space(space.spec, space.givens, space.named(np.where(space.free & ~held, np.nan, x)))
+        if not (point := objective.at(x)).valid:
             raise FitError("there are no standard errors, as the likelihood is 0 or infinite at these parameters")
-        shapes = {name: slot.shape for name, slot in space.slots.items()}
-        shapes |= {
-            name: np.shape(value) for name, value in spec.derived(space.values(x), objective.engine.givens).items()
-        }
-
-        def reported(at: Array) -> Array:
-            at = space.join(restated(space.values(at))) if restated else at
-            try:
-                derived = spec.derived(space.values(at), objective.engine.givens)
-            except np.linalg.LinAlgError:
-                derived = {name: np.full(shape, np.nan) for name, shape in shapes.items() if name not in space.slots}
-            return np.concatenate([at, *map(np.ravel, derived.values())])
-
         curvature = Curvature(objective, Chart(space, x), point, central=True)
-        jacobian = curvature.jacobian(reported)
-        root = jacobian @ curvature.directions[0]
-        root[curvature.undetermined(jacobian) | ~root.any(1)] = np.nan
-        root *= 1.0 if curvature.smooth else np.nan
-        root[: space.size][curvature.chart.elements(curvature.on_edge)] = np.nan
-        errors = np.where(root.shape[1] > 0, np.linalg.norm(root, axis=1), np.nan)
-        covariance = root[: space.size] @ root[: space.size].T + 0 * errors[: space.size]
-        parts = np.split(errors, np.cumsum([int(np.prod(shape)) for shape in shapes.values()])[:-1])
-        stderr = {name: part.reshape(shape) for (name, shape), part in zip(shapes.items(), parts)}
-        return Uncertainty(stderr, covariance, curvature_warnings(curvature))
+        jacobian = curvature.jacobian(restated)
+        root, flat, rising = curvature.directions
+        root = root if curvature.smooth else root[:, :0]
+        dead = curvature.dead[~curvature.on_edge[curvature.dead]]
+        limits = np.flatnonzero(infinite) == np.arange(len(x))[:, None]
+        loose = unidentified_elements(curvature)
+        return Uncertainty(
+            x=x,
+            root=jacobian @ root,
+            lengths=curvature.lengths(root),
+            flat=jacobian @ np.hstack([flat, rising]),
+            unknown=np.hstack([jacobian[:, dead] * curvature.probes[dead], limits * x[:, None]]),
+            inside=restated(curvature.point.x),
+            without=infinite | curvature.chart.elements(curvature.on_edge),
+            identified=not (loose & ~infinite).any(),
+            warnings=[] if loose.any() and infinite[loose].all() else list(map(str, curvature_warnings(curvature))),
+        )

@@ -27,7 +27,7 @@ from emdsl.runtime.dataset.tables import is_dask_frame
 from emdsl.runtime.objective.constraints import checked_params
 from emdsl.runtime.optimise.estimate import Options
 
-DRIVER_KEYWORDS = tuple(option.name for option in fields(Options))
+DRIVER_KEYWORDS = tuple(option.name for option in fields(Options) if option.name[0] != "_")
 _FIT_KEYWORDS = DATA_KEYWORDS + DRIVER_KEYWORDS + SCALE_KEYWORDS
 
 

@@ -23,7 +23,9 @@ _SAVED_TYPES: dict[str, Any] = {
     **dict.fromkeys(["converged", "hard", "interrupted"], bool),
     **dict.fromkeys(["trace", "warnings"], list),
 }
-FIT_KEYS = ("format", "model", *_SAVED_TYPES)
+# Keys that a fit of format 1 may lack, with what that means.
+OPTIONAL_KEYS: dict[str, Any] = {"identified": None, "infinite": {}}
+FIT_KEYS = ("format", "model", *_SAVED_TYPES, *OPTIONAL_KEYS)
 
 
 def json_ready(value: Any) -> Any:
@@ -60,9 +62,11 @@ def read_fit_record(spec: Spec, path: FilePath) -> dict[str, Any]:
         if key not in record or not isinstance(record[key], kind):
             raise InputError(f"{path} is damaged: '{key}' is absent or has the wrong type")
     try:
-        for key in ("derived", "fixed", "stderr"):
+        for key in ("derived", "fixed", "stderr", "infinite"):
             if key in record:
-                record[key] = {name: np.array(value, dtype=float) for name, value in record[key].items()}
+                record[key] = {
+                    name: np.array(value, bool if key == "infinite" else float) for name, value in record[key].items()
+                }
         for key in ("dims", "labels", "bind"):
             if not all(isinstance(each, int | float | str) for items in record[key].values() for each in items):
                 raise TypeError(key)

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing, suppress
-from itertools import product
 from typing import Any
 from warnings import warn
 
@@ -13,13 +12,15 @@ import numpy as np
 
 from emdsl.runtime.analysis.evaluation import Evaluation
 from emdsl.runtime.analysis.frames import uncertainty_in_frames
-from emdsl.runtime.analysis.intervals import wald_interval
+from emdsl.runtime.analysis.information import Uncertainty
+from emdsl.runtime.analysis.sandwich import CLUSTER, sandwiched, with_clusters
 from emdsl.runtime.api.keywords import DATA_KEYWORDS, SCALE_KEYWORDS, check_keywords
 from emdsl.runtime.api.listing import Listing
-from emdsl.runtime.api.record import FIT_FORMAT, FIT_KEYS, json_ready, json_text
+from emdsl.runtime.api.quantities import Asked, Axes, derived_of, labelled_axes, parameters_of, quantities_of, space_of
+from emdsl.runtime.api.record import FIT_FORMAT, FIT_KEYS, OPTIONAL_KEYS, json_ready, json_text
 from emdsl.runtime.api.summary import summary_html, summary_text
 from emdsl.runtime.base.extras import service
-from emdsl.runtime.base.faults import InputError, entry_point
+from emdsl.runtime.base.faults import InputError, entry_point, option
 from emdsl.runtime.base.files import FilePath, write_atomically
 from emdsl.runtime.base.spec import Array, LabelText, Spec
 from emdsl.runtime.dataset.blocks import rows_are_units
@@ -67,6 +68,8 @@ def fit_record(spec: Spec, dataset: Dataset, found: Estimate, options: Options) 
         "converged": bool(found.converged),
         "hard": bool(options.hard),
         "interrupted": bool(found.interrupted),
+        "identified": bool(found.identified),
+        "infinite": {name: np.asarray(mask, bool) for name, mask in found.infinite.items() if mask.any()},
         "trace": [float(value) for value in found.trace],
         "warnings": [*dataset.notes, *found.warnings],
     }
@@ -104,12 +107,15 @@ class Fit:
     converged: bool
     hard: bool
     interrupted: bool
+    identified: bool | None  # false once the objective has been found flat in some direction at the maximum
+    infinite: dict[str, Array]  # marks the elements whose best value is at infinity
     trace: list[float]
     warnings: list[str]
 
     def __init__(
         self, fitter: Any, record: Mapping[str, Any], dataset: Dataset | None = None, threads: int | None = None
     ) -> None:
+        record = {**OPTIONAL_KEYS, **record}
         vars(self).update({key: record[key] for key in FIT_KEYS})
         self.fitter, self.threads = fitter, threads
         self.spec: Spec = fitter.spec
@@ -118,7 +124,9 @@ class Fit:
         from_data = {dim.name for dim in self.spec.dims if dim.labels is None}  # later data have their own sizes
         self.params.settings = {name: value for name, value in self.set.items() if name not in from_data}
         self.errors: dict[str, Array] | None = record.get("stderr")  # None until they are asked for
+        self.robust: bool | str = record.get("robust", False)  # whether those are; or the column of their clusters
         self._covariance: Array | None = record.get("covariance")
+        self._uncertainty = Uncertainty(**record["uncertainty"]) if record.get("uncertainty") else None
         self._dataset = dataset
 
     @entry_point
@@ -198,62 +206,105 @@ class Fit:
         """New data from the fitted model; see the module's `simulate`."""
         return self.fitter.simulate(self.params, **keywords)
 
+    def dataset(self, data: Any = None, in_parts: bool = False, **keywords: Any) -> Dataset:
+        """The data that are given, or else those that were fitted."""
+        if data is not None:
+            return self.evaluate(data, in_parts=in_parts, **keywords).dataset
+        check_keywords(keywords, ["threads"])
+        if self._dataset is None or (self._dataset.in_parts and not in_parts):
+            raise InputError("a fit that was saved or streamed does not hold its data; pass the data again")
+        return self._dataset
+
+    def at(self, params: Mapping[str, Array]) -> Fit:
+        """This fit, with other values of the parameters."""
+        with np.errstate(all="ignore"):
+            derived = self.spec.derived(named_values(self.spec, params), space_of(self).givens) if self.derived else {}
+        record = {key: getattr(self, key) for key in FIT_KEYS} | {"params": params, "derived": derived}
+        return Fit(self.fitter, record, self._dataset, self.threads)
+
+    def uncertainty(
+        self, data: Any = None, robust: bool = False, cluster: str | None = None, **keywords: Any
+    ) -> Uncertainty:
+        """The observed information, which is measured once unless `data` are given; or the sandwich around it."""
+        space = space_of(self)
+        if self._uncertainty is None or data is not None:
+            with closing(self.dataset(data, in_parts=True, **keywords)) as dataset:
+                x, infinite = space.join(self.params), space.join(self.infinite) > 0
+                own = Space(self.spec, dataset.givens, self.fixed)
+                found = uncertainty_in_frames(dataset, own, x, infinite, self.quadrature_level, self.threads)
+            self._uncertainty, self._covariance, self.identified = found, None, found.identified
+            self.errors, self.robust = self._errors(found), False
+            self.warnings = list(dict.fromkeys([*self.warnings, *found.warnings]))
+        if not robust and cluster is None:
+            return self._uncertainty
+        keywords = {name: value for name, value in keywords.items() if name not in SCALE_KEYWORDS}
+        dataset = self.dataset(data, **keywords) if cluster is None else self._clustered(data, cluster, keywords)
+        return sandwiched(self._uncertainty, dataset, space, self.quadrature_level, self.threads)
+
+    def _clustered(self, data: Any, cluster: str, keywords: Mapping[str, Any]) -> Dataset:
+        if data is None or not isinstance(cluster, str):
+            raise InputError(f"clusters need the data and the name of a column, as in {option('cluster', 'school')}")
+        given = self.data_options(keywords)
+        given["bind"][CLUSTER] = [cluster]
+        return self.fitter.read(data, self.params.settings, given, with_clusters(self.spec), self.params.labels)
+
+    def _errors(self, found: Uncertainty) -> dict[str, Array]:
+        parts = parameters_of(self, self.params), derived_of(self, {name: name for name in self.derived})
+        errors = [each.split(np.linalg.norm(each.root(found), axis=1)) for each in parts if each.axes]
+        return {name: value for each in errors for name, value in each.items()}
+
     @entry_point
-    def stderr(self, data: Any = None, **keywords: Any) -> dict[str, Array]:
+    def stderr(
+        self, data: Any = None, *, robust: bool = False, cluster: str | None = None, **keywords: Any
+    ) -> dict[str, Array]:
         """Standard errors from the observed information, by name; NaN where none exists.
 
+        `robust` gives the sandwich over units, and `cluster` over the labels of that column of `data`.
         A fit that was loaded or unpickled without them needs its data again.
         """
+        if robust or cluster is not None:
+            return self._errors(self.uncertainty(data, robust, cluster, **keywords))
         if self.errors is None or data is not None:
-            self._measure(data, keywords)
+            self.uncertainty(data, **keywords)
         return dict(self.errors or {})
 
     @entry_point
     def vcov(self, data: Any = None, **keywords: Any) -> Array:
-        """The covariance of the estimates, in the order of the rows of `table()`."""
-        if self._covariance is None or data is not None:
-            self._measure(data, keywords)
-        return np.array(self._covariance)
+        """The covariance of the estimates, in the order of the rows of `table()`. It takes the keywords of `stderr`."""
+        if self._covariance is not None and data is None and not keywords:
+            return np.array(self._covariance)
+        root = self.uncertainty(data, **keywords).root_of()
+        return root @ root.T
 
-    def _measure(self, data: Any, keywords: Mapping[str, Any]) -> None:
-        dataset = self._dataset if data is None else self.evaluate(data, in_parts=True, **keywords).dataset
-        if dataset is None:
-            raise InputError("a saved fit does not hold its data; pass the data again, as in fit.stderr(data)")
-        free = {name: slot.free for name, slot in Space(self.spec, dataset.givens, self.fixed).slots.items()}
-        with closing(dataset):
-            found = uncertainty_in_frames(self.spec, dataset, self.params, free, self.quadrature_level, self.threads)
-        self.errors = {name: np.asarray(error) for name, error in found.stderr.items()}
-        self._covariance = found.covariance
-        self.warnings = list(dict.fromkeys([*self.warnings, *found.warnings]))
-
-    def axes(self, name: str) -> list[tuple[str, list[LabelText]]]:
+    def axes(self, name: str) -> Axes:
         """The dimension and labels of each axis of a parameter or a derived quantity."""
-        shape = np.shape(self.params[name] if name in self.params else self.derived[name])
         declared = {**self.spec.derived_dims, **{each.name: each.dims for each in self.spec.parameters}}
-        dims = declared.get(name, ("#",) * len(shape))
-        return [
-            (str(size) if dim.startswith("#") else dim, self.params.labels.get(dim, list(range(size))))
-            for dim, size in zip(dims, shape)
-        ]
+        return labelled_axes(declared.get(name), np.shape({**self.params, **self.derived}[name]), self.params.labels)
 
     @entry_point
     def table(self, data: Any = None, *, level: float = 0.95, derived: bool = False, **keywords: Any) -> Listing:
-        """A row for each value: `name`, `labels`, `estimate`, `stderr`, and an interval from `lower` to `upper`.
+        """A row for each value: `name`, `labels`, `estimate`, `stderr`, the interval `lower` to `upper`, `z` and `p`.
 
         `derived` adds the `let`s. A loaded fit that has neither standard errors nor `data` gives NaN for them.
         """
-        measurable = data is not None or self._dataset is not None
-        errors = self.stderr(data, **keywords) if measurable else self.errors or {}
-        parameters = {parameter.name: parameter for parameter in self.spec.parameters}
-        values = {name: self.params[name] for name in parameters} | (self.derived if derived else {})
-        rows = Listing(labelled=2)
-        for name, value in values.items():
-            error = errors.get(name, np.full(np.shape(value), np.nan))
-            numbers = [value, error, *wald_interval(parameters.get(name), np.asarray(value), error, level)]
-            places = product(*(labels for _, labels in self.axes(name)))
-            for row in zip(places, *(np.ravel(each).tolist() for each in numbers)):
-                rows.append({"name": name, **dict(zip(("labels", "estimate", "stderr", "lower", "upper"), row))})
+        measurable = data is not None or self._dataset is not None or keywords
+        errors, rows = self.stderr(data, **keywords) if measurable else self.errors or {}, Listing(labelled=2)
+        lets = [derived_of(self, {name: name for name in self.derived})] if derived and self.derived else []
+        for each in [parameters_of(self, self.params), *lets]:
+            unknown = each.split(np.full(len(each.function(each.x)), np.nan))
+            rows += each.rows(
+                np.concatenate([np.ravel(errors.get(name, none)) for name, none in unknown.items()]), level
+            )
         return rows
+
+    @entry_point
+    def estimate(
+        self, asked: Asked | Iterable[Asked], data: Any = None, *, level: float = 0.95, **keywords: Any
+    ) -> Listing:
+        """Rows like those of `table()`, by the delta method, for an expression or a function of a fit."""
+        quantities, found = quantities_of(self, asked), self.uncertainty(data, **keywords)
+        rows = (each.rows(np.linalg.norm(each.root(found), axis=1), level) for each in quantities)
+        return Listing((row for each in rows for row in each), labelled=2)
 
     def summary(self, warnings: bool = True) -> str:
         """The fit as labelled tables, with standard errors once they have been computed."""
@@ -271,7 +322,7 @@ class Fit:
 
     def _record(self) -> dict[str, Any]:
         record = {key: getattr(self, key) for key in FIT_KEYS}
-        return record if self.errors is None else {**record, "stderr": self.errors}
+        return record if self.errors is None else {**record, "stderr": self.errors, "robust": self.robust}
 
     def to_dict(self) -> dict[str, Any]:
         """The fit's JSON, as plain lists and numbers."""
@@ -285,7 +336,8 @@ class Fit:
         write_atomically(path, self.to_json() + "\n")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return self.fitter.restore, ({**self._record(), "covariance": self._covariance},)
+        measured = {"covariance": self._covariance, "uncertainty": self._uncertainty and vars(self._uncertainty)}
+        return self.fitter.restore, ({**self._record(), **measured},)
 
     def __repr__(self) -> str:
         return self.summary()

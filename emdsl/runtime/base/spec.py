@@ -105,6 +105,7 @@ class Latent:
     shape: tuple[str, ...] = ()  # its own axes
     labels: str | None = None  # the dimension of its values, if it is finite
     chain: bool = False
+    slopes: tuple[str, ...] = ()  # the real parameters that multiply it, where its own sign may be arbitrary
 
 
 @dataclass(frozen=True)

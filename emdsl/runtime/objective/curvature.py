@@ -27,7 +27,8 @@ _ONE_SIDED_ROWS, _ONE_SIDED_COST, _ONE_SIDED_ERROR = 10_000, 10, 1e-3
 _WEAK_CURVATURE = 2e-3
 _FLAT_CURVATURE = 1e-11
 _LEAST_NEWTON_CURVATURE = 1e-7
-_RESCALINGS = 4  # of directions that seem flat; each can resolve an eigenvalue 1e8 times smaller
+_RESCALINGS = 3  # of directions that seem flat
+_ROUNDED_CURVATURE = 1e-12  # sums of squares that were rounded once can give a steady curvature below this
 
 
 def vanishing_scales(objective: Objective, chart: Chart, point: Point) -> Array:
@@ -132,7 +133,7 @@ class Curvature:
         """
         chart, lifted = self.chart, np.zeros(self.chart.size, bool)
         for at in np.flatnonzero(chart.scale if self.objective.has_continuous_latents else chart.shrunken(self.u)):
-            if (point := self._grown_harmlessly(at)) is not None and point.valid:
+            if (point := self._grown_harmlessly(int(at))) is not None and point.valid:
                 self._stand_at(point)
                 lifted[at] = True
         return lifted
@@ -252,6 +253,7 @@ class Curvature:
                 break
         # A quadratic falls as predicted at any length, which neither a bend nor rounding does.
         firm = np.array([all(abs(self._fall(way, size) - 1) < 0.1 for size in (1e-3, 0.1)) for way in basis.T], bool)
+        firm &= self.lengths(basis) ** -2 > _ROUNDED_CURVATURE
         if not firm.any():
             return root, flat
         return np.hstack([root, basis[:, firm]]), basis[:, ~firm] / self.lengths(basis[:, ~firm])

@@ -15,6 +15,7 @@ from emdsl.runtime.dataset.dataset import Dataset
 from emdsl.runtime.objective.constraints import Space
 from emdsl.runtime.objective.engine import engine_for
 from emdsl.runtime.optimise.climb import Climb
+from emdsl.runtime.optimise.counting import count_parameters
 from emdsl.runtime.optimise.diagnosis import (
     certainty_elements,
     certainty_error,
@@ -25,7 +26,7 @@ from emdsl.runtime.optimise.diagnosis import (
     impossible_data_error,
     unidentified_elements,
 )
-from emdsl.runtime.optimise.presentation import count_parameters, ordered_components, wrapped_angles
+from emdsl.runtime.optimise.presentation import canonical_form
 from emdsl.runtime.optimise.scouting import Settings
 from emdsl.runtime.optimise.search import Search
 from emdsl.runtime.optimise.stages import Stages, fitting_environment
@@ -48,6 +49,7 @@ class Options:
     hard: bool = False
     threads: int | None = None
     progress: Callable[[str, int, float], None] | None = None  # (stage, iteration, objective)
+    _restated: Callable[[Array], Array] = np.asarray  # where inputs were moved: the point as the user will see it
 
 
 @dataclass(frozen=True)
@@ -161,9 +163,9 @@ def _estimate_from(search: Search, climb: Climb, options: Options, interrupted: 
     if objective.hard:
         objective = replace(objective, hard=False)
         point = objective.at(point.x)
-    x = wrapped_angles(space, point.x)
-    if not options.init and not options.fixed:
-        x = ordered_components(space, x)
+    sample = replace(stages.in_same_form(objective, 0), hard=False, level=objective.level)
+    x, source = canonical_form(objective, sample, point.x, bool(options.init), options._restated)
+    flat = search.curvature.directions[1].shape[1] if converged and search.curvature else None
     if converged and climb.chart.size and not stages.last:
         warnings += empty_state_warnings(stages.probe(), x)
     if not search.level_settled:
@@ -171,13 +173,13 @@ def _estimate_from(search: Search, climb: Climb, options: Options, interrupted: 
     return Estimate(
         params=space.named(x),
         free={name: slot.free for name, slot in space.slots.items()},
-        infinite=space.named(space.free & (False if search.runaway is None else search.runaway)),
+        infinite=space.named(space.free & (False if search.runaway is None else search.runaway[source])),
         loglik=point.loglik,
         objective=point.value,
         trace=trace,
         iterations=len(trace) - 1,
         passes=passes,
-        n_params=count_parameters(objective, point),
+        n_params=count_parameters(objective, sample, point, stages.dataset, flat),
         converged=bool(converged),
         warnings=warnings,
         starts=search.started,
