@@ -91,7 +91,7 @@ def test_a_held_coefficient_keeps_its_value():
 @pytest.mark.parametrize(
     "text",
     [
-        "param b[P] : real\nprior b ~ Normal(0, 1)\n" + NORMAL.format("x[i] @ b"),
+        "param b[P] : real\nprior b ~ Laplace(0, 1)\n" + NORMAL.format("x[i] @ b"),
         "param b[P] : positive\n" + NORMAL.format("x[i] @ b"),
         "param b[P] : real\n" + NORMAL.format("x[i] @ b + sum(b[p] for p in P)"),
         "param b[P] : real\n" + NORMAL.format("x[i] @ b + sum(x[i, p] for p in P)"),

@@ -34,7 +34,8 @@ for i in N:
     for j in J:
         observed y[i, j] ~ Normal(slope[j] * (ability[i] - hard[j]), 1)
 """
-LINEAR = "dim N, P\ninput x[N, P] : real\nparam b[P] : real\nparam s : positive\nfor i in N:\n    observed y[i] ~ Normal(x[i] @ b, s)"
+LINEAR = "dim N, P\ninput x[N, P] : real\nparam b[P] : real\nparam s : positive\n"
+LINEAR += "for i in N:\n    observed y[i] ~ Normal(x[i] @ b, s)"
 
 
 def factor_data(rows, columns, factors):

@@ -39,7 +39,7 @@ class _Difference:
 
     def __init__(self, slot: Slot, form: Form, state: tuple[Values, Values, Givens], restated: Restating) -> None:
         p, sums, g = state
-        no_data = Values(**{name: 0 * value for name, value in vars(sums).items()})
+        no_data = Values(**{name: each * (np.asarray(each).dtype != float) for name, each in vars(sums).items()})
         self.slot, units = slot, np.eye(slot.held.size).reshape(-1, *slot.shape)
 
         def prior_score(slopes: Array) -> Array:

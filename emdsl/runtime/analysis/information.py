@@ -100,7 +100,7 @@ def uncertainty(
         if not (point := objective.at(x)).valid:
             raise FitError("there are no standard errors, as the likelihood is 0 or infinite at these parameters")
         curvature = Curvature(objective, Chart(space, x), point, central=True)
-        jacobian = curvature.jacobian(restated)
+        jacobian = curvature.jacobian(lambda at: space.join(space.named(restated(at))))
         root, flat, rising = curvature.directions
         root = root if curvature.smooth else root[:, :0]
         dead = curvature.dead[~curvature.on_edge[curvature.dead]]
@@ -112,7 +112,7 @@ def uncertainty(
             lengths=curvature.lengths(root),
             flat=jacobian @ np.hstack([flat, rising]),
             unknown=np.hstack([jacobian[:, dead] * curvature.probes[dead], limits * x[:, None]]),
-            inside=restated(curvature.point.x),
+            inside=space.join(space.named(restated(curvature.point.x))),
             without=infinite | curvature.chart.elements(curvature.on_edge),
             identified=not (loose & ~infinite).any(),
             warnings=[] if loose.any() and infinite[loose].all() else list(map(str, curvature_warnings(curvature))),

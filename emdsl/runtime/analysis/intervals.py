@@ -44,8 +44,13 @@ def wald_interval(value: Array, error: Array, low: Array, high: Array, level: fl
 
 
 def domain_range(slot: Slot) -> tuple[Array, Array]:
-    low, high = (np.broadcast_to(np.asarray(each, dtype=float), slot.shape) for each in (slot.low, slot.high))
-    return np.where(np.eye(slot.shape[-1]), 0.0, low) if slot.domain == "covariance" else low, high
+    low, high, domain = np.full(slot.shape, slot.low), np.full(slot.shape, slot.high), slot.parameter.domain
+    if domain in ("correlation", "orthogonal"):
+        return np.full(slot.shape, -1.0), np.ones(slot.shape)
+    if domain in ("covariance", "generator"):
+        diagonal = np.eye(slot.shape[-1], dtype=bool)
+        low[..., diagonal], high[..., diagonal] = (0.0, np.inf) if domain == "covariance" else (-np.inf, 0.0)
+    return low, high
 
 
 def _far_point(slot: Slot, values: Array, radius: float, noise: Array) -> Array:

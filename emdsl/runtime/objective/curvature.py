@@ -139,7 +139,7 @@ class Curvature:
         return lifted
 
     def _grown_harmlessly(self, at: int) -> Point | None:
-        """By bisection of the exponent. None unless the scale may grow tenfold, and yet not without end."""
+        """By bisection of the exponent. None unless the scale may grow tenfold, and the objective then falls."""
 
         def grown(decades: float) -> Array:
             u, factor = self.u.copy(), 10 ** (decades / 2)
@@ -156,7 +156,7 @@ class Curvature:
         low = high / 2
         while high - low > 0.5:
             low, high = (low, middle) if harms(middle := (low + high) / 2) else (middle, high)
-        return self.objective.at(grown(low))
+        return None if self.objective.value(grown(high)) > self.point.value else self.objective.at(grown(low))
 
     def _slope(self, u: Array) -> Array | None:
         """The gradient near by; None where that is outside the domain, or not near after all."""

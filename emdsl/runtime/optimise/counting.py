@@ -46,7 +46,9 @@ def _selected(objective: Objective, point: Point) -> Array:
     score = objective.score(point)
     if not objective.engine.spec.has_prior:
         return score != 0
-    doubled = Values(**{name: 2 * value for name, value in vars(point.expectation.sums).items()})
+    # With a parameter for each row, the statistics include the rows' labels, which are positions and no sums.
+    sums = vars(point.expectation.sums)
+    doubled = Values(**{name: value * (2 if np.asarray(value).dtype == float else 1) for name, value in sums.items()})
     return objective.score(point, doubled) != score
 
 
@@ -69,7 +71,7 @@ def _count_free(objective: Objective, point: Point) -> int:
             rest &= abs((slot.of(point.x) * slot.of(score)).sum(-1)) < 0.05
             count += np.maximum(free.sum(-1) + rest - 1, 0).sum()
         else:
-            count += (np.tril(free) if slot.domain == "covariance" else free).sum()
+            count += slot.count(free)
     return int(count)
 
 
@@ -99,7 +101,11 @@ def _families(space: Space) -> Iterator[list[Field]]:
     a dimension that the data do not have can also be mixed, in all classes at once or in each.
     """
     spec, size = space.spec, space.givens.size
-    slots = [slot for slot in space.slots.values() if slot.domain not in ("simplex", "unit") and slot.free.any()]
+    slots = [
+        slot
+        for slot in space.slots.values()
+        if slot.domain not in ("simplex", "unit", "orthogonal") and slot.free.any()
+    ]
     numbers = np.arange(space.size)
 
     def lines(place: dict[str, int]) -> Iterator[tuple[str, list[str], Array]]:

@@ -172,7 +172,7 @@ def _estimate_from(search: Search, climb: Climb, options: Options, interrupted: 
         warnings.append("the log-likelihood is approximate: it still changes at the most quadrature nodes")
     return Estimate(
         params=space.named(x),
-        free={name: slot.free for name, slot in space.slots.items()},
+        free={name: slot.estimated for name, slot in space.slots.items()},
         infinite=space.named(space.free & (False if search.runaway is None else search.runaway[source])),
         loglik=point.loglik,
         objective=point.value,

@@ -16,7 +16,7 @@ from emdsl.runtime.objective.constraints import Slot, Space
 from emdsl.runtime.objective.function import Objective
 from emdsl.runtime.objective.newton import wrap_angle
 
-_ORDERING_DOMAINS = ("real", "positive", "unit", "between", "ordered", "covariance", "simplex")
+_ORDERING_DOMAINS = ("real", "positive", "unit", "between", "ordered", "covariance", "simplex", "orthogonal")
 _MOST_ORDERING_KEYS = 50
 _MOST_PROPOSALS = 32  # of sets of parameters that might turn with a latent
 _M_STEPS = 5
