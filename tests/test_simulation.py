@@ -5,6 +5,7 @@ import pytest
 from scipy import stats
 
 import emdsl
+from emdsl.runtime.analysis.variates import Drawing
 
 ROWS = 20_000
 LEAST_P = 1e-4
@@ -236,3 +237,52 @@ for t in T:
     x = model.simulate({"A": step, "Q": noise}, T=4000)["x"]
     assert pytest.approx(step, abs=0.06) == np.linalg.lstsq(x[:-1], x[1:])[0].T
     assert np.cov((x[1:] - x[:-1] @ step.T).T) == pytest.approx(noise, abs=0.15)
+
+
+@pytest.mark.parametrize(("place", "width"), [(30, 1), (30, 0.01), (1.3, 0.002), (-4000, 3)])
+def test_every_peak_of_a_density_is_drawn(place, width):
+    peaks = f"exp(-x^2 / 2) + exp(-((x - m) / {width})^2 / 2) / {width}"
+    drawn = draw_each([f"Two({place})"], f"distribution Two(x | m) on real = log({peaks})", 4000)
+    both = stats.kstest(*drawn.values(), lambda x: (stats.norm.cdf(x) + stats.norm.cdf(x, place, width)) / 2)
+    assert both.pvalue > LEAST_P
+
+
+def long_chain(statements, preamble="", steps=40_000, **params):
+    lines = "".join(f"    {line}\n" for line in statements)
+    model = emdsl.loads(f"dim T\nparam a : real\n{preamble}\nfor t in T:\n{lines}    observed w[t] ~ Normal(a, 1)\n")
+    return model.simulate({"a": 0.0, **params}, T=steps, seed=2)
+
+
+@pytest.fixture
+def steps_taken(monkeypatch):
+    """The calls of `Drawing`, each of which costs the same for one element as for hundreds."""
+    calls, placed = [], Drawing._placed
+    monkeypatch.setattr(Drawing, "_placed", lambda *arguments: calls.append(1) or placed(*arguments))
+    return calls
+
+
+@pytest.mark.parametrize(
+    ("distribution", "noise"),
+    [
+        ("Normal(0.9 * x[t-1], 1)", lambda x, before: x - 0.9 * before),
+        ("Normal(x[t-1] + 3, 1)", lambda x, before: x - before - 3),
+        ("Normal(0, sqrt(1 + 0.5 * x[t-1]^2))", lambda x, before: x / np.sqrt(1 + 0.5 * before**2)),
+        ("Normal(x[t-1] / 2, 1) if x[t-1] > 0 else Normal(0, 2)", lambda x, b: np.where(b > 0, x - b / 2, x / 2)),
+    ],
+)
+def test_a_long_normal_chain_is_drawn_in_lanes(distribution, noise, steps_taken):
+    x = long_chain([f"observed x[t] ~ {distribution} initially Normal(0, 1)"])["x"]
+    innovations = noise(x[1:], x[:-1])
+    assert_follows(innovations, stats.norm())
+    assert abs(innovations).max() < 5.5 and len(steps_taken) < len(x) / 10
+
+
+def test_a_long_finite_chain_that_never_forgets_its_start(steps_taken):
+    moves = np.roll(np.eye(3), 1, 1)
+    z = long_chain(["latent z[t] ~ Categorical(A[z[t-1]]) initially Categorical(A[0])"], "dim K = 3\nparam A[K, K] : simplex", A=moves)["z"]
+    assert (z == (np.arange(len(z)) + 1) % 3).all() and len(steps_taken) < len(z) / 10
+
+
+def test_a_chaotic_chain_is_drawn_step_by_step():
+    x = long_chain(["observed x[t] ~ Normal(9 * sin(x[t-1]), 0.01) initially Normal(0, 1)"], steps=2500)["x"]
+    assert abs(x[1:] - 9 * np.sin(x[:-1])).max() < 0.055

@@ -13,6 +13,7 @@ from emdsl.version import runtime_sources, runtime_version
 LIBRARIES = (
     "emdsl.runtime.base.spec",
     "emdsl.runtime.kernels.",
+    "emdsl.runtime.analysis.stepping",
     "emdsl.runtime.analysis.variates",
     "emdsl.runtime.api.fitter",
 )

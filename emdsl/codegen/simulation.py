@@ -24,6 +24,7 @@ from emdsl.derive.density.translate import Translator, first_step, given, variab
 from emdsl.derive.derivation import Derivation
 from emdsl.language import model as tree
 from emdsl.language.trees import nodes_in, uses_in
+from emdsl.runtime.analysis.variates import FITTED_TOTALS, REPLAYABLE_FAMILIES
 
 T = TypeVar("T")
 Statement = tree.Draw | tree.Equals
@@ -127,7 +128,9 @@ class Simulation:
             sizes = [self.lower.extent(dim) for dim in self._stored(variable.name, variable.dims[:-1])]
             counts = f"{holder}.data.get({literal(variable.name)})"
             target = f"{holder}.data[{literal(self.trials(variable).name)}]"
-            self.scope.add(f"{target} = trials_like({counts}, {axis}, {tuple_slots(sizes)})", *sizes, statement=True)
+            fitted = f"g.data.get({literal(variable.name + FITTED_TOTALS)})"
+            call = f"trials_like(rng, {counts}, {axis}, {tuple_slots(sizes)}, {fitted})"
+            self.scope.add(f"{target} = {call}", *sizes, statement=True)
 
     def _in_block(self, name: str) -> bool:
         return self.lower.separator.in_block(self.symbols[name])
@@ -161,7 +164,24 @@ class Simulation:
             assignments = [op for op in scope.ops if op.statement]
             functions.append(self.scope.add("", scope.add("None", *assignments, cheap=True), hint=name, body=scope))
         first = lower(ref(first_step(time), Index(time))).op
-        self.scope.add("run_steps({0}, {1}, {2})", first, *functions, statement=True)
+        lagged = [each.name for each in statements if each.name in self.plates.lagged]
+        states = [self._state(name) for name in lagged] if all(map(self._is_replayable, statements)) else []
+        operands = [first, *functions, self.scope.add("rng", cheap=True), *states]
+        self.scope.add(f"run_steps({slots(operands)})", *operands, statement=True)
+
+    def _is_replayable(self, statement: Statement) -> bool:
+        """Whether a step takes the same random numbers whatever the step before it was."""
+        if isinstance(statement, tree.Equals):
+            return True
+        names = {part.name for part in named_parts(statement.distribution)}
+        truncated = any(isinstance(node, tree.Truncated) for node in nodes_in(statement))
+        return not truncated and names <= REPLAYABLE_FAMILIES - set(self.model.distributions)
+
+    def _state(self, name: str) -> Op:
+        variable = self.model.variables[name]
+        axis = self._stored(name, range(len(variable.dims))).index(self.plates.lagged[name])
+        labels = self.lower.extent(variable.labels) if variable.labels else self.scope.add("0", cheap=True)
+        return self.scope.add(f"({self._home(name)}, {axis}, {{0}})", labels, cheap=True)
 
     def _assign(self, statement: Statement, now: Symbol | None = None, first: bool = False) -> None:
         """Draw a variable: everywhere, or at the steps `now`, which are all `first` or all later."""

@@ -20,9 +20,9 @@ _MOST_LISTED_COUNTS = 1024
 _GAUSS_POINTS = ((0.5 - 0.15**0.5, 5 / 18), (0.5, 8 / 18), (0.5 + 0.15**0.5, 5 / 18))
 
 
-def position_by_weight(rng: np.random.Generator, running: Array) -> Array:
-    """A position along the first axis, given the running totals of the weights."""
-    return (running[:-1] <= rng.random(running.shape[1:]) * running[-1]).sum(0)
+def position_by_weight(uniform: Array, running: Array) -> Array:
+    """A position along the first axis, given uniform variates and the running totals of the weights."""
+    return (running[:-1] <= uniform * running[-1]).sum(0)
 
 
 def _running_mass(log_density: Callable[[Array], Array], edges: Array, discrete: bool) -> Array:
@@ -59,14 +59,14 @@ def _inverted_piece(rng: np.random.Generator, log_density: Callable[..., Array],
 
     edges = _cell_edges(of_distinct, distinct[0], distinct[1], discrete)
     running = _running_mass(of_distinct, edges, discrete)[:, kind]
-    cell = position_by_weight(rng, running)
+    cell = position_by_weight(rng.random(len(each)), running)
     start, end = edges[cell, kind], edges[cell + 1, kind]
     for _ in range(_NARROWINGS):
         if discrete and (end - start <= 1).all():
             break
         edges = np.linspace(start, end, _PARTS_OF_A_CELL + 1)
         edges = np.floor(edges) if discrete else edges
-        cell = position_by_weight(rng, _running_mass(of_rows, edges, discrete))
+        cell = position_by_weight(rng.random(len(each)), _running_mass(of_rows, edges, discrete))
         start, end = edges[cell, each], edges[cell + 1, each]
     values = start + rng.random(len(each)) * (end - start)
     values = np.floor(values) if discrete else values

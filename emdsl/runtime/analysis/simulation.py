@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from emdsl.runtime.analysis.evaluation import as_one_block, in_user_layout, labels_at
+from emdsl.runtime.analysis.variates import FITTED_TOTALS
 from emdsl.runtime.base.faults import InputError, option
 from emdsl.runtime.base.spec import Array, Column, Givens, Spec
 from emdsl.runtime.dataset.blocks import Block
@@ -81,6 +82,8 @@ def draw_data(spec: Spec, design: Dataset, params: Mapping[str, Any], seed: Any)
         if column.only_bound:
             shape = [givens.size[dim] for dim in (*column.dims[1:], *column.dims[:1])]
             block.data.setdefault(column.name, np.full(shape, np.nan))
+    totals = {name + FITTED_TOTALS: table for name, table in getattr(params, "totals", {}).items()}
+    givens = replace(givens, data={**givens.data, **totals})
     with np.errstate(all="ignore"):
         drawn = spec.simulate(named_values(spec, checked_params(spec, givens, params)), givens, block, rng)
     found = {}

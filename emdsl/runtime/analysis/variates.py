@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,29 +16,44 @@ from emdsl.runtime.base.spec import Array, Givens
 from emdsl.runtime.dataset.blocks import Block
 from emdsl.runtime.kernels.functions import label_position
 
+FITTED_TOTALS = "#totals"  # after a name in `g.data`: the totals that a fit saw, and how often it saw each
 _DEFAULT_TRIALS = 100  # of a Multinomial, whose total the model does not state
 _LEAST_ACCEPTED_SHARE = 0.01  # below this, inversion is cheaper than drawing again
 _TRIES_AT_ONCE = 256
 
 # Each takes the generator and arguments of one length.
 _SCALAR_VARIATES: dict[str, Callable[..., Array]] = {
-    "Bernoulli": lambda rng, p: rng.binomial(1, p),
     "Binomial": lambda rng, n, p: rng.binomial(n.astype(np.int64), p),
     "Poisson": lambda rng, rate: rng.poisson(rate),
     "Geometric": lambda rng, p: rng.geometric(p) - 1,
     "NegativeBinomial": lambda rng, size, mean: rng.poisson(rng.gamma(size, mean / size)),
-    "Normal": lambda rng, mean, sd: rng.normal(mean, sd),
-    "LogNormal": lambda rng, meanlog, sdlog: rng.lognormal(meanlog, sdlog),
-    "Exponential": lambda rng, rate: rng.exponential(1 / rate),
     "Gamma": lambda rng, shape, rate: np.maximum(rng.gamma(shape, 1 / rate), np.finfo(float).tiny),
     "InverseGamma": lambda rng, shape, scale: 1 / np.maximum(rng.gamma(shape, 1 / scale), np.finfo(float).tiny),
     "Weibull": lambda rng, shape, scale: np.maximum(scale * rng.weibull(shape), np.finfo(float).tiny),
     "Beta": lambda rng, a, b: np.clip(rng.beta(a, b), np.finfo(float).tiny, 1 - np.finfo(float).epsneg),
     "Uniform": lambda rng, low, high: rng.uniform(low, high),
     "StudentT": lambda rng, df, loc, scale: loc + scale * rng.standard_t(df),
-    "Laplace": lambda rng, loc, scale: rng.laplace(loc, scale),
     "VonMises": lambda rng, mean, kappa: rng.vonmises(mean, kappa),
 }
+# These are functions of a standard variate, so the random numbers that they take do not depend on their arguments.
+# Each has the generator's method, the function, and the test of its last argument.
+_TRANSFORMED_VARIATES: dict[str, tuple[str, Callable[..., Array], Callable[[Array], Array]]] = {
+    "Bernoulli": ("random", np.less, lambda p: (p >= 0) & (p <= 1)),
+    "Normal": ("normal", lambda z, mean, sd: mean + sd * z, lambda sd: sd >= 0),
+    "LogNormal": ("normal", lambda z, meanlog, sdlog: np.exp(meanlog + sdlog * z), lambda sdlog: sdlog >= 0),
+    "Laplace": ("laplace", lambda z, loc, scale: loc + scale * z, lambda scale: scale >= 0),
+    "Exponential": ("exponential", np.divide, lambda rate: rate >= 0),
+}
+REPLAYABLE_FAMILIES = {*_TRANSFORMED_VARIATES, "Categorical", "OrderedLogistic", "OrderedProbit", "MvNormal"}
+
+
+def _variates(family: str, rng: np.random.Generator, *arguments: Array, standard: Array | None = None) -> Array:
+    if family in _SCALAR_VARIATES:
+        return _SCALAR_VARIATES[family](rng, *arguments)
+    method, function, is_valid = _TRANSFORMED_VARIATES[family]
+    if not is_valid(arguments[-1]).all():
+        raise ValueError(family)
+    return function(getattr(rng, method)(size=len(arguments[0])) if standard is None else standard, *arguments)
 
 
 def with_own_data(d: Block, g: Givens) -> tuple[Block, Givens]:
@@ -44,22 +61,16 @@ def with_own_data(d: Block, g: Givens) -> tuple[Block, Givens]:
     return replace(d, data=dict(d.data)), replace(g, data=dict(g.data))
 
 
-def steps_in_order(first: Array) -> list[Array]:
-    """The first positions of all sequences, then their second positions, and so on."""
-    position = np.arange(len(first))
-    age = position - np.maximum.accumulate(position * (first != 0))
-    order, ends = np.argsort(age, kind="stable"), np.cumsum(np.bincount(age)).tolist()
-    return [order[low:high] for low, high in zip([0, *ends], ends)]
-
-
-def run_steps(first: Array, begin: Callable[[Array], Any], advance: Callable[[Array], Any]) -> None:
-    for age, now in enumerate(steps_in_order(first)):
-        (advance if age else begin)(now)
-
-
-def trials_like(counts: Array | None, axis: int, shape: tuple[int, ...]) -> Array:
-    """The totals of a Multinomial: those of the data, where there are data."""
-    return np.full(shape, _DEFAULT_TRIALS) if counts is None else counts.sum(axis)
+def trials_like(
+    rng: np.random.Generator, counts: Array | None, axis: int, shape: tuple[int, ...], fitted: Any
+) -> Array:
+    """The totals of a Multinomial: those of the data, or else those of the fit, in their proportions and shuffled."""
+    if counts is not None:
+        return counts.sum(axis)
+    totals, rows = ([_DEFAULT_TRIALS], [1]) if fitted is None else fitted
+    size, running = math.prod(shape), np.cumsum(rows)
+    chosen = np.take(totals, np.searchsorted(running, (np.arange(size) + 0.5) / size * running[-1]))
+    return (rng.permutation(chosen) if len(totals) > 1 else chosen).reshape(shape)
 
 
 def _matrix_root(cov: Array) -> Array:
@@ -95,6 +106,10 @@ class Drawing:
             values = np.broadcast_to(values, own + self.shape)
         return values.reshape(*own, -1) if self.wanted is None else values[..., self.wanted]
 
+    def _standard(self, method: str, *own: int) -> Array:
+        """Standard variates for the wanted elements. The others take theirs too, whichever they are."""
+        return self._chosen(getattr(self.rng, method)(size=own + self.shape), len(own))
+
     def _placed(self, values: Array) -> Array:
         if np.isnan(values).any():
             raise self._fault("its distribution has no valid value")
@@ -114,7 +129,9 @@ class Drawing:
             raise self._fault(f"an argument of {family} is outside its range") from None
 
     def scalar(self, family: str, *arguments: Any) -> Array:
-        return self._placed(self._called(family, _SCALAR_VARIATES[family], self.rng, *map(self._chosen, arguments)))
+        standard = self._standard(_TRANSFORMED_VARIATES[family][0]) if family in _TRANSFORMED_VARIATES else None
+        sampler = partial(_variates, family, self.rng, standard=standard)
+        return self._placed(self._called(family, sampler, *map(self._chosen, arguments)))
 
     def limited(self, family: str | None, log_density: Callable[..., Array], discrete: bool, *given: Any) -> Array:
         """A scalar, `given` its two limits and then its arguments. `family` is None for a user's distribution."""
@@ -122,7 +139,7 @@ class Drawing:
         values, pending = np.full(rows.shape[1], np.nan), np.arange(rows.shape[1])
         while family and len(pending):
             owner = np.repeat(pending, max(_TRIES_AT_ONCE // len(pending), 1))
-            tried = self._called(family, _SCALAR_VARIATES[family], self.rng, *rows[2:, owner])
+            tried = self._called(family, _variates, family, self.rng, *rows[2:, owner])
             inside = (rows[0, owner] <= tried) & (tried <= rows[1, owner])
             values[owner[inside]] = tried[inside]
             pending = pending[np.isnan(values[pending])]
@@ -140,13 +157,13 @@ class Drawing:
         running = p.cumsum(0)
         if not (p.min(initial=0) > -1e-9 and running[-1].all()):
             raise self._fault("the probabilities of Categorical are not valid")
-        return self._placed(position_by_weight(self.rng, running))
+        return self._placed(position_by_weight(self._standard("random"), running))
 
     def ordered_logistic(self, eta: Any, cuts: Array) -> Array:
-        return self._placed((self._chosen(cuts, 1) < self.rng.logistic(self._chosen(eta))).sum(0))
+        return self._placed((self._chosen(cuts, 1) < self._chosen(eta) + self._standard("logistic")).sum(0))
 
     def ordered_probit(self, eta: Any, cuts: Array) -> Array:
-        return self._placed((self._chosen(cuts, 1) < self.rng.normal(self._chosen(eta))).sum(0))
+        return self._placed((self._chosen(cuts, 1) < self._chosen(eta) + self._standard("normal")).sum(0))
 
     def multinomial(self, p: Array, trials: Any) -> Array:
         p, trials = self._chosen(p, 1), self._chosen(trials).astype(np.int64)
@@ -168,7 +185,8 @@ class Drawing:
 
     def multivariate_normal(self, mean: Array, cov: Array) -> Array:
         mean = self._chosen(mean, 1)
-        return self._placed(mean + np.einsum("de...,e...->d...", self._roots(cov), self.rng.normal(size=mean.shape)))
+        noise = np.einsum("de...,e...->d...", self._roots(cov), self._standard("normal", len(mean)))
+        return self._placed(mean + noise)
 
     def inverse_wishart(self, df: Any, scale: Array) -> Array:
         """By Bartlett's decomposition."""

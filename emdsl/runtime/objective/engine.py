@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -15,6 +15,7 @@ from emdsl.runtime.base.threads import available_cores, map_on_threads, one_blas
 from emdsl.runtime.dataset.blocks import Block
 from emdsl.runtime.dataset.dataset import Dataset
 from emdsl.runtime.kernels.inference import Inference
+from emdsl.runtime.kernels.quadrature.reuse import NodeMemory
 from emdsl.runtime.kernels.quadrature.scalar import most_nodes
 from emdsl.runtime.objective.constraints import LEAST_POSITIVE
 
@@ -35,6 +36,7 @@ _CELLS_PER_GAP = 4  # of a vector, as a guess
 _USUAL_QUADRATURE_NODES = 32
 _QUADRATURE_BLOCK_ROWS = 16_384
 _LARGEST_NODE_ARRAY = 1 << 25
+_KEPT_NODE_BYTES = 1 << 28  # between passes, for each level of quadrature
 
 
 def named_values(spec: Spec, params: Mapping[str, Any], least_positive: float = LEAST_POSITIVE) -> Values:
@@ -103,6 +105,7 @@ class Engine:
         self.cells = (width + dataset.width) * dataset.rows  # a measure of the work in one pass
         self.threads = 1 if self.cells < _SMALL_PASS_CELLS else threads or available_cores()
 
+        self._node_memories: dict[tuple[int, int], NodeMemory] = {}  # by block and level
         self._rows_per_block = _block_rows(spec, dataset, form, width)
         raw = self._cut()
         with np.errstate(all="ignore"):
@@ -136,7 +139,12 @@ class Engine:
         def visit(number: int) -> _BlockResult:
             d = self.blocks[number]
             inference = replace(infer, invented=invent(number)) if invent else infer
-            return function(d, c, form.e_step(d, c, g, inference), g)
+            if not form.integrals:
+                return function(d, c, form.e_step(d, c, g, inference), g)
+            memory = NodeMemory(_KEPT_NODE_BYTES // len(self.blocks))
+            if not (invent or infer.hard or infer.in_full):
+                memory = self._node_memories.setdefault((number, infer.level), memory)
+            return function(d, c, memory.e_step(partial(form.e_step, d, c, g, replace(inference, memory=memory))), g)
 
         return self._each(visit, list(range(len(self.blocks))))
 

@@ -32,14 +32,22 @@ from emdsl.runtime.kernels.quadrature.peaks import (
 from emdsl.runtime.kernels.quadrature.reuse import Rule
 from emdsl.runtime.kernels.quadrature.shared_nodes import FEWEST_SHARING_UNITS, grid_misfit, shared_grid
 from emdsl.runtime.kernels.quadrature.support import Support
-from emdsl.runtime.kernels.quadrature.survey import missed_peaks, roughness, scan, shares_of, summits, widened
+from emdsl.runtime.kernels.quadrature.survey import (
+    missed_peaks,
+    roughness,
+    scan,
+    shares_of,
+    spare_density,
+    summits,
+    widened,
+)
 
 _MOMENT_NODES = 24  # more, for the longer tails of a moment
 _FIRST_PANELS = 16
 _MOST_PANELS = (128, 256, 512, 512, 1024)  # by level, for each unit
 _SEARCH_PANELS = 24  # in the search for an outer latent's nodes, which tries absurd values too
 _MOST_SCANNED_PEAKS = 32  # that get panels of their own at first; bisection finds the others
-_ALLOWED_CHANGE = (1e-4, 1e-6, 1e-8, 1e-9, 1e-10)  # by level, of a log integral with three times the nodes
+_ALLOWED_CHANGE = (1e-4, 1e-6, 1e-8, 1e-9, 1e-10)  # by level, of a log integral with several times the nodes
 
 
 def most_nodes(integral: str, size: Mapping[str, int]) -> int:
@@ -87,9 +95,10 @@ def _interval_rule(infer: Inference, support: Support, survey: bool, narrowed: b
         shares, log_integral = shares_of(seen.heights[seen.inner] + log_weight)
         irregular = (roughness(shares, level) > 1) | missed_peaks(seen.heights, seen.inner, COVERED_DEPTH[level]).any(0)
         if seen.dense and not irregular.all():  # nodes lie far apart in a heavy tail, which may hold another peak
-            offsets, finer_weight = sinh_rule(peak, tails, 3 * count)
-            finer = shares_of(height(peak.position + offsets) + finer_weight)[1]
-            irregular |= abs(finer - log_integral) > _ALLOWED_CHANGE[level]
+            offsets, finer_weight = sinh_rule(peak, tails, count * max(3, spare_density(irregular.size, level)))
+            heights = height(peak.position + offsets)
+            irregular |= abs(shares_of(heights + finer_weight)[1] - log_integral) > _ALLOWED_CHANGE[level]
+            seen = seen.with_inner(peak.position + offsets, heights)
         irregular &= seen.heights.max(0) > IMPOSSIBLE
     if irregular.any():
         near = irregular & (seen.points >= peak.position - tails[0]) & (seen.points <= peak.position + tails[1])

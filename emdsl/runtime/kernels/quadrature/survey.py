@@ -15,6 +15,7 @@ from emdsl.runtime.kernels.quadrature.peaks import COVERED_DEPTH, LogDensity, do
 
 _SCAN_POINTS = (9, 14, 24, 48, 96)  # by level, on each side
 _SCAN_REACH = (100.0, 300.0, 1e3, 3e3, 1e4)  # by level, in multiples of the distance that the nodes cover
+_SPARE_POINTS = (0, 0, 0, 4096, 4096)  # by level, for all units together
 _SECOND_SCAN = 4  # times as many points, where the first scan is not concave
 _SAG = 0.2  # nats below the chord of its neighbours, from which a point shows that a scan is not concave
 _WIDENINGS = 4
@@ -46,10 +47,21 @@ class Scan:
     inner: slice  # the nodes
     dense: bool  # the first scan was not concave
 
+    def with_inner(self, points: Array, heights: Array) -> Scan:
+        start, stop = self.inner.start, self.inner.stop
+        pairs = (self.points, points), (self.heights, heights)
+        points, heights = (np.concatenate([old[:start], new, old[stop:]]) for old, new in pairs)
+        return Scan(points, heights, slice(start, len(points) - start), self.dense)
+
+
+def spare_density(units: int, level: int) -> int:
+    """How many times more points to scan where the units are so few that this costs little."""
+    return _SPARE_POINTS[level] // (units * _SCAN_POINTS[level])
+
 
 def scan(height: LogDensity, centre: Array, tails: Array, nodes: Array, level: int) -> Scan:
-    at_nodes = height(nodes)
-    for density in (1, _SECOND_SCAN):
+    at_nodes, spare = height(nodes), spare_density(centre.size, level)
+    for density in (1, _SECOND_SCAN) if spare <= _SECOND_SCAN else (spare,):
         left, right = scan_points(centre, tails, level, density)
         points, heights = np.concatenate([left, nodes, right]), np.concatenate([height(left), at_nodes, height(right)])
         if density == 1 and _is_concave(points, heights):
