@@ -279,7 +279,11 @@ def test_a_long_normal_chain_is_drawn_in_lanes(distribution, noise, steps_taken)
 
 def test_a_long_finite_chain_that_never_forgets_its_start(steps_taken):
     moves = np.roll(np.eye(3), 1, 1)
-    z = long_chain(["latent z[t] ~ Categorical(A[z[t-1]]) initially Categorical(A[0])"], "dim K = 3\nparam A[K, K] : simplex", A=moves)["z"]
+    z = long_chain(
+        ["latent z[t] ~ Categorical(A[z[t-1]]) initially Categorical(A[0])"],
+        "dim K = 3\nparam A[K, K] : simplex",
+        A=moves,
+    )["z"]
     assert (z == (np.arange(len(z)) + 1) % 3).all() and len(steps_taken) < len(z) / 10
 
 

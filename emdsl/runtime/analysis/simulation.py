@@ -67,6 +67,25 @@ def _check_sizes_known(spec: Spec, givens: Givens) -> None:
         raise InputError(f"simulation needs the size of {', '.join(unknown)}: give {option('set', {name: 100})}")
 
 
+def row_totals(spec: Spec, dataset: Any) -> dict[str, list[list[float]]]:
+    """For each Multinomial, whose total the model does not state: the totals in the data, and the weight of each."""
+    tables = {}
+    for column in spec.columns:
+        if column.observed and column.all_or_nothing and column.support == "count":
+            held = dataset.reservoir if dataset.in_parts else dataset
+            if column.name in held.givens.data:
+                totals = held.givens.data[column.name].sum(-1)
+                weight = np.ones(totals.shape)
+            else:
+                totals = held.whole.data[column.name].sum(-2)
+                weight = held.whole.seen[column.name].any(-2) * np.ones(totals.shape)
+                weight *= held.whole.weight if column.dims[0] == spec.plates[0] else 1.0
+            distinct, kind = np.unique(totals[weight > 0], return_inverse=True)
+            if len(distinct):
+                tables[column.name] = [distinct.tolist(), np.bincount(kind, weight[weight > 0]).tolist()]
+    return tables
+
+
 def draw_data(spec: Spec, design: Dataset, params: Mapping[str, Any], seed: Any) -> dict[str, Array]:
     """Inputs, latents and observations by name, in their declared shapes and with their labels."""
     if spec.simulate is None:

@@ -241,10 +241,15 @@ def take(a: Array, labels: Any, axis: int) -> Array:
     if a.shape[axis] == 1:
         labels = np.zeros((1,) * np.ndim(labels), np.intp)
     elif np.ndim(labels) == 1 and len(labels) > 1000 and a.size >= 4 * a.shape[axis]:
-        starts = run_starts(labels)
-        if starts is not None:
-            return a.take(labels[starts], axis).repeat(np.diff(starts, append=len(labels)), axis)
+        return take_runs(a, labels, axis, run_starts(labels))
     return a.take(labels, axis)
+
+
+def take_runs(a: Array, labels: Array, axis: int, starts: Array | None) -> Array:
+    """`np.take`, with one look-up for each run of a label, given `run_starts`."""
+    if starts is None:
+        return a.take(labels, axis)
+    return a.take(labels[starts], axis).repeat(np.diff(starts, append=len(labels)), axis)
 
 
 def run_starts(labels: Array) -> Array | None:

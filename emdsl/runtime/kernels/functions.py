@@ -1,12 +1,11 @@
 """The functions that generated code applies element by element, or matrix by matrix.
 
-SciPy takes longer to import than a small fit takes to run, so the common cases are computed without it.
+SciPy takes longer to import than a small fit takes to run, so each function imports it when it is called.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -16,26 +15,6 @@ from emdsl.runtime.base.spec import LOG_ZERO, Array
 
 MAX_CONFIGURATIONS = 4096
 LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
-
-# Asymptotic series in 1 / x^2, which reach full precision once x is raised by _GAMMA_SHIFT.
-_GAMMA_SHIFT = 10
-_BERNOULLI_NUMBERS = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6)
-_DIGAMMA_SERIES = tuple(b / (2 * k) for k, b in enumerate(_BERNOULLI_NUMBERS, 1))
-_LGAMMA_SERIES = tuple(b / (2 * k * (2 * k - 1)) for k, b in enumerate(_BERNOULLI_NUMBERS, 1))
-
-
-def _each_float(function: Callable[[float], float], x: Array) -> Array:
-    return np.array([function(value) for value in x.ravel().tolist()]).reshape(x.shape)[()]
-
-
-def power_series(terms: tuple[float, ...], x: Any) -> Any:
-    """terms[0] + terms[1] x + terms[2] x^2 + ..., for a float or an array."""
-    total = terms[-1] * x
-    for term in terms[-2:0:-1]:
-        total += term
-        total *= x
-    total += terms[0]
-    return total
 
 
 def log(x: Any) -> Array:
@@ -80,99 +59,56 @@ def log1mexp(x: Any) -> Array:
     return np.where(x > math.log(2), np.log1p(-np.exp(-x)), log(-np.expm1(-x)))[()]
 
 
-def stirling_remainder(x: Any) -> Any:
-    """lgamma(x) - ((x - 1/2) log x - x + log(2 pi) / 2), for x of 10 or more."""
-    small = 1.0 / x
-    return small * power_series(_LGAMMA_SERIES, small * small)
-
-
 def lgamma(x: Any) -> Array:
-    x = np.asarray(x, dtype=float)
-    if not x.size:
-        return x.copy()
-    least, most = x.min(), x.max()
-    if not (least > 0 and most < 1e25):
-        from scipy.special import gammaln
+    from scipy.special import gammaln
 
-        return gammaln(x)
-    if x.size <= 256:
-        return _each_float(math.lgamma, x)
-    if most <= x.size and least.is_integer() and most.is_integer():
-        whole = x.astype(np.intp)
-        if (whole == x).all():
-            return _each_float(math.lgamma, np.arange(1.0, most + 1)).take(whole - 1)
-    # x (x + 1) ... (x + 9), with the factors paired from both ends.
-    pair = x * (x + (_GAMMA_SHIFT - 1))
-    product = pair.copy()
-    for k in range(1, _GAMMA_SHIFT // 2):
-        product *= pair + k * (_GAMMA_SHIFT - 1 - k)
-    x = x + _GAMMA_SHIFT
-    return (x - 0.5) * np.log(x) - x + LOG_ROOT_TWO_PI + stirling_remainder(x) - np.log(product)
-
-
-def _digamma(x: Any) -> Any:
-    small = 1.0 / (x + _GAMMA_SHIFT)
-    total = np.log(x + _GAMMA_SHIFT) - small * (0.5 + small * power_series(_DIGAMMA_SERIES, small * small))
-    for k in range(_GAMMA_SHIFT):
-        total -= 1.0 / (x + k)
-    return total
-
-
-def _trigamma(x: Any) -> Any:
-    small = 1.0 / (x + _GAMMA_SHIFT)
-    total = small * (1.0 + small * (0.5 + small * power_series(_BERNOULLI_NUMBERS, small * small)))
-    for k in range(_GAMMA_SHIFT):
-        term = 1.0 / (x + k)
-        total += term * term
-    return total
+    return gammaln(x, dtype=float)
 
 
 def polygamma(n: int, x: Any) -> Array:
     """The derivative of lgamma of order n + 1."""
-    x = np.asarray(x, dtype=float)
-    if n > 1 or not (x.size and x.min() > 0):
-        from scipy import special
+    from scipy import special
 
-        return special.polygamma(int(n), x)[()]
-    function = _trigamma if n else _digamma
-    return _each_float(function, x) if x.size <= 16 else function(x)
+    return special.polygamma(int(n), x)[()] if n else special.digamma(x, dtype=float)
 
 
 def normal_cdf(x: Any) -> Array:
-    x = np.asarray(x, dtype=float)
-    if x.size <= 512:
-        return 0.5 * _each_float(math.erfc, x * -math.sqrt(0.5))
     from scipy.special import ndtr
 
-    return ndtr(x)
+    return ndtr(x, dtype=float)
 
 
 def log_normal_cdf(x: Any) -> Array:
-    x = np.asarray(x, dtype=float)
-    tail = normal_cdf(-np.abs(x))
-    result = np.where(x > 0, np.log1p(-tail), np.log(tail))
-    far = x < -35
-    if far.any():  # Phi underflows, and its asymptotic series is exact
-        x = x[far]
-        series = power_series((1, -1, 3, -15, 105, -945), 1 / (x * x))
-        result[far] = np.maximum(np.log(series / -x) - 0.5 * x * x - LOG_ROOT_TWO_PI, LOG_ZERO)
-    return result[()]
+    from scipy.special import log_ndtr
+
+    return np.maximum(log_ndtr(x, dtype=float), LOG_ZERO)
 
 
 def log_normal_interval(a: Any, b: Any) -> Array:
     """log(Phi(b) - Phi(a)), with LOG_ZERO where the interval is empty."""
     a, b = np.broadcast_arrays(np.asarray(a, dtype=float), np.asarray(b, dtype=float))
     # By symmetry, work in the left tail, where Phi is small and keeps its digits.
-    upper = log_normal_cdf(np.minimum(b, -a))
-    result = np.asarray(upper + log1mexp(upper - log_normal_cdf(np.minimum(a, -b))))
-    half, middle = (b - a) / 2, (a + b) / 2
+    low, high = np.minimum(a, -b), np.minimum(b, -a)
+    upper = normal_cdf(high)
+    mass = upper - normal_cdf(low)
+    result = np.asarray(np.log(mass))
+    # The plain difference loses digits where it is tiny or cancels, and its logarithm does where it is nearly 1.
+    delicate = ~((mass > 1e-290) & (mass > 0.01 * upper) & (mass < 0.999))
+    result[delicate] = _log_delicate_interval(low[delicate], high[delicate])
+    return result[()]
+
+
+def _log_delicate_interval(low: Array, high: Array) -> Array:
+    upper = log_normal_cdf(high)
+    result = upper + log1mexp(upper - log_normal_cdf(low))
+    half, middle = (high - low) / 2, (low + high) / 2
     narrow = half * (1 + np.abs(middle)) < 0.01
     if narrow.any():
         # The difference cancels, so expand the density about the middle instead.
         half, square = half[narrow], middle[narrow] ** 2
         correction = half**2 * (square - 1) / 6 + half**4 * (square * (square - 6) + 3) / 120
         result[narrow] = log(2 * half) - square / 2 - LOG_ROOT_TWO_PI + np.log1p(correction)
-    return np.where(a >= b, LOG_ZERO, result)[()]
+    return np.where(low >= high, LOG_ZERO, result)
 
 
 def log_i0(x: Any) -> Array:

@@ -8,20 +8,19 @@ from emdsl.runtime.base.spec import Array
 
 _SINGULAR_CURVATURE = 1e-13  # of a matrix with a unit diagonal
 _DENSE_SYSTEM_CELLS = 250_000
+_UNDIVIDED_CELLS = 4096  # so small a system is solved whole sooner than SciPy is imported
 
 
 def _linked_groups(rows: Array, columns: Array, size: int) -> Array:
-    """For each unknown, the number of the set of unknowns that entries link it to."""
-    lowest = np.arange(size)
-    while True:
-        lower = lowest.copy()
-        np.minimum.at(lower, lowest[rows], lowest[columns])
-        np.minimum.at(lower, lowest[columns], lowest[rows])
-        while ((further := lower[lower]) != lower).any():
-            lower = further
-        if (lower == lowest).all():
-            return np.cumsum(lowest == np.arange(size))[lowest] - 1
-        lowest = lower
+    """For each unknown, the number of a set of unknowns that no entry links to any other."""
+    if (rows == columns).all():
+        return np.arange(size)
+    if size**2 <= max(4 * len(rows), _UNDIVIDED_CELLS):
+        return np.zeros(size, np.intp)
+    from scipy.sparse import coo_array, csgraph
+
+    links = coo_array((np.ones(len(rows), bool), (rows, columns)), (size, size))
+    return csgraph.connected_components(links.tocsr(), directed=False)[1].astype(np.intp)
 
 
 def inverse_factor(matrices: Array) -> Array:

@@ -11,7 +11,7 @@ import numpy as np
 
 from emdsl.runtime.base.spec import Array
 from emdsl.runtime.base.threads import cached_ranges
-from emdsl.runtime.kernels.contraction import flat_labels, run_starts, scatter
+from emdsl.runtime.kernels.contraction import flat_labels, run_starts, scatter, take_runs
 
 FEWEST_SPARSE = 8192  # set elements; fewer do not repay importing SciPy
 
@@ -53,15 +53,13 @@ class WideIndicator:
         return np.bincount(cells.ravel(), values, width * self.n).reshape(width, self.n)
 
     @functools.cached_property
-    def _runs(self) -> tuple[Array, Array] | None:
-        """The position and length of each run of one label, if they are long."""
-        starts = run_starts(self.positions[0]) if len(self.positions) == 1 else None
-        return None if starts is None else (self.positions[0, starts], np.diff(starts, append=self.positions.size))
+    def _run_starts(self) -> Array | None:
+        return run_starts(self.positions[0]) if len(self.positions) == 1 else None
 
     def combine(self, coefficient: Array) -> Array:
         table = np.ascontiguousarray(coefficient.reshape(len(coefficient), -1))
-        if self._runs and self.values is None:
-            result = table.take(self._runs[0], 1).repeat(self._runs[1], 1)
+        if self._run_starts is not None and self.values is None:
+            result = take_runs(table, self.positions[0], 1, self._run_starts)
             return result if self.group is None else scatter(result, self.group, self.n)
         result = np.empty((len(table), self.positions.shape[1]))
         for row, out in zip(table, result):
@@ -84,7 +82,7 @@ class WideIndicator:
         return sparse.csc_array((values, (self.positions.ravel(), plate.ravel())), (math.prod(self.axes), self.n))
 
     def totals(self, weights: Array) -> Array:
-        if len(weights) > 2 and self.positions.size >= FEWEST_SPARSE and not self._runs:
+        if len(weights) > 2 and self.positions.size >= FEWEST_SPARSE and self._run_starts is None:
             return (self._sparse @ weights.T).T
         spread = (weights if self.group is None else weights.take(self.group, 1))[:, None]
         return scatter(spread if self.values is None else spread * self.values, self.positions, math.prod(self.axes))
