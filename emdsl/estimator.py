@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -13,10 +14,13 @@ from emdsl.runtime.api.keywords import refuse_unknown_name
 from emdsl.runtime.base.extras import needing_extras
 from emdsl.runtime.base.faults import InputError
 from emdsl.runtime.base.spec import Array, Column, Spec
+from emdsl.runtime.dataset.dataframes import offers
+from emdsl.runtime.dataset.sources import table_variables
+from emdsl.runtime.dataset.tables import FrameTable
 
 with needing_extras("emdsl.Estimator"):
     from sklearn.base import BaseEstimator, TransformerMixin
-    from sklearn.utils.validation import check_is_fitted, validate_data
+    from sklearn.utils.validation import _check_feature_names_in, check_is_fitted, validate_data
 
 FIT_OPTIONS = ("set", "bind", "init", "fixed", "restarts", "seed", "max_iter", "tol", "accelerate", "hard", "threads")
 
@@ -24,10 +28,13 @@ FIT_OPTIONS = ("set", "bind", "init", "fixed", "restarts", "seed", "max_iter", "
 class Estimator(TransformerMixin, BaseEstimator):
     """`fit`, `predict`, `predict_proba`, `transform` and `score` for a model: a path, or what `emdsl.load` gave.
 
-    A frame's columns are read by name. An array's columns go to the model's variables in order of declaration, and a
-    variable with two dimensions takes those that the others leave. `target` names the observation that `y` supplies;
-    without it, `y` is ignored. `latent` names what is predicted; the default is the target, or the first finite latent.
-    The other arguments are those of a model's `fit`, whose result is `fit_`.
+    A frame's columns are read by name, and after a fit to a frame an array has that frame's columns. Otherwise the
+    columns of an array, which may be sparse or masked, go to the model's variables in order of declaration, and a
+    variable with two dimensions takes those that the others leave.
+
+    `target` names the observation that `y` supplies; without it, `y` is ignored. `latent` names what is predicted; the
+    default is the target, or the first finite latent. The other arguments are those of a model's `fit`, whose result
+    is `fit_`.
     """
 
     def __init__(
@@ -83,6 +90,14 @@ class Estimator(TransformerMixin, BaseEstimator):
         posterior = self._posterior(X)[1]
         return posterior.reshape(len(posterior), -1)
 
+    def get_feature_names_out(self, input_features: Any = None) -> Array:
+        """The columns of `transform`, such as `z[0]`: the latent, with its own labels and then its states."""
+        latent, labels, plates = self._latent(), self.fit_.params.labels, self.fit_.spec.plates
+        _check_feature_names_in(self, input_features, generate_names=False)
+        dims = [dim for dim in (*latent.loops, *latent.shape, latent.labels) if dim and dim not in plates]
+        places = (",".join(map(str, place)) for place in product(*(labels[dim] for dim in dims)))
+        return np.array([f"{latent.name}[{place}]" if dims else latent.name for place in places], object)
+
     def fit_predict(self, X: Any, y: Any = None, sample_weight: Any = None) -> Array:
         return self.fit(X, y, sample_weight).predict(X)
 
@@ -97,7 +112,7 @@ class Estimator(TransformerMixin, BaseEstimator):
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.estimator_type, tags.input_tags.allow_nan = "density_estimator", True
+        tags.estimator_type, tags.input_tags.allow_nan, tags.input_tags.sparse = "density_estimator", True, True
         return tags
 
     def _latent(self) -> Any:
@@ -123,22 +138,30 @@ class Estimator(TransformerMixin, BaseEstimator):
 
     def _data(self, spec: Spec, X: Any, y: Any, reset: bool) -> dict[str, Any]:
         """The keywords `data` and `bind` for `X` and `y`."""
-        wanted, bind = [column for column in spec.columns if column.name != self.target], self.bind
+        wanted, bind = [column for column in table_variables(spec) if column.name != self.target], self.bind
         if isinstance(X, Mapping):
+            if reset:
+                vars(self).pop("feature_names_in_", None)
             data = dict(X)
-        elif hasattr(X, "columns"):
+        elif offers(X, "columns"):
+            table = FrameTable(X)
             validate_data(self, X, reset=reset, skip_check_array=True)
-            data = {str(name): X[name] for name in X.columns}
+            data = {name: table.series(table.locate(name, "of X")) for name in table.names}
+            if reset and offers(X, "column_names"):  # scikit-learn may not know Arrow's names
+                self.feature_names_in_ = np.array(table.names, object)
             if not bind and len(wanted) == 1 and len(wanted[0].dims) == 2 and wanted[0].name not in data:
-                bind = {wanted[0].name: list(data)} if reset and _has_no_named_labels(spec, wanted[0]) else None
+                unnamed = reset and _has_no_named_labels(spec, wanted[0])
+                bind = {wanted[0].name: table.names[: table.width]} if unnamed else None
         else:
-            matrix = np.asarray(X)
+            matrix = X.toarray() if offers(X, "toarray") else X if np.ma.isMaskedArray(X) else np.asarray(X)
             matrix = matrix[:, None] if matrix.ndim == 1 else matrix
             validate_data(self, matrix, reset=reset, skip_check_array=True)
-            data = _by_position(wanted, matrix)
-            bind = None
+            if hasattr(self, "feature_names_in_"):
+                data = dict(zip(self.feature_names_in_, matrix.T))
+            else:
+                data, bind = _by_position(wanted, matrix), None
         if self.target is not None:
-            data[self.target] = np.full(len(next(iter(data.values()))), np.nan) if y is None else np.asarray(y)
+            data[self.target] = np.full(len(next(iter(data.values()))), np.nan) if y is None else y
         return {"data": data, "bind": bind}
 
 

@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from emdsl.cli.sheets import as_written, kept_columns, posterior_columns
+from emdsl.cli.sheets import kept_columns, posterior_columns
 from emdsl.data.writing import csv_bytes, encoded_lines, header_line, line_runs
 from emdsl.runtime.analysis.evaluation import Evaluation
+from emdsl.runtime.dataset.cells import as_written
 
 if TYPE_CHECKING:
     from emdsl.scale.parts import Part, Parts
@@ -32,7 +33,7 @@ def predictions(
         if dataset.in_parts:
             yield from _PartedSheet(evaluation, dataset.parts, latents, keep).content(dataset.budget.part_rows)
         else:
-            kept = kept_columns(path, options.get("cells"), keep, dataset.bind)
+            kept = kept_columns(path, options, keep, dataset.bind)
             yield from csv_bytes(posterior_columns(evaluation, latents, kept)[1])
 
 
@@ -66,7 +67,7 @@ class _PartedSheet:
 
     def _keyed_runs(self, part: Part, length: int) -> tuple[list[KeyedLines], None]:
         lines = list(chain.from_iterable(self._lines(part)))
-        keys: list[Any] = part.labels.get(self._plate, [])
+        keys = [self._parts.kinds[self._plate].place(label) for label in part.labels.get(self._plate, [])]
         if self._plate == self._rows:
             order = np.argsort(part.origin, kind="stable")
             keys, lines = part.origin[order].tolist(), np.array(lines, object)[order].tolist()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain, product
+from typing import Any
 
 import numpy as np
 
@@ -13,10 +14,11 @@ from emdsl.runtime.analysis.simulation import simulated_variables
 from emdsl.runtime.api.keywords import refuse_unknown_name
 from emdsl.runtime.base.faults import InputError
 from emdsl.runtime.base.spec import Array, Latent
-from emdsl.runtime.dataset.cells import CodedCells, code_cells
+from emdsl.runtime.dataset.cells import as_written
 from emdsl.runtime.dataset.dataset import Dataset
 from emdsl.runtime.dataset.matrices import cell_table
-from emdsl.runtime.dataset.tables import as_table
+from emdsl.runtime.dataset.opening import as_table
+from emdsl.runtime.dataset.tables import FileHints
 
 
 def _by_element(dataset: Dataset, name: str, dims: Sequence[str], values: Array) -> Iterator[NamedColumn]:
@@ -99,21 +101,17 @@ def _identifying_columns(dataset: Dataset, plate: str | None, kept: Mapping[str,
 
 
 def kept_columns(
-    path: str, cells: Sequence[str] | None, names: Sequence[str], bind: Mapping[str, Sequence[str]]
+    path: str, options: Mapping[str, Any], names: Sequence[str], bind: Mapping[str, Sequence[str]]
 ) -> dict[str, Array]:
     """Columns of the data, as they were written."""
     if not names:
         return {}
-    table = cell_table(path, cells) if cells else as_table(path, [*names, *chain(*bind.values())])
+    hints = FileHints.of([*names, *chain(*bind.values())], options.get("encoding"), options.get("columns"))
+    table = cell_table(path, options["cells"], hints) if options.get("cells") else as_table(path, hints)
     assert table is not None  # only a bare array gives None
     positions = {name: table.locate(name, "which --keep names") for name in names}
     read = table.read(dict.fromkeys(positions.values(), True), frozenset())
     return {name: as_written(read[position]) for name, position in positions.items()}
-
-
-def as_written(cells: Array | CodedCells) -> Array:
-    coded = code_cells(cells)
-    return np.array(coded.values, dtype=object)[coded.codes]
 
 
 def simulated_columns(
@@ -121,8 +119,10 @@ def simulated_columns(
 ) -> Iterator[NamedColumn]:
     """A row for each row of the model, under the names of the columns that the fit read. Latents come last."""
     spec, variables = dataset.spec, simulated_variables(dataset.spec)
-    read = [column.name for column in spec.columns]
-    for name in sorted(drawn, key=lambda name: name not in read):
+    read = [column.name for column in spec.columns if not column.formula]
+    plain = variables.keys() - {column.name for column in spec.columns if column.formula}
+    yield from ((dataset.bind.get(name, [name])[0], drawn[name]) for name in dataset.formula_cells if name not in plain)
+    for name in sorted((name for name in drawn if name in plain), key=lambda name: name not in read):
         dims = variables[name].dims
         if spec.plates and dims and plate_among(spec, dims) is None:
             continue

@@ -58,15 +58,15 @@ class Database:
 
 
 class FileQueries:
-    def __init__(self, file: Path, excerpt: Path | None = None) -> None:
-        self._file = excerpt or file
+    def __init__(self, file: Path) -> None:
+        self._file = file
         # A database holds on to the memory that a query freed, until it is closed.
         self._database = Database.shared() if file.stat().st_size < _SMALL_FILE else Database()
         self._connection = self._database.cursor()
 
-    def fetch(self, query: str, **parameters: Any) -> list[Any]:
-        """The columns of a query's result, in which `$path` is the file."""
-        path = glob.escape(str(self._file.absolute()))  # neither a pattern nor an address
+    def fetch(self, query: str, copy: Path | None = None, **parameters: Any) -> list[Any]:
+        """The columns of a query's result, in which `$path` is the file, or a copy that is read in its place."""
+        path = glob.escape(str((copy or self._file).absolute()))  # neither a pattern nor an address
         try:
             return list(self._connection.execute(query, {"path": path, **parameters}).fetchnumpy().values())
         except duckdb.Error as error:

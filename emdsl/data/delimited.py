@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import io
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from copy import copy
 from functools import lru_cache, partial
+from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -14,20 +17,20 @@ import numpy as np
 
 from emdsl.data.database import FileQueries, FileTable, UnreadableFile
 from emdsl.data.excerpts import Excerpt, bytes_per_line, estimated_lines, excerpts
-from emdsl.data.layout import Layout
-from emdsl.data.totals import calls_itself_total, refuse_totals
+from emdsl.data.layout import Layout, Record
 from emdsl.runtime.base.faults import InputError
 from emdsl.runtime.base.grouping import look_up_keys
 from emdsl.runtime.base.spec import Array, LabelText
 from emdsl.runtime.dataset.cells import (
-    EMPTY_SPELLINGS,
     CodedCells,
     code_cells,
     drop_unused_values,
     show_cell,
     take_cells,
 )
-from emdsl.runtime.dataset.tables import Table
+from emdsl.runtime.dataset.rows import calls_itself_total, refuse_totals
+from emdsl.runtime.dataset.spellings import EMPTY_SPELLINGS, spelled_number
+from emdsl.runtime.dataset.tables import FileHints, Table
 
 _TEXT = -1.25e308  # stands for a cell that is neither a number nor empty
 _COMMA_NUMBER = r" *[+-]?\d*,\d+([eE][+-]?\d+)? *"
@@ -35,12 +38,14 @@ _THOUSANDS = r" *[+-]?[1-9]\d{0,2},\d{3} *"
 _POINT_NUMBER = r" *[+-]?\d*\.\d+([eE][+-]?\d+)? *"
 _HEAD_ROWS = 10_000
 _FEW_LABELS = 16
+_COPIED_BYTES = 1 << 22
 _WHOLE_LABEL = re.compile(r"0|[1-9][0-9]{0,17}")
 
 
 def _as_number(text: str) -> str:
     empty = f"list_contains($empty, trim(coalesce({text}, '')))"
-    return f"coalesce(TRY_CAST({text} AS DOUBLE), CASE WHEN {empty} THEN 'nan'::DOUBLE ELSE {_TEXT} END)"
+    number = f"CASE WHEN NOT contains({text}, '_') THEN TRY_CAST({text} AS DOUBLE) END"  # DuckDB reads 2021_03
+    return f"coalesce({number}, CASE WHEN {empty} THEN 'nan'::DOUBLE ELSE {_TEXT} END)"
 
 
 def _as_hash(position: int) -> str:
@@ -57,18 +62,31 @@ def _as_whole_label(position: int) -> str:
     return f"CASE WHEN {number}::VARCHAR = c{position} THEN {number} ELSE -1 END"
 
 
+def open_delimited(file: Path, hints: FileHints) -> DelimitedTable:
+    return DelimitedTable(Layout(file, hints))
+
+
 class DelimitedTable(FileTable):
     ends_file = True
 
     def __init__(self, layout: Layout) -> None:
         self.file, self.title = layout.file, layout.file.name
-        self._layout, self._queries = layout, FileQueries(layout.file, layout.excerpt)
-        self._spaces: list[int] | None = None  # once the file has proved irregular: its lines of spaces
+        self._layout, self._queries = layout, FileQueries(layout.file)
+        self._copy: Path | None = None  # while it is read: the rows alone, unless the file itself will do
         super().__init__(self._layout.names)
         self.notes += self._layout.notes
 
+    def _rows(self) -> Iterator[Record]:
+        return self._layout.rows()
+
+    def _record(self, row: int) -> Record:
+        return next(islice(self._rows(), row, None), (0, []))
+
+    def _body(self) -> Iterator[bytes] | None:
+        return None if self._layout.is_plain else self._layout.body(_COPIED_BYTES)
+
     def describe_row(self, row: int) -> str:
-        return f"row {row + 1} (line {self._layout.record(row)[0]} of {self.title})"
+        return f"row {row + 1} (line {self._record(row)[0]} of {self.title})"
 
     def estimated_rows(self) -> int:
         return estimated_lines(self.file)
@@ -77,34 +95,43 @@ class DelimitedTable(FileTable):
         layout = copy(self._layout)
         layout.file = layout.file.absolute()
         size = min(most_bytes, int(rows * bytes_per_line(self.file)))
-        for excerpt in excerpts(layout.file, layout.separator, layout.skip, size):
-            whole = excerpt.first_line == 1 and excerpt.last
+        for number, excerpt in enumerate(excerpts(layout, size)):
+            whole = not number and excerpt.last
             yield partial(DelimitedTable, layout) if whole else partial(DelimitedPiece, layout, excerpt)
 
+    @contextmanager
+    def opened(self) -> Iterator[DelimitedTable]:
+        """Queries need this. It removes any copy afterwards."""
+        with TemporaryDirectory(prefix="emdsl-") as folder:
+            self._copy, self._regular = None, Path(folder, "regular.csv")
+            if body := self._body():
+                self._copy = Path(folder, "rows.csv")
+                with self._copy.open("wb") as stream:
+                    stream.writelines(body)
+            yield self
+
     def _query(self, select: str, head: bool = False, **parameters: Any) -> list[Any]:
-        """DuckDB's lenient mode would lose cells in silence, so it reads only a file whose rows have been audited."""
-        lenient = self._spaces is not None
+        """DuckDB's lenient mode would lose cells in silence, so a file that it refuses is checked and written anew."""
         source = (
             "read_csv($path, auto_detect = false, header = false, skip = $skip, delim = $separator, quote = '\"', "
-            "escape = '\"', columns = $columns, allow_quoted_nulls = false, hive_partitioning = false, "
-            f"null_padding = {lenient}, strict_mode = {not lenient}, parallel = {not lenient})"
+            "escape = '\"', columns = $columns, allow_quoted_nulls = false, hive_partitioning = false)"
         )
         source = f"(FROM {source} LIMIT {_HEAD_ROWS})" if head else source
         columns = {f"c{position}": "VARCHAR" for position in range(len(self.names))}
-        layout = {"skip": self._layout.skip, "separator": self._layout.separator, "columns": columns}
+        layout = {"skip": 0 if self._copy else 1, "separator": self._layout.separator[0], "columns": columns}
         try:
-            return self._queries.fetch(f"SELECT {select} FROM {source}", **layout, **parameters)
+            return self._queries.fetch(f"SELECT {select} FROM {source}", self._copy, **layout, **parameters)
         except UnreadableFile:
-            if lenient:
+            if self._copy == self._regular:
                 raise
-        self._spaces = self._layout.audit()
+        self._copy = self._regular
+        self._layout.rewrite(self._rows(), self._regular)
         return self._query(select, head, **parameters)
 
     def _by_row(self, items: Sequence[str], **parameters: Any) -> list[Array]:
         select = ", ".join(f"{item} AS r{index}" for index, item in enumerate(items))
         used = set(re.findall(r"\$(\w+)", select))
-        fetched = self._query(select, **{name: value for name, value in parameters.items() if name in used})
-        return [np.delete(values, self._spaces) for values in fetched] if self._spaces else fetched
+        return self._query(select, **{name: value for name, value in parameters.items() if name in used})
 
     def _texts(self, position: int) -> CodedCells:
         return code_cells(self._by_row([f"coalesce(c{position}, '')"])[0])
@@ -177,8 +204,17 @@ class DelimitedTable(FileTable):
         row = int(np.argmax(cells.codes == cells.values.index(text)))
         return f"{show_cell(text)} in {self.describe_row(row)}, column {self.names[position]!r},"
 
+    def _begins_with_words(self, position: int, empty: Sequence[str]) -> bool:
+        cells = (row[position].strip() for row in self._layout.first_rows if position < len(row))
+        return any(cell not in empty and spelled_number(re.sub("[.,]", "", cell)) is None for cell in cells)
+
     def read(self, wanted: Mapping[int, bool], missing: frozenset[LabelText]) -> dict[int, Array | CodedCells]:
+        with self.opened():
+            return self._read(wanted, missing)
+
+    def _read(self, wanted: Mapping[int, bool], missing: frozenset[LabelText]) -> dict[int, Array | CodedCells]:
         empty = [*EMPTY_SPELLINGS, *sorted(code for code in missing if isinstance(code, str))]
+        wanted = {at: labels or self._begins_with_words(at, empty) for at, labels in wanted.items()}
         fetched = self._read_cells(wanted, empty)
         numeric = [position for position, labels in wanted.items() if not labels]
         unread = [position for position in numeric if (fetched[position] == _TEXT).any()]
@@ -196,7 +232,7 @@ class DelimitedTable(FileTable):
         return cells
 
     def _refuse_totals(self, numbers: Mapping[int, Array]) -> None:
-        refuse_totals(self, list(numbers.values()), lambda row: self._layout.record(row)[1])
+        refuse_totals(self, list(numbers.values()), lambda row: self._record(row)[1])
 
     def _without_blank_end(self, cells: dict[int, Array | CodedCells]) -> dict[int, Array | CodedCells]:
         suspect = np.ones(1, bool)
@@ -222,37 +258,40 @@ class DelimitedTable(FileTable):
 
 
 @lru_cache(maxsize=8)
-def _file_has_decimal_commas(file: Path, changed: int, names: tuple[str, ...], positions: tuple[int, ...]) -> bool:
-    return DelimitedTable(Layout(file, names))._has_decimal_commas(positions)
+def _file_has_decimal_commas(file: Path, changed: int, hints: FileHints, positions: tuple[int, ...]) -> bool:
+    with open_delimited(file, hints).opened() as whole:
+        return whole._has_decimal_commas(positions)
 
 
 class DelimitedPiece(DelimitedTable):
     """Some lines of a file. What can be judged only of the whole file is asked of that."""
 
     def __init__(self, whole: Layout, excerpt: Excerpt) -> None:
-        self._whole, self.ends_file, layout = whole, excerpt.last, copy(whole)
-        self._excerpt, self._folder = excerpt, TemporaryDirectory(prefix="emdsl-")
-        layout.excerpt, layout.first_line = Path(self._folder.name, "piece.csv"), excerpt.first_line
-        layout.skip = whole.skip if excerpt.first_line == 1 else 0
-        super().__init__(layout)
+        self._excerpt, self.ends_file = excerpt, excerpt.last
+        super().__init__(whole)
 
-    def read(self, wanted: Mapping[int, bool], missing: frozenset[LabelText]) -> dict[int, Array | CodedCells]:
-        """Once only, as the copy of the lines is then removed."""
-        with self._folder as folder:
-            Path(folder, "piece.csv").write_bytes(self._excerpt.content())
-            return super().read(wanted, missing)
+    def _body(self) -> Iterator[bytes]:
+        yield self._excerpt.content()
+
+    def _rows(self) -> Iterator[Record]:
+        try:
+            lines = io.StringIO(self._excerpt.content().decode(), newline="")
+        except UnicodeError:
+            raise self._layout.hints.undecodable(self.file) from None
+        return self._layout.rows(lines, self._excerpt.first_line)
 
     def describe_row(self, row: int) -> str:
-        return f"line {self._layout.record(row)[0]} of {self.title}"
+        return f"line {self._record(row)[0]} of {self.title}"
 
     def _has_decimal_commas(self, positions: Sequence[int]) -> bool:
-        return _file_has_decimal_commas(self.file, self.file.stat().st_mtime_ns, tuple(self.names), tuple(positions))
+        return _file_has_decimal_commas(self.file, self.file.stat().st_mtime_ns, self._layout.hints, tuple(positions))
 
     def _refuse_totals(self, numbers: Mapping[int, Array]) -> None:
         rows = min(map(len, numbers.values()), default=0)
-        if self.ends_file and rows and calls_itself_total(last := self._layout.record(rows - 1)[1]):
+        if self.ends_file and rows and calls_itself_total(last := self._record(rows - 1)[1]):
             cast = (f"TRY_CAST(replace(c{at}, ',', '.') AS DOUBLE)" for at in numbers)
             select = ", ".join(f"coalesce(sum(nullif({number}, 'nan'::DOUBLE)), 0)" for number in cast)
-            sums = DelimitedTable(self._whole)._query(select)
+            with DelimitedTable(self._layout).opened() as whole:
+                sums = whole._query(select)
             columns = [np.array([0, total[0] - own[-1], own[-1]]) for total, own in zip(sums, numbers.values())]
             refuse_totals(self, columns, lambda _: last, rows - 1)

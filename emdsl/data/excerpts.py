@@ -5,12 +5,11 @@ from __future__ import annotations
 import re
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
-from typing import Any
 
-from emdsl.data.layout import open_bytes
+from emdsl.data.layout import Layout, is_compressed, opened
 from emdsl.runtime.base.faults import InputError
 
 _HEAD_BYTES = 1 << 18
@@ -22,7 +21,7 @@ class Excerpt:
     file: Path
     first_line: int
     last: bool
-    place: range | bytes  # a compressed file cannot be entered in the middle, so its text is carried along
+    place: range | bytes  # text that had to be unpacked or recoded is carried along
 
     def content(self) -> bytes:
         if isinstance(self.place, bytes):
@@ -36,20 +35,11 @@ def _count_lines(text: bytes) -> int:
     return text.count(b"\n") + (text.count(b"\r") - text.count(b"\r\n") if b"\r" in text else 0)
 
 
-@contextmanager
-def _opened(file: Path) -> Iterator[Any]:
-    try:
-        with open_bytes(file) as stream:
-            yield stream
-    except (OSError, EOFError, zlib.error) as error:
-        raise InputError(f"cannot read {file}: {error}") from None
-
-
 def _head(file: Path) -> tuple[bytes, int]:
     """The first lines, and the bytes of the file that they take."""
-    with _opened(file) as stream:
+    with opened(file, "rb") as stream:
         head = stream.read(_HEAD_BYTES)
-    return head, len(zlib.compress(head)) if file.suffix.lower() == ".gz" else len(head)
+    return head, len(zlib.compress(head)) if is_compressed(file) else len(head)
 
 
 def bytes_per_line(file: Path) -> float:
@@ -71,30 +61,23 @@ def _record_pattern(separator: str) -> bytes:
     return rb"(?:%s(?:%s%s)*+(?:\r\n|\n|\r(?=[^\n])))" % (cell, re.escape(separator.encode()), cell)
 
 
-def _end_of_records(text: bytes, record: bytes, least: int) -> int:
-    """Where the last whole record ends; 0 if there are fewer than `least`."""
-    if not re.match(b"%s{%d}" % (record, least), text):
-        return 0
+def _end_of_records(text: bytes, record: bytes) -> int:
+    """Where the last whole record ends."""
     if b'"' not in text:
         return max(text.rfind(b"\n"), text.rfind(b"\r", 0, -1)) + 1
     records = re.match(record + b"*+", text)
     return records.end() if records else 0
 
 
-def excerpts(file: Path, separator: str, head_records: int, size: int) -> Iterator[Excerpt]:
-    """Runs of about `size` bytes. The first holds all of the records down to the header."""
-    record, text, start, line = _record_pattern(separator), b"", 0, 1
-    with _opened(file) as stream:
-        while True:
-            text += stream.read(size)
-            last = not stream.peek(1)
-            end = len(text) if last else _end_of_records(text, record, 1 if start else head_records + 1)
-            if not end and not last:
-                if len(text) > _LONGEST_RECORD_BYTES + size:
-                    raise InputError(f"{file}, line {line}: the row is over 2 MB long. Is a quotation mark left open?")
-                continue
-            whole, text = text[:end], text[end:]
-            yield Excerpt(file, line, last, whole if file.suffix.lower() == ".gz" else range(start, start + end))
-            if last:
-                return
-            start, line = start + end, line + _count_lines(whole)
+def excerpts(layout: Layout, size: int) -> Iterator[Excerpt]:
+    """The rows, in runs of about `size` bytes."""
+    file, record, runs = layout.file, _record_pattern(layout.separator[0]), layout.body(size)
+    start, line = layout.body_offset() if layout.is_verbatim else 0, layout.lines_above + 1
+    text = next(runs, b"")
+    for following in chain(runs, [b""]):
+        end = _end_of_records(text, record) if following else len(text)
+        if end or not following:
+            yield Excerpt(file, line, not following, range(start, start + end) if layout.is_verbatim else text[:end])
+        elif len(text) > _LONGEST_RECORD_BYTES + size:
+            raise InputError(f"{file}, line {line}: the row is over 2 MB long. Is a quotation mark left open?")
+        start, line, text = start + end, line + _count_lines(text[:end]), text[end:] + following

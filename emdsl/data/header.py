@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from emdsl.runtime.dataset.cells import label_key
+from emdsl.runtime.dataset.spellings import spelled_number
 from emdsl.runtime.dataset.tables import fold_name, match_pattern
 
 HEAD_ROWS = 50
@@ -20,9 +20,14 @@ def header_merit(rows: Sequence[Sequence[str]], index: int, names: Sequence[str]
     return held, filled >= max(widest - 1, min(widest, 2)), -index
 
 
+def names_held(cells: Sequence[str], names: Sequence[str]) -> int:
+    """How many of the cells are among the names, or match them."""
+    return len({position for name in names for position in match_pattern(name, cells)})
+
+
 def find_header(rows: Sequence[Sequence[str]], names: Sequence[str]) -> tuple[int, int]:
     """The header's index among the rows, and how many of the names it holds."""
-    names = [name for name in names if isinstance(label_key(name), str)]  # any row of data may hold a number
+    names = [name for name in names if spelled_number(name) is None]  # any row of data may hold a number
     best = (-1, 0, 0)
     for index in range(len(rows)):
         best = max(best, header_merit(rows, index, names))
@@ -34,6 +39,6 @@ def find_header(rows: Sequence[Sequence[str]], names: Sequence[str]) -> tuple[in
 def header_notes(rows: Sequence[Sequence[str]], header: int) -> list[str]:
     """A warning where what stands above the header is as wide as the table, and so may be data."""
     widths = [sum(bool(cell.strip()) for cell in row) for row in rows[: header + 1]]
-    if max(widths[:-1], default=0) < max(2, widths[-1]):
+    if header < 1 or max(widths[:-1]) < max(2, widths[-1]):
         return []
     return [f"left out the {header} row(s) above the header"]

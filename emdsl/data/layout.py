@@ -1,94 +1,167 @@
-"""The layout of a delimited file: its separator, its header, and the line on which a row stands."""
+"""The layout of a text file: its separator, its header, and the line on which a row stands.
+
+Only Python's `csv` counts records. DuckDB is given a file whose header is plainly its first line, or else a copy of
+the lines below the header, so that the two cannot disagree about where the rows begin.
+"""
 
 from __future__ import annotations
 
 import csv
 import gzip
-import io
-from collections.abc import Iterator, Sequence
+import re
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from emdsl.data.header import HEAD_ROWS, find_header, header_notes
+from emdsl.data.header import HEAD_ROWS, find_header, header_notes, names_held
 from emdsl.runtime.base.faults import InputError
+from emdsl.runtime.dataset.rows import has_text
+from emdsl.runtime.dataset.tables import FileHints
 
-_SEPARATORS = ";,\t| "
+ALIGNED = "  "  # as a separator: any run of spaces and tabs
+_SEPARATORS = (";", ",", "\t", "|", " ", ALIGNED)
+_ALIGNED_CELL = re.compile(r'(?:"[^"]*"|[^ \t\r\n])+')
 
-
-def open_bytes(file: Path) -> Any:
-    return gzip.open(file) if file.suffix.lower() == ".gz" else open(file, "rb")
-
-
-def _records(
-    file: Path, separator: str, strict: bool = False, excerpt: Path | None = None, first_line: int = 1
-) -> Iterator[tuple[int, list[str]]]:
-    """Each record of the file, or of an excerpt from it, with the line on which it starts."""
-    with io.TextIOWrapper(open_bytes(excerpt or file), encoding="utf-8-sig", newline="") as text:
-        reader = csv.reader(text, delimiter=separator, skipinitialspace=separator != " ", strict=strict)
-        line = first_line
-        try:
-            for cells in reader:
-                yield line, cells
-                line = reader.line_num + first_line
-        except UnicodeDecodeError:
-            raise InputError(f"{file} is not UTF-8 text. Save it as 'CSV UTF-8'.") from None
-        except (csv.Error, EOFError) as error:
-            if strict:
-                raise InputError(
-                    f"{file}, line {line}: {error}. Is a quotation mark left open, or the file cut?"
-                ) from None
+Record = tuple[int, list[str]]  # the line on which it starts, and its cells
 
 
-def _has_text(cells: Sequence[str]) -> bool:
-    return any(cell.strip() for cell in cells)
+def is_compressed(file: Path) -> bool:
+    return file.suffix.lower() == ".gz"
+
+
+@contextmanager
+def opened(file: Path, mode: str, **options: Any) -> Iterator[Any]:
+    """Python's `gzip` checks the length and the checksum of what it reads."""
+    try:
+        with (gzip.open if is_compressed(file) else open)(file, mode, **options) as stream:
+            yield stream
+    except (FileNotFoundError, PermissionError):
+        raise
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(f"cannot read {file}, which is damaged or cut short: {error}") from None
+
+
+def _single_spaced(lines: Iterable[str]) -> Iterator[str]:
+    return (" ".join(_ALIGNED_CELL.findall(line)) + "\n" for line in lines)
+
+
+def _parsed(lines: Iterable[str], separator: str, strict: bool = False) -> Any:
+    return csv.reader(lines, delimiter=separator[0], skipinitialspace=separator[0] != " ", strict=strict)
+
+
+def _head_records(lines: Sequence[str], separator: str) -> list[Record]:
+    """With the line on which each ends. A separator that is not the file's may give nonsense."""
+    reader = _parsed(_single_spaced(lines) if separator == ALIGNED else lines, separator)
+    try:
+        return [(reader.line_num, cells) for cells in islice(reader, HEAD_ROWS)]
+    except csv.Error:
+        return [(1, [])]
+
+
+def _is_single_spaced(rows: Sequence[Sequence[str]]) -> bool:
+    """Whether each space parts two cells, some of which may be empty, and none is there to align them."""
+    rows = list(filter(has_text, rows))
+    return len(set(map(len, rows))) == 1 and all(rows[0][1:]) and any(row[0] for row in rows)
 
 
 class Layout:
     """The separator and the header are those that give the most of the names that the model asks for."""
 
-    excerpt: Path | None = None  # a copy of some lines, from `first_line` on, that is read in place of the file
-    first_line = 1
-
-    def __init__(self, file: Path, names: Sequence[str]) -> None:
-        self.file = file
-        heads = {mark: [cells for _, cells in islice(_records(file, mark), HEAD_ROWS)] for mark in _SEPARATORS}
-        if not any(map(_has_text, heads[";"])):
+    def __init__(self, file: Path, hints: FileHints) -> None:
+        self.file, self.hints = file, hints
+        with self._text() as text:
+            lines = list(islice(text, 4 * HEAD_ROWS))  # a record may have several
+        if not has_text(lines):
             raise InputError(f"{file} is empty.")
-        found = {mark: find_header(head, names) for mark, head in heads.items() if head}
-        self.separator = max(found, key=lambda mark: (found[mark][1], mark != " ", len(heads[mark][found[mark][0]])))
-        self.skip = found[self.separator][0] + 1
-        head = heads[self.separator]
-        self.notes = header_notes(head, self.skip - 1)
-        self.names, body = head[self.skip - 1], list(filter(_has_text, head[self.skip :]))
-        one_longer = all(len(cells) == len(self.names) + 1 for cells in body) and _has_text([row[-1] for row in body])
-        if one_longer and len({cells[0] for cells in body}) == len(body):
+        heads = {mark: _head_records(lines, mark) for mark in _SEPARATORS}
+        rows = {mark: [cells for _, cells in records] for mark, records in heads.items()}
+        found = {mark: self._header_among(rows[mark]) for mark in _SEPARATORS}
+        del found[ALIGNED if _is_single_spaced(rows[" "][max(found[" "][0], 0) :]) else " "]
+        self.separator = max(found, key=lambda mark: (found[mark][1], mark[0] != " ", found[mark][2]))
+        head, header = rows[self.separator], found[self.separator][0]
+        self.notes = header_notes(head, header)
+        self.names = list(hints.columns) if header < 0 else head[header]
+        self.first_rows = body = list(filter(has_text, head[header + 1 :]))
+        self.lines_above = 0 if header < 0 else heads[self.separator][header][0]
+        one_longer = all(len(cells) == len(self.names) + 1 for cells in body) and has_text([row[-1] for row in body])
+        if header >= 0 and one_longer and len({cells[0] for cells in body}) == len(body):
             self.names = ["", *self.names]  # R writes row names without a heading
+        self.is_verbatim = hints.codec == "utf-8-sig" and self.separator != ALIGNED and not is_compressed(file)
+        line_ends = {line[len(line.rstrip("\r\n")) :] for line in lines[:2]}
+        self.is_plain = self.is_verbatim and self.lines_above == 1 and len(line_ends) == 1
 
-    def _body(self, strict: bool = False) -> Iterator[tuple[int, list[str]]]:
-        return islice(_records(self.file, self.separator, strict, self.excerpt, self.first_line), self.skip, None)
+    def _header_among(self, rows: Sequence[Sequence[str]]) -> tuple[int, tuple[int, int], int]:
+        """Its index, which is -1 where the user names the columns; how well it fits; and its width."""
+        hints = self.hints
+        if not hints.columns:
+            header, held = find_header(rows, hints.names)
+            cells = rows[header]
+            return header, (held, names_held(cells, hints.names) if held else len(cells) > 1), len(cells)
+        if not hints.lacks_header(rows[0]):
+            return 0, (1, 0), len(rows[0])
+        return -1, (0, sum(len(cells) == len(hints.columns) for cells in rows)), len(rows[0])
 
-    def _is_row(self, cells: Sequence[str]) -> bool:
-        """A line with nothing on it is a row only where there is one column, and then its cell is empty."""
-        return len(self.names) == 1 or len(cells) > 1 or _has_text(cells)
+    @contextmanager
+    def _text(self) -> Iterator[Any]:
+        try:
+            with opened(self.file, "rt", encoding=self.hints.codec, newline="") as text:
+                yield text
+        except UnicodeError:
+            raise self.hints.undecodable(self.file) from None
 
-    def record(self, row: int) -> tuple[int, list[str]]:
-        """The line and the cells of a row."""
-        rows = (r for r in self._body() if self._is_row(r[1]))
-        return next(islice(rows, row, None), (0, []))
+    def _lines(self) -> Iterator[str]:
+        """Those below the header."""
+        with self._text() as text:
+            lines = islice(text, self.lines_above, None)
+            yield from _single_spaced(lines) if self.separator == ALIGNED else lines
 
-    def audit(self) -> list[int]:
-        """Refuse a row that is too long or too short. Gives the lines of spaces, counted as DuckDB counts rows."""
-        width, spaces = len(self.names), []
+    def body_offset(self) -> int:
+        """In a file that `is_verbatim`: the byte at which the rows begin."""
+        with open(self.file, encoding="utf-8", errors="surrogateescape", newline="") as text:
+            above = "".join(islice(text, self.lines_above)) or "\ufeff" * (text.read(1) == "\ufeff")
+        return len(above.encode(errors="surrogateescape"))
+
+    def body(self, size: int) -> Iterator[bytes]:
+        """What is below the header, in UTF-8, about `size` bytes at a time."""
+        if self.is_verbatim:
+            with open(self.file, "rb") as stream:
+                stream.seek(self.body_offset())
+                yield from iter(lambda: stream.read(size), b"")
+            return
+        with self._text() as text:
+            for _ in range(self.lines_above):
+                text.readline()
+            aligned = self.separator == ALIGNED
+            while run := "".join(_single_spaced(text.readlines(size))) if aligned else text.read(size):
+                yield run.encode()
+
+    def rows(self, excerpt: Iterable[str] | None = None, first_line: int = 0) -> Iterator[Record]:
+        """Those of the file, or of some of its lines. A blank line is one only where there is a single column."""
+        reader = _parsed(self._lines() if excerpt is None else excerpt, self.separator, strict=True)
+        line = first_line = first_line or self.lines_above + 1
+        try:
+            for cells in reader:
+                if len(self.names) == 1 or len(cells) > 1 or has_text(cells):
+                    yield line, cells
+                line = reader.line_num + first_line
+        except csv.Error as error:
+            raise InputError(f"{self.file}, line {line}: {error}. Is a quotation mark left open?") from None
+
+    def rewrite(self, rows: Iterable[Record], target: Path) -> None:
+        """Write rows as a regular file. One that is too long or too short is refused."""
+        width = len(self.names)
         needed = max((position + 1 for position, name in enumerate(self.names) if name.strip()), default=1)
-        records = (r for r in self._body(strict=True) if r[1])
-        for index, (line, cells) in enumerate(records):
-            if not self._is_row(cells):
-                spaces.append(index)
-            elif _has_text(cells[width:]) or (len(cells) < needed and _has_text(cells)):
-                cause = f"A cell that holds {self.separator!r} must be in quotes." if len(cells) > width else ""
-                raise InputError(
-                    f"{self.file}, line {line}: the header has {width} fields, but this row has {len(cells)}: "
-                    f"{self.separator.join(cells)[:80]!r}. {cause}".rstrip()
-                )
-        return spaces
+        with open(target, "w", encoding="utf-8", newline="") as text:
+            writer = csv.writer(text, delimiter=self.separator[0])
+            for line, cells in rows:
+                if has_text(cells[width:]) or (len(cells) < needed and has_text(cells)):
+                    mark = self.separator[0]
+                    cause = f"A cell that holds {mark!r} must be in quotes." if len(cells) > width else ""
+                    raise InputError(
+                        f"{self.file}, line {line}: the header has {width} fields, but this row has {len(cells)}: "
+                        f"{mark.join(cells)[:80]!r}. {cause}".rstrip()
+                    )
+                writer.writerow(cells and (cells + [""] * width)[:width])

@@ -11,11 +11,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from emdsl.data.database import Database, FileTable
-from emdsl.data.files import open_file
+from emdsl.data.formats import open_one_file
 from emdsl.runtime.base.faults import InputError
 from emdsl.runtime.base.spec import Array, LabelText
 from emdsl.runtime.dataset.cells import CodedCells, code_cells
-from emdsl.runtime.dataset.tables import Table
+from emdsl.runtime.dataset.tables import FileHints, Table
 
 
 @dataclass
@@ -44,7 +44,7 @@ def read_rows(
 
 
 def _is_numeric(cells: Array | CodedCells) -> bool:
-    return isinstance(cells, np.ndarray) and cells.dtype.kind in "biuf"
+    return isinstance(cells, np.ndarray) and cells.dtype.kind in "biufM"
 
 
 def _join_cells(runs: Sequence[Array | CodedCells]) -> Array | CodedCells:
@@ -73,8 +73,8 @@ def _natural_order(path: str) -> list[str | int]:
     return [int(run) if index % 2 else run for index, run in enumerate(re.split(r"([0-9]+)", path))]
 
 
-def open_member(path: str, names: Sequence[str]) -> FileTable:
-    table = open_file(path, names)
+def open_member(path: str, hints: FileHints) -> FileTable:
+    table = open_one_file(path, hints)
     if not isinstance(table, FileTable):
         raise InputError(f"{path}: only CSV and Parquet files can be read by a pattern.")
     table.title = path
@@ -84,17 +84,17 @@ def open_member(path: str, names: Sequence[str]) -> FileTable:
 class FileSet(Table):
     """The files that match a pattern, in the order of their names. Columns are matched by name with the first's."""
 
-    def __init__(self, pattern: str, names: Sequence[str]) -> None:
+    def __init__(self, pattern: str, hints: FileHints) -> None:
         matches = glob.glob(os.path.expanduser(pattern), recursive=True)
         self.paths = sorted(filter(os.path.isfile, matches), key=_natural_order)
         if not self.paths:
             raise InputError(f"no file matches {pattern}.")
-        self._asked, self._starts = names, np.zeros(1, np.intp)
+        self._hints, self._starts = hints, np.zeros(1, np.intp)
         self._database = Database.shared()  # stays open from one member to the next
         super().__init__(next(self.members()).names)
 
     def members(self) -> Iterator[FileTable]:
-        return (open_member(path, self._asked) for path in self.paths)
+        return (open_member(path, self._hints) for path in self.paths)
 
     def read(self, wanted: Mapping[int, bool], missing: frozenset[LabelText]) -> dict[int, Array | CodedCells]:
         runs = []
@@ -108,4 +108,4 @@ class FileSet(Table):
 
     def describe_row(self, row: int) -> str:
         index = int(np.searchsorted(self._starts, row, side="right")) - 1
-        return open_member(self.paths[index], self._asked).describe_row(row - int(self._starts[index]))
+        return open_member(self.paths[index], self._hints).describe_row(row - int(self._starts[index]))

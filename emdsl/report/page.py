@@ -21,7 +21,7 @@ from emdsl.report.figures.estimates import MOST_MEASURED_VALUES, Estimates, esti
 from emdsl.report.figures.hidden import posterior_panels
 from emdsl.report.figures.replicas import Replicas
 from emdsl.runtime.api.listing import cell_text, html_grid, printable
-from emdsl.runtime.api.summary import settings_text
+from emdsl.runtime.api.summary import order_lines, settings_text
 from emdsl.runtime.base.files import FilePath, write_atomically
 from emdsl.writeup import print_html
 from emdsl.writeup.document import write_up
@@ -88,6 +88,7 @@ def _overview(fit: Any) -> str:
     shown = "".join(f"<div><dt>{name}</dt><dd>{_text(fact)}</dd></div>" for name, fact in facts.items() if fact != "")
     alerts = "".join(f"<p class='warning'><b>Warning:</b> {_text(message)}</p>" for message in fit.warnings)
     gaps = ", ".join(f"{count} in {name}" for name, count in fit.gaps.items())
+    alerts += "".join(_note(f"{line}.") for line in order_lines(fit))
     return f"<dl>{shown}</dl>{alerts}{_note(f'Empty cells, integrated out: {gaps}.') if gaps else ''}"
 
 

@@ -18,7 +18,8 @@ import numpy as np
 from emdsl.data.sets import Rows, join_rows, read_rows
 from emdsl.runtime.base.grouping import even_slices, hash_rows, stable_order
 from emdsl.runtime.base.spec import Array, LabelText
-from emdsl.runtime.dataset.cells import CodedCells, cells_as_labels, label_key, show_cell, take_cells, tidy_cell
+from emdsl.runtime.dataset.cells import CodedCells, cells_as_labels, show_cell, take_cells
+from emdsl.runtime.dataset.spellings import label_key, loose_key, tidy_cell
 from emdsl.scale.budget import Budget
 from emdsl.scale.recipe import Recipe
 from emdsl.scale.sources import Piece, Source
@@ -29,16 +30,15 @@ _SPARE_BUCKETS = 1.3
 _ROW_BITS = 36  # a row's origin is its piece's number, followed by its place in the piece
 
 
-def _label_word(label: LabelText | None) -> int:
-    key = "" if label is None else label_key(label)
+def _label_word(key: LabelText) -> int:
     if isinstance(key, int) and abs(key) < 2**63:
         return key
     return int.from_bytes(blake2b(ascii(key).encode(), digest_size=8).digest(), "little", signed=True)
 
 
-def label_words(labels: Sequence[LabelText | None]) -> Array:
-    """64 bits for each label, which are the same in any process and for every spelling of a number."""
-    return np.fromiter(map(_label_word, labels), np.int64, len(labels))
+def label_words(labels: Sequence[LabelText | None], key: Callable[[LabelText], LabelText] = label_key) -> Array:
+    """64 bits for each label, which are the same in any process."""
+    return np.fromiter((_label_word("" if label is None else key(label)) for label in labels), np.int64, len(labels))
 
 
 class Deal(NamedTuple):
@@ -70,7 +70,7 @@ def _unit_words(cells: Array | CodedCells, origin: Array, missing: frozenset[Lab
     labels = cells_as_labels(cells, missing, ())
     empty = np.array([label is None for label in labels.values], bool)
     # Rows with no label belong together no more than any others.
-    return np.where(empty[labels.codes], ~origin, label_words(labels.values)[labels.codes])
+    return np.where(empty[labels.codes], ~origin, label_words(labels.values, loose_key)[labels.codes])
 
 
 def _deal(recipe: Recipe, rows: Rows, count: int, depth: int) -> tuple[list[Rows], Deal]:

@@ -61,11 +61,12 @@ class Budget:
     memory: int
     wanted: Mapping[int, bool]  # the columns read, and whether each holds labels
     pass_width: int  # the numbers that an E-step makes for each row
+    built: int = 0  # the columns of designs
 
     @property
     def row_bytes(self) -> int:
         """A row as it is read, checked and prepared: copies of its cells, their products, and one-hot labels."""
-        cells, labels = len(self.wanted), sum(self.wanted.values())
+        cells, labels = len(self.wanted) + self.built, sum(self.wanted.values())
         return 8 * (8 + 6 * cells + min(cells * (cells + 1) // 2, _MOST_PRODUCT_FEATURES) + 8 * labels)
 
     @property

@@ -66,6 +66,7 @@ class PartedDataset:
         outline, self.has_gaps, self.width = self._parts.outline, self._parts.has_gaps, self._parts.width
         self.spec, self.givens, self.n = outline.spec, outline.givens, outline.n
         self.gaps, self.notes, self.bind = outline.gaps, outline.notes, outline.bind
+        self.unseen = outline.unseen
         self.rows, self.units = outline.rows, outline.whole.size[self.spec.plates[-1]]
 
     @property

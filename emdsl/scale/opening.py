@@ -7,10 +7,13 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from emdsl.runtime.base.faults import InputError, option
+from emdsl.runtime.base.formulas import formula_columns
 from emdsl.runtime.base.spec import Spec
 from emdsl.runtime.dataset.binding import Binding
+from emdsl.runtime.dataset.dataframes import is_dask_frame
 from emdsl.runtime.dataset.dataset import Dataset
-from emdsl.runtime.dataset.tables import is_dask_frame
+from emdsl.runtime.dataset.design.matrix import likely_width
+from emdsl.runtime.dataset.design.predictors import Predictors
 from emdsl.runtime.objective.engine import pass_width
 from emdsl.scale.budget import Budget, machine_memory, parse_memory
 
@@ -19,6 +22,8 @@ if TYPE_CHECKING:
     from emdsl.scale.parts import Parts
     from emdsl.scale.recipe import Recipe
     from emdsl.scale.sources import Source
+
+_PROBED_ROWS = 4096
 
 
 def _why_undivided(binding: Binding, weights: Any) -> str:
@@ -47,7 +52,24 @@ def _source_of(binding: Binding, data: Any) -> Source | None:
     table = binding.table
     if is_dask_frame(data):
         return FrameSource(data[[name for at, name in enumerate(data.columns) if at in binding.wanted]])
-    return FileSource(table, binding.header_names) if isinstance(table, FileTable | FileSet) else None
+    return FileSource(table, binding.hints) if isinstance(table, FileTable | FileSet) else None
+
+
+def _design_columns(binding: Binding, source: Source, budget: Budget) -> int:
+    """How many the formulas give, to judge by a fit's labels or else by the first rows."""
+    designs = [column for column in binding.book.spec.columns if column.formula]
+    known = [binding.book.size_of(column.dims[1]) for column in designs]
+    if all(known):
+        return sum(filter(None, known))
+    head, places = source.head(_PROBED_ROWS, budget), binding.formula_positions()
+    own = {name: head.locate(binding.table.names[at], "which a formula names") for name, at in places.items()}
+    cells = head.read({own[name]: binding.wanted[at] for name, at in places.items()}, binding.missing)
+    total = 0
+    for column in designs:
+        names = {name: head.names[own[name]] for name in formula_columns(column.formula)}
+        rows = Predictors({name: cells[own[name]] for name in names}, names, head.describe_row, binding.missing)
+        total += likely_width(column, rows, binding.formula_levels())
+    return total
 
 
 def open_data(
@@ -68,6 +90,7 @@ def open_data(
     sizes = {dim: size for dim in binding.book.dims if (size := binding.book.size_of(dim))}
     kept = [binding.table.locate(name, "which --keep names") for name in keep or ()]
     budget = Budget(allowed, binding.wanted | {~position: True for position in kept}, pass_width(spec.general, sizes))
+    budget = replace(budget, built=_design_columns(binding, source, budget))
     if subject := _why_undivided(binding, options.get("weights")):
         # Nothing can be streamed, so by default all of the machine is at the fit's disposal.
         budget = replace(budget, memory=machine_memory()) if memory is None else budget
@@ -89,7 +112,8 @@ def _recipe(binding: Binding, options: dict[str, Any], kept: Sequence[int]) -> R
     spec = binding.book.spec
     holder = spec.parents[spec.plates[-2]] if len(spec.plates) > 1 else None
     unit_column = next((each.positions[0] for each in binding.sources if each.column.name == holder), None)
-    return Recipe(spec, options, binding.table.names, binding.wanted, binding.missing, unit_column, kept)
+    levels = {position: binding.table.levels(position) for position in binding.wanted}
+    return Recipe(spec, options, binding.table.names, binding.wanted, levels, binding.missing, unit_column, kept)
 
 
 def _in_parts(

@@ -12,11 +12,12 @@ import numpy as np
 from emdsl.data.sets import Rows, join_rows
 from emdsl.runtime.base.faults import InputError
 from emdsl.runtime.base.spec import Array, Givens, LabelText, Spec
-from emdsl.runtime.dataset.binding import Binding, labels_found, learn_labels, readings_by_labels
+from emdsl.runtime.dataset.binding import Binding, design_notes
 from emdsl.runtime.dataset.blocks import Block
 from emdsl.runtime.dataset.cells import CodedCells, show_cell
 from emdsl.runtime.dataset.dataset import Dataset
-from emdsl.runtime.dataset.dimensions import DimensionBook
+from emdsl.runtime.dataset.design.codings import Question, answers, learn_codings
+from emdsl.runtime.dataset.dimensions import LabelKind, sorted_labels
 from emdsl.runtime.dataset.intake import NoRowsLeft, Omission, omission_notes
 from emdsl.scale.arranging import Arrangement, RowNames, label_words
 from emdsl.scale.budget import Budget
@@ -69,6 +70,7 @@ class Parts:
     outline: Dataset  # the givens, totals and notes of the whole, with no rows
     has_gaps: bool
     width: int
+    kinds: dict[str, LabelKind]  # of each group's labels, which gives their order
 
     def jobs(self, *more: Any) -> list[list[Any]]:
         return [[self.recipe, self.shared_givens, each.handle, *more] for each in self.stored]
@@ -87,7 +89,9 @@ class _Outline:
     width: int
     givens: Givens  # without its groups' labels
     words: dict[str, Array]  # of the labels of each inner group
-    textual: set[str]  # the groups whose labels are text
+    kinds: dict[str, LabelKind]  # of each group's labels
+    unseen: float
+    row_spaces: dict[str, Array]  # of the designs
 
 
 def _read_part(recipe: Recipe, fragments: list[Rows], names: RowNames) -> tuple[Binding, Rows, bool]:
@@ -101,35 +105,56 @@ def _read_part(recipe: Recipe, fragments: list[Rows], names: RowNames) -> tuple[
     return binding, rows, True
 
 
-def _find_labels(recipe: Recipe, fragments: list[Rows], names: RowNames, dims: tuple[str, ...]) -> dict[str, Any]:
+def _find_labels(recipe: Recipe, fragments: list[Rows], names: RowNames, variables: Sequence[str]) -> dict[str, Any]:
     binding, _, has_rows = _read_part(recipe, fragments, names)
-    holders = readings_by_labels(binding.readings) if has_rows else {}
-    return {dim: labels_found(held) for dim, held in holders.items() if dim in dims}
+    return {name: found for name, found in binding.labels_found().items() if name in variables} if has_rows else {}
+
+
+def _answer(recipe: Recipe, fragments: list[Rows], names: RowNames, questions: Sequence[Question]) -> list[Any]:
+    binding, _, has_rows = _read_part(recipe, fragments, names)
+    return answers(binding.intake.designs, questions) if has_rows else [None] * len(questions)
+
+
+@dataclass
+class _Learned:
+    """What only all of the data can tell."""
+
+    labels: dict[str, tuple[list[LabelText], str]]  # by dimension, with their source
+    codings: dict[str, list[LabelText]]
 
 
 def _bind_part(
-    recipe: Recipe,
-    fragments: list[Rows],
-    names: RowNames,
-    learned: Mapping[str, tuple[list[LabelText], str]],
-    textual: Sequence[str],
+    recipe: Recipe, fragments: list[Rows], names: RowNames, learned: _Learned, kinds: Mapping[str, LabelKind]
 ) -> tuple[list[Part], tuple[list[Omission], _Outline | None]]:
     binding, rows, has_rows = _read_part(recipe, fragments, names)
     omissions = [each._replace(first=int(rows.origin[each.first])) for each in binding.intake.omissions]
     kept = [rows.cells[~at] for at in range(len(recipe.kept))]
     if not has_rows:
         return [Part(Block({}, {}, {}, np.zeros(0)), 0, {}, {}, rows.origin, kept)], (omissions, None)
-    for dim, (labels, source) in learned.items():
+    binding.book.codings |= learned.codings
+    for dim, (labels, source) in learned.labels.items():
         binding.book.give(dim, list(labels), source)
-    for plate in textual:
-        values, columns = labels_found(readings_by_labels(binding.readings)[plate])
-        binding.book.give(plate, [*sorted(set(map(str, values)))], f"the values in column {columns[0]!r}")
+    for plate, kind in kinds.items():
+        held = [reading for reading in binding.readings.values() if reading.column.labels == plate]
+        values = [value for reading in held for value in reading.found if value is not None]
+        binding.book.give(plate, sorted_labels(values, kind), f"the values in column {held[0].names[0]!r}")
     data, plates = binding.assemble(), recipe.spec.plates
     own = {plate: data.givens.labels.pop(plate) for plate in plates[1:]}
     words = {plate: label_words(own[plate]) for plate in plates[1:-1]}
-    size, texts = data.whole.size, {plate for plate, labels in own.items() if isinstance(labels[0], str)}
+    kinds = {plate: kinds.get(plate) or LabelKind.of(labels) for plate, labels in own.items()}
     outline = _Outline(
-        size, data.n, data.gaps, data.notes, data.bind, data.has_gaps, data.width, data.givens, words, texts
+        data.whole.size,
+        data.n,
+        data.gaps,
+        data.notes,
+        data.bind,
+        data.has_gaps,
+        data.width,
+        data.givens,
+        words,
+        kinds,
+        data.unseen,
+        binding.row_spaces,
     )
     return [Part(data.whole, data.n, data.places, own, rows.origin, kept)], (omissions, outline)
 
@@ -151,17 +176,28 @@ def _check_nesting(spec: Spec, store: Store, stored: Sequence[Stored], outlines:
             )
 
 
-def _learn_labels(book: DimensionBook, store: Store, jobs: list[list[Any]]) -> tuple[dict[str, Any], list[str]]:
-    """The labels that the data give, with their source; and warnings."""
-    spec = book.spec
-    dims = {column.labels for column in spec.columns if column.labels} - {*book.labels, *spec.plates}
+def _learn(binding: Binding, store: Store, jobs: list[list[Any]]) -> tuple[_Learned, list[str]]:
+    """`binding` has no rows. Also gives warnings."""
+    book = binding.book
+    dims = {column.labels for column in book.spec.columns if column.labels} - {*book.labels, *book.spec.plates}
+    variables = tuple(
+        source.column.name
+        for source in binding.sources
+        if source.column.labels in dims or source.column.labels == "#2" and binding.table.levels(source.positions[0])
+    )
     values: dict[str, dict[LabelText, None]] = {}
-    columns = {}
-    for found in store.ask(_find_labels, [[*job, tuple(dims)] for job in jobs]) if dims else ():
-        for dim, (labels, columns[dim]) in found.items():
-            values.setdefault(dim, {}).update(dict.fromkeys(labels))
-    notes = [note for dim in values for note in learn_labels(book, dim, list(values[dim]), columns[dim])]
-    return {dim: (book.labels[dim], book.source[dim]) for dim in values}, notes
+    for found in store.ask(_find_labels, [[*job, variables] for job in jobs]) if variables else ():
+        for name, labels in found.items():
+            values.setdefault(name, {}).update(dict.fromkeys(labels))
+    notes = binding.learn_labels({name: list(labels) for name, labels in values.items()})
+    learn_codings(
+        book,
+        binding.formula_levels(),
+        lambda questions: list(store.ask(_answer, [[*job, tuple(questions)] for job in jobs])),
+    )
+    return _Learned(
+        {dim: (book.labels[dim], book.source[dim]) for dim in dims & book.labels.keys()}, book.codings
+    ), notes
 
 
 def _total_omissions(omissions: Sequence[Omission]) -> list[Omission]:
@@ -183,7 +219,10 @@ def _whole_outline(spec: Spec, outlines: Sequence[_Outline], notes: list[str]) -
     givens = replace(first.givens, size=first.givens.size | size)
     notes = notes + next((outline.notes for outline in outlines if outline.notes), [])
     n = sum(outline.n for outline in outlines)
-    return Dataset(spec, givens, Block({}, {}, size, np.zeros(0)), n, dict(gaps), notes, first.bind)
+    whole = Dataset(spec, givens, Block({}, {}, size, np.zeros(0)), n, dict(gaps), notes, first.bind)
+    whole.unseen = sum(outline.unseen for outline in outlines)
+    whole.notes += design_notes(whole, [outline.row_spaces for outline in outlines])
+    return whole
 
 
 def _bind_parts(
@@ -208,12 +247,12 @@ def load_parts(recipe: Recipe, source: Source, store: Store, budget: Budget) -> 
     names = store.share(arrangement.names)
     jobs = [[shared, run.fragments, names] for run in runs]
     nothing = Rows({}, None, np.zeros(0))
-    learned, notes = _learn_labels(recipe.binding(nothing, arrangement.names).book, store, jobs)
+    learned, notes = _learn(recipe.binding(nothing, arrangement.names), store, jobs)
     known = store.share(learned)
-    in_order, stored, outlines, omissions = _bind_parts(recipe.spec, store, [[*job, known, ()] for job in jobs])
-    textual = {plate for outline in outlines for plate in outline.textual}
-    if any(outline.textual != textual for outline in outlines):  # 007 is not 7 where another part's label is a word
-        jobs = [[*job, known, tuple(textual)] for job in jobs]
+    in_order, stored, outlines, omissions = _bind_parts(recipe.spec, store, [[*job, known, {}] for job in jobs])
+    kinds = {plate: max(each.kinds[plate] for each in outlines) for plate in recipe.spec.plates[1:] if outlines}
+    if any(outline.kinds != kinds for outline in outlines):  # 7 is text where another part's label is a word
+        jobs = [[*job, known, kinds] for job in jobs]
         in_order, stored, outlines, omissions = _bind_parts(recipe.spec, store, jobs)
     omissions = _total_omissions(omissions)
     if not outlines:
@@ -224,4 +263,4 @@ def load_parts(recipe: Recipe, source: Source, store: Store, budget: Budget) -> 
     outline = _whole_outline(recipe.spec, outlines, notes)
     has_gaps, width = any(each.has_gaps for each in outlines), outlines[0].width
     givens = store.share(outline.givens)
-    return Parts(store, shared, givens, stored, in_order, arrangement.names, outline, has_gaps, width)
+    return Parts(store, shared, givens, stored, in_order, arrangement.names, outline, has_gaps, width, kinds)

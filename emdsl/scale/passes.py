@@ -8,21 +8,19 @@ from collections.abc import Callable, Iterator
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 
-from emdsl.runtime.base.spec import IMPOSSIBLE, Array, Form, Frame, Givens, Values
+from emdsl.runtime.base.spec import IMPOSSIBLE, Array, Form, Frame, Givens, Spec, Values
 from emdsl.runtime.base.threads import available_cores, one_blas_thread
 from emdsl.runtime.objective.engine import Engine, Expectation, add_statistics, pass_width
 from emdsl.runtime.optimise.diagnosis import impossible_data_error
 from emdsl.scale.arranging import RowNames
-from emdsl.scale.parts import Part
+from emdsl.scale.budget import Budget
+from emdsl.scale.parts import Part, Parts
 from emdsl.scale.recipe import Recipe
 from emdsl.scale.stores import Deferred, DiskStore, Handle, Store
-
-if TYPE_CHECKING:
-    from emdsl.scale.dataset import PartedDataset
 
 _CENTRE_ROWS = 32_768
 _MOST_SPILLED_GROWTH = 1.5
@@ -108,10 +106,23 @@ def _impossible(prepared: _Prepared, p: Values, given: bool, names: RowNames) ->
     return impossible_data_error(prepared.engine, p, given, lambda row: names(int(prepared.part.origin[row])))
 
 
+class InParts(Protocol):
+    """What passes need of their data set."""
+
+    spec: Spec
+    givens: Givens
+    budget: Budget
+    rows: int
+    width: int
+
+    @property
+    def parts(self) -> Parts: ...
+
+
 class PartedEngine:
     """What the driver needs of an `Engine` once the starts have been made."""
 
-    def __init__(self, dataset: PartedDataset, form: Form, threads: int | None) -> None:
+    def __init__(self, dataset: InParts, form: Form, threads: int | None) -> None:
         self.spec, self.form, self.dataset = dataset.spec, form, dataset
         self._parts = parts = dataset.parts
         budget, name = dataset.budget, "general" if form is self.spec.general else "fast"

@@ -5,20 +5,35 @@ from __future__ import annotations
 import linecache
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
+from types import ModuleType
 from typing import Any
 
 from emdsl.data.sets import Rows
 from emdsl.runtime.base.faults import InputError
 from emdsl.runtime.base.spec import Array, LabelText, Spec
 from emdsl.runtime.dataset.binding import Binding
-from emdsl.runtime.dataset.cells import CodedCells
+from emdsl.runtime.dataset.cells import CodedCells, Levels
 from emdsl.runtime.dataset.tables import Table
 
 
+@cache
+def _spec_in(python: str) -> Spec:
+    """Run a fitter's text, which stays at hand for when the recipe is sent on."""
+    fitter = ModuleType("emdsl_fitter")
+    place = f"<fitter {hash(python):x}>"
+    linecache.cache[place] = (len(python), None, python.splitlines(keepends=True), place)
+    exec(compile(python, place, "exec"), vars(fitter))
+    return fitter.SPEC
+
+
 class _RowsTable(Table):
-    def __init__(self, header: list[str], rows: Rows, describe: Callable[[int], str]) -> None:
-        super().__init__(header)
-        self._rows, self._describe, self.blank = rows, describe, rows.blank
+    def __init__(self, recipe: Recipe, rows: Rows, describe: Callable[[int], str]) -> None:
+        super().__init__(recipe.header)
+        self._rows, self._describe, self.blank, self._levels = rows, describe, rows.blank, recipe.levels
+
+    def levels(self, position: int) -> Levels | None:
+        return self._levels[position]
 
     def column(self, position: int) -> Array | CodedCells:
         return self._rows.cells[position]
@@ -33,12 +48,13 @@ class Recipe:
     options: Mapping[str, Any]  # of a Binding
     header: list[str]
     wanted: Mapping[int, bool]
+    levels: Mapping[int, Levels | None]  # of the wanted columns
     missing: frozenset[LabelText]
     unit_column: int | None  # the position of the units' labels; None where each row is a unit
     kept: Sequence[int] = ()  # columns that parts carry as they were written; in `Rows`, the nth is at ~n
 
     def binding(self, rows: Rows, describe: Callable[[int], str]) -> Binding:
-        return Binding(self.spec, _RowsTable(self.header, rows, describe), **self.options)
+        return Binding(self.spec, _RowsTable(self, rows, describe), **self.options)
 
     def generated(self, name: str) -> Callable[..., Any]:
         """A function of the fitter. Those are sent to workers by name."""
@@ -52,6 +68,4 @@ class Recipe:
         return {**vars(self), "spec": python}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        from emdsl.loading import _module_for
-
-        vars(self).update(state, spec=_module_for(state["spec"], "fitter.py").SPEC)
+        vars(self).update(state, spec=_spec_in(state["spec"]))

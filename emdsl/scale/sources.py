@@ -10,23 +10,23 @@ from typing import Any
 
 from emdsl.data.database import FileTable
 from emdsl.data.sets import FileSet, open_member
-from emdsl.runtime.dataset.tables import FrameTable, Table
+from emdsl.runtime.dataset.tables import FileHints, FrameTable, Table
 from emdsl.scale.budget import Budget
 
 Piece = Callable[[], Table]
 
 
-def _describe_file_row(paths: Sequence[tuple[str, str]], names: Sequence[str], member: int, row: int) -> str:
+def _describe_file_row(paths: Sequence[tuple[str, str]], hints: FileHints, member: int, row: int) -> str:
     path, title = paths[member]
-    table = open_member(path, names)
+    table = open_member(path, hints)
     table.title = title
     return table.describe_row(row)
 
 
 class FileSource:
-    def __init__(self, table: FileTable | FileSet, names: Sequence[str]) -> None:
+    def __init__(self, table: FileTable | FileSet, hints: FileHints) -> None:
         self.members = table.members if isinstance(table, FileSet) else lambda: iter([table])
-        self._names = names
+        self._hints = hints
 
     @cached_property
     def _survey(self) -> list[tuple[str, str, int]]:
@@ -38,9 +38,12 @@ class FileSource:
     def expected_parts(self, budget: Budget) -> float:
         return self.estimated_rows() / budget.part_rows
 
+    def head(self, rows: int, budget: Budget) -> Table:
+        return next(next(self.members()).pieces(rows, budget.piece_bytes))()
+
     def describer(self) -> Callable[[int, int], str]:
         """Names a row of a member, in any process."""
-        return partial(_describe_file_row, [(path, title) for path, title, _ in self._survey], self._names)
+        return partial(_describe_file_row, [(path, title) for path, title, _ in self._survey], self._hints)
 
     def pieces(self, budget: Budget, store: Any) -> Iterator[tuple[int, str, Any]]:
         """For each piece: its member's number and title, and the piece or a handle to it."""
@@ -70,6 +73,9 @@ class FrameSource:
 
     def expected_parts(self, budget: Budget) -> float:
         return self.frame.npartitions
+
+    def head(self, rows: int, budget: Budget) -> Table:
+        return FrameTable(self.frame.partitions[0].compute().head(rows))
 
     def describer(self) -> Callable[[int, int], str]:
         return _describe_partition_row

@@ -6,10 +6,11 @@ import pickle
 import tempfile
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from threading import Lock
 from typing import Any, Protocol
+
+from emdsl.runtime.base.threads import map_on_threads
 
 Handle = Any  # stands for a value in a store, which keeps the value as long as the handle lives
 Job = Sequence[Any]
@@ -97,12 +98,8 @@ class DiskStore:
         return _run(function, job)
 
     def ask(self, function: Callable[..., Any], jobs: Sequence[Job], threads: int = 1) -> Iterator[Any]:
-        if threads == 1:
-            yield from (_run(function, job) for job in jobs)
-            return
-        with ThreadPoolExecutor(threads, thread_name_prefix="emdsl") as pool:
-            for start in range(0, len(jobs), 16 * threads):  # or results could pile up behind a slow job
-                yield from pool.map(lambda job: _run(function, job), jobs[start : start + 16 * threads])
+        for start in range(0, len(jobs), 16 * threads):  # or results could pile up behind a slow job
+            yield from map_on_threads(lambda job: _run(function, job), jobs[start : start + 16 * threads], threads)
 
     def close(self) -> None:
         for file in self._files:

@@ -72,7 +72,8 @@ def test_columns_by_pattern_list_and_label():
 @pytest.mark.parametrize(
     ("cells", "labels", "positions"),
     [
-        (np.array([10, "9", 9.0, " 1e1"], object), [9, 10], [1, 0, 0, 1]),
+        (np.array([10, "9", 9.0, " 10.0"], object), [9, 10], [1, 0, 0, 1]),
+        (["10", "1.10", "1.1", "007", "7", "7.0"], ["1.1", "1.10", "007", "7", "10"], [4, 1, 0, 2, 3, 3]),
         (["10", "9", "b", "B"], ["10", "9", "B", "b"], [0, 1, 3, 2]),
         ([True, False], [0, 1], [1, 0]),
         ([2.5, NAN, -1.0], [-1, 2.5], [1, NAN, 0]),
@@ -104,7 +105,6 @@ def test_declared_labels_win_over_spellings_of_empty():
 
 
 def test_doubtful_spellings_are_noted():
-    assert "'1.1' and '1.10'" in bind_data(CATEGORY, ["1.1", "1.10"]).notes[0]
     assert "'Yes' and 'yes'" in bind_data(CATEGORY, ["Yes", "yes"]).notes[0]
 
 

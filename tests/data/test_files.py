@@ -4,16 +4,21 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import openpyxl
 import pandas as pd
+import pyreadstat
 import pytest
 import scipy.io
 import scipy.sparse
+import xlwt
 from handmade import given, make_spec, observed, restored
 from numpy.testing import assert_array_equal
 
 from emdsl.data.files import open_file
-from emdsl.runtime.base.faults import InputError
+from emdsl.runtime.base.faults import Fault, InputError
 from emdsl.runtime.dataset.binding import bind_data
+from emdsl.runtime.dataset.rows import PlainCsv
+from emdsl.runtime.dataset.tables import FileHints
 
 SPEC = make_spec(given("kind", labels="Kind"), observed("y"))
 ONE = make_spec(observed("y"))
@@ -32,6 +37,9 @@ FORMS = {
     "row names of R": '"kind","y"\n"1","a",1.5\n"2","é",NA\n"3","a",-2.25\n',
     "write.table of R": '"kind" "y"\n"1" "a" 1.5\n"2" "é" NA\n"3" "a" -2.25\n',
     "trailing separators": "kind,y\na,1.5,\né,,\na,-2.25,\n",
+    "aligned": "  kind      y\n     a    1.5\n     é      .\n     a  -2.25  \n",
+    "aligned, with row names": "  kind     y\n1    a   1.5\n2    é    NA\n3    a -2.25\n",
+    "one space, with an empty cell": "kind y z\na 1.5 0\né  0\na -2.25 0\n",
     "unused columns": 'x,x,"y\nz",y,kind\n?,"a\nb",inf,1.5,a\n,,,,é\n1,2,3,-2.25,a\n',
 }
 
@@ -178,7 +186,7 @@ def test_reading_a_text_file_imports_nothing_heavy(tmp_path):
 @pytest.mark.parametrize("kinds", [4, 100])
 def test_labels_are_read_as_written_however_they_began(kinds, last, tmp_path):
     texts = [*(str(at % kinds) for at in range(10_050)), last]
-    table = open_file(str(write(tmp_path, "kind,y\n" + "".join(f"{text},1\n" for text in texts))), ["kind"])
+    table = open_file(str(write(tmp_path, "kind,y\n" + "".join(f"{text},1\n" for text in texts))), FileHints(("kind",)))
     cells = table.read({0: True}, frozenset())[0]
     assert [str(cells.values[code]) for code in cells.codes] == texts
 
@@ -187,5 +195,98 @@ def test_a_file_that_is_rewritten_is_read_anew_while_another_table_is_open(tmp_p
     tables, path = [], tmp_path / "data.parquet"
     for value in (1.0, 2.0):
         pd.DataFrame({"y": [value]}).to_parquet(path)
-        tables.append(open_file(str(path), ["y"]))
+        tables.append(open_file(str(path), FileHints(("y",))))
         assert tables[-1].read({0: False}, frozenset())[0].tolist() == [value]
+
+
+@pytest.mark.parametrize(
+    ("content", "options"),
+    [
+        (b'"a\nb",y,kind\r\n', {}),
+        (b"Title\nother,y,kind\r\n", {}),
+        (b"\xef\xbb\xbf", {"columns": "other,y,kind"}),
+        (b"other,y,kind\r\n", {"columns": "other,y,kind"}),
+        (b"\xf6ther,y,kind\r\n", {"encoding": "cp1252"}),
+    ],
+)
+@pytest.mark.parametrize("layout", ["commas", "aligned", "packed"])
+def test_no_row_is_lost_below_any_header_whole_or_in_pieces(tmp_path, content, options, layout):
+    content += "".join(f"é,{at},k\r\n" for at in range(3000)).encode(options.get("encoding", "utf-8"))
+    if layout == "aligned":
+        content = content.replace(b",", b"   ").replace(b"a\nb", b"a b")
+    path = tmp_path / ("a.csv.gz" if layout == "packed" else "a.csv")
+    path.write_bytes(gzip.compress(content) if layout == "packed" else content)
+    whole = open_file(str(path), FileHints.of(["y", "kind"], **options))
+    pieces = [piece() for piece in whole.pieces(1000, 10**6)]
+    assert len(pieces) > 2
+    for tables in ([whole], pieces):
+        assert_array_equal(np.concatenate([each.read({1: False}, frozenset())[1] for each in tables]), range(3000))
+
+
+def test_an_encoding_is_asked_for_wherever_the_first_foreign_byte_is(tmp_path):
+    (tmp_path / "a.csv").write_bytes(("kind,y\n" + "a,1\n" * 9000 + "é,2\n").encode("cp1252"))
+    with pytest.raises(InputError, match="encoding='cp1252'"):
+        bind_data(SPEC, tmp_path / "a.csv")
+    with pytest.raises(InputError, match="'cp9' is no encoding"):
+        bind_data(SPEC, tmp_path / "a.csv", encoding="cp9")
+    (tmp_path / "a.csv").write_text(FORMS["tabs"], encoding="utf-16")
+    assert_is_the_frame(bind_data(SPEC, tmp_path / "a.csv", encoding="utf-16"))
+
+
+@pytest.mark.parametrize("name", ["a.csv.gz", "a.xlsx", "a.npz", "a.dta", "a.parquet"])
+def test_a_file_that_is_cut_short_or_fails_its_checksum_is_refused(tmp_path, name):
+    frame, path = pd.DataFrame({"y": np.arange(3000.0) ** 0.5}), tmp_path / name
+    writers = {".gz": frame.to_csv, ".xlsx": frame.to_excel, ".dta": frame.to_stata, ".parquet": frame.to_parquet}
+    writers.get(path.suffix, lambda file: np.savez_compressed(file, y=frame.y))(path)
+    content = path.read_bytes()
+    middle = len(content) // 2
+    altered = [content[:middle] + bytes(9) + content[middle + 9 :]] * (path.suffix not in (".dta", ".parquet"))
+    for damaged in (content[:middle], *altered):
+        path.write_bytes(damaged)
+        with pytest.raises(InputError, match=name):
+            bind_data(ONE, path)
+
+
+def test_the_files_of_statistical_packages_and_of_old_excel(tmp_path):
+    pyreadstat.write_sav(FRAME, tmp_path / "a.sav")
+    pyreadstat.write_xport(FRAME, tmp_path / "a.xpt")
+    FRAME.astype({"kind": "category"}).to_stata(tmp_path / "a.dta", version=118)
+    book = xlwt.Workbook()
+    sheet = book.add_sheet("data")
+    for row, cells in enumerate([list(FRAME), *FRAME.fillna("").to_numpy().tolist()]):
+        for column, cell in enumerate(cells):
+            sheet.write(row, column, cell)
+    book.save(tmp_path / "a.xls")
+    for name in ("a.sav", "a.xpt", "a.dta", "a.xls"):
+        assert_is_the_frame(bind_data(SPEC, tmp_path / name))
+    assert_array_equal(restored(bind_data(ONE, tmp_path / "a.dta", bind={"y": "kind"}), "y"), [0, 1, 0])
+
+
+def test_merged_cells_are_filled_and_a_formula_needs_its_value(tmp_path):
+    book = openpyxl.Workbook()
+    for row in (["kind", "y", "twice"], ["a", 1, "=2*B2"], [None, 2], ["b", 3]):
+        book.active.append(row)
+    book.active.merge_cells("A2:A3")
+    book.save(tmp_path / "a.xlsx")
+    assert_array_equal(restored(bind_data(SPEC, tmp_path / "a.xlsx"), "kind"), [0, 0, 1])
+    with pytest.raises(InputError, match=r"row 2 .*'twice': the formula =2\*B2 has no value"):
+        bind_data(SPEC, tmp_path / "a.xlsx", bind={"y": "twice"})
+
+
+def test_the_names_of_a_parquet_file_are_its_own(tmp_path):
+    pd.DataFrame({"Y": 0, "pair": [{"y": 1}] * 9, "y": range(9), "file_row_number": 99}).to_parquet(tmp_path / "a.pq")
+    whole = open_file(str(tmp_path / "a.pq"), FileHints())
+    assert whole.names == ["Y", "pair", "y", "file_row_number"]
+    assert [each().read({2: False}, frozenset())[2][0] for each in whole.pieces(3, 999)] == [0, 3, 6]
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_without_emdsl_a_file_is_read_rightly_or_refused(tmp_path, form):
+    def read():
+        return bind_data(SPEC, PlainCsv(str(write(tmp_path, FORMS[form])), FileHints()))
+
+    if any(word in form for word in ("decimal", "tabs", "title", "of R", "trailing", "aligned", "one space")):
+        with pytest.raises(Fault, match="needs emdsl|'1,5' is not a number"):
+            read()
+    else:
+        assert_is_the_frame(read())

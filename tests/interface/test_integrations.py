@@ -3,10 +3,12 @@ import sys
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy import sparse
 from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
 from sklearn.mixture import GaussianMixture
@@ -46,6 +48,17 @@ def test_a_target_comes_from_y_and_a_group_latent_is_repeated_on_rows(model):
     assert_allclose(estimator.predict(pd.DataFrame({"group": groups, "y": y})), 10 * groups, atol=2)
     supervised = emdsl.Estimator(model("intercepts"), target="y").fit(groups[:, None], y)
     assert_allclose(supervised.score(groups[:, None], y), estimator.fit_.loglik / 12)
+
+
+@pytest.mark.filterwarnings("ignore:X does not have valid feature names")
+def test_the_estimator_takes_every_kind_of_matrix(folder):
+    X = np.random.default_rng(0).normal(size=(60, 2)) + [9, 6] * (np.arange(60) % 2)[:, None]
+    frame, estimator = pd.DataFrame(X, columns=[*"ab"]), emdsl.Estimator(folder / "vectors.em", restarts=2)
+    want = estimator.fit(X).score(X)
+    for form in (sparse.csr_array(X), pa.table(frame), frame):
+        assert_allclose([estimator.fit(form).score(form), estimator.score(X)], want)
+    assert estimator.fit(np.ma.masked_greater(X, X.max() - 1e-9)).fit_.gaps == {"y[0]": 1}
+    assert list(estimator.set_output(transform="pandas").fit_transform(frame)) == ["z[0]", "z[1]"]
 
 
 def test_a_missing_extra_is_named(monkeypatch):

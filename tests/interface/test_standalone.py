@@ -59,6 +59,8 @@ import json, pickle, sys
 sys.modules.update(dict.fromkeys(["emdsl", "sympy", "lark", "duckdb", "narwhals", "threadpoolctl", "pandas"]))
 import mixture
 data = json.load(sys.stdin)
+open("plain.csv", "w").write("\\n".join(map(str, ["y", *data["y"]])))
+assert mixture.fit("plain.csv").loglik == mixture.fit(data).loglik
 fit = pickle.loads(pickle.dumps(mixture.fit(data)))
 fit.stderr(data), fit.summary(), fit.posterior(data), fit.simulate(N=3), fit.save("fit.json")
 print(mixture.load("fit.json").score(data))

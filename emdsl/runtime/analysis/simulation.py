@@ -13,6 +13,7 @@ from emdsl.runtime.analysis.variates import FITTED_TOTALS
 from emdsl.runtime.base.faults import InputError, option
 from emdsl.runtime.base.spec import Array, Column, Givens, Spec
 from emdsl.runtime.dataset.blocks import Block
+from emdsl.runtime.dataset.cells import as_written
 from emdsl.runtime.dataset.dataset import Dataset
 from emdsl.runtime.objective.constraints import checked_params
 from emdsl.runtime.objective.engine import named_values
@@ -118,6 +119,11 @@ def draw_data(spec: Spec, design: Dataset, params: Mapping[str, Any], seed: Any)
         elif column.support in ("count", "binary") and (abs(values) < 2**53).all():
             values = values.astype(np.int64)
         found[name] = values
+    # The columns that a design was made of come too, so that the result can be fitted.
+    designs = {column.name for column in spec.columns if column.formula}
+    for name, cells in design.formula_cells.items():
+        if name not in found or name in designs:
+            found[name] = np.array(cells) if isinstance(cells, np.ndarray) else as_written(cells)
     return found
 
 

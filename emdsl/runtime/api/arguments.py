@@ -26,6 +26,8 @@ def add_data_arguments(parser: argparse.ArgumentParser) -> None:
     add("--weights", metavar="COLUMN", help="count each row this many times")
     add("--cells", metavar="ROW,COLUMN", help="read a matrix of counts as a row for each nonzero cell")
     add("--missing", action="append", metavar="CODE", help="another code for an empty cell: --missing=-99")
+    add("--encoding", metavar="NAME", help="of a text file that is not UTF-8: cp1252")
+    add("--columns", metavar="NAMES", help="the columns of a file with no header: a,b,c")
     add("--drop-incomplete", action="store_true", help="drop rows with an empty input, instead of refusing them")
 
 
@@ -94,6 +96,8 @@ def data_keywords(args: argparse.Namespace) -> dict[str, Any]:
         "weights": args.weights,
         "cells": args.cells and tuple(comma_separated(args.cells)),
         "missing": args.missing,
+        "encoding": args.encoding,
+        "columns": args.columns and comma_separated(args.columns),
         "drop_incomplete": args.drop_incomplete,
     }
     return {name: value for name, value in keywords.items() if value}

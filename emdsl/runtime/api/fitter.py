@@ -16,14 +16,15 @@ from emdsl.runtime.api.keywords import DATA_KEYWORDS, READING_KEYWORDS, SCALE_KE
 from emdsl.runtime.api.record import json_ready, read_fit_record
 from emdsl.runtime.api.result import Fit, fit_record
 from emdsl.runtime.api.selection import Selection, compare_settings, under_settings
-from emdsl.runtime.base.extras import service
+from emdsl.runtime.base.extras import IS_EMBEDDED, service
 from emdsl.runtime.base.faults import InputError, entry_point
 from emdsl.runtime.base.files import FilePath
 from emdsl.runtime.base.spec import Array, Spec
 from emdsl.runtime.dataset.binding import bind_data
+from emdsl.runtime.dataset.dataframes import is_dask_frame
 from emdsl.runtime.dataset.dataset import Dataset
 from emdsl.runtime.dataset.dimensions import givens_for
-from emdsl.runtime.dataset.tables import is_dask_frame
+from emdsl.runtime.dataset.sources import table_variables
 from emdsl.runtime.objective.constraints import checked_params
 from emdsl.runtime.optimise.estimate import Options
 
@@ -47,6 +48,7 @@ class Fitter:
         cells                ("doc", "word") reads a matrix as a row for each nonzero cell
         missing              further codes for an empty cell
         drop_incomplete      drop rows with an empty input, instead of refusing them
+        encoding, columns    of a file: its encoding where that is not UTF-8, and its names where it has no header
         init                 starting values by name, some or all
         fixed                values held still; NaN leaves an element free
         restarts, seed       how many starts to try, and their seed
@@ -126,7 +128,7 @@ class Fitter:
         else:
             inputs = inputs_only(spec)
             bound = getattr(values, "bind", {})
-            known = {each.name: bound[each.name] for each in inputs.columns if each.name in bound}
+            known = {each.name: bound[each.name] for each in table_variables(inputs) if each.name in bound}
             given["bind"] = {**known, **(given.get("bind") or {})}
             design = replace(self.read(given["inputs"], settings, given, inputs, labels), spec=spec)
         return draw_data(spec, design, values, given.get("seed")), design
@@ -149,8 +151,8 @@ class Fitter:
         reading = {name: given[name] for name in DATA_KEYWORDS if given.get(name) is not None}
         binder, is_file = bind_data, isinstance(data, str | os.PathLike)
         scale = {name: given[name] for name in SCALE_KEYWORDS if given.get(name) is not None}
-        if in_parts and (is_file or scale or is_dask_frame(data)):
-            binder = service("open_data", "reading a file" if is_file else "data in parts")
+        if in_parts and ((is_file and not IS_EMBEDDED) or scale or is_dask_frame(data)):
+            binder = service("open_data", "reading data in parts")
             reading |= scale | {"keep": keep}
         return binder(spec or self.spec, data, settings=settings, labels=labels, **reading)
 

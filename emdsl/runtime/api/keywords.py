@@ -9,7 +9,7 @@ from emdsl.runtime.base.faults import InputError
 from emdsl.runtime.base.spec import Spec
 from emdsl.runtime.dataset.cells import suggest_close
 
-READING_KEYWORDS = ("cells", "missing", "drop_incomplete")  # a fit remembers these
+READING_KEYWORDS = ("cells", "missing", "drop_incomplete", "encoding", "columns")  # a fit remembers these
 DATA_KEYWORDS = ("bind", "weights", *READING_KEYWORDS)
 SCALE_KEYWORDS = ("memory", "scheduler")
 _MAPPING_EXAMPLES = {"set": '{"K": 3}', "bind": '{"y": ["a", "b"]}'}

@@ -24,7 +24,7 @@ _SAVED_TYPES: dict[str, Any] = {
     **dict.fromkeys(["trace", "warnings"], list),
 }
 # Keys that a fit of format 1 may lack, with what that means.
-OPTIONAL_KEYS: dict[str, Any] = {"identified": None, "infinite": {}}
+OPTIONAL_KEYS: dict[str, Any] = {"identified": None, "infinite": {}, "codings": {}}
 FIT_KEYS = ("format", "model", *_SAVED_TYPES, *OPTIONAL_KEYS)
 
 
@@ -67,8 +67,8 @@ def read_fit_record(spec: Spec, path: FilePath) -> dict[str, Any]:
                 record[key] = {
                     name: np.array(value, bool if key == "infinite" else float) for name, value in record[key].items()
                 }
-        for key in ("dims", "labels", "bind"):
-            if not all(isinstance(each, int | float | str) for items in record[key].values() for each in items):
+        for key in ("dims", "labels", "bind", "codings"):
+            if not all(isinstance(each, int | float | str) for items in record.get(key, {}).values() for each in items):
                 raise TypeError(key)
         record["trace"] = [-math.inf if value is None else float(value) for value in record["trace"]]
     except (AttributeError, TypeError, ValueError):

@@ -43,7 +43,7 @@ class FittedValues(dict[str, Array]):
 
 def fit_record(spec: Spec, dataset: Dataset, found: Estimate, options: Options) -> dict[str, Any]:
     """What a fit's JSON holds, but for the settings and reading options of the call."""
-    givens = dataset.givens
+    givens, n = dataset.givens, float(dataset.n - dataset.unseen)
     with np.errstate(all="ignore"):
         derived = spec.derived(named_values(spec, found.params), givens)
     used = {dim for parameter in spec.parameters for dim in parameter.dims}
@@ -55,14 +55,15 @@ def fit_record(spec: Spec, dataset: Dataset, found: Estimate, options: Options) 
         "derived": {name: np.array(value, dtype=float) for name, value in derived.items()},
         "dims": {dim: list(labels) for dim, labels in givens.labels.items() if dim in used},
         "labels": {dim: list(labels) for dim, labels in givens.labels.items() if dim in held},
+        "codings": dict(givens.codings),
         "bind": {name: list(columns) for name, columns in dataset.bind.items()},
         "fixed": {name: np.where(found.free[name], np.nan, found.params[name]) for name in options.fixed or {}},
         "gaps": dict(dataset.gaps),
         "loglik": float(found.loglik),
         "objective": float(found.objective),
-        "n": int(dataset.n) if float(dataset.n).is_integer() else float(dataset.n),
+        "n": int(n) if n.is_integer() else n,
         "aic": float(-2 * found.loglik + 2 * found.n_params),
-        "bic": float(-2 * found.loglik + found.n_params * math.log(dataset.n)),
+        "bic": float(-2 * found.loglik + found.n_params * math.log(n if n > 0 else 1)),
         **{key: int(getattr(found, key)) for key in ("iterations", "passes", "n_params", "starts", "starts_at_best")},
         "quadrature_level": int(found.level),
         "converged": bool(found.converged),
@@ -78,7 +79,7 @@ def fit_record(spec: Spec, dataset: Dataset, found: Estimate, options: Options) 
 class Fit:
     """Estimates, and what follows from them. The keys of its JSON are attributes.
 
-    Each method that takes data also takes `weights=`, `bind=`, `cells=`, `missing=`, `drop_incomplete=` and `threads=`.
+    Each method that takes data also takes `threads=`, and the keywords of `fit` that say how data are read.
     All but `weights` default to what the fit used.
     """
 
@@ -88,6 +89,7 @@ class Fit:
     derived: dict[str, Array]
     dims: dict[str, list[LabelText]]
     labels: dict[str, list[LabelText]]  # of the other dimensions that later data must share
+    codings: dict[str, list[LabelText]]  # the levels and knots of designs
     set: dict[str, Any]
     bind: dict[str, list[str]]
     fixed: dict[str, Array]
@@ -120,7 +122,7 @@ class Fit:
         self.fitter, self.threads = fitter, threads
         self.spec: Spec = fitter.spec
         self.params = FittedValues(self.params)
-        self.params.labels, self.params.bind = {**self.labels, **self.dims}, self.bind
+        self.params.labels, self.params.bind = {**self.labels, **self.dims, **self.codings}, self.bind
         from_data = {dim.name for dim in self.spec.dims if dim.labels is None}  # later data have their own sizes
         self.params.settings = {name: value for name, value in self.set.items() if name not in from_data}
         self.errors: dict[str, Array] | None = record.get("stderr")  # None until they are asked for

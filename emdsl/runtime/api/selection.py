@@ -18,7 +18,6 @@ from emdsl.runtime.api.result import Fit
 from emdsl.runtime.api.summary import settings_text
 from emdsl.runtime.base.extras import service
 from emdsl.runtime.base.faults import FitError, InputError
-from emdsl.runtime.base.spec import Givens
 from emdsl.runtime.dataset.dataset import Dataset
 from emdsl.runtime.dataset.dimensions import DimensionBook
 
@@ -121,7 +120,8 @@ def under_settings(dataset: Dataset, before: Mapping[str, Any], settings: Mappin
     book, givens = DimensionBook(spec, settings, None), dataset.givens
     labels = {dim: book.labels[dim] for dim in free}
     size = givens.size | {dim: len(own) for dim, own in labels.items()}
-    return replace(dataset, givens=Givens(givens.labels | labels, size, book.const, givens.data))
+    givens = replace(givens, labels=givens.labels | labels, size=size, const=book.const, frames={})
+    return replace(dataset, givens=givens)
 
 
 def _class_measures(fitted: Fit, dataset: Dataset, over: Sequence[str]) -> dict[str, float]:

@@ -10,6 +10,7 @@ import numpy as np
 
 from emdsl.runtime.api.listing import cell_text, html_grid, html_text, printable, text_grid
 from emdsl.runtime.base.spec import Array, LabelText
+from emdsl.runtime.dataset.dimensions import coding_key
 
 _MOST_SUMMARY_ROWS = 40
 _MOST_SUMMARY_COLUMNS = 8
@@ -42,6 +43,16 @@ def _counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
+def order_lines(fitted: Any) -> Iterator[str]:
+    """For each variable that holds ranks, the order in which they were read."""
+    ordered, labels = {dim.name for dim in fitted.spec.dims if dim.ordered}, fitted.params.labels
+    for column in fitted.spec.columns:
+        ranks = labels.get(column.labels if column.labels in ordered else coding_key(column.name, "order"))
+        if ranks and column.observed:
+            shown = ranks if len(ranks) <= _MOST_SUMMARY_ROWS else [*ranks[:3], "...", ranks[-1]]
+            yield printable(f"Order of {column.name}: {' < '.join(map(str, shown))}")
+
+
 def _summary_heading(fitted: Any) -> Iterator[str]:
     outcome = "Converged" if fitted.converged else "Interrupted" if fitted.interrupted else "Not converged"
     starts = f"; {fitted.starts_at_best} of {fitted.starts} starts reached this fit" if fitted.starts > 1 else ""
@@ -50,6 +61,7 @@ def _summary_heading(fitted: Any) -> Iterator[str]:
     yield f"log-likelihood {fitted.loglik:.4f}{prior}  AIC {fitted.aic:.2f}  BIC {fitted.bic:.2f}"
     counts = [f"n={fitted.n:.12g}", _counted(fitted.n_params, "free parameter"), settings_text(fitted.set)]
     yield ", ".join(filter(None, counts))
+    yield from order_lines(fitted)
     if fitted.gaps:
         yield "Empty cells: " + ", ".join(f"{count} in {printable(name)}" for name, count in fitted.gaps.items())
     if fitted.errors is not None:

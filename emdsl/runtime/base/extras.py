@@ -15,6 +15,8 @@ _EXTRA_OF_PACKAGE = {
     "matplotlib": "plot",
     "sklearn": "sklearn",
     "openpyxl": "excel",
+    "xlrd": "excel",
+    "pyreadstat": "stats",
     "dask": "dask",
     "distributed": "dask",
 }

@@ -131,6 +131,8 @@ class Givens:
     centre: Values = field(default_factory=Values)  # from `Form.centres`
     frames: dict[str, Frame] = field(default_factory=dict)  # of the inputs that are not fitted as they are given
     rows: dict[str, Array] = field(default_factory=dict)  # for the prior: the data of a model that is not divisible
+    # By `dimensions.coding_key`: the levels and knots with which variables were made from their columns.
+    codings: dict[str, list[LabelText]] = field(default_factory=dict)
 
     def moved(self, name: str, values: Array) -> Array:
         return self.frames[name].of(values) if name in self.frames else values

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-import re
-import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from numbers import Number
 from typing import Any
 
 import numpy as np
 
 from emdsl.runtime.base.grouping import hash_rows, number_keys
 from emdsl.runtime.base.spec import Array, LabelText
-
-EMPTY_SPELLINGS = ("", "NA", "NaN", "nan")
-_NUMBER_SPELLING = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d{1,3})?|[+-]?inf(inity)?", re.ASCII | re.IGNORECASE)
-_TRUTH_SPELLINGS = {"TRUE": 1, "True": 1, "true": 1, "FALSE": 0, "False": 0, "false": 0}
-_LONGEST_NUMBER_SPELLING = 400
+from emdsl.runtime.dataset.spellings import (
+    EMPTY_SPELLINGS,
+    TRUTH_SPELLINGS,
+    loose_key,
+    spelled_days,
+    spelled_number,
+    tidy_cell,
+)
 
 
 @dataclass
@@ -28,37 +28,12 @@ class CodedCells:
     values: list[Any]
 
 
-def tidy_cell(value: Any) -> LabelText | None:
-    """A number (an int where whole), text without outer spaces, or None for an empty cell."""
-    if isinstance(value, str):
-        text = str(value).strip().strip("\0")
-        return text if text.isascii() else unicodedata.normalize("NFC", text)
-    if isinstance(value, int | np.integer | np.bool_) and not isinstance(value, np.timedelta64):
-        return int(value)
-    if isinstance(value, Number) and not isinstance(value, complex | np.complexfloating | np.timedelta64):
-        number = float(str(value) if isinstance(value, np.float32) else value)  # type: ignore[arg-type]
-        return None if number != number else int(number) if number.is_integer() else number
-    if isinstance(value, bytes):
-        return tidy_cell(value.decode(errors="backslashreplace"))
-    return None if value is None or str(value) in ("<NA>", "NaT", "--") else str(value)
+@dataclass(frozen=True)
+class Levels:
+    """The categories that a column's type declares. Only if they are `ordered` are they ranks."""
 
-
-def label_key(label: LabelText) -> LabelText:
-    """The number that a label spells, or else its text: 1, 1.0, "1" and "true" have one key."""
-    if not isinstance(label, str):
-        return label
-    if len(label) > _LONGEST_NUMBER_SPELLING or not _NUMBER_SPELLING.fullmatch(label):
-        return _TRUTH_SPELLINGS.get(label, label)
-    if label.lstrip("+-").isdigit():
-        return int(label)
-    number = float(label)
-    return int(number) if number.is_integer() else number
-
-
-def missing_codes(missing: Any) -> frozenset[LabelText]:
-    """The keys of the codes in `missing`, which is None, one code or several."""
-    codes = missing if isinstance(missing, Iterable) and not isinstance(missing, str) else [missing]
-    return frozenset(label_key(code) for code in map(tidy_cell, codes) if code is not None)
+    values: Sequence[Any]
+    ordered: bool
 
 
 def drop_unused_values(codes: Array, values: Sequence[Any] | Array) -> CodedCells:
@@ -101,7 +76,7 @@ def code_cells(cells: Array | CodedCells) -> CodedCells:
         return CodedCells(codes.reshape(cells.shape), flat[example].tolist())
     if flat.dtype.kind in "mM":
         codes, example = number_keys(flat.view(np.int64))
-        return CodedCells(codes.reshape(cells.shape), [str(value) for value in flat[example]])
+        return CodedCells(codes.reshape(cells.shape), [tidy_cell(value) for value in flat[example]])
     items = flat.tolist()
     try:
         position = {value: code for code, value in enumerate(dict.fromkeys(items))}
@@ -109,6 +84,18 @@ def code_cells(cells: Array | CodedCells) -> CodedCells:
         return code_cells(np.array([str(item) for item in items]).reshape(cells.shape))
     codes = np.fromiter(map(position.__getitem__, items), np.intp, len(items))
     return CodedCells(codes.reshape(cells.shape), list(position))
+
+
+def masked_cells(values: Array, empty: Array) -> Array | CodedCells:
+    """Floats with NaN where those can hold the values exactly, and coded cells otherwise."""
+    if not empty.any():
+        return values
+    if values.dtype.kind == "f" or values.dtype.kind in "iu" and (abs(values[~empty].astype(float)) < 2**53).all():
+        return np.where(empty, np.nan, values)
+    coded = code_cells(values[~empty])
+    codes = np.full(values.shape, len(coded.values))
+    codes[~empty] = coded.codes
+    return CodedCells(codes, [*(map(bool, coded.values) if values.dtype.kind == "b" else coded.values), None])
 
 
 def take_cells(cells: Array | CodedCells, rows: Array | slice | None) -> Array | CodedCells:
@@ -120,6 +107,11 @@ def take_cells(cells: Array | CodedCells, rows: Array | slice | None) -> Array |
     )
 
 
+def as_written(cells: Array | CodedCells) -> Array:
+    coded = code_cells(cells)
+    return np.array(coded.values, dtype=object)[coded.codes]
+
+
 def cells_as_labels(cells: Array | CodedCells, missing: frozenset[LabelText], declared: Sequence[Any]) -> CodedCells:
     """Tidy values, which may repeat, with None for every form of an empty cell."""
     coded = code_cells(cells)
@@ -127,7 +119,7 @@ def cells_as_labels(cells: Array | CodedCells, missing: frozenset[LabelText], de
         return coded
     empty = {"", *(text for text in EMPTY_SPELLINGS if text not in declared)}
     values = [
-        None if value is None or value in empty or (missing and label_key(value) in missing) else value
+        None if value is None or value in empty or (missing and loose_key(value) in missing) else value
         for value in map(tidy_cell, coded.values)
     ]
     return CodedCells(coded.codes, values)
@@ -146,11 +138,22 @@ def cells_as_numbers(
             ):
                 numbers = np.where(coded, np.nan, numbers)
         return numbers, None
+    if isinstance(cells, np.ndarray) and cells.dtype.kind == "M" and not missing:
+        return (cells - np.datetime64("1970-01-01")) / np.timedelta64(1, "D"), None
     labels = cells_as_labels(cells, missing, ())
-    keys = [np.nan if value is None else label_key(value) for value in labels.values]
-    is_text = np.array([isinstance(key, str) for key in keys], bool)
-    numbers = np.array([np.nan if isinstance(key, str) else key for key in keys], float)[labels.codes]
-    return numbers, (is_text[labels.codes], labels) if is_text.any() else None
+    values = _as_numbers(labels.values)
+    is_text = np.array([value is None for value in values], bool)
+    return np.array(values, float)[labels.codes], (is_text[labels.codes], labels) if is_text.any() else None
+
+
+def _as_numbers(labels: Sequence[LabelText | None]) -> list[float | None]:
+    """NaN for an empty cell and None for text. A date is days among no other numbers; yes is 1 among only 0 and 1."""
+    numbers = [np.nan if label is None else spelled_number(label) for label in labels]
+    texts = {at: str(labels[at]) for at, number in enumerate(numbers) if number is None}
+    others = {number for number in numbers if number is not None and number == number} if texts else set()
+    for at, text in texts.items() if others <= {0, 1} else ():
+        numbers[at] = TRUTH_SPELLINGS.get(text.lower(), None if others else spelled_days(text))
+    return numbers
 
 
 def show_cell(value: Any) -> str:

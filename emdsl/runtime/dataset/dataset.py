@@ -21,6 +21,7 @@ from emdsl.runtime.dataset.blocks import (
     unit_of,
     weighted_moments,
 )
+from emdsl.runtime.dataset.cells import CodedCells
 from emdsl.runtime.dataset.merging import merge_rows
 from emdsl.runtime.dataset.sampling import content_order, sample_block
 
@@ -40,6 +41,9 @@ class Dataset:
     bind: dict[str, list[str]] = field(default_factory=dict)  # the columns that each variable read
     # For a plate that was reordered: each element's place in the user's order (-1 for none), and how many places exist.
     places: dict[str, tuple[Array, int]] = field(default_factory=dict)
+    unseen: float = 0.0  # the part of `n` that is rows in which nothing is seen
+    # Where only inputs were read: the columns that their formulas name, which simulated data repeat.
+    formula_cells: dict[str, Array | CodedCells] = field(default_factory=dict)
     # True of emdsl.scale's data sets, which lie on disk or on a cluster. They have no `whole`, and make their engines.
     in_parts: ClassVar[bool] = False
 

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import json
 import math
 from collections.abc import Mapping, Sequence
+from enum import IntEnum
 from typing import Any
 
 import numpy as np
 
 from emdsl.runtime.base.faults import InputError, option
 from emdsl.runtime.base.spec import Dim, Givens, LabelText, Spec
-from emdsl.runtime.dataset.cells import label_key, show_cell, show_some, suggest_close, tidy_cell
+from emdsl.runtime.dataset.cells import Levels, show_cell, show_some, suggest_close
+from emdsl.runtime.dataset.spellings import TRUTH_SPELLINGS, label_key, loose_key, spelled_days, tidy_cell
 
 _LARGEST_SET_SIZE = 100_000_000
 
@@ -21,34 +24,78 @@ def describe_dim(name: str) -> str:
     )
 
 
-def sorted_labels(values: Sequence[LabelText]) -> list[LabelText]:
-    """Distinct labels: numbers in rising order if all are numbers, and otherwise texts by code point."""
-    if set(map(type, values)) <= {int}:
-        return sorted(dict.fromkeys(values))
-    keys = set()
-    for value in values:
-        key = label_key(value)
-        if isinstance(key, str) or key in (math.inf, -math.inf):
-            return [*sorted(set(map(str, values)))]
-        keys.add(key)
-    return sorted(keys)
+def coding_key(variable: str, part: str) -> str:
+    """Where a fit keeps how a variable was made from its columns. No dimension can have such a name."""
+    return f"{variable}: {part}"
+
+
+class LabelKind(IntEnum):
+    """That of some data is the greatest among their parts."""
+
+    NUMBERS = 0
+    NUMERALS = 1  # text such as 007 or 1.10, in the order of the numbers that it spells
+    TEXT = 2  # in the order of code points
+
+    @classmethod
+    def of(cls, values: Sequence[LabelText]) -> LabelKind:
+        others = [value for value in values if type(value) is not int]
+        if any(isinstance(key, str) or abs(key) == math.inf for key in map(loose_key, others)):
+            return cls.TEXT
+        return cls.NUMERALS if any(isinstance(label_key(value), str) for value in others) else cls.NUMBERS
+
+    def place(self, label: LabelText) -> Any:
+        """The key by which labels are sorted."""
+        return (loose_key(label), label) if self is LabelKind.NUMERALS else label
+
+
+def sorted_labels(values: Sequence[LabelText], kind: LabelKind | None = None) -> list[LabelText]:
+    """The distinct labels among some values, in order."""
+    kind = LabelKind.of(values) if kind is None else kind
+    if kind is LabelKind.NUMBERS:
+        return sorted(set(values) if set(map(type, values)) <= {int} else set(map(loose_key, values)))
+    keyed = {label_key(text): text for text in sorted(set(map(str, values)), reverse=True)}
+    return sorted((key if isinstance(key, str) else text for key, text in keyed.items()), key=kind.place)
 
 
 def label_positions(values: Sequence[LabelText | None], labels: Sequence[LabelText]) -> list[int]:
-    """Where each value is among the labels, by its spelling or else by the number it spells; -1 where it is not."""
+    """Where each value is among the labels; -1 where it is not.
+
+    Two texts match only if they are one label. A number matches any spelling of it, unless several labels are such.
+    """
     exact: dict[Any, int] = dict(zip(labels, range(len(labels))))
     found = [exact.get(value, -1) for value in values]
-    if any(position < 0 and value is not None for position, value in zip(found, values)):
-        keyed = {label_key(tidy_cell(label) or label): position for position, label in enumerate(labels)}
-        for index, value in enumerate(values):
-            if found[index] < 0 and value is not None:
-                found[index] = exact.get(str(value), keyed.get(label_key(value), -1))
+    if unmatched := [(at, value) for at, value in enumerate(values) if found[at] < 0 and value is not None]:
+        tidy = [tidy_cell(label) or label for label in labels]
+        keyed, loose = {label_key(label): position for position, label in enumerate(tidy)}, dict[LabelText, int]()
+        for position, key in enumerate(map(loose_key, tidy)):
+            loose[key] = -1 if key in loose else position
+        truths = TRUTH_SPELLINGS if exact.keys() == {0, 1} else {}
+        for at, value in unmatched:
+            if isinstance(value, str):
+                found[at] = keyed.get(label_key(value), exact.get(truths.get(value.lower(), loose_key(value)), -1))
+            else:
+                found[at] = exact.get(str(value), keyed.get(value, loose.get(value, -1)))
     return found
+
+
+def in_declared_order(labels: Sequence[LabelText], declared: Levels | None) -> list[LabelText] | None:
+    """None unless a column's type declares all of these labels."""
+    listed = [label for label in map(tidy_cell, declared.values if declared else ()) if label is not None]
+    positions = label_positions(labels, listed)
+    return None if -1 in positions else [labels[at] for at in np.argsort(positions, kind="stable")]
+
+
+def unordered_text(source: str, labels: Sequence[LabelText], variable: str, dim: str = "#") -> InputError:
+    level, listed = "Level" if dim.startswith("#") else dim, json.dumps(labels[:12], ensure_ascii=False)
+    return InputError(
+        f"{source} holds text, which has no order. List its values from lowest to highest (they are sorted here), "
+        f"or pass an ordered categorical:\n    dim {level} = {listed}\n    observed {variable}[i] : {level} ~ ..."
+    )
 
 
 def _setting_number(name: str, value: Any) -> int | float:
     cell = tidy_cell(value)
-    number = None if cell is None else label_key(cell)
+    number = None if cell is None else loose_key(cell)
     if number is None or isinstance(number, str):
         raise InputError(f"{name} must be set to a number, not {value!r}.")
     return number
@@ -65,6 +112,7 @@ class DimensionBook:
         self.source = dict.fromkeys(self.labels, "the model")
         self.size: dict[str, int] = {}  # of dimensions that have no labels yet
         self.saved: set[str] = set()
+        self.codings = {key: list(coding) for key, coding in (saved or {}).items() if key not in self.dims}
         self.indexed = {dim for parameter in spec.parameters for dim in parameter.dims}
         renewable = {*spec.plates, *(column.dims[0] for column in spec.columns if column.dims)} - self.indexed
         for name, labels in (saved or {}).items():
@@ -119,10 +167,17 @@ class DimensionBook:
                 f"but {size} according to {source}.{advice}"
             )
 
-    def learn(self, dim: str, values: Sequence[LabelText], source: str) -> None:
+    def learn(self, dim: str, values: Sequence[LabelText], source: str, declared: Levels | None = None) -> None:
         """Take the labels of a dimension that has none from the values that its columns hold."""
         named = self.dims[dim].mentioned if self.later else ()  # later data may lack a label that the model names
-        labels = sorted_labels([*values, *named])
+        values, ordered = [*values, *named], self.dims[dim].ordered
+        kind = LabelKind.of(values)
+        as_numbers = kind is LabelKind.NUMERALS and (ordered or self.dims[dim].numeric)
+        labels = sorted_labels(values, LabelKind.NUMBERS if as_numbers else kind)
+        if ordered and declared and declared.ordered and (ranks := in_declared_order(labels, declared)):
+            labels = ranks
+        elif ordered and kind is LabelKind.TEXT and None in map(spelled_days, labels):
+            raise unordered_text(source, labels, next(c.name for c in self.spec.columns if c.labels == dim), dim)
         size = self.size.get(dim, 0)
         if len(labels) < size and all(isinstance(label, int) and 0 <= label < size for label in labels):
             labels = list(range(size))
@@ -151,7 +206,7 @@ class DimensionBook:
                     f"{self.source[dim.name]}, are {show_some(labels)}.{suggest_close(label, labels)}"
                 )
             labels[position] = label  # as the model spells it, so that generated code finds it
-        if dim.numeric and (texts := [label for label in labels if isinstance(label_key(label), str)]):
+        if dim.numeric and (texts := [label for label in labels if isinstance(loose_key(label), str)]):
             raise InputError(
                 f"the model does arithmetic on the labels of {describe_dim(dim.name)}, but {show_cell(texts[0])}, from "
                 f"{self.source[dim.name]}, is not a number."
@@ -172,7 +227,8 @@ class DimensionBook:
                     f"nothing gives the size of {describe_dim(dim.name)}. Declare it, as in `dim {dim.name} = 3`, "
                     f"or use {option('set', {dim.name: 3})}."
                 )
-        return Givens(self.labels, self.size | {name: len(labels) for name, labels in self.labels.items()}, self.const)
+        size = self.size | {name: len(labels) for name, labels in self.labels.items()}
+        return Givens(self.labels, size, self.const, codings=self.codings)
 
 
 def givens_for(

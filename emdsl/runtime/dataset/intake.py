@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from emdsl.runtime.base.faults import InputError, option
+from emdsl.runtime.base.formulas import formula_columns, predictors_of
 from emdsl.runtime.base.spec import Array, Column, LabelText
 from emdsl.runtime.dataset.cells import CodedCells, cells_as_labels, take_cells
+from emdsl.runtime.dataset.dataframes import array_cells
+from emdsl.runtime.dataset.design.predictors import Predictors
 from emdsl.runtime.dataset.dimensions import DimensionBook
 from emdsl.runtime.dataset.nesting import reached_from_rows
 from emdsl.runtime.dataset.readings import Reading, check_support, read_labels, read_numbers
 from emdsl.runtime.dataset.sources import VariableSource
-from emdsl.runtime.dataset.tables import Table, array_cells
+from emdsl.runtime.dataset.tables import Table
 
 
 def _cells_shape(cells: Array | CodedCells) -> tuple[int, ...]:
@@ -41,13 +46,20 @@ def omission_notes(omissions: Iterable[Omission], describe_row: Callable[[int], 
     return [f"left out {count_rows(each.rows)} {each.reason}, from {describe_row(each.first)}" for each in omissions]
 
 
-def wanted_columns(sources: Sequence[VariableSource], weight_position: int | None) -> dict[int, bool]:
-    """The positions of the columns to read, and whether each holds labels."""
+def wanted_columns(
+    sources: Sequence[VariableSource], book: DimensionBook, table: Table, weight_position: int | None
+) -> dict[int, bool]:
+    """The positions of the columns to read, and whether the spelling of each one's cells matters."""
     wanted = {} if weight_position is None else {weight_position: False}
     for source in sources:
-        for position in source.positions:
-            holds_labels = source.column.labels is not None and source.column.support != "binary"
-            wanted[position] = wanted.get(position, False) or holds_labels
+        dim = book.dims.get(source.column.labels or "")
+        spelled = bool(dim and not dim.numeric and {type(label) for label in dim.labels or ()} != {int})
+        needs = formula_columns(source.column.formula)
+        for kind, name, *_ in predictors_of(source.column.formula).values():
+            if kind == "column" and table.levels(source.positions[list(needs).index(name)]):
+                needs[name] = True
+        for position, labels in zip(source.positions, needs.values() or repeat(spelled)):
+            wanted[position] = wanted.get(position, False) or labels
     return wanted
 
 
@@ -63,10 +75,11 @@ class Intake:
         weight_position: int | None,
     ) -> None:
         self.spec, self.table, self.sources, self.book, self.missing = book.spec, table, sources, book, missing
-        self.cells = table.read(wanted_columns(sources, weight_position), missing)
+        self.cells = table.read(wanted_columns(sources, book, table, weight_position), missing)
         self.omissions: list[Omission] = []  # those that the user should hear of
         self.notes = list(table.notes)
         self.kept: Array | None = None
+        self.designs: dict[str, Predictors] = {}  # in the rows in use, once they have been read
         self.parts = {source.column.name: self._shaped_parts(source) for source in sources}
         self.length = self._row_count()
         self._grouping = reached_from_rows(self.spec)
@@ -177,6 +190,11 @@ class Intake:
         names = [self.table.names[position] for position in source.positions]
         reading = Reading(column, names, self.describe_row if by_rows else self.table.describe_row, by_rows)
         parts = [take_cells(part, self.kept if by_rows else None) for part in self.parts[column.name]]
+        if column.formula:  # until the design is built, its reading only says which of its columns' cells are empty
+            own = formula_columns(column.formula)
+            design = Predictors(dict(zip(own, parts)), dict(zip(own, names)), reading.describe_row, self.missing)
+            self.designs[column.name] = design
+            return replace(reading, values=np.broadcast_to(0.0, (len(names), design.rows)), empty=design.empty)
         if column.labels is None:
             read_numbers(reading, parts, source.shape, self.missing)
         else:
@@ -223,7 +241,7 @@ def needed_empty_cells(reading: Reading, readings: dict[str, Reading]) -> Array:
         aligned = user.by_rows == reading.by_rows and (user.by_rows or user.column.dims[:1] == reading.column.dims[:1])
         if user.empty is None or not aligned:
             return reading.empty
-        cell_by_cell = user.column.dims == reading.column.dims
+        cell_by_cell = user.column.dims == reading.column.dims and not reading.column.formula
         used = used | (~user.empty if cell_by_cell else ~user.empty.reshape(-1, user.empty.shape[-1]).all(0))
     return reading.empty & used
 

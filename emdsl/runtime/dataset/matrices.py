@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,17 +12,18 @@ import numpy as np
 from emdsl.runtime.base.faults import InputError, option
 from emdsl.runtime.base.spec import Array
 from emdsl.runtime.dataset.cells import CodedCells, cells_as_labels, cells_as_numbers, show_cell
-from emdsl.runtime.dataset.tables import CellTable, FrameTable, Table, array_cells, as_table, fold_name, open_data_file
+from emdsl.runtime.dataset.dataframes import array_cells, offers
+from emdsl.runtime.dataset.opening import as_table, open_data_file
+from emdsl.runtime.dataset.spellings import loose_key
+from emdsl.runtime.dataset.tables import CellTable, FileHints, FrameTable, Table, fold_name
 
 
 def _row_names(table: Table, first: Array | CodedCells, name: str) -> list[Any] | None:
     """The first column's values, where it names the rows: it is headed by nothing or by `name`, or it holds text."""
-    numbers, text = cells_as_numbers(first, frozenset())
-    if fold_name(table.names[0]) not in ("", "unnamed: 0", fold_name(name)) and (
-        text is None or np.isfinite(numbers).any()
-    ):
-        return None
     coded = cells_as_labels(first, frozenset(), ())
+    is_text = {isinstance(loose_key(value), str) for value in coded.values if value is not None}
+    if fold_name(table.names[0]) not in ("", "unnamed: 0", fold_name(name)) and is_text != {True}:
+        return None
     return [coded.values[code] for code in coded.codes.tolist()]
 
 
@@ -47,7 +49,7 @@ def _table_of_counts(table: Table, names: Sequence[str]) -> tuple[Array, list[An
     return np.array(lines).T, rows, [table.names[position] for position in positions]
 
 
-def cell_table(data: Any, cells: str | Sequence[str]) -> CellTable:
+def cell_table(data: Any, cells: str | Sequence[str], hints: FileHints) -> CellTable:
     """A sparse matrix, an array or a table of counts, whose rows and columns become the columns named in `cells`."""
     names = [str(name).strip() for name in (cells.split(",") if isinstance(cells, str) else cells)]
     if len(names) != 2 or names[0] == names[1]:
@@ -55,12 +57,12 @@ def cell_table(data: Any, cells: str | Sequence[str]) -> CellTable:
             f"name a matrix's rows and its columns, as in {option('cells', ('doc', 'word'))}; not {cells!r}."
         )
     if isinstance(data, str | os.PathLike):
-        data = open_data_file(data, ())
+        data = open_data_file(data, replace(hints, names=()))
     if isinstance(data, dict) and len(data) == 1 and np.ndim(only := next(iter(data.values()))) == 2:
         data = only
     row_labels = column_labels = None
-    if not hasattr(data, "tocoo"):
-        if (table := as_table(data)) is not None:
+    if not offers(data, "tocoo"):
+        if (table := as_table(data, hints)) is not None:
             data, row_labels, column_labels = _table_of_counts(table, names)
         else:
             data, text = cells_as_numbers(array_cells(data, "the matrix"), frozenset())
@@ -69,11 +71,11 @@ def cell_table(data: Any, cells: str | Sequence[str]) -> CellTable:
             data = data.T
     if data.ndim != 2:
         raise InputError(f"with {option('cells')} the data must be a matrix, not an array of shape {data.shape}.")
-    if hasattr(data, "tocoo"):
-        sparse = data.tocsr()
-        if not sparse.has_canonical_format:
-            sparse = sparse.copy()
-            sparse.sum_duplicates()
+    if offers(data, "tocoo"):
+        entries = data.tocoo(copy=True)
+        entries.data = entries.data.astype(float)  # before repeated cells are added, which a narrow type could not hold
+        sparse = entries.tocsr()
+        sparse.sum_duplicates()
         stored = sparse.data != 0
         row = np.repeat(np.arange(data.shape[0]), np.diff(sparse.indptr))[stored]
         column, value = sparse.indices[stored].astype(np.intp), sparse.data[stored]

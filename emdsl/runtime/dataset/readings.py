@@ -13,14 +13,23 @@ from emdsl.runtime.base.faults import InputError, option
 from emdsl.runtime.base.spec import Array, Column, LabelText
 from emdsl.runtime.dataset.cells import (
     CodedCells,
+    Levels,
     cells_as_labels,
     cells_as_numbers,
-    label_key,
     show_cell,
     show_some,
     suggest_close,
 )
-from emdsl.runtime.dataset.dimensions import DimensionBook, describe_dim, label_positions
+from emdsl.runtime.dataset.dimensions import (
+    DimensionBook,
+    coding_key,
+    describe_dim,
+    in_declared_order,
+    label_positions,
+    sorted_labels,
+    unordered_text,
+)
+from emdsl.runtime.dataset.spellings import label_key, loose_key, tidy_cell
 
 _TINIEST = 5e-324
 # For each support: the least and greatest values, whether they are whole, a harmless value, and its description.
@@ -34,7 +43,7 @@ _SUPPORT_RULES: dict[str, tuple[float, float, bool, float, str]] = {
     "binary": (0.0, 1.0, True, 0.0, "0 or 1"),
     "simplex": (_TINIEST, 1.0, False, 1.0, "a share above 0"),
 }
-_LARGEST_MAGNITUDE = 1e150  # its square is still finite
+LARGEST_MAGNITUDE = 1e150  # its square is still finite
 _SIMPLEX_TOLERANCE = 0.011  # shares rounded to two or three places
 _MOST_LABELS_COMPARED = 5000
 
@@ -120,9 +129,9 @@ def check_support(reading: Reading) -> None:
     if not values.size:
         return
     least, most = np.fmin.reduce(values, axis=None), np.fmax.reduce(values, axis=None)
-    if not column.only_bound and max(-least, most) > _LARGEST_MAGNITUDE:
+    if not column.only_bound and max(-least, most) > LARGEST_MAGNITUDE:
         reading.refuse(
-            np.abs(values) > _LARGEST_MAGNITUDE,
+            np.abs(values) > LARGEST_MAGNITUDE,
             lambda at: f"{values[at]} is {'infinite' if np.isinf(values[at]) else 'too large: the limit is 1e150'}.",
         )
     if least < low or most > high or (whole and (np.floor(values) < values).any()):
@@ -137,10 +146,26 @@ def check_support(reading: Reading) -> None:
         reading.values = values / np.where(np.isnan(totals), 1.0, totals)
 
 
+def learn_outcomes(
+    book: DimensionBook, name: str, values: Sequence[LabelText], source: str, declared: Levels | None
+) -> None:
+    """A Bernoulli reads 0 and 1, or yes and no. Other text needs an ordered categorical of two levels."""
+    key, labels = coding_key(name, "order"), sorted_labels(values)
+    if key in book.codings or -1 not in label_positions(labels, [0, 1]):
+        return
+    if declared and declared.ordered and len(declared.values) == 2 and in_declared_order(labels, declared):
+        book.codings[key] = [label_key(tidy_cell(value) or 0) for value in declared.values]
+    elif len(labels) == 2 and all(isinstance(loose_key(label), str) for label in labels):
+        raise unordered_text(source, labels, name)
+
+
 def place_labels(reading: Reading, book: DimensionBook) -> None:
     """Turn codes into positions among the labels of the variable's dimension."""
     dim = reading.column.labels or ""
     labels, found, codes = book.labels[dim], reading.found, reading.values
+    outcomes = book.codings.get(coding_key(reading.column.name, "order"))
+    if outcomes and (set(outcomes) & {0, 1} or set(found) - {0, 1, None}):  # simulated data hold 0 and 1
+        labels = outcomes
     if found == labels[: len(found)]:
         return
     positions = np.array(label_positions(found, labels), np.intp)
@@ -162,20 +187,14 @@ def place_labels(reading: Reading, book: DimensionBook) -> None:
     reading.values = np.maximum(positions, 0)[codes]
 
 
-def spelling_notes(dim: str, values: Sequence[LabelText], labels: Sequence[LabelText]) -> list[str]:
-    """Warnings of labels that may not be what the user meant: two spellings read as one, or one read as two."""
-    if str not in set(map(type, values)):
-        return []
-    texts = list(dict.fromkeys(str(value) for value in values if isinstance(value, str | int)))
-    merged = not isinstance(labels[0], str)
-    if len(texts) <= len(labels) if merged else len(texts) > _MOST_LABELS_COMPARED:
-        return []
+def spelling_notes(dim: str, labels: Sequence[LabelText]) -> list[str]:
+    """A warning of two labels that may have been meant as one."""
     first: dict[LabelText, str] = {}
-    for text in sorted(texts):
-        other = first.setdefault(label_key(text) if merged else normalize("NFKC", text).casefold().rstrip("."), text)
-        if other != text and (merged or len(text) > 2):
-            outcome = "one label, as they are the same number" if merged else "different labels"
-            return [f"{other!r} and {text!r} were read as {outcome}, in {describe_dim(dim)}"]
+    for text in labels if len(labels) <= _MOST_LABELS_COMPARED else ():
+        if isinstance(text, str) and len(text) > 2:
+            other = first.setdefault(normalize("NFKC", text).casefold().rstrip("."), text)
+            if other != text:
+                return [f"{other!r} and {text!r} were read as different labels, in {describe_dim(dim)}"]
     return []
 
 

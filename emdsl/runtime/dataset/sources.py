@@ -8,9 +8,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from emdsl.runtime.base.faults import InputError, option
+from emdsl.runtime.base.formulas import formula_columns
 from emdsl.runtime.base.spec import Column, LabelText, Spec
-from emdsl.runtime.dataset.cells import label_key, show_some, suggest_close
+from emdsl.runtime.dataset.cells import show_some, suggest_close
 from emdsl.runtime.dataset.dimensions import DimensionBook, describe_dim
+from emdsl.runtime.dataset.spellings import label_key
 from emdsl.runtime.dataset.tables import Table, match_pattern
 
 
@@ -21,8 +23,19 @@ class VariableSource:
     shape: tuple[int, ...] | None  # of the other dimensions, which the columns fill; None for one array with them all
 
 
+def table_variables(spec: Spec) -> list[Column]:
+    """What is looked for in a table: the model's variables, with the columns of its formula in place of a design."""
+    found: dict[str, Column] = {}
+    for column in spec.columns:
+        for name in formula_columns(column.formula):
+            found.setdefault(name, Column(name, column.dims[:1], False, "real"))
+        if not column.formula:
+            found[column.name] = column
+    return list(found.values())
+
+
 def checked_bind(spec: Spec, bind: Mapping[str, Any] | None) -> dict[str, list[str]]:
-    names = [column.name for column in spec.columns]
+    names = [column.name for column in table_variables(spec)]
     checked = {}
     for name, columns in (bind or {}).items():
         if name not in names:
@@ -40,7 +53,7 @@ def checked_bind(spec: Spec, bind: Mapping[str, Any] | None) -> dict[str, list[s
 def header_names(spec: Spec, book: DimensionBook, bind: Mapping[str, list[str]]) -> list[str]:
     """Names and patterns that the header of a file is likely to hold."""
     names = []
-    for column in spec.columns:
+    for column in table_variables(spec):
         if column.name in bind:
             names += [part for item in bind[column.name] for part in item.split(",")]
         else:
@@ -107,12 +120,26 @@ def _shape_of_columns(table: Table, column: Column, positions: list[int], book: 
     return shape
 
 
+def _design_source(table: Table, column: Column, bind: Mapping[str, list[str]]) -> VariableSource:
+    positions = []
+    for name in formula_columns(column.formula):
+        heading, *more = bind.get(name, [name])
+        if more:
+            raise InputError(f"{name} is one column of a formula, but {option('bind')} gives it {len(more) + 1}.")
+        advice = f" To read another, use {option('bind', {name: 'COLUMN'})}."
+        positions.append(table.locate(heading, f"which the formula of {column.name} names", advice))
+    return VariableSource(column, tuple(positions), (len(positions),))
+
+
 def find_sources(
     spec: Spec, table: Table, book: DimensionBook, bind: Mapping[str, list[str]], taken: set[int]
 ) -> list[VariableSource]:
     """The source of each variable. Patterns pass over the columns in `taken`."""
     sources = []
     for column in spec.columns:
+        if column.formula:
+            sources.append(_design_source(table, column, bind))
+            continue
         items = bind.get(column.name)
         # A fit remembers its columns, but later data may hold the variable as one array.
         if items and book.later and _has_own_array(table, column) and not table.matches(items[0]):

@@ -1,18 +1,18 @@
-"""One face for every kind of data: frames, mappings, arrays, matrices and files."""
+"""One interface to every kind of data: frames, mappings, arrays, matrices and files."""
 
 from __future__ import annotations
 
-import os
+import codecs
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
 
-import numpy as np
-
-from emdsl.runtime.base.extras import service
 from emdsl.runtime.base.faults import InputError, option
 from emdsl.runtime.base.spec import Array, LabelText
-from emdsl.runtime.dataset.cells import CodedCells, drop_unused_values, show_cell, show_some, suggest_close, tidy_cell
+from emdsl.runtime.dataset.cells import CodedCells, Levels, drop_unused_values, show_cell, show_some, suggest_close
+from emdsl.runtime.dataset.dataframes import array_cells, declared_levels, is_dask_frame, offers
+from emdsl.runtime.dataset.spellings import tidy_cell
 
 
 def fold_name(name: str) -> str:
@@ -36,6 +36,42 @@ def match_pattern(pattern: str, names: Sequence[str]) -> list[int]:
     ]
 
 
+@dataclass(frozen=True)
+class FileHints:
+    """What the caller knows of a file: the names that the model asks for, and the options `encoding` and `columns`."""
+
+    names: tuple[str, ...] = ()
+    encoding: str | None = None
+    columns: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, names: Sequence[str], encoding: Any = None, columns: Any = None) -> FileHints:
+        listed = () if columns is None else columns.split(",") if isinstance(columns, str) else columns
+        try:
+            "".encode("utf-8" if encoding is None else encoding)
+        except (LookupError, TypeError):
+            raise InputError(f"{encoding!r} is no encoding of text. Try {option('encoding', 'cp1252')}.") from None
+        try:
+            return cls(tuple(names), encoding, tuple(str(name).strip() for name in listed))
+        except TypeError:
+            raise InputError(f"name the columns, as in {option('columns', ['a', 'b'])}; not {columns!r}.") from None
+
+    @property
+    def codec(self) -> str:
+        name = codecs.lookup(self.encoding or "utf-8").name
+        return "utf-8-sig" if name == "utf-8" else name
+
+    def undecodable(self, file: object) -> InputError:
+        return InputError(
+            f"{file} is not {self.encoding or 'UTF-8'} text. Save it as 'CSV UTF-8', or name its encoding: "
+            f"{option('encoding', 'cp1252')} for most files from Windows, or {option('encoding', 'utf-16')}."
+        )
+
+    def lacks_header(self, first_row: Sequence[str]) -> bool:
+        """A fit remembers `columns`, but later data may have those names as their header."""
+        return not set(map(fold_name, self.columns)) <= set(map(fold_name, first_row))
+
+
 class Table:
     """Named columns, read on demand."""
 
@@ -53,6 +89,9 @@ class Table:
 
     def column(self, position: int) -> Array | CodedCells:
         raise NotImplementedError
+
+    def levels(self, position: int) -> Levels | None:
+        return None
 
     def is_array(self, position: int) -> bool:
         """Whether the entry has its own shape, as in a mapping, and need not be as long as the others."""
@@ -75,47 +114,6 @@ class Table:
         return found[0]
 
 
-def _series_cells(series: Any) -> Array | CodedCells:
-    """A column of pandas, Polars or Arrow, through its library's own factorisation where it is not numeric."""
-    if hasattr(series, "factorize"):
-        if series.dtype.kind in "biuf" and isinstance(series.dtype, np.dtype):
-            return series.to_numpy()
-        if series.dtype.kind == "f":
-            return series.to_numpy(float, na_value=np.nan)
-        codes, values = series.factorize()
-        return drop_unused_values(codes + 1, [None, *values.tolist()])
-    if hasattr(series, "dictionary_encode"):
-        series = series.combine_chunks() if hasattr(series, "combine_chunks") else series
-        if str(series.type).startswith(("string", "large_string", "dictionary")):
-            coded = series.dictionary_encode()
-            values = [*coded.dictionary.to_pylist(), None]
-            return drop_unused_values(coded.indices.cast("int64").fill_null(len(values) - 1).to_numpy(), values)
-        return series.to_numpy(zero_copy_only=False)
-    if hasattr(series, "replace_strict") and str(series.dtype).startswith(("String", "Categorical", "Enum")):
-        text = series.cast(str).fill_null("")
-        values = text.unique().to_list()
-        return CodedCells(text.replace_strict(values, range(len(values))).to_numpy().astype(np.intp), values)
-    return series.to_numpy()
-
-
-def array_cells(values: Any, name: str) -> Array | CodedCells:
-    """Any array-like as cells, with its first axis moved last."""
-    if hasattr(values, "to_numpy") and len(getattr(values, "shape", (0,))) == 1:
-        values = _series_cells(values)
-    if isinstance(values, CodedCells):
-        return values
-    if hasattr(values, "toarray"):
-        values = values.toarray()
-    if hasattr(values, "mask") and isinstance(values, np.ndarray):
-        masked: Any = values
-        values = masked.astype(float).filled(np.nan) if values.dtype.kind in "biuf" else masked.tolist()
-    try:
-        array = np.asarray(values)
-    except ValueError:
-        raise InputError(f"the rows of {name!r} differ in length. Pad the short ones with NaN.") from None
-    return np.moveaxis(array, 0, -1) if array.ndim > 1 else array
-
-
 class ArrayTable(Table):
     """A mapping from names to arrays."""
 
@@ -126,12 +124,11 @@ class ArrayTable(Table):
     def column(self, position: int) -> Array | CodedCells:
         return array_cells(self._arrays[self._keys[position]], self.names[position])
 
+    def levels(self, position: int) -> Levels | None:
+        return declared_levels(self._arrays[self._keys[position]])
+
     def is_array(self, position: int) -> bool:
         return True
-
-
-def is_dask_frame(data: Any) -> bool:
-    return hasattr(type(data), "npartitions") and hasattr(type(data), "columns")
 
 
 class FrameTable(Table):
@@ -140,21 +137,25 @@ class FrameTable(Table):
     def __init__(self, frame: Any) -> None:
         if is_dask_frame(frame):
             frame = frame.compute()
-        self._frame = frame = frame.collect() if hasattr(frame, "collect") else frame
+        self._frame = frame = frame.collect() if offers(frame, "collect") else frame
         self.index = frame.index if hasattr(frame, "iloc") else None
-        names = list(frame.column_names if hasattr(frame, "column_names") else frame.columns)
+        names = list(frame.column_names if offers(frame, "column_names") else frame.columns)
         levels = [] if self.index is None else [name for name in self.index.names if name and name not in names]
         self.width, self._keys = len(names), [*names, *levels]
         super().__init__(self._keys)
 
-    def column(self, position: int) -> Array | CodedCells:
+    def series(self, position: int) -> Any:
         if self.index is None:
-            series = self._frame.column(position) if hasattr(self._frame, "column_names") else self._frame[:, position]
-        elif position < self.width:
-            series = self._frame.iloc[:, position]
-        else:
-            series = self.index.get_level_values(self._keys[position])
-        return array_cells(series, self.names[position])
+            return self._frame.column(position) if offers(self._frame, "column_names") else self._frame[:, position]
+        if position < self.width:
+            return self._frame.iloc[:, position]
+        return self.index.get_level_values(self._keys[position])
+
+    def column(self, position: int) -> Array | CodedCells:
+        return array_cells(self.series(position), self.names[position])
+
+    def levels(self, position: int) -> Levels | None:
+        return declared_levels(self.series(position))
 
     def describe_row(self, row: int) -> str:
         if self.index is None:
@@ -177,31 +178,3 @@ class CellTable(Table):
     def describe_row(self, row: int) -> str:
         first, second = (show_cell(axis.values[axis.codes[row]]) for axis in self.axes)
         return f"the cell in row {first} and column {second}"
-
-
-def open_data_file(path: str | os.PathLike[str], names: Sequence[str]) -> Any:
-    """A file as a table, a mapping or a sparse matrix. `names` are the columns that the model asks for."""
-    return service("open_file", "reading a file")(os.fspath(path), names)
-
-
-def as_table(data: Any, names: Sequence[str] = ()) -> Table | None:
-    """The data as a table, or None for a bare array. `names` help to find the header of a file."""
-    if isinstance(data, str | os.PathLike):
-        data = open_data_file(data, names)
-    if isinstance(data, Table):
-        return data
-    if isinstance(data, Mapping):
-        return ArrayTable(data)
-    if isinstance(data, np.ndarray) and data.dtype.names:
-        return ArrayTable({name: data[name] for name in data.dtype.names})
-    if hasattr(data, "collect") or hasattr(data, "column_names") or hasattr(data, "columns"):
-        return FrameTable(data)
-    if hasattr(data, "tocoo"):
-        raise InputError(
-            f"the data are a sparse matrix. Name its rows and columns, as in {option('cells', ('doc', 'word'))}."
-        )
-    if isinstance(data, list | tuple) and data and isinstance(data[0], Mapping):
-        return ArrayTable({key: [record.get(key) for record in data] for key in {k: 0 for r in data for k in r}})
-    if isinstance(data, list | tuple | range) or hasattr(data, "__array__"):
-        return None
-    raise InputError(f"the data must be a file's path, a data frame, a mapping or an array, not {type(data).__name__}.")

@@ -1,0 +1,1 @@
+"""Design matrices, built from a formula and the columns of a table."""

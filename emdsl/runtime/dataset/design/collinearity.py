@@ -1,0 +1,66 @@
+"""Columns of a design that are combinations of earlier ones."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from emdsl.runtime.base.spec import Array, LabelText
+from emdsl.runtime.dataset.cells import show_some
+
+_TOLERANCE = 1e-11  # of a column's length: above the rounding of QR, and below what the cube of a year keeps
+_NEGLIGIBLE_SHARE = 1e-6
+_ROWS_AT_ONCE = 2048
+_MOST_NAMED = 5
+
+
+def _relations(factor: Array) -> dict[int, Array]:
+    """By column that earlier ones span: weights under which the columns add up to 0. By Gram-Schmidt, done twice."""
+    lengths = np.linalg.norm(factor, axis=0)
+    lengths[lengths == 0] = 1.0
+    unit, basis, kept = factor / lengths, np.zeros(factor.shape[::-1]), []
+    for at, column in enumerate(unit.T):
+        for _ in range(2):
+            column = column - basis[: len(kept)] @ column @ basis[: len(kept)]
+        if (length := np.linalg.norm(column)) > _TOLERANCE:
+            basis[len(kept)] = column / length
+            kept.append(at)
+    spanned = sorted(set(range(len(lengths))) - set(kept))
+    if not spanned:
+        return {}
+    weights = -np.eye(len(lengths))[spanned]
+    weights[:, kept] = np.linalg.solve(basis[: len(kept)] @ unit[:, kept], basis[: len(kept)] @ unit[:, spanned]).T
+    return dict(zip(spanned, np.where(abs(weights) > _NEGLIGIBLE_SHARE, weights, 0.0) / lengths))
+
+
+def row_space(lines: Array) -> Array:
+    """A few rows that span those of a design [columns, rows].
+
+    Rows that keep the relations found so far add nothing, so only a design that has some is read to its end.
+    """
+    factor, relations, used = np.zeros((0, len(lines))), np.eye(len(lines)), np.arange(len(lines))
+    stride = -(-lines.shape[1] // _ROWS_AT_ONCE)
+    runs = (slice(start, start + _ROWS_AT_ONCE) for start in range(0, lines.shape[1], _ROWS_AT_ONCE))
+    for run in (slice(None, None, stride), *runs):
+        cells = lines[used, run]
+        breaking = (abs(relations @ cells) > _TOLERANCE * (abs(relations) @ abs(cells))).any(0)
+        if breaking.any():
+            factor = np.linalg.qr(np.vstack([factor, lines[:, run].T[breaking]]), mode="r")
+            if not (found := list(_relations(factor).values())):
+                break
+            used = np.flatnonzero(np.any(found, axis=0))
+            relations = np.array(found)[:, used]
+    return factor
+
+
+def collinearity_notes(name: str, labels: Sequence[LabelText], row_spaces: Sequence[Array]) -> list[str]:
+    """`row_spaces` are those of the parts of the data."""
+    relations, notes = _relations(np.vstack(row_spaces)), []
+    for at, weights in list(relations.items())[:_MOST_NAMED]:
+        others = [labels[other] for other in np.flatnonzero(weights) if other != at]
+        fault = f"is a combination of {show_some(others)}" if others else "is 0 in every row"
+        notes.append(f"the column {labels[at]!r} of {name} {fault}, so the data cannot tell its effect")
+    if more := [labels[at] for at in list(relations)[_MOST_NAMED:]]:
+        notes.append(f"further columns of {name} are combinations of others: {show_some(more)}")
+    return notes
