@@ -140,8 +140,8 @@ class Estimator(TransformerMixin, BaseEstimator):
         """The keywords `data` and `bind` for `X` and `y`."""
         wanted, bind = [column for column in table_variables(spec) if column.name != self.target], self.bind
         if isinstance(X, Mapping):
-            if reset:
-                vars(self).pop("feature_names_in_", None)
+            if reset and hasattr(self, "feature_names_in_"):
+                delattr(self, "feature_names_in_")
             data = dict(X)
         elif offers(X, "columns"):
             table = FrameTable(X)

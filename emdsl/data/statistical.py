@@ -38,7 +38,7 @@ class StatisticalTable(Table):
         labels = self._value_labels.get(self.names[position])
         if not labels or len(set(labels.values())) < len(labels):
             return None
-        values = set(map(tidy_cell, code_cells(self.column(position)).values)) - {None, ""}
+        values: set[Any] = set(map(tidy_cell, code_cells(self.column(position)).values)) - {None, ""}
         return {value: labels[value] for value in sorted(values)} if values <= labels.keys() else None
 
     def levels(self, position: int) -> Levels | None:

@@ -13,6 +13,8 @@ from scale_cases import MODELS, ROWS, assert_same_fit, fit_in_memory, frame, mod
 import emdsl
 from emdsl.cli.main import main
 from emdsl.data.excerpts import excerpts
+from emdsl.data.layout import Layout
+from emdsl.runtime.dataset.tables import FileHints
 from emdsl.runtime.objective import engine
 from emdsl.scale.budget import parse_memory
 
@@ -177,14 +179,14 @@ def test_sizes_of_memory():
 def test_excerpts_end_where_records_do(ending, tmp_path):
     cells = np.random.default_rng(0).choice(['5" disk', '"a\nb"', '"say ""x,\n"""', "", "plain", '""'], (300, 3))
     text, path = "".join(",".join(row) + ending for row in cells), tmp_path / "quoted.csv"
-    path.write_bytes(text.encode())
+    path.write_bytes(f"p,q,r{ending}{text}".encode())
 
-    def records(text, first_line=1):
+    def records(text, first_line=2):
         reader = csv.reader(io.StringIO(text, newline=""))
         return [(reader.line_num + first_line, row) for row in reader]
 
     for size in (7, 100):
-        pieces = list(excerpts(path, ",", 1, size))
+        pieces = list(excerpts(Layout(path, FileHints(("p", "q"))), size))
         assert len(pieces) > 50
         assert [row for each in pieces for row in records(each.content().decode(), each.first_line)] == records(text)
 

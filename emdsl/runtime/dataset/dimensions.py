@@ -227,8 +227,8 @@ class DimensionBook:
                     f"nothing gives the size of {describe_dim(dim.name)}. Declare it, as in `dim {dim.name} = 3`, "
                     f"or use {option('set', {dim.name: 3})}."
                 )
-        size = self.size | {name: len(labels) for name, labels in self.labels.items()}
-        return Givens(self.labels, size, self.const, codings=self.codings)
+        sizes = self.size | {name: len(labels) for name, labels in self.labels.items()}
+        return Givens(self.labels, sizes, self.const, codings=self.codings)
 
 
 def givens_for(

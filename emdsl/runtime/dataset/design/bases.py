@@ -63,7 +63,7 @@ def spline_columns(x: Array, knots: Sequence[float]) -> Array:
     padded, ends = np.pad(np.array(knots, float), 3, mode="edge"), [knots[0], knots[-1]]
     splines = np.eye(len(knots) + 2)[:, 1:]
     natural = np.linalg.qr(BSpline(padded, splines, 3)(ends, 2).T + 0.0, mode="complete")[0][:, 2:]
-    basis, inside = BSpline(padded, splines @ natural, 3), np.clip(x, *ends)
+    basis, inside = BSpline(padded, splines @ natural, 3), np.clip(x, knots[0], knots[-1])
     values, outside = basis(inside), np.flatnonzero(x != inside)
     values[outside] += (x - inside)[outside, None] * basis(inside[outside], 1)
     return np.ascontiguousarray(values.T)
@@ -96,8 +96,10 @@ def learn_knots(label: str, df: int) -> Learner:
     sketches = yield _sketch, ()
     grid = np.unique(np.concatenate([values for values, _, _ in sketches]))
     # Bounds on the weight at or below each point of the grid.
-    least = sum(np.append(0.0, reach)[np.searchsorted(values, grid, "right")] for values, reach, _ in sketches)
-    most = sum(np.append(reach, reach[-1])[np.searchsorted(values, grid)] for values, reach, _ in sketches)
+    least, most = np.zeros((2, len(grid)))
+    for values, reach, _ in sketches:
+        least += np.append(0.0, reach)[np.searchsorted(values, grid, "right")]
+        most += np.append(reach, reach[-1])[np.searchsorted(values, grid)]
     copy = min(1.0, least[-1] / sum(rows for _, _, rows in sketches))  # shares that sum to 1 still count as many rows
     places = (least[-1] / copy - 1) * np.arange(1, df) / df
     ranks = np.floor(places)[:, None] + [0.5, 1.5]  # the middles of the two copies around each quantile
@@ -106,8 +108,8 @@ def learn_knots(label: str, df: int) -> Learner:
     answers = yield _bracketed, (list(zip(grid[lows], grid[highs])),)
     inner = []
     for place, pair, parts in zip(places, ranks, zip(*answers)):
-        below, values, weights = zip(*parts)
-        values, reach = _distinct(np.concatenate(values), np.concatenate(weights))
+        below, found, weights = zip(*parts)
+        values, reach = _distinct(np.concatenate(found), np.concatenate(weights))
         low, high = values[np.minimum(np.searchsorted(sum(below) + reach, pair * copy), len(values) - 1)]
         inner.append(low + place % 1 * (high - low))
     return [float(grid[0]), *_moved_inside(np.array(inner), grid[0], grid[-1], label), float(grid[-1])]

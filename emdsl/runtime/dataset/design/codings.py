@@ -27,7 +27,7 @@ Survey = Callable[[list[Question]], Sequence[Sequence[Any]]]  # gives `answers` 
 
 def answers(designs: Mapping[str, Predictors], questions: Sequence[Question]) -> list[Any]:
     """What one part says; None where it has no complete row."""
-    found = []
+    found: list[Any] = []
     for name, label, tree, function, arguments in questions:
         own = designs[name]
         if not own.complete.any():
@@ -41,7 +41,7 @@ def answers(designs: Mapping[str, Predictors], questions: Sequence[Question]) ->
 
 def _learn_levels(label: str, tree: FormulaTree, declared: Levels | None) -> Learner:
     """The reference comes first. A predictor that is a number has no levels."""
-    inner, *reference = tree[1:] if tree[0] == "factor" else [tree]
+    inner, reference = (tree[1], tree[2:]) if tree[0] == "factor" else (tree, ())
     if tree[0] == "column" and declared is None:
         if not any((yield Predictors.holds_words, (tree[1],))):
             return []

@@ -19,7 +19,7 @@ def _relations(factor: Array) -> dict[int, Array]:
     """By column that earlier ones span: weights under which the columns add up to 0. By Gram-Schmidt, done twice."""
     lengths = np.linalg.norm(factor, axis=0)
     lengths[lengths == 0] = 1.0
-    unit, basis, kept = factor / lengths, np.zeros(factor.shape[::-1]), []
+    unit, basis, kept = factor / lengths, np.zeros(factor.shape[::-1]), list[int]()
     for at, column in enumerate(unit.T):
         for _ in range(2):
             column = column - basis[: len(kept)] @ column @ basis[: len(kept)]
@@ -46,7 +46,7 @@ def row_space(lines: Array) -> Array:
         cells = lines[used, run]
         breaking = (abs(relations @ cells) > _TOLERANCE * (abs(relations) @ abs(cells))).any(0)
         if breaking.any():
-            factor = np.linalg.qr(np.vstack([factor, lines[:, run].T[breaking]]), mode="r")
+            factor = np.asarray(np.linalg.qr(np.vstack([factor, lines[:, run].T[breaking]]), mode="r"))
             if not (found := list(_relations(factor).values())):
                 break
             used = np.flatnonzero(np.any(found, axis=0))
@@ -58,7 +58,7 @@ def collinearity_notes(name: str, labels: Sequence[LabelText], row_spaces: Seque
     """`row_spaces` are those of the parts of the data."""
     relations, notes = _relations(np.vstack(row_spaces)), []
     for at, weights in list(relations.items())[:_MOST_NAMED]:
-        others = [labels[other] for other in np.flatnonzero(weights) if other != at]
+        others = [labels[other] for other in np.flatnonzero(weights).tolist() if other != at]
         fault = f"is a combination of {show_some(others)}" if others else "is 0 in every row"
         notes.append(f"the column {labels[at]!r} of {name} {fault}, so the data cannot tell its effect")
     if more := [labels[at] for at in list(relations)[_MOST_NAMED:]]:
