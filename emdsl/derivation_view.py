@@ -6,13 +6,14 @@ from html import escape
 
 from emdsl.compiler import derive_source
 from emdsl.runtime.base.faults import InputError
+from emdsl.symbolic.export import SymbolicDerivation, export
 from emdsl.writeup.render import render
 
 FORMATS = ("text", "latex", "html", "json")
 
 
 class DerivationView:
-    """A model's derivation. It prints as text; `render` gives the other formats."""
+    """A model's derivation. It prints as text; `render` gives the other formats, and `sympy` the formulas."""
 
     def __init__(self, text: str, filename: str) -> None:
         self.derived = derive_source(text, filename)
@@ -22,6 +23,10 @@ class DerivationView:
         if format not in FORMATS:
             raise InputError(f"unknown format '{format}'. The choices are: {', '.join(FORMATS)}")
         return render(self.derived, format)
+
+    def sympy(self) -> SymbolicDerivation:
+        """The joint, the log-likelihood, Q, the conditionals and the updates, as SymPy objects."""
+        return export(self.derived.complete)
 
     def __repr__(self) -> str:
         return self.render()

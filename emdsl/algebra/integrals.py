@@ -30,7 +30,7 @@ def definite_integral(expr: Expr, variable: Expr, low: Expr, high: Expr) -> Expr
 
     None where SymPy has no quick answer, or one that holds only under further conditions.
     """
-    return _evaluated(_integral, expr, variable, low, high, "positive" if low == ZERO else "real")
+    return _evaluated(integral, expr, variable, low, high, "positive" if low == ZERO else "real")
 
 
 def infinite_sum(expr: Expr, variable: Expr) -> Expr | None:
@@ -99,7 +99,7 @@ def _centred(kernel: sympy.Expr, x: sympy.Symbol) -> sympy.Expr:
 
 
 @lru_cache(maxsize=256)
-def _integral(
+def integral(
     kernel: sympy.Expr, x: sympy.Symbol, low: sympy.Expr, high: sympy.Expr, proportions: frozenset[sympy.Symbol]
 ) -> sympy.Expr | None:
     if not _is_short(kernel):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from emdsl.algebra.build import INFINITY, MINUS_INFINITY, ONE, ref
+from emdsl.algebra.build import INFINITY, MINUS_INFINITY, ONE, ZERO, ref
 from emdsl.algebra.expr import SOFT, Expr, Index, Symbol
 from emdsl.derive.density.densities import support_limits
 from emdsl.derive.density.plates import Loops
@@ -88,6 +88,8 @@ class Conditional:
     values: tuple[Expr, ...]  # the latents themselves
     quantities: dict[str, Expr] = field(default_factory=dict)  # its parameters, by what they are called
     results: dict[str, Expr] = field(default_factory=dict)  # the arrays that Q refers to, by what they mean
+    log_joint: Expr = ZERO  # the terms that hold the latents, for one unit
+    log_normaliser: Expr = ZERO
 
 
 class Inapplicable(Exception):

@@ -225,7 +225,9 @@ class _Elimination:
         self.wanted |= expected
         self.pool = [term for term in self.pool if term not in terms]
         self.pool += [Term(part, unit) for part in terms_of(masked(latents[0].counts, step.log_normaliser))]
-        self.conditionals.append(step.conditional)
+        self.conditionals.append(
+            dataclasses.replace(step.conditional, log_joint=add(*lifted), log_normaliser=step.log_normaliser)
+        )
         for latent in latents:
             del self.left[latent.name]
         for other in self.left.values():

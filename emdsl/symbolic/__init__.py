@@ -1,0 +1,1 @@
+"""A derivation as SymPy's own objects, for users: `model.derivation().sympy()`."""
