@@ -144,9 +144,9 @@ class Converter:
             value = sympy.S.Zero if is_condition(args[0]) else sympy.log(self(args[0]))
             return where(self.truth(args[0]), value, -sympy.oo)
         if name == "label_of" and isinstance(args[0], Ref):
-            place, numbers = Index(args[0].array.name), self.table.joint.translate.numbers(args[0].array.name)
-            found = build.mul(place, build.apply("delta", Ref(numbers, (place,)), args[1]))
-            return self.summed([place], lambda inner: inner(found))
+            label, numbers = Index(args[0].array.name), self.table.joint.translate.numbers(args[0].array.name)
+            found = build.mul(label, build.delta(Ref(numbers, (label,)), args[1]))
+            return self.summed([label], lambda inner: inner(found))
         return (_FUNCTIONS.get(name) or sympy.Function(name))(*map(self, args))
 
     def _given(self, node: Ref, symbol: Symbol) -> sympy.Expr:

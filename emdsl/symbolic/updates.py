@@ -86,7 +86,7 @@ class _Updates:
         # Q chooses among the roots in the domain. Absolute values keep it real at those outside.
         x = sympy.Dummy("x", real=True)
         low, high = (0, 1) if variable.domain == "unit" else (0, high) if variable.domain == "positive" else (low, high)
-        roots += [end for end in (low, high) if variable.domain == "between" and end.is_finite]
+        roots += [end for end in (low, high) if variable.domain == "between" and math.isfinite(end)]
         bases = [convert(basis).xreplace({convert(present): x}) for basis in update.local]
         q = sympy.Add(*[basis * convert(weight) for basis, weight in zip(bases, update.local.values())])
         magnitude = partial(sympy.Abs, evaluate=False)
