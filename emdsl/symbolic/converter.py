@@ -156,7 +156,7 @@ class Converter:
         return self.table.element(symbol, at)
 
     def _computed(self, node: Ref, output: Output) -> sympy.Expr:
-        """A result of inference is defined once. Anything else, and a normaliser with a formula, is written in place."""
+        """A result of inference is defined once. Anything else, and a finite normaliser, is written in place."""
         if result_of(node) in (("finite_chain", MOVE - 1), ("finite_chain", MOVE + 1)):
             return sympy.S.One  # the messages on either side of a move are part of its probability
         is_normaliser = output.call.function == "finite_posterior" and output.place and not self.in_q
@@ -184,7 +184,10 @@ class Converter:
 
     def formula(self, node: Ref, output: Output) -> sympy.Expr:
         if output.call.function in FORMULAS:
-            return FORMULAS[output.call.function](Result(node, output, self, self.abbreviated, self.as_matrix))
+            may_vanish = self.table.zeros.may_vanish(node)
+            return FORMULAS[output.call.function](
+                Result(node, output, may_vanish, self, self.abbreviated, self.as_matrix)
+            )
         # It takes the arrays that it depends on, so that no derivative by one of them comes out as 0.
         used = {symbol.name for symbol in output.sources}
         arrays = [self.table.by_name[name] for name in self.table.model.variables if name in used]

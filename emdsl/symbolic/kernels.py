@@ -23,6 +23,7 @@ class Result:
 
     node: Ref
     output: Output
+    may_vanish: bool
     convert: Callable[[Expr], sympy.Expr]
     abbreviated: Callable[[str, Expr], sympy.Expr]
     as_matrix: Callable[[Expr, Index, Index], tuple[sympy.Expr, sympy.Lambda]]
@@ -65,7 +66,10 @@ def _log_softmax(result: Result) -> sympy.Expr:
 def _finite_posterior(result: Result) -> sympy.Expr:
     if result.output.place:
         return _log_sum_exp(result)
-    return result.convert(build.exp(result.first(*result.at))) / result.convert(result.total(build.exp))
+    weight, whole = result.convert(build.exp(result.first(*result.at))), result.convert(result.total(build.exp))
+    if not result.may_vanish:
+        return weight / whole
+    return where(sympy.Ne(whole, 0), weight / whole, 0)  # the value of an outer latent may be impossible
 
 
 def _inverse_and_logdet(result: Result) -> sympy.Expr:
@@ -90,10 +94,10 @@ def _restricted(
 ) -> sympy.Expr:
     """Equal bounds are a point. The last result is a log normaliser, and an empty interval has no mass."""
     place = result.output.place
-    otherwise = (
-        where(sympy.Eq(low, high), at_point[place], -sympy.oo) if place == len(at_point) - 1 else at_point[place]
+    empty = -sympy.oo if place == len(at_point) - 1 else 0
+    return where(
+        low < high, on_interval[place], where(sympy.Eq(low, high) & (abs(low) < sympy.oo), at_point[place], empty)
     )
-    return where(low < high, on_interval[place], otherwise)
 
 
 def _truncated_normal(result: Result) -> sympy.Expr:
