@@ -16,7 +16,6 @@ from emdsl.algebra.calls import named
 from emdsl.algebra.expr import Add, Apply, Const, Expr, Index, Mul, Output, Pow, Ref, Sum, Symbol, call_of, is_apply
 from emdsl.algebra.signs import CONDITIONS, is_condition
 from emdsl.algebra.sympy_bridge import FUNCTIONS, normal_cdf, number
-from emdsl.notation.tidy import MOVE, result_of
 from emdsl.symbolic.conditions import where
 from emdsl.symbolic.kernels import FORMULAS, Result
 from emdsl.symbolic.symbols import SymbolTable, array, element
@@ -157,9 +156,9 @@ class Converter:
 
     def _computed(self, node: Ref, output: Output) -> sympy.Expr:
         """A result of inference is defined once. Anything else, and a finite normaliser, is written in place."""
-        if result_of(node) in (("finite_chain", MOVE - 1), ("finite_chain", MOVE + 1)):
+        if output.call.function == "finite_chain" and output.result in ("before", "after"):
             return sympy.S.One  # the messages on either side of a move are part of its probability
-        is_normaliser = output.call.function == "finite_posterior" and output.place and not self.in_q
+        is_normaliser = output.call.function == "finite_posterior" and output.result == "log_norm" and not self.in_q
         return self._defined(node, output) if _is_inferred(output) and not is_normaliser else self.formula(node, output)
 
     def abbreviated(self, name: str, expr: Expr) -> sympy.Expr:
@@ -172,12 +171,12 @@ class Converter:
     def _defined(self, node: Ref, output: Output) -> sympy.Expr:
         dims, core = (*output.core, *[index.dim for index in output.call.batch]), len(output.core)
         order = [*reversed(range(core, len(dims))), *range(core)]  # rows first, as in r[i, k]
-        base = self.definitions.array_for(output, self._name(node, output), dims, order)
+        base = self.definitions.array_for(output, self._name(output), dims, order)
         return element(base, [self(node.args[axis]) for axis in order])
 
-    def _name(self, node: Ref, output: Output) -> str:
+    def _name(self, output: Output) -> str:
         """The letters of the printed derivation."""
-        name = output.name.replace("link_", "xi_", 1) if result_of(node) == ("finite_chain", MOVE) else output.name
+        name = output.name.replace("link_", "xi_", 1) if output.result == "link" else output.name
         alone = len(self.table.joint.hidden) == 1 and output.call.function in ("finite_posterior", "finite_chain")
         letter = name.partition("_")[0]
         return letter if alone and letter in ("r", "xi") and letter not in self.table.taken else name
@@ -191,7 +190,7 @@ class Converter:
         # It takes the arrays that it depends on, so that no derivative by one of them comes out as 0.
         used = {symbol.name for symbol in output.sources}
         arrays = [self.table.by_name[name] for name in self.table.model.variables if name in used]
-        name = self.table.function_name(f"{output.call.function}_{self._name(node, output)}", output.form)
+        name = self.table.function_name(f"{output.call.function}_{self._name(output)}", output.form)
         return sympy.Function(name)(*map(self, node.args), *arrays)
 
     def as_matrix(self, body: Expr, row: Index, column: Index) -> tuple[sympy.Expr, sympy.Lambda]:

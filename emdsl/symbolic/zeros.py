@@ -52,7 +52,7 @@ class Zeros:
     def _undefined(self, node: Expr) -> bool:
         if isinstance(node, Ref) and isinstance(node.array, Output):
             # The formulas of probabilities and of restricted moments have a value even where all is impossible.
-            call, is_normaliser = node.array.call, node.array.place == node.array.siblings - 1
+            call, is_normaliser = node.array.call, node.array.result in ("log_norm", "log_volume")
             if call.function in _RESTRICTED and len(call.operands) > 2:
                 return is_normaliser
             if call.function in ("finite_posterior", "finite_chain") and not is_normaliser:
