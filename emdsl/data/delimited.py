@@ -205,8 +205,9 @@ class DelimitedTable(FileTable):
         return f"{show_cell(text)} in {self.describe_row(row)}, column {self.names[position]!r},"
 
     def _begins_with_words(self, position: int, empty: Sequence[str]) -> bool:
-        cells = (row[position].strip() for row in self._layout.first_rows if position < len(row))
-        return any(cell not in empty and spelled_number(re.sub("[.,]", "", cell)) is None for cell in cells)
+        """Such a column is at once read as text, which saves a scan."""
+        cells = {row[position].strip() for row in self._layout.first_rows if position < len(row)} - set(empty)
+        return bool(cells) and all(spelled_number(re.sub("[.,]", "", cell)) is None for cell in cells)
 
     def read(self, wanted: Mapping[int, bool], missing: frozenset[LabelText]) -> dict[int, Array | CodedCells]:
         with self.opened():

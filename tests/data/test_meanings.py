@@ -14,6 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import emdsl
 from emdsl.language.errors import ModelError
+from emdsl.runtime.api.record import OPTIONAL_KEYS
 from emdsl.runtime.base.faults import InputError
 from emdsl.runtime.base.spec import Dim
 from emdsl.runtime.dataset.binding import bind_data
@@ -85,9 +86,15 @@ def test_labels_that_a_fit_saved_match_the_cells_that_they_came_from():
         (["NULL", "."], [".", "NULL"]),
         ([1.5, 0.5], ["0.50", "1.50"]),
     ]:
-        assert_array_equal(restored(bind_data(CATEGORY, {"y": cells}, labels={"C": saved}), "y"), [1, 0])
-    with pytest.raises(InputError, match="'1.1' is a new category"):
-        bind_data(CATEGORY, ["1.1"], labels={"C": ["1.10", "2"]})
+        assert_array_equal(
+            restored(bind_data(CATEGORY, {"y": cells}, labels={"C": saved} | OPTIONAL_KEYS["codings"]), "y"), [1, 0]
+        )
+
+
+@pytest.mark.parametrize(("fitted", "later"), [("1.10", "1.1"), ("1.1", "1.10"), ("7", "007")])
+def test_another_spelling_in_later_data_is_a_new_label(fitted, later):
+    with pytest.raises(InputError, match=f"'{later}' is a new category"):
+        bind_data(CATEGORY, [later], labels=bind_data(CATEGORY, [fitted, "2"]).givens.labels)
 
 
 def test_labels_used_in_arithmetic_are_numbers():

@@ -12,6 +12,7 @@ import numpy as np
 from emdsl.runtime.base.faults import InputError
 from emdsl.runtime.base.files import FilePath, read_json_object
 from emdsl.runtime.base.spec import Spec
+from emdsl.runtime.dataset.dimensions import ANY_SPELLING
 
 FIT_FORMAT = 1
 
@@ -24,7 +25,7 @@ _SAVED_TYPES: dict[str, Any] = {
     **dict.fromkeys(["trace", "warnings"], list),
 }
 # Keys that a fit of format 1 may lack, with what that means.
-OPTIONAL_KEYS: dict[str, Any] = {"identified": None, "infinite": {}, "codings": {}}
+OPTIONAL_KEYS: dict[str, Any] = {"identified": None, "infinite": {}, "codings": {ANY_SPELLING: []}}
 FIT_KEYS = ("format", "model", *_SAVED_TYPES, *OPTIONAL_KEYS)
 
 

@@ -15,6 +15,7 @@ from emdsl.runtime.base.spec import Dim, Givens, LabelText, Spec
 from emdsl.runtime.dataset.cells import Levels, show_cell, show_some, suggest_close
 from emdsl.runtime.dataset.spellings import TRUTH_SPELLINGS, label_key, loose_key, spelled_days, tidy_cell
 
+ANY_SPELLING = "labels: any spelling"  # a coding: every spelling of a number was read as that number
 _LARGEST_SET_SIZE = 100_000_000
 
 
@@ -57,10 +58,13 @@ def sorted_labels(values: Sequence[LabelText], kind: LabelKind | None = None) ->
     return sorted((key if isinstance(key, str) else text for key, text in keyed.items()), key=kind.place)
 
 
-def label_positions(values: Sequence[LabelText | None], labels: Sequence[LabelText]) -> list[int]:
+def label_positions(
+    values: Sequence[LabelText | None], labels: Sequence[LabelText], as_numbers: bool = True
+) -> list[int]:
     """Where each value is among the labels; -1 where it is not.
 
     Two texts match only if they are one label. A number matches any spelling of it, unless several labels are such.
+    Without `as_numbers` a label that is a number only stands for its plain spelling, so the text 007 is not 7.
     """
     exact: dict[Any, int] = dict(zip(labels, range(len(labels))))
     found = [exact.get(value, -1) for value in values]
@@ -72,7 +76,8 @@ def label_positions(values: Sequence[LabelText | None], labels: Sequence[LabelTe
         truths = TRUTH_SPELLINGS if exact.keys() == {0, 1} else {}
         for at, value in unmatched:
             if isinstance(value, str):
-                found[at] = keyed.get(label_key(value), exact.get(truths.get(value.lower(), loose_key(value)), -1))
+                number = truths.get(value.lower(), loose_key(value) if as_numbers else None)
+                found[at] = keyed.get(label_key(value), exact.get(number, -1))
             else:
                 found[at] = exact.get(str(value), keyed.get(value, loose.get(value, -1)))
     return found
@@ -145,6 +150,11 @@ class DimensionBook:
             self.give(name, list(range(size)), option("set"))
         else:
             self.size[name], self.source[name] = size, option("set")
+
+    def holds_numbers(self, dim: str) -> bool:
+        """Whether the labels that are numbers stand for every spelling of them."""
+        own = self.dims[dim]
+        return bool(own.labels or own.numeric or own.ordered or own.mentioned) or ANY_SPELLING in self.codings
 
     def size_of(self, dim: str) -> int | None:
         return len(self.labels[dim]) if dim in self.labels else self.size.get(dim)

@@ -15,7 +15,7 @@ from emdsl.runtime.base.spec import Array, Column, LabelText
 from emdsl.runtime.dataset.cells import CodedCells, cells_as_labels, take_cells
 from emdsl.runtime.dataset.dataframes import array_cells
 from emdsl.runtime.dataset.design.predictors import Predictors
-from emdsl.runtime.dataset.dimensions import DimensionBook
+from emdsl.runtime.dataset.dimensions import DimensionBook, coding_key
 from emdsl.runtime.dataset.nesting import reached_from_rows
 from emdsl.runtime.dataset.readings import Reading, check_support, read_labels, read_numbers
 from emdsl.runtime.dataset.sources import VariableSource
@@ -55,9 +55,10 @@ def wanted_columns(
         dim = book.dims.get(source.column.labels or "")
         spelled = bool(dim and not dim.numeric and {type(label) for label in dim.labels or ()} != {int})
         needs = formula_columns(source.column.formula)
-        for kind, name, *_ in predictors_of(source.column.formula).values():
-            if kind == "column" and table.levels(source.positions[list(needs).index(name)]):
-                needs[name] = True
+        for label, (kind, name, *_) in predictors_of(source.column.formula).items():
+            if kind == "column":
+                known = book.codings.get(coding_key(source.column.name, label))
+                needs[name] |= bool(known or table.levels(source.positions[list(needs).index(name)]))
         for position, labels in zip(source.positions, needs.values() or repeat(spelled)):
             wanted[position] = wanted.get(position, False) or labels
     return wanted

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NoReturn
@@ -87,6 +88,12 @@ def _stack_lines(lines: Sequence[Array], shape: tuple[int, ...] | None) -> Array
     return (lines[0] if len(lines) == 1 else np.stack(lines)).reshape(*shape, lines[0].shape[-1])
 
 
+def _advice_on_text(text: str) -> str:
+    if re.match(r"\d+[-/.]\d+[-/.]\d+|\d+[ -][^\W\d]{3,9}[ -]\d+", text):
+        return "Dates count days if all of their column is written as 2021-03-31."
+    return f"If it marks an empty cell, use {option('missing')}."
+
+
 def read_numbers(
     reading: Reading, parts: Sequence[Array | CodedCells], shape: tuple[int, ...] | None, missing: frozenset[LabelText]
 ) -> None:
@@ -98,7 +105,7 @@ def read_numbers(
         cells = _stack_lines(spelled, shape)
         reading.refuse(
             faulty,
-            lambda at: f"{show_cell(cells[at])} is not a number. If it marks an empty cell, use {option('missing')}.",
+            lambda at: f"{show_cell(cells[at])} is not a number. {_advice_on_text(str(cells[at]))}",
         )
     if reading.values.size and np.isnan(reading.values.min()):
         reading.empty = np.isnan(reading.values)
@@ -168,7 +175,7 @@ def place_labels(reading: Reading, book: DimensionBook) -> None:
         labels = outcomes
     if found == labels[: len(found)]:
         return
-    positions = np.array(label_positions(found, labels), np.intp)
+    positions = np.array(label_positions(found, labels, book.holds_numbers(dim)), np.intp)
     unknown = (positions < 0) & np.array([value is not None for value in found], bool)
 
     def complaint(at: tuple[int, ...]) -> str:

@@ -113,7 +113,9 @@ class Predictors:
     def indicators(self, label: str, tree: FormulaTree, levels: Sequence[LabelText]) -> Array:
         """[levels, rows], of booleans."""
         found, codes = self._labels(label, tree)
-        positions = np.array(label_positions(found, levels), np.min_scalar_type(-len(levels) - 1))[codes]
+        positions = np.array(label_positions(found, levels, as_numbers=False), np.min_scalar_type(-len(levels) - 1))[
+            codes
+        ]
         if (unknown := (positions < 0) & self.complete).any():
 
             def complaint(at: tuple[int, ...]) -> str:
