@@ -243,6 +243,10 @@ class Call:
     def kernel(self) -> Kernel:
         return KERNELS[self.function]
 
+    def with_options(self, **options: object) -> Call:
+        joined = tuple((dict(self.options) | options).items())
+        return Call(self.function, self.results, self.operands, self.batch, joined, self.pinned, self.integrand)
+
     def with_parts(self, operands: tuple[Operand, ...], batch: tuple[Index, ...]) -> Call:
         return Call(self.function, self.results, operands, batch, self.options, self.pinned, self.integrand)
 

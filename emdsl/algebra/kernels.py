@@ -74,8 +74,10 @@ KERNELS = {
     "place_of_max": Kernel(("values",), {"place": "the position of the largest"}),
     "place_of_min": Kernel(("values",), {"place": "the position of the smallest"}),
     "quadrature_nodes": Kernel(("log_density", "low", "high"), _NODES),
+    "refuse_where": Kernel(("failure",), {"nothing": "0, once the data have passed a check"}),
     "scalar_normal_chain": Kernel(_CHAIN_TERMS, _CHAIN_MOMENTS),
     "scalar_normal_posterior": Kernel(("precision",), _NORMAL | {"covariance": "the variance"}),
+    "steps_back": Kernel(("previous",), {"step": "the position of an earlier step"}),
     "truncated_normal_posterior": Kernel(
         ("centre", "precision", "low", "high"),
         {

@@ -158,9 +158,10 @@ def columns(derivation: Derivation) -> list[Column]:
         # The data are checked row by row, or cell by cell where the input has the shape of its observation.
         drops_out = drops_out and all(_is_local(use, statement, model) for statement, use in uses)
         is_input = variable.role == "input"
+        conditions = any(use.name == name for use in uses_in(model.given))
         if (
             is_input
-            and not uses
+            and not (uses or conditions)
             and name not in structural
             and not any(use.name == name for use in uses_in(model.priors))
         ):
@@ -174,9 +175,11 @@ def columns(derivation: Derivation) -> list[Column]:
                 variable.labels,
                 only_bound=is_input
                 and bool(uses)
-                and not variable.labels
+                and not (variable.labels or conditions)
                 and all(id(use) in bounds for _, use in uses),
-                used_by=users if is_input and drops_out and not lagged and name not in structural else (),
+                used_by=users
+                if is_input and drops_out and not (lagged or conditions) and name not in structural
+                else (),
                 gaps_refused=joint.refused.get(name, ""),
                 all_or_nothing=joint.is_all_or_nothing(name),
                 formula=variable.formula,

@@ -302,7 +302,9 @@ def _call(lower: Workspace, call: Call, batch: tuple[Index, ...]) -> Op:
     function, options, scope = call.function, dict(call.options), lower.scope
     lead: list[Op] = []
     if name := options.pop("infer", None):
-        lead = [inference(lower)] + [scope.constant(name)] * isinstance(name, str)
+        infer = inference(lower)
+        infer = scope.add("{0}.integrating()", infer, cheap=True) if options.pop("integrated", False) else infer
+        lead = [infer] + [scope.constant(name)] * isinstance(name, str)
     if chain := "sequences" in options:
         if options.pop("sequences"):
             lead.append(_sequences(lower, lower.stages["prepare"]))

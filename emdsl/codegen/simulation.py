@@ -15,16 +15,17 @@ from emdsl.codegen.commentary import Commentary
 from emdsl.codegen.glossary import Glossary
 from emdsl.codegen.lower import Lowering
 from emdsl.codegen.program import SUM, Op, Printer, Scope, literal
-from emdsl.codegen.references import in_full_core
+from emdsl.codegen.references import in_full, in_full_core
 from emdsl.codegen.separate import Separator
 from emdsl.codegen.values import slots, tuple_slots
-from emdsl.derive.density.distributions import Densities, named_parts
+from emdsl.derive.density.distributions import Densities
+from emdsl.derive.density.translate import Lag, Translator, first_step, given, variable_symbol
 from emdsl.derive.density.translate import Scope as Loops
-from emdsl.derive.density.translate import Translator, first_step, given, variable_symbol
+from emdsl.derive.density.unseen import ancestors_of_condition, unit_variables
 from emdsl.derive.derivation import Derivation
 from emdsl.language import model as tree
-from emdsl.language.trees import nodes_in, uses_in
-from emdsl.runtime.analysis.variates import FITTED_TOTALS, REPLAYABLE_FAMILIES
+from emdsl.language.trees import longest_lag, named_parts, nodes_in, uses_in
+from emdsl.runtime.analysis.variates import FITTED_TOTALS, RECORDED, REPLAYABLE_FAMILIES
 
 T = TypeVar("T")
 Statement = tree.Draw | tree.Equals
@@ -59,8 +60,11 @@ def _runs(statements: Sequence[Statement]) -> Iterator[tuple[Sequence[Statement]
             start = number + 1
 
 
-def _one_step_back(symbol: Symbol, subscripts: tuple[Expr, ...], lagged: int | None) -> Expr:
-    return ref(symbol, *[add(each, -1) if axis == lagged else each for axis, each in enumerate(subscripts)])
+def _at_later_steps(symbol: Symbol, subscripts: tuple[Expr, ...], lag: Lag | None) -> Expr:
+    """Past the first step of a sequence, the step before is simply the row before."""
+    if lag is None or lag.steps > 1:
+        return given(symbol)(subscripts, lag)
+    return ref(symbol, *[add(each, -1) if axis == lag.axis else each for axis, each in enumerate(subscripts)])
 
 
 class Simulation:
@@ -88,6 +92,8 @@ class Simulation:
         self.scope.add("d, g = with_own_data(d, g)", statement=True)
         for statement in statements:
             self._keep_trials(statement)
+            self._keep_first_steps(statement)
+        deciding = ancestors_of_condition(self.model) if self.model.given else ()
         for run, stepped in _runs(statements):
             time = _time_of(run[0]) if stepped else None
             inside = [each for each in run if time and any(loop.index.labels == time.labels for loop in each.loops)]
@@ -97,10 +103,30 @@ class Simulation:
                     self._assign(statement)
             if time:
                 self._stepped(inside, str(time.labels))
-        bounds = self._bounds()
+            for name in (each.name for each in run if each.name in deciding):
+                arguments = f"d, {literal(name)}, {self._home(name)}, {name in unit_variables(self.model)}"
+                self.scope.add(f"{self._home(name)} = unless_settled({arguments})", statement=True)
+        bounds = self._bounds() | self._recorded()
         pairs = [f"{literal(each.name)}: {self._with_plate_last(each.name)}" for each in statements]
         pairs += [f"{literal(name)}: {{{place}}}" for place, name in enumerate(bounds)]
         self.scope.returns = self.scope.add("{{" + ", ".join(pairs) + "}}", *bounds.values())
+
+    def _recorded(self) -> dict[str, Op]:
+        """Whether each unit meets the condition of `given`. The others are drawn again."""
+        if not self.model.given:
+            return {}
+        loops = {loop.index.name: Index(str(loop.index.labels)) for loop in self.model.given.loops}
+        first, *others = loops.values()
+        return {RECORDED: in_full(self.lower, self.translate(self.model.given.condition, loops), [*others, first])}
+
+    def _keep_first_steps(self, statement: Statement) -> None:
+        """What is `initially given` is not part of the model, so it is taken before the variable is replaced."""
+        if isinstance(statement, tree.Draw) and getattr(statement.initially, "name", "") == tree.GIVEN:
+            name, holder = statement.name, "d" if self._in_block(statement.name) else "g"
+            sizes = [self.lower.extent(dim) for dim in self._stored(name, self.symbols[name].dims)]
+            values = f"{holder}.data.get({literal(name)}, 0)"
+            target = f"{holder}.data[{literal(name + tree.GIVEN)}]"
+            self.scope.add(f"{target} = filled_out({values}, {tuple_slots(sizes)})", *sizes, statement=True)
 
     def _bounds(self) -> dict[str, Op]:
         """What the inputs say of each censored latent, as NAME#low and NAME#high, to set beside its draws."""
@@ -152,7 +178,7 @@ class Simulation:
             sizes = [lower.extent(dim) for dim in self._stored(variable.name, variable.dims)]
             zeros = f"np.zeros({tuple_slots(sizes)}{', np.intp' * bool(variable.labels)})"
             self.scope.add(f"{self._home(variable.name)} = {zeros}", *sizes, statement=True)
-        self.translate.readers = {name: partial(_one_step_back, symbol) for name, symbol in self.symbols.items()}
+        self.translate.readers = {name: partial(_at_later_steps, symbol) for name, symbol in self.symbols.items()}
         for name in ("begin", "advance"):
             scope, now = Scope(name, "now", outer=self.scope), Symbol("now", "nodes", (time,), labels=time)
             lower.holes[now] = scope.add("now", cheap=True, fresh=False, hint="now")
@@ -175,7 +201,9 @@ class Simulation:
             return True
         names = {part.name for part in named_parts(statement.distribution)}
         truncated = any(isinstance(node, tree.Truncated) for node in nodes_in(statement))
-        return not truncated and names <= REPLAYABLE_FAMILIES - set(self.model.distributions)
+        lag = longest_lag(statement)
+        one_step = lag is None or lag.steps == 1
+        return one_step and not truncated and names <= REPLAYABLE_FAMILIES - set(self.model.distributions)
 
     def _state(self, name: str) -> Op:
         variable = self.model.variables[name]
@@ -206,9 +234,9 @@ class Simulation:
             batch = tuple(index for index in stored if index in loops)
             drawing = lower.scope.add(f"Drawing(rng, {literal(variable.name)}, {{0}})", shape(batch), hint="drawing")
             draw = Branches(self, variable, scope, batch, tuple(own))
-            if statement.initially and not now:
-                step = _time_of(statement)
-                at_first = ref(first_step(str(step.labels)), scope[step.name])
+            lag = longest_lag(statement)
+            if statement.initially and not first and (not now or (lag and lag.steps > 1)):
+                at_first = self.translate.initial_steps(statement, scope)
                 value = draw.either(drawing, at_first, statement.initially, statement.distribution, None)
             else:
                 value = draw(drawing, statement.initially if first and statement.initially else statement.distribution)
@@ -265,6 +293,8 @@ class Branches:
             low = self.densities.bound(distribution.low, self.scope, MINUS_INFINITY)
             high = self.densities.bound(distribution.high, self.scope, INFINITY)
             return self(drawing, distribution.inner, _within((low, high), limits))
+        if distribution.name in (tree.EXACTLY, tree.GIVEN):
+            return self._certain(drawing, distribution)
         if self.densities.scalar(distribution.name) is None:
             return self._array(drawing, distribution)
         value, labels = self._scalar(drawing, distribution, limits), self.variable.labels
@@ -281,6 +311,15 @@ class Branches:
             part = self.lower.scope.add("{0}.where({1})", drawing, self._elements(holds), hint="branch")
             values.append(self(part, branch, limits))
         return self.lower.scope.add("{0} + {1}", *values, binds=SUM, hint=self.variable.name)
+
+    def _certain(self, drawing: Op, named: tree.Named) -> Op:
+        kept = Symbol(self.variable.name + tree.GIVEN, "data", self.variable.dims)
+        if named.name == tree.GIVEN:
+            value = ref(kept, *self.scope.values(), *self.own)
+        else:
+            value = self.translate(named.arguments[0], self.scope, *self.own)
+        operand = in_full_core(self.lower, Operand(self.own, value), self.batch)
+        return self.lower.scope.add(f"{{0}}.certain({{1}}, {len(self.own)})", drawing, operand, hint=self.variable.name)
 
     def _elements(self, expr: Expr) -> Op:
         return self.lower.at(expr, self.batch, full_rank=False)

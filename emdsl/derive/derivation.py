@@ -12,8 +12,10 @@ from emdsl.algebra.expr import Expr, terms_of
 from emdsl.derive.density.joint import Joint
 from emdsl.derive.density.plates import Plates, find_plates
 from emdsl.derive.density.terms import Term
+from emdsl.derive.density.unseen import with_unseen_units
 from emdsl.derive.designs import Slopes, find_designs
-from emdsl.derive.e_step.eliminate import EStep, eliminate, new_parameters
+from emdsl.derive.e_step.eliminate import EStep, new_parameters
+from emdsl.derive.e_step.strategy import e_step_of
 from emdsl.derive.m_step.maximise import MStep, maximise
 from emdsl.derive.m_step.objective import normal_form
 from emdsl.derive.shifts import Shift, find_shifts
@@ -65,7 +67,7 @@ def _summed(plates: Plates, term: Term) -> Expr:
 
 def _algorithm(joint: Joint) -> Algorithm:
     plates, model = joint.plates, joint.model
-    e_step = eliminate(joint, with_posteriors=joint.gaps and not joint.interior)
+    e_step = e_step_of(joint, with_posteriors=joint.gaps and not joint.interior)
     log_prior = add(*[total(term.loops, term.expr) for term in joint.priors])
     expected = weighted_total(plates, e_step.expected)
     smooth_prior = add(*[total(term.loops, term.expr) for term in joint.priors if term.complete])
@@ -126,7 +128,8 @@ def _with_gaps(model: Model, plates: Plates) -> Algorithm:
 
 
 def derive(model: Model) -> Derivation:
+    written, model = model, with_unseen_units(model)
     plates = find_plates(model)
     complete, general, joint = _complete(model, plates), _with_gaps(model, plates), Joint(model, plates)
     interior = _algorithm(Joint(model, plates, general.joint.refused, interior=True)) if joint.has_walls else None
-    return Derivation(model, plates, complete, general, find_shifts(joint), find_designs(joint), interior)
+    return Derivation(written, plates, complete, general, find_shifts(joint), find_designs(joint), interior)

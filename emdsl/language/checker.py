@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 from emdsl.language import constraints, declarations, draws, formulas
 from emdsl.language.errors import ModelError, plain_lines
@@ -14,10 +15,12 @@ from emdsl.language.model import (
     Draw,
     Equals,
     Fix,
+    Given,
     Loop,
     LoopIndex,
     Model,
     Node,
+    Operation,
     Previous,
     Prior,
     Span,
@@ -28,7 +31,7 @@ from emdsl.language.scope import Scope
 from emdsl.language.shapes import is_implicit
 from emdsl.language.trees import expressions_of, nodes_in, uses_in
 
-Statement = Draw | Equals | Between | Prior | Fix
+Statement = Draw | Equals | Between | Given | Prior | Fix
 _TOP_LEVEL = {
     "data_dims": declarations.data_dims,
     "sized_dim": declarations.sized_dim,
@@ -47,6 +50,7 @@ _ANYWHERE: dict[str, Callable[[Scope, Syntax], Statement | None]] = {
     "observed": draws.draw,
     "equals": draws.equals,
     "between": draws.between,
+    "given": draws.given,
 }
 _RANDOM = ("latent", "observed", "equals")
 
@@ -88,7 +92,23 @@ def _check(program: Sequence[Syntax], source: str, filename: str) -> Model:
         derived=tuple(_derived(scope)),
         size_rules=tuple(scope.size_rules.values()),
         fingerprint=hashlib.sha256(ascii(program).encode()).hexdigest()[:16],
+        given=_joined(scope, [found for found in checked if isinstance(found, Given)], statements),
     )
+
+
+def _joined(scope: Scope, givens: Sequence[Given], statements: Sequence[Draw | Equals | Between]) -> Given | None:
+    """Several conditions are one, that all of them hold."""
+    bounded = {statement.name for statement in statements if isinstance(statement, Between)}
+    for each in givens:
+        if [loop.index for loop in each.loops] != [loop.index for loop in givens[0].loops]:
+            hint = "Put both in one loop."
+            raise ModelError(each.span, f"this 'given' and that on line {givens[0].span.line} select other units", hint)
+        for use in uses_in(each.condition):
+            if scope.variables[use.name].role == "latent" and use.name not in bounded:
+                raise ModelError(use.span, f"'{use.name}' is hidden, so it cannot decide which units are recorded")
+    if len(givens) < 2:
+        return givens[0] if givens else None
+    return replace(givens[0], condition=Operation("and", tuple(g.condition for g in givens), span=givens[0].span))
 
 
 def _flat(program: Sequence[Syntax]) -> Iterator[Syntax]:
@@ -98,7 +118,7 @@ def _flat(program: Sequence[Syntax]) -> Iterator[Syntax]:
 
 def _names_declared(syntax: Syntax) -> Sequence[Syntax]:
     first = syntax.parts[0]
-    if syntax.kind in ("prior", "fix", "between"):
+    if syntax.kind in ("prior", "fix", "between", "given"):
         return ()
     if first.kind == "heads":
         return [head.parts[0] for head in first.parts]

@@ -9,11 +9,25 @@ from emdsl.language.catalog import DISCRETE_SUPPORTS, FAMILIES, TRUNCATED, Famil
 from emdsl.language.constants import constant
 from emdsl.language.errors import ModelError, closest
 from emdsl.language.expressions import expression, require_count, require_scalar, scalar
-from emdsl.language.labels import as_condition, as_number, has_text_labels
-from emdsl.language.model import Distribution, Either, ListOf, Named, Node, Number, Operation, Span, Support, Truncated
+from emdsl.language.labels import as_condition, as_index, as_number, has_text_labels
+from emdsl.language.model import (
+    EXACTLY,
+    GIVEN,
+    Distribution,
+    Either,
+    ListOf,
+    Named,
+    Node,
+    Number,
+    Operation,
+    Span,
+    Support,
+    Truncated,
+)
 from emdsl.language.parser import Syntax
 from emdsl.language.scope import Scope
 from emdsl.language.shapes import adopt, dim_words, is_implicit, meet, meet_shapes, require_size, shape_words
+from emdsl.language.trees import named_parts
 
 # The axis of a Dirichlet whose alpha is a single number, until something else gives its size.
 UNSIZED = "#"
@@ -27,6 +41,7 @@ class Outcome:
     support: Support
     shape: tuple[str, ...] = ()
     labels: str | None = None
+    point: bool = False  # of point masses alone, which take on the kind of any distribution beside them
 
 
 def check_distribution(
@@ -47,6 +62,11 @@ def check_distribution(
     name = syntax.parts[0]
     if name.text == "Truncated" and not scope.knows(name.text):
         return _truncated(scope, syntax, subject, levels)
+    if name.text == "Exactly" and not scope.knows(name.text):
+        require_count(syntax, "Exactly(value)", 1)
+        value = expression(scope, syntax.parts[1])
+        labels = levels or (value.labels if value.labels and has_text_labels(scope, value.labels) else None)
+        return Named(EXACTLY, (value,), syntax.span), Outcome("label" if labels else "real", value.shape, labels, True)
     family = _family(scope, name)
     require_count(syntax, family.signature(name.text), len(family.arguments))
     arguments = [as_number(scope, expression(scope, part)) for part in syntax.parts[1:]]
@@ -126,6 +146,8 @@ def _truncated(scope: Scope, syntax: Syntax, subject: str, levels: str | None) -
     require_count(syntax, TRUNCATED, 3)
     inner, outcome = check_distribution(scope, syntax.parts[1], subject, levels)
     require_orderable(scope, outcome, syntax.parts[1].span, "truncated")
+    if any(part.name == EXACTLY for part in named_parts(inner)):
+        raise ModelError(syntax.parts[1].span, "a point mass cannot be truncated", "Truncate the other branch alone.")
     low, high = (scalar(scope, part, "a bound") for part in syntax.parts[2:])
     for bound in (low, high):
         refuse_parameters(scope, bound, "a bound of Truncated")
@@ -142,8 +164,15 @@ def require_orderable(scope: Scope, outcome: Outcome, span: Span, verb: str) -> 
 
 def unite(scope: Scope, one: Outcome, other: Outcome, span: Span) -> Outcome:
     """The values of a variable that has one distribution or the other."""
+    if one.point or other.point:
+        point, rest = (one, other) if one.point else (other, one)
+        if point.shape:
+            meet_shapes(scope, [point.shape, rest.shape], span)
+        if point.shape and not rest.shape:
+            raise ModelError(span, f"one of these distributions gives {shape_words(point.shape)}, and the other not")
+        return rest
     if (one.support in DISCRETE_SUPPORTS) != (other.support in DISCRETE_SUPPORTS):
-        hint = "For a point mass beside a density, observe a product:  observed y[i] = on[i] * x[i]"
+        hint = "For a point mass beside a density, write:  Exactly(0) if dry[i] else Gamma(a, b)"
         raise ModelError(span, "one of these distributions is discrete and the other continuous", hint)
     if len(one.shape) != len(other.shape) or (one.support == "simplex") != (other.support == "simplex"):
         kinds = [f"{shape_words(o.shape)}{' that sums to 1' * (o.support == 'simplex')}" for o in (one, other)]
@@ -170,7 +199,16 @@ def conform(scope: Scope, distribution: Distribution, outcome: Outcome) -> Distr
     if isinstance(distribution, Truncated):
         return replace(distribution, inner=conform(scope, distribution.inner, outcome))
     dim = outcome.shape[0] if outcome.shape else outcome.labels
-    if dim is None or distribution.name in scope.distributions or "cuts" in FAMILIES[distribution.name].arguments:
+    if distribution.name == EXACTLY:
+        (value,) = distribution.arguments
+        value = as_index(scope, value, outcome.labels, "Exactly") if outcome.labels else as_number(scope, value)
+        return replace(distribution, arguments=(adopt(value, outcome.shape) if value.shape else value,))
+    if (
+        dim is None
+        or distribution.name == GIVEN
+        or distribution.name in scope.distributions
+        or "cuts" in FAMILIES[distribution.name].arguments
+    ):
         return distribution
     arguments = tuple(
         adopt(node, (dim,) * len(node.shape)) if any(map(is_implicit, node.shape)) else node

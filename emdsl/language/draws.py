@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import math
+from contextlib import suppress
+from copy import copy
 from dataclasses import replace
 from typing import Literal
 
 from emdsl.language.arguments import refuse_parameters
+from emdsl.language.catalog import DISCRETE_SUPPORTS
+from emdsl.language.constants import constant
 from emdsl.language.distributions import (
     UNSIZED,
     Outcome,
@@ -16,16 +21,35 @@ from emdsl.language.distributions import (
     unite,
 )
 from emdsl.language.errors import ModelError
-from emdsl.language.expressions import expression, scalar
-from emdsl.language.labels import LOOSE, ONLY_DATA_STEPS, is_condition, loose_strings, settle
-from emdsl.language.model import Between, Draw, Equals, Node, Previous, Span, Use, Variable
+from emdsl.language.expressions import expression, require_scalar, scalar
+from emdsl.language.labels import LOOSE, ONLY_DATA_STEPS, as_condition, is_condition, loose_strings, settle
+from emdsl.language.model import (
+    EXACTLY,
+    GIVEN,
+    Between,
+    Draw,
+    Equals,
+    Given,
+    Named,
+    Node,
+    Previous,
+    Span,
+    Support,
+    Use,
+    Variable,
+)
 from emdsl.language.parser import Syntax
 from emdsl.language.references import no_first_step
 from emdsl.language.scope import Scope
 from emdsl.language.shapes import is_implicit, is_positions
-from emdsl.language.trees import children, expressions_of, nodes_in
+from emdsl.language.trees import children, expressions_of, named_parts, nodes_in, uses_in
 
 _NO_FIRST_STEP = "only a statement with '~' and 'initially' can refer to the previous step"
+_CLOSURES: dict[Support, tuple[Support, float]] = {
+    "positive": ("nonnegative", math.inf),
+    "nonnegative": ("nonnegative", math.inf),
+    "open_unit": ("unit", 1),
+}
 
 
 def _subject(scope: Scope, head: Syntax) -> Syntax:
@@ -56,10 +80,42 @@ def _levels(scope: Scope, syntax: Syntax) -> str | None:
     return scope.dimension(head.parts[-1]) if head.kind == "labelled_head" else None
 
 
+def _sized(scope: Scope, name: Syntax, outcome: Outcome) -> Outcome:
+    if UNSIZED in outcome.shape:
+        return replace(outcome, shape=(scope.implicit(f"#{name.text}", None, name.span),))
+    return outcome
+
+
+def _starts_as_given(syntax: Syntax) -> bool:
+    if [(part.kind, part.text) for part in syntax.parts[2:]] != [("name", "given")]:
+        return False
+    if syntax.kind == "latent":
+        hint = "Give the first step a distribution, or a value:  initially Exactly(0)"
+        raise ModelError(syntax.parts[2].span, "only an observation can be 'initially given'", hint)
+    return True
+
+
+def _with_points(scope: Scope, outcome: Outcome, points: list[Node]) -> Outcome:
+    """The values that the data of an observation may hold, with those of its point masses."""
+    for point in points:
+        refuse_parameters(scope, point, "the value of Exactly for an observation")
+        moving = [scope.variable(use.name) for use in uses_in(point)]
+        if outcome.shape or any(each.role == "latent" and each.support not in DISCRETE_SUPPORTS for each in moving):
+            hint = "For a function of continuous latents, write:  observed y[i] = EXPR"
+            raise ModelError(point.span, "an observed point mass must be at a single number that is not hidden", hint)
+    values = [constant(point) for point in points]
+    if outcome.labels or not values:
+        return outcome
+    if outcome.support in DISCRETE_SUPPORTS:
+        fits = all(value is None or (value >= 0 and value % 1 == 0) for value in values)
+        return outcome if fits else replace(outcome, support="real")
+    support, high = _CLOSURES.get(outcome.support, ("real", 0))
+    return replace(outcome, support=support if all(v is not None and 0 <= v <= high for v in values) else "real")
+
+
 def _declare(scope: Scope, syntax: Syntax, outcome: Outcome) -> Outcome:
     name = syntax.parts[0].parts[0]
-    if UNSIZED in outcome.shape:
-        outcome = replace(outcome, shape=(scope.implicit(f"#{name.text}", None, name.span),))
+    outcome = _sized(scope, name, outcome)
     role: Literal["latent", "observed"] = "latent" if syntax.kind == "latent" else "observed"
     dims = (*(loop.index.labels or "" for loop in scope.loops), *outcome.shape)
     scope.variables[name.text] = Variable(
@@ -70,10 +126,21 @@ def _declare(scope: Scope, syntax: Syntax, outcome: Outcome) -> Outcome:
 
 def draw(scope: Scope, syntax: Syntax) -> Draw:
     name = _new_subject(scope, syntax)
-    checked = [check_distribution(scope, part, name.text, _levels(scope, syntax)) for part in syntax.parts[1:]]
+    parts = syntax.parts[1:2] if _starts_as_given(syntax) else syntax.parts[1:]
+    checked = [check_distribution(scope, part, name.text, _levels(scope, syntax)) for part in parts]
     outcome = checked[0][1] if len(checked) == 1 else unite(scope, checked[0][1], checked[1][1], syntax.parts[2].span)
-    outcome = _declare(scope, syntax, outcome)
-    distribution, *first = (conform(scope, found, outcome) for found, _ in checked)
+    if outcome.labels == LOOSE:
+        strings = loose_strings(
+            *[node for found, _ in checked for node in expressions_of(found) if node.labels == LOOSE]
+        )
+        outcome = replace(outcome, labels=scope.implicit(f"#{name.text}", strings, name.span))
+    distribution, *first = (conform(scope, found, _sized(scope, name, outcome)) for found, _ in checked)
+    points = [
+        part.arguments[0] for each in (distribution, *first) for part in named_parts(each) if part.name == EXACTLY
+    ]
+    _declare(scope, syntax, _with_points(scope, outcome, points) if syntax.kind == "observed" else outcome)
+    if _starts_as_given(syntax):
+        first = [Named(GIVEN, (), syntax.parts[2].span)]
     initially = first[0] if first else None
     if initially is not None:
         refuse_steps(expressions_of(initially), "'initially' is for the first step, which has no previous step")
@@ -86,6 +153,9 @@ def draw(scope: Scope, syntax: Syntax) -> Draw:
 def declare_from_first_step(scope: Scope, syntax: Syntax) -> None:
     """Type a chain's variable without checking the distribution of its later steps, which may refer to itself."""
     name = _new_subject(scope, syntax)
+    if _starts_as_given(syntax) or syntax.parts[2].parts[:1] and syntax.parts[2].parts[0].text == "Exactly":
+        _declare(scope, syntax, _self_consistent_outcome(scope, syntax, name))
+        return
     outcome = check_distribution(scope, syntax.parts[2], name.text, _levels(scope, syntax))[1]
     dim = _evident_dimension(scope, syntax.parts[1])
     if dim and outcome.labels and is_positions(outcome.labels):
@@ -93,6 +163,29 @@ def declare_from_first_step(scope: Scope, syntax: Syntax) -> None:
     elif dim and len(outcome.shape) == 1 and is_implicit(outcome.shape[0]):
         outcome = replace(outcome, shape=(dim,))
     _declare(scope, syntax, outcome)
+
+
+def _self_consistent_outcome(scope: Scope, syntax: Syntax, name: Syntax) -> Outcome:
+    """For a first step that does not tell: the first kind of value that, read at earlier steps, gives its own kind."""
+    dims = [dim for dim in scope.dimensions if not is_implicit(dim)]
+    guesses = [
+        Outcome("real"),
+        *[Outcome("label", labels=dim) for dim in dims],
+        *[Outcome("real", (dim,)) for dim in dims],
+    ]
+    for guess in guesses:
+        trial = copy(scope)
+        for part in ("variables", "declared", "dimensions", "size_rules"):
+            setattr(trial, part, copy(getattr(scope, part)))
+        _declare(trial, syntax, guess)
+        with suppress(ModelError):
+            outcome = check_distribution(trial, syntax.parts[1], name.text, _levels(scope, syntax))[1]
+            scope.dimensions.update(trial.dimensions)
+            return outcome
+    # It may use a variable that is declared further down. The full check finds any mistake, and mends the guess.
+    dim = _levels(scope, syntax) or _evident_dimension(scope, syntax.parts[1])
+    is_vector = "MvNormal" in [part.text for part in syntax.parts[1].parts[:1]]
+    return Outcome("real", (dim,) if dim else ()) if is_vector or not dim else Outcome("label", labels=dim)
 
 
 def _evident_dimension(scope: Scope, syntax: Syntax) -> str | None:
@@ -169,6 +262,18 @@ def between(scope: Scope, syntax: Syntax) -> Between:
     refuse_steps((low, high))
     require_rising(low, high, strictly=False)
     return Between(name.text, scope.loops, low, high, syntax.span)
+
+
+def given(scope: Scope, syntax: Syntax) -> Given:
+    if not scope.loops:
+        raise ModelError(syntax.span, "'given' must be inside the loop over the units that it selects")
+    condition = require_scalar(as_condition(scope, expression(scope, syntax.parts[0])), "the condition of 'given'")
+    refuse_parameters(scope, condition, "the condition of 'given'")
+    refuse_steps((condition,), "the condition of 'given' cannot refer to earlier steps")
+    if not scope.first_use(("latent", "observed"), condition):
+        hint = "A selection by the inputs alone does not change the likelihood."
+        raise ModelError(condition.span, "this condition uses no observation", hint)
+    return Given(scope.loops, condition, syntax.span)
 
 
 def _declared_over(variable: Variable) -> str:

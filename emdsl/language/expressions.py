@@ -13,7 +13,7 @@ from emdsl.language.errors import ModelError, counted
 from emdsl.language.labels import LOOSE, alike, as_condition, as_number, comparable, has_text_labels
 from emdsl.language.model import Choice, Label, ListOf, LoopIndex, Node, Number, Operation, Previous, Size, Span, Total
 from emdsl.language.parser import Syntax
-from emdsl.language.references import fresh_name, inline, no_first_step, pick, step_of, taken_names, use
+from emdsl.language.references import earlier_step, fresh_name, inline, no_first_step, pick, step_of, taken_names, use
 from emdsl.language.scope import Scope
 from emdsl.language.shapes import adopt, contract, meet, meet_shapes, shape_words
 
@@ -114,8 +114,8 @@ def _index_value(scope: Scope, syntax: Syntax) -> Node:
     if [part.kind for part in syntax.parts] == ["name", "sign", "number"]:
         name, sign, number = syntax.parts
         index = scope.indices.get(name.text)
-        if index and has_text_labels(scope, index.labels or "") and (sign.text, number.text) == ("-", "1"):
-            return Previous(index, span=syntax.span, labels=index.labels)
+        if index and has_text_labels(scope, index.labels or "") and sign.text == "-":
+            return earlier_step(index, float(number.text), syntax.span)
     return _check(scope, syntax)
 
 

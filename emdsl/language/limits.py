@@ -8,3 +8,4 @@ MAX_LABELS = 100_000  # in all the dimensions that the text sizes
 MAX_AXES = 12
 MAX_EXPONENT = 1000
 MAX_NUMBER_LENGTH = 100
+MAX_LAG = 1000

@@ -58,9 +58,10 @@ class LoopIndex(Node):
 
 @dataclass(frozen=True)
 class Previous(Node):
-    """`t-1`, as an index of a latent, an observation or an input."""
+    """`t-1`, `t-2` and so on, as an index of a latent, an observation or an input."""
 
     of: LoopIndex
+    steps: int = 1
 
 
 @dataclass(frozen=True)
@@ -132,9 +133,13 @@ class Total(Node):
     body: Node
 
 
+EXACTLY = "#Exactly"  # a point mass. Its argument is a label where the variable's values are
+GIVEN = "#given"  # after `initially`: those steps are conditioned on
+
+
 @dataclass(frozen=True)
 class Named:
-    """A built-in distribution, or one in `Model.distributions`."""
+    """A built-in distribution, one in `Model.distributions`, EXACTLY or GIVEN."""
 
     name: str
     arguments: tuple[Node, ...]
@@ -236,6 +241,15 @@ class Between:
 
 
 @dataclass(frozen=True)
+class Given:
+    """`given` CONDITION: only the elements of `loops` for which it holds were recorded."""
+
+    loops: tuple[Loop, ...]
+    condition: Node
+    span: Span
+
+
+@dataclass(frozen=True)
 class Prior:
     """The distribution covers the last axes of `target` (as many as it has), and is repeated over the others."""
 
@@ -287,3 +301,5 @@ class Model:
     derived: tuple[Derived, ...]
     size_rules: tuple[SizeRule, ...]
     fingerprint: str  # of the meaning: comments, spacing and line ends leave it alone
+    given: Given | None = None
+    unseen: frozenset[str] = frozenset()  # the variables that the compiler adds, for the units that `given` leaves out

@@ -26,6 +26,7 @@ _FORMS = {
     "latent": "latent z[i] ~ Categorical(w)",
     "observed": "observed y[i] ~ DIST   or   observed y[i] = EXPR   or   observed x[i] between LO and HI",
     "distribution": "distribution Name(x | a, b) on real = LOG_DENSITY",
+    "given": "given caught[i] > 0",
     "for": "for i in N:",
 }
 _REPLACEMENTS = {
@@ -71,7 +72,7 @@ def parse(source: str) -> tuple[Syntax, ...]:
     line: list[Token] = []
     try:
         for token in with_layout(_lark().lex(source), source):
-            parser.feed_token(token)
+            parser.feed_token(token.update(type="_GIVEN") if token == "given" and not line else token)
             if token.type == "_NEWLINE":
                 line = []
             elif token:
@@ -118,7 +119,7 @@ def _bad_token(token: Token, expected: set[str], line: list[Token]) -> ModelErro
     if token.type == "_INDENT":
         return ModelError(span, "this line is indented, but no 'for' opens a block here")
     if not line:
-        starts = (*KEYWORDS_OF_STATEMENTS, "for")
+        starts = (*KEYWORDS_OF_STATEMENTS, "given", "for")
         hint = did_you_mean(token, starts, f"A statement starts with one of: {', '.join(starts)}.")
         if token.type != "NAME" or token == "initially":
             hint = "A statement continues on the next line only inside brackets."

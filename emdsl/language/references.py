@@ -8,6 +8,7 @@ from dataclasses import replace
 from emdsl.language.constants import constant
 from emdsl.language.errors import ModelError, counted
 from emdsl.language.labels import LOOSE, as_index, look_up
+from emdsl.language.limits import MAX_LAG
 from emdsl.language.model import LabelValue, LoopIndex, Node, Operation, Pick, Previous, Span, Total, Use, Variable
 from emdsl.language.scope import Scope
 from emdsl.language.shapes import adopt, is_positions, meet, shape_words
@@ -15,7 +16,6 @@ from emdsl.language.trees import map_children, nodes_in, uses_in
 
 Indices = Sequence[Node | None]
 _DATA_ROLES = ("input", "latent", "observed")
-_ONE_STEP = "For a longer memory, give the earlier values as input columns, or make the state a vector that holds them."
 
 
 def fresh_name(name: str, taken: Collection[str]) -> str:
@@ -49,10 +49,16 @@ def _data_index(scope: Scope, node: Node, dim: str, owner: str) -> Node:
     if step is None or step[0].labels != dim:
         return as_index(scope, node, dim, owner)
     index, offset = step
-    if offset != -1:
-        hint = _ONE_STEP if offset < 0 else "Write each step in terms of the one before it."
-        raise ModelError(node.span, f"only the previous step, '{index.name}-1', can be referred to", hint)
-    return Previous(index, span=node.span, labels=dim)
+    return earlier_step(index, -offset, node.span)
+
+
+def earlier_step(index: LoopIndex, steps: float, span: Span) -> Previous:
+    if steps < 1 or steps % 1:
+        hint = "Write each step in terms of those before it."
+        raise ModelError(span, f"only earlier steps, such as '{index.name}-1', can be referred to", hint)
+    if steps > MAX_LAG:
+        raise ModelError(span, f"this looks further back than the limit of {MAX_LAG:,} steps")
+    return Previous(index, int(steps), span=span, labels=index.labels)
 
 
 def _padded(indices: Indices, shape: tuple[str, ...], owner: str, span: Span) -> list[Node | None]:
@@ -139,9 +145,9 @@ def _substitute(node: Node, values: dict[str, Node], taken: set[str], span: Span
         return replace(node, index=index, body=body)
     if isinstance(node, Previous):
         step = values.get(node.of.name, node.of)
+        if isinstance(step, Previous):
+            return earlier_step(step.of, step.steps + node.steps, node.span)
         if not isinstance(step, LoopIndex):
-            raise ModelError(
-                span, "this let already looks one step back, so its index must be a loop variable", _ONE_STEP
-            )
+            raise ModelError(span, "this let looks at earlier steps, so its index must be a loop variable")
         return replace(node, of=step)
     return map_children(node, lambda child: _substitute(child, values, taken, span))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import is_dataclass
 from typing import Any
 
-from emdsl.language.model import Distribution, Either, LoopIndex, Named, Node, Span, Total, Use
+from emdsl.language.model import Distribution, Either, LoopIndex, Named, Node, Previous, Span, Total, Truncated, Use
 
 
 def children(node: Node) -> Iterator[Node]:
@@ -61,3 +61,19 @@ def expressions_of(distribution: Distribution | None) -> tuple[Node, ...]:
     if isinstance(distribution, Either):
         return (distribution.condition, *expressions_of(distribution.then), *expressions_of(distribution.otherwise))
     return (*expressions_of(distribution.inner), distribution.low, distribution.high)
+
+
+def named_parts(distribution: Distribution) -> Iterator[Named]:
+    if isinstance(distribution, Named):
+        yield distribution
+    elif isinstance(distribution, Truncated):
+        yield from named_parts(distribution.inner)
+    else:
+        yield from named_parts(distribution.then)
+        yield from named_parts(distribution.otherwise)
+
+
+def longest_lag(*parts: object) -> Previous | None:
+    return max(
+        (node for node in nodes_in(*parts) if isinstance(node, Previous)), key=lambda lag: lag.steps, default=None
+    )

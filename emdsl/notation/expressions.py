@@ -258,8 +258,9 @@ class Notation:
         """With `back`, at the step before. A subscript is None where the formula holds for all its values."""
         name, names = symbol.name.removesuffix("#before"), self.arrays.names
         steps = [axis for axis, dim in enumerate(symbol.dims) if dim in self.arrays.times][-1:]
-        lagged = steps if back or name != symbol.name else []
-        shown = [minus(each, Word("1")) if axis in lagged else each for axis, each in enumerate(at) if each]
+        behind = int(back or name != symbol.name) + int(name.partition("#lag")[2] or 0)
+        name, lagged = name.partition("#lag")[0], steps if behind else []
+        shown = [minus(each, Word(str(behind))) if axis in lagged else each for axis, each in enumerate(at) if each]
         if name not in names.declared and name.removeprefix("log_") in names.declared:
             return logarithm(names.element(name.removeprefix("log_"), shown))
         if members := self.arrays.stacked.get(name):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from emdsl.language import model as tree
-from emdsl.language.trees import nodes_in, uses_in
+from emdsl.language.trees import longest_lag, uses_in
 from emdsl.notation.layout import Diagram, Math, Name, Vertex, Word, commas, minus, phrase, printable, related
 from emdsl.notation.names import Names
 from emdsl.notation.wrapping import typeset_width
@@ -33,8 +33,8 @@ def diagram_of(names: Names) -> Diagram:
             role: [names.variable(name) for name, each in model.variables.items() if name in used and each.role == role]
             for role in ("param", "input")
         }
-        lags = [node.of.name for node in nodes_in(statement) if isinstance(node, tree.Previous)]
-        on_itself = lags and statement.name in used and statement.name not in places
+        lag = longest_lag(statement)
+        on_itself = statement.name in used and statement.name not in places
         vertices.append(
             Vertex(
                 label,
@@ -43,7 +43,7 @@ def diagram_of(names: Names) -> Diagram:
                 commas(roles["param"]) if roles["param"] else None,
                 commas(roles["input"]) if roles["input"] else None,
                 tuple(place for name, place in places.items() if name in used),
-                minus(Name(printable(lags[0])), Word("1")) if on_itself else None,
+                minus(Name(printable(lag.of.name)), Word(str(lag.steps))) if lag and on_itself else None,
             )
         )
         places.setdefault(statement.name, len(vertices) - 1)

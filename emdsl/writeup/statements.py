@@ -56,6 +56,11 @@ DOMAINS = {
     "covariance": "a covariance matrix in the last two indices",
 }
 
+UNSEEN_UNITS = (
+    "So each unit's likelihood is divided by its probability P of that. A copy of the unit, whose names end in "
+    "_unseen and for which the condition fails, gives 1 - P; and it stands in Q for (1 - P) / P unrecorded units."
+)
+
 
 def _is_operation(node: tree.Node, *operators: str) -> bool:
     return isinstance(node, tree.Operation) and node.operator in operators
@@ -74,7 +79,7 @@ class Statements:
             case tree.LoopIndex():
                 return Name(printable(node.name))
             case tree.Previous():
-                return minus(self.show(node.of), Word("1"))
+                return minus(self.show(node.of), Word(str(node.steps)))
             case tree.Label():
                 return label(node.value)
             case tree.LabelValue() | tree.LabelOf():
@@ -137,7 +142,9 @@ class Statements:
             )
         if isinstance(of, tree.Truncated):
             return call("Truncated", self.distribution(of.inner), self.show(of.low), self.show(of.high))
-        return call(printable(of.name), *map(self.show, of.arguments))
+        if of.name == tree.GIVEN:
+            return Word("given")
+        return call(printable(of.name.removeprefix("#")), *map(self.show, of.arguments))
 
     def statement(self, statement: tree.Draw | tree.Equals | tree.Between) -> Math:
         value = self.names.element(statement.name, [self.show(loop.index) for loop in statement.loops])
@@ -169,6 +176,9 @@ class Statements:
     def blocks(self) -> list[Block]:
         names, model = self.names, self.names.model
         blocks: list[Block] = [display(*map(self.statement, model.statements))]
+        if model.given:
+            condition = _for_each(self._condition(model.given.condition), model.given.loops)
+            blocks += [say("Only those units were recorded for which"), display(condition), say(UNSEEN_UNITS)]
         own = [
             related(
                 "=",

@@ -16,6 +16,7 @@ from emdsl.algebra.build import (
     add,
     apply,
     const,
+    delta,
     exp,
     log,
     mul,
@@ -39,11 +40,12 @@ from emdsl.derive.density.densities import (
 )
 from emdsl.derive.density.domains import Domains, Margin
 from emdsl.derive.density.normalising import Argument, Normalised, normalised
+from emdsl.derive.density.points import idle_density
 from emdsl.derive.density.translate import Scope, Translator
 from emdsl.language import model as tree
 from emdsl.language.catalog import FAMILIES
 from emdsl.language.errors import ModelError
-from emdsl.language.trees import uses_in
+from emdsl.language.trees import named_parts, uses_in
 
 MOST_CHECKED_VARIANCES = 50
 MOST_EXCLUDED_COUNTS = 8  # a truncation that leaves out no more than this is summed term by term
@@ -59,16 +61,7 @@ class Value:
     labels: str | None = None
     hidden: bool = False  # a latent is kept inside its limits by the rule that eliminates it, not by its density
     element: Index | None = None  # of a vector of independent elements, the one whose density is wanted
-
-
-def named_parts(distribution: tree.Distribution) -> Iterator[tree.Named]:
-    if isinstance(distribution, tree.Named):
-        yield distribution
-    elif isinstance(distribution, tree.Truncated):
-        yield from named_parts(distribution.inner)
-    else:
-        yield from named_parts(distribution.then)
-        yield from named_parts(distribution.otherwise)
+    idle: bool = False  # where a point mass applies, as points.py describes
 
 
 def masked(mask: Expr, expr: Expr) -> Expr:
@@ -153,7 +146,7 @@ class Densities:
             found, actual = self._normalised(user, [argument() for argument in self.arguments(distribution, scope)])
             for each in found.positives:
                 yield from self.domains.at_least_zero(_with_values(each, actual))
-        else:
+        elif distribution.name in FAMILIES:
             needs = FAMILIES[distribution.name].arguments.values()
             for node, value, need in zip(distribution.arguments, self.arguments(distribution, scope), needs):
                 yield from self.domains.of_argument(node, value, need)
@@ -199,6 +192,12 @@ class Densities:
             whole = self.log_density(distribution.inner, scope, x)
             return sub(add(whole, inside), self.log_mass(distribution.inner, scope, low, high))
         arguments = self.arguments(distribution, scope)
+        if distribution.name == tree.GIVEN:
+            return ZERO
+        if distribution.name == tree.EXACTLY:
+            if x.idle:
+                return idle_density(x.at, x.dims, x.support)
+            return log(delta(x.at(), arguments[0]()) if x.labels else apply("eq", x.at(), arguments[0]()))
         scalar = self.scalar(distribution.name)
         if distribution.name == "MvNormal" and not scalar:
             self._require_spread(distribution, arguments[1])

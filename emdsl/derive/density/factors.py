@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 
 from emdsl.algebra.build import (
     ONE,
     ZERO,
+    delta,
+    log,
     ref,
+    total,
 )
+from emdsl.algebra.calls import invoke
 from emdsl.algebra.expr import Expr, Index, Symbol
 from emdsl.derive.density.densities import support_limits
-from emdsl.derive.density.distributions import Densities, named_parts
+from emdsl.derive.density.distributions import Densities, either
 from emdsl.derive.density.plates import Loops, Plates
+from emdsl.derive.density.points import PointMass
 from emdsl.derive.density.terms import Hidden, SeenSum, Term
-from emdsl.derive.density.translate import Reader, Scope, Translator, variable_symbol
+from emdsl.derive.density.translate import Lag, Reader, Scope, Translator, first_step, stepped_back, variable_symbol
 from emdsl.language import model as tree
 from emdsl.language.errors import ModelError
-from emdsl.language.trees import uses_in
+from emdsl.language.trees import named_parts, uses_in
 
 
 class Factors:
@@ -30,6 +36,7 @@ class Factors:
         self.densities = Densities(self.translate)
         self.terms: list[Term] = []
         self.hidden: dict[str, Hidden] = {}
+        self.points: dict[str, list[PointMass]] = {}  # of the latents that are not finite
         self.sums: list[SeenSum] = []
         self.determined: list[tuple[Hidden, Expr]] = []
         self.values: dict[str, tuple[Term, tuple[Index, ...]]] = {}  # of all that has a posterior, with its own axes
@@ -40,7 +47,10 @@ class Factors:
         return indices, {loop.index.name: index for loop, index in zip(loops, indices)}
 
     def seen(self, name: str, *at: Expr) -> Expr:
-        return ref(self.seen_symbol(name), *at) if self.gaps and name not in self.refused else ONE
+        return ref(self.seen_symbol(name), *at) if self.gaps and self.may_be_empty(name) else ONE
+
+    def may_be_empty(self, name: str) -> bool:
+        return self.model.variables[name].role == "observed" and name not in self.refused
 
     def seen_symbol(self, name: str) -> Symbol:
         return Symbol(name, "seen", self.model.variables[name].dims, "unit")
@@ -56,6 +66,11 @@ class Factors:
     def add_constraint(self, log_weight: Expr, loops: Loops, about: str) -> None:
         """A term that ties the latents to the data, and is no part of the complete-data log-likelihood."""
         self.terms.append(Term(log_weight, loops, about, complete=False))
+
+    def require(self, failure: Expr, loops: Loops, message: str) -> None:
+        """Refuse the data if `failure`, which depends on nothing else, is anywhere above 0."""
+        if failure != ZERO:
+            self.add_constraint(invoke("refuse_where", [failure], {"refusal": ()}, message=message)[0](), loops, "")
 
     def uses_of(self, name: str) -> int:
         """How many statements depend on a variable, or bound it."""
@@ -98,12 +113,28 @@ class Factors:
             )
         self.hidden[name] = latent
 
-        def read(at: tuple[Expr, ...], lagged: int | None) -> Expr:
-            return ref(
-                symbol if lagged is None or latent.before is None else latent.before, *[at[axis] for axis in order]
-            )
+        if not latent.finite and self.plates.reach.get(draw.name, 0) > 1:
+            raise ModelError(draw.span, f"no rule covers a continuous latent, '{draw.name}', more than one step back")
+        memory = [latent]
+        for steps in range(1, self.plates.reach.get(draw.name, 0) if latent.finite else 0):
+            memory.append(self._remembering(memory[-1], f"{name}#lag{steps}"))
+
+        def read(at: tuple[Expr, ...], lag: Lag | None) -> Expr:
+            earlier = memory[lag.steps - 1].before if lag and lag.steps <= len(memory) else None
+            at = at if earlier else stepped_back(at, variable.dims, lag)
+            return ref(earlier or symbol, *[at[axis] for axis in order])
 
         return latent, read
+
+    def _remembering(self, chain: Hidden, name: str) -> Hidden:
+        """A chain that is always one step behind another. Together they are a chain of the first order."""
+        assert chain.before and chain.time
+        now, before = (dataclasses.replace(chain.symbol, name=name + suffix) for suffix in ("", "#before"))
+        self.hidden[name] = behind = dataclasses.replace(chain, name=name, symbol=now, before=before)
+        event, first = chain.event_indices(), ref(first_step(chain.time.dim), chain.time)
+        starts, follows = (log(delta(behind.at(*event), x)) for x in (ZERO, ref(chain.before, *chain.unit, *event)))
+        self.add_constraint(total(event, either(first, starts, follows)), chain.unit, name)
+        return behind
 
     def cells(self, draw: tree.Draw) -> Loops:
         """The statement's loops; and the axis of an observed vector with independent elements, whose gaps are too."""

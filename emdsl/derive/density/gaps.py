@@ -13,7 +13,7 @@ from emdsl.derive.density.densities import LOG_TWO_PI
 from emdsl.derive.density.distributions import Value, masked
 from emdsl.derive.density.factors import Factors
 from emdsl.derive.density.terms import Hidden, Term, is_of_continuous_latents
-from emdsl.derive.density.translate import given
+from emdsl.derive.density.translate import Lag, given
 from emdsl.language import model as tree
 from emdsl.runtime.base.spec import GAPS
 
@@ -32,10 +32,10 @@ class Gaps(ABC):
     def declare(self) -> None:
         self.latent, self.gap = self.joint.new_hidden(self.name, self.draw)
 
-    def filling(self, at: tuple[Expr, ...], lagged: int | None) -> Expr:
+    def filling(self, at: tuple[Expr, ...], lagged: Lag | None) -> Expr:
         return mul(apply("not", self.seen(at, lagged)), self.gap(at, lagged))
 
-    def read(self, at: tuple[Expr, ...], lagged: int | None) -> Expr:
+    def read(self, at: tuple[Expr, ...], lagged: Lag | None) -> Expr:
         return add(mul(self.seen(at, lagged), self.data(at, lagged)), self.filling(at, lagged))
 
     @abstractmethod
@@ -109,7 +109,7 @@ class PackedGaps(Gaps):
         )
         self.latent.length = length(*self.loops[::-1])
 
-    def filling(self, at: tuple[Expr, ...], lagged: int | None) -> Expr:
+    def filling(self, at: tuple[Expr, ...], lagged: Lag | None) -> Expr:
         (*unit, cell), (slot,) = at, self.latent.event_indices()
         return total([slot], mul(self.selects(cell, slot, *unit[::-1]), ref(self.latent.symbol, *unit, slot)))
 

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Collection, Iterator, Mapping
+from functools import partial
 
 from emdsl.algebra.build import (
     INFINITY,
+    MINUS_INFINITY,
     ONE,
     ZERO,
     add,
     apply,
+    const,
     delta,
     log,
     mul,
@@ -27,13 +30,26 @@ from emdsl.derive.density.factors import Factors
 from emdsl.derive.density.gaps import Gaps, gaps_of
 from emdsl.derive.density.observations import add_between, add_equals, restrict
 from emdsl.derive.density.plates import Loops, Plates
+from emdsl.derive.density.points import has_points, mass_wins, none_applies, point_masses, value_with, without_points
 from emdsl.derive.density.sides import split_at_kinks
 from emdsl.derive.density.terms import Hidden, Term
-from emdsl.derive.density.translate import Scope, first_step, previous_step
+from emdsl.derive.density.translate import Lag, Reader, Translator, previous_step, stepped_back
+from emdsl.derive.density.unseen import counts_in_condition
 from emdsl.language import model as tree
-from emdsl.language.trees import nodes_in, uses_in
+from emdsl.language.catalog import DISCRETE_SUPPORTS
+from emdsl.language.errors import ModelError
+from emdsl.language.trees import named_parts, uses_in
 
 DOMAIN_SUPPORTS = {"positive": "positive", "unit": "open_unit", "simplex": "open_unit"}
+# In a latent's moments these stand for the infinities, so that a probability of 0 cancels them.
+_FINITE_ENDS = {INFINITY: const(10**150), MINUS_INFINITY: const(-(10**150))}
+
+
+def _deciding_points(law: tree.Distribution) -> list[tree.Node]:
+    """The conditions and values of the point masses."""
+    if isinstance(law, tree.Either):
+        return [law.condition, *_deciding_points(law.then), *_deciding_points(law.otherwise)]
+    return list(law.arguments) if isinstance(law, tree.Named) and law.name == tree.EXACTLY else []
 
 
 class Joint(Factors):
@@ -44,6 +60,7 @@ class Joint(Factors):
         self.interior = interior  # with barriers that keep the arguments of distributions inside their domains
         self.has_walls = False  # whether the parameters can take an argument out of its domain
         self.filled: dict[str, Gaps] = {}
+        self._bare: dict[str, Reader] = {}  # of the latents that have point masses: their own symbols
         draws = [statement for statement in model.statements if isinstance(statement, tree.Draw)]
         for statement in model.statements:
             self._decide_gaps(statement)
@@ -59,6 +76,7 @@ class Joint(Factors):
         for latent, value in self.determined:
             self._substitute(latent, value)
         split_at_kinks(self)
+        self.recorded = self._add_condition(model.given) if model.given else ONE
         self.priors = [term for prior in model.priors for term in self._prior(prior)]
 
     def _decide_gaps(self, statement: tree.Draw | tree.Equals | tree.Between) -> None:
@@ -69,6 +87,13 @@ class Joint(Factors):
             self.refuse_gaps(variable.name, "it is not a column of the rows")
         elif isinstance(statement, tree.Equals) and variable.name in self.parents:
             self.refuse_gaps(variable.name, "other statements use its value")
+        elif (
+            isinstance(statement, tree.Draw)
+            and has_points(statement)
+            and not variable.labels
+            and variable.name in self.parents
+        ):
+            self.refuse_gaps(variable.name, "it has a point mass, and other statements use its value")
         elif isinstance(statement, tree.Draw) and self.densities.rank(statement.distribution) > 1:
             self.refuse_gaps(variable.name, "it is a matrix")
         elif self.is_all_or_nothing(variable.name) and variable.name in self.parents:
@@ -80,7 +105,12 @@ class Joint(Factors):
         own = self.cells(draw)[len(loops) :] or tuple(Index(dim) for dim in variable.dims[len(loops) :])
         seen = self.seen(draw.name, *loops, *own) if variable.role == "observed" else ONE
         if variable.role == "latent":
-            self.translate.readers[draw.name] = self.new_hidden(draw.name, draw)[1]
+            latent, read = self.new_hidden(draw.name, draw)
+            self.translate.readers[draw.name] = read
+            if has_points(draw) and not latent.finite:
+                self._bare[draw.name] = read
+                self.translate.readers[draw.name] = partial(self._read_with_points, draw)
+                self.points[draw.name] = point_masses(self.translate, draw, self.scope(draw.loops)[1], own)
         elif seen == ONE or self.is_all_or_nothing(draw.name) or not (draw.name in self.parents or own):
             return
         elif variable.support == "real":
@@ -94,7 +124,24 @@ class Joint(Factors):
                 self.add_constraint(mul(seen, log(delta(read(loops, None), data))), loops, draw.name)
             else:
                 restrict(latent, where(seen, data, latent.low), where(seen, data, latent.high))
-        self.values[draw.name] = Term(self.translate.readers[draw.name]((*loops, *own), None), loops, draw.name), own
+        if variable.name not in self.model.unseen:
+            value = replace(self.translate.readers[draw.name]((*loops, *own), None), _FINITE_ENDS)
+            self.values[draw.name] = Term(value, loops, draw.name), own
+
+    def _read_with_points(self, draw: tree.Draw, at: tuple[Expr, ...], lag: Lag | None) -> Expr:
+        here = stepped_back(at, self.model.variables[draw.name].dims, lag)
+        scope = {loop.index.name: subscript for loop, subscript in zip(draw.loops, here)}
+        laws = [each for each in (draw.distribution, draw.initially) if each and without_points(each) != each]
+        deciding = [node for law in laws for node in _deciding_points(law)]
+        if lag and any(self.model.variables[use.name].role == "latent" for use in uses_in(tuple(deciding))):
+            message = f"later steps use '{draw.name}', so no latent can set its point mass"
+            raise ModelError(draw.span, message, "Draw a latent of its own, and choose between the two with 'let'.")
+        return value_with(point_masses(self.translate, draw, scope, here[len(scope) :]), self._bare[draw.name](at, lag))
+
+    def _laws(self, draw: tree.Draw) -> list[tree.Distribution]:
+        """The distribution of the variable's own symbol; and that of its first steps, if it has one."""
+        laws = [each for each in (draw.distribution, draw.initially) if each]
+        return [without_points(law) or law for law in laws] if draw.name in self._bare else laws
 
     def _any_seen(self, name: str, loops: Loops) -> Expr:
         own = [Index(dim) for dim in self.model.variables[name].dims[len(loops) :]]
@@ -139,7 +186,7 @@ class Joint(Factors):
 
     def _value(self, draw: tree.Draw, element: Index | None) -> Value:
         variable, loops = self.model.variables[draw.name], self.plates.loops(draw.loops)
-        read = self.translate.readers[draw.name]
+        read = self._bare.get(draw.name) or self.translate.readers[draw.name]
         latent = self.hidden.get(draw.name)
         hidden = latent is not None and not latent.finite and not latent.event
         return Value(
@@ -149,6 +196,7 @@ class Joint(Factors):
             variable.labels,
             hidden,
             element,
+            draw.name in self._bare,
         )
 
     def _add_draw(self, draw: tree.Draw) -> None:
@@ -157,12 +205,16 @@ class Joint(Factors):
         value = self._value(draw, cells[-1] if cells != loops else None)
         if draw.name not in self.filled and draw.name not in self.hidden:
             counts = self._any_seen(draw.name, loops)
-        density = self.densities.log_density(draw.distribution, scope, value)
-        first = self._first_step(draw, scope)
-        if draw.initially:
-            density = either(first, self.densities.log_density(draw.initially, scope, value), density)
-        hidden = draw.name in self.values
-        term = Term(masked(counts, density), cells, draw.name, self._matters(draw, loops) if hidden else ONE)
+        law, *initial = self._laws(draw)
+        density = self.densities.log_density(law, scope, value)
+        first = self.translate.initial_steps(draw, scope) if initial else ONE
+        if initial:
+            density = either(first, self.densities.log_density(initial[0], scope, value), density)
+        matters = self._matters(draw, loops) if draw.name in self.values else ONE
+        term = Term(
+            masked(counts, density), cells, draw.name, mul(matters, none_applies(self.points.get(draw.name, ())))
+        )
+        self._add_side_conditions(draw, value, counts, first)
         if draw.name in self.filled:
             self.filled[draw.name].add_terms(term)
         else:
@@ -175,21 +227,57 @@ class Joint(Factors):
             self.has_walls |= margin.slack.has("old")
             self.terms += self.densities.domains.terms(margin.only_if(counts), loops, draw.name, self.interior)
         if value.hidden:
-            limits = self.densities.limits(draw.distribution, scope)
-            at_first = self.densities.limits(draw.initially or draw.distribution, scope)
+            limits, at_first = (self.densities.limits(each, scope) for each in (law, (*initial, law)[0]))
             low, high = (where(first, *pair) for pair in zip(at_first, limits))
             restrict(self.hidden[draw.name], low, high)
-        normal, latent = draw.distribution, self.hidden.get(draw.name)
+        normal, latent = law, self.hidden.get(draw.name)
         is_normal = isinstance(normal, tree.Named) and normal.name in ("Normal", "MvNormal") and not draw.initially
         if latent and is_normal and isinstance(normal, tree.Named) and latent.unit == loops:
             latent.prior_mean = self.densities.arguments(normal, scope)[0]
 
-    def _first_step(self, draw: tree.Draw, scope: Scope) -> Expr:
-        if not draw.initially:
-            return ONE
-        lags = [node.of for node in nodes_in(draw.distribution) if isinstance(node, tree.Previous)]
-        time = lags[0] if lags else draw.loops[-1].index
-        return ref(first_step(str(time.labels)), scope[time.name])
+    def _add_side_conditions(self, draw: tree.Draw, value: Value, counts: Expr, first: Expr) -> None:
+        loops, scope = self.scope(draw.loops)
+        if isinstance(draw.initially, tree.Named) and draw.initially.name == tree.GIVEN:
+            own = [Index(dim) for dim in value.dims]
+            empty = total(own, apply("not", self.seen(draw.name, *loops, *own)))
+            message = f"{draw.name} is empty at the start of a sequence, where it is 'initially given'. Drop those rows"
+            self.require(mul(first, empty), loops, message)
+        laws = [self.densities.scalar(part.name) for part in named_parts(draw.distribution)]
+        if (
+            has_points(draw)
+            and draw.name not in self.hidden
+            and any(x and x.support not in DISCRETE_SUPPORTS for x in laws)
+        ):
+            wins = mass_wins(point_masses(self.translate, draw, scope), value.at())
+            self.add_constraint(mul(counts, log(wins)), loops, draw.name)
+
+    def _add_condition(self, given: tree.Given) -> Expr:
+        """A unit for which the condition fails is impossible. Gives 1 for each unit of which something is seen."""
+        (loops, scope), variables = self.scope(given.loops), self.model.variables
+        statements = [each for each in self.model.statements if self.plates.loops(each.loops)[: len(loops)] == loops]
+        observed = [each.name for each in statements if variables[each.name].role == "observed"]
+        seen = [self._any_seen(name, loops) for name in observed]
+        has_bounds = any(isinstance(each, tree.Between) for each in statements)
+        recorded = ONE if has_bounds or ONE in seen else apply("lt", 0, add(*seen))
+        used = list(dict.fromkeys(use.name for use in uses_in(given.condition)))
+        if any(variables[name].role == "latent" for name in used):
+            return recorded
+        counts, as_seen, empty = counts_in_condition(self.model), Translator(self.model), []
+        for name in (name for name in used if name in observed):
+            own = [Index(dim) for dim in variables[name].dims[len(loops) :]]
+            empty.append(total(own, apply("not", self.seen(name, *loops, *own))))
+            if name in counts and self.seen(name, *loops, *own) != ONE:
+                as_seen.readers[name] = partial(self._zero_where_empty, name)
+        holds, complete = as_seen(given.condition, scope), apply("not", add(*empty))
+        self.add_constraint(mul(complete, log(apply("not", apply("not", holds)))), loops, "")
+        undecided = mul(recorded, apply("not", complete), apply("not", holds) if counts else ONE)
+        self.require(
+            undecided, loops, f"empty cells leave it open whether a unit meets the 'given' on line {given.span.line}"
+        )
+        return recorded
+
+    def _zero_where_empty(self, name: str, at: tuple[Expr, ...], lag: Lag | None) -> Expr:
+        return where(self.seen(name, *at), ref(self.translate.symbols[name], *at), 0)
 
     def expressions(self, ignored: Collection[str] = ()) -> list[Expr]:
         """All that the density is made of: its terms but those about `ignored`, its priors, and the latents' bounds."""
@@ -208,7 +296,7 @@ class Joint(Factors):
         low, high = named(f"{name}_low", latent.low), named(f"{name}_high", latent.high)
         exact = named(f"{name}_exact", apply("eq", low, high))
         upper = INFINITY if latent.exact_or_unbounded_above else where(exact, INFINITY, high)
-        mass = ZERO if latent.exact_or_free else self.densities.closed_log_mass(draw.distribution, scope, low, upper)
+        mass = ZERO if latent.exact_or_free else self.densities.closed_log_mass(self._laws(draw)[0], scope, low, upper)
         if mass is None:
             return False
         density = substitute(holding[0].expr, {latent.symbol: lambda *at: low})
@@ -219,7 +307,8 @@ class Joint(Factors):
             named(f"{name}_log_possible", log(apply("le", low, high))),
         )
         self.terms = [Term(marginal, loops, name) if term is holding[0] else term for term in self.terms]
-        del self.hidden[name], self.values[name]
+        del self.hidden[name]
+        self.values.pop(name, None)
         return True
 
     def _substitute(self, latent: Hidden, value: Expr) -> None:

@@ -26,14 +26,14 @@ from emdsl.algebra.build import (
 from emdsl.algebra.calculus import degree, derivative
 from emdsl.algebra.calls import named, substitute
 from emdsl.algebra.expr import Expr, Index, Symbol, is_apply
-from emdsl.derive.density.distributions import named_parts
 from emdsl.derive.density.factors import Factors
 from emdsl.derive.density.plates import Loops
+from emdsl.derive.density.points import PointMass, mass_wins, none_applies, value_with
 from emdsl.derive.density.preimage import Box, Interval, Preimage, exclusive_sets, same_value
 from emdsl.derive.density.terms import Hidden, Inapplicable, SeenSum
 from emdsl.language import model as tree
 from emdsl.language.errors import ModelError
-from emdsl.language.trees import uses_in
+from emdsl.language.trees import named_parts, uses_in
 
 
 def add_between(joint: Factors, statement: tree.Between) -> None:
@@ -48,7 +48,13 @@ def add_between(joint: Factors, statement: tree.Between) -> None:
     _require_own_unit(latent, loops, statement.span)
     if latent.support == "count":
         low, high = neg(apply("floor", neg(low))), apply("floor", high)
-    restrict(latent, low, high, isinstance(statement.low, tree.Use) and _options(high) <= {INFINITY, *_options(low)})
+    exact_or_unbounded = isinstance(statement.low, tree.Use) and _options(high) <= {INFINITY, *_options(low)}
+    if points := joint.points.get(statement.name):
+        inside = [PointMass(applies, Interval(low, high).holds(value)) for applies, value in points]
+        beside = ONE if latent.support == "count" else mass_wins(points, low, apply("eq", low, high))
+        joint.add_constraint(log(value_with(inside, beside)), loops, latent.name)
+        low, high = where(none_applies(points), low, MINUS_INFINITY), where(none_applies(points), high, INFINITY)
+    restrict(latent, low, high, exact_or_unbounded)
 
 
 def _options(bound: Expr) -> set[Expr]:
@@ -74,7 +80,7 @@ def add_equals(joint: Factors, statement: tree.Equals) -> None:
     loops, scope = joint.scope(statement.loops)
     own = [Index(dim) for dim in statement.value.shape]
     value = joint.translate(statement.value, scope, *own)
-    observed = ref(joint.translate.symbols[statement.name], *loops, *own)
+    observed = joint.translate.readers[statement.name]((*loops, *own), None)
     seen = joint.seen(statement.name, *loops, *own)
     continuous = {latent.symbol: latent for latent in joint.hidden.values() if not latent.finite}
     if any(latent.before in value.sources for latent in continuous.values()):

@@ -24,6 +24,7 @@ class Plates:
     times: frozenset[str]  # the dimensions along which something is lagged
     sequence: bool  # the rows are steps in time
     sequence_by: str | None
+    reach: dict[str, int]  # by variable, the most steps by which it is lagged
     indices: dict[tuple[str, int], Index] = field(default_factory=dict)
 
     def loops(self, loops: Sequence[tree.Loop]) -> Loops:
@@ -67,6 +68,7 @@ def find_plates(model: tree.Model) -> Plates:
     edges: dict[str, tree.Use] = {}
     joined: dict[str, set[int]] = {name: set() for name in model.variables}
     lagged: dict[str, int] = {}
+    reach: dict[str, int] = {}
     depth = {statement.name: len(statement.loops) for statement in model.statements}
     times: list[str] = []
 
@@ -91,7 +93,7 @@ def find_plates(model: tree.Model) -> Plates:
         for use in uses_in(statement):
             for axis, index in enumerate(use.indices):
                 if isinstance(index, tree.Previous):
-                    lagged[use.name] = axis
+                    lagged[use.name], reach[use.name] = axis, max(index.steps, reach.get(use.name, 0))
                     times.append(str(index.of.labels))
                 elif axis < depth.get(use.name, 0):
                     path = _label_path(model, index, enclosing)
@@ -111,7 +113,7 @@ def find_plates(model: tree.Model) -> Plates:
     drawn = (statement for statement in model.statements if isinstance(statement, tree.Draw) and statement.initially)
     times += [str(statement.loops[-1].index.labels) for statement in drawn if statement.loops and not times]
     sequence = bool(by) or (bool(order) and order[0] in times)
-    return Plates(order, parents, joined, lagged, frozenset(times), sequence, by.by if by else None)
+    return Plates(order, parents, joined, lagged, frozenset(times), sequence, by.by if by else None, reach)
 
 
 def _label_path(model: tree.Model, index: tree.Node | None, enclosing: set[str]) -> list[tree.Use] | None:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from functools import reduce
+from functools import partial, reduce
+from typing import NamedTuple
 
 from emdsl.algebra import matrices
 from emdsl.algebra.build import add, apply, const, delta, div, mul, neg, power, ref, replace, sqrt, sub, total, where
@@ -11,9 +12,19 @@ from emdsl.algebra.calls import invoke
 from emdsl.algebra.expr import Const, Expr, Index, Operand, Role, Sign, Symbol
 from emdsl.algebra.signs import is_unit
 from emdsl.language import model as tree
+from emdsl.language.trees import longest_lag
 
 Scope = Mapping[str, Expr]  # loop variables, and the arguments of a user's distribution
-Reader = Callable[[tuple[Expr, ...], int | None], Expr]  # from subscripts, and which of them means the step before
+
+
+class Lag(NamedTuple):
+    """Which subscript of an element means an earlier step, and how much earlier."""
+
+    axis: int
+    steps: int
+
+
+Reader = Callable[[tuple[Expr, ...], Lag | None], Expr]
 
 NONNEGATIVE = ("positive", "nonnegative", "count")
 UNIT = ("unit", "open_unit", "binary", "simplex")
@@ -29,8 +40,30 @@ def variable_symbol(variable: tree.Variable, role: Role) -> Symbol:
     return Symbol(variable.name, role, variable.dims, sign, labels=variable.labels)
 
 
-def previous_step(time: Expr, dim: str) -> Expr:
-    return ref(Symbol(dim, "previous", (dim,), labels=dim), time)
+def previous_step(time: Expr, dim: str, steps: int = 1) -> Expr:
+    """The first step of its sequence, where there is none that far back."""
+    if steps > 1:
+        step = Index(dim)
+        back = Operand((step,), previous_step(step, dim))
+        (earlier,) = invoke("steps_back", [back], {f"step_less_{steps}": (dim,)}, steps=steps)
+        return earlier(time)
+    return ref(Symbol(dim, "previous", (dim,), labels=dim), time) if steps else time
+
+
+def early_steps(time: Expr, dim: str, count: int) -> Expr:
+    """1 at the first `count` steps of each sequence."""
+    early = delta(previous_step(time, dim, count), previous_step(time, dim, count - 1))
+    if not isinstance(time, Index):
+        return early
+    first = ref(first_step(dim), time)  # the rule for chains finds the first step by this symbol
+    return first if count == 1 else apply("not", mul(apply("not", first), apply("not", early)))
+
+
+def stepped_back(subscripts: tuple[Expr, ...], dims: tuple[str, ...], lag: Lag | None) -> tuple[Expr, ...]:
+    return tuple(
+        previous_step(each, dims[axis], lag.steps) if lag and axis == lag.axis else each
+        for axis, each in enumerate(subscripts)
+    )
 
 
 def first_step(dim: str) -> Symbol:
@@ -39,12 +72,7 @@ def first_step(dim: str) -> Symbol:
 
 def given(symbol: Symbol) -> Reader:
     """Reads an array that is known at every step."""
-
-    def read(subscripts: tuple[Expr, ...], lagged: int | None) -> Expr:
-        at = [previous_step(s, symbol.dims[axis]) if axis == lagged else s for axis, s in enumerate(subscripts)]
-        return ref(symbol, *at)
-
-    return read
+    return lambda subscripts, lag: ref(symbol, *stepped_back(subscripts, symbol.dims, lag))
 
 
 class Translator:
@@ -57,6 +85,15 @@ class Translator:
             if variable.role != "latent"
         }
         self.readers: dict[str, Reader] = {name: given(symbol) for name, symbol in self.symbols.items()}
+        for name, variable in model.variables.items():
+            if variable.role == "const" and variable.dims:  # the compiler's own, which no setting changes
+                self.readers[name] = partial(lambda value, at, lag: value, const(variable.value))
+
+    def initial_steps(self, draw: tree.Draw, scope: Scope) -> Expr:
+        """1 at the steps that `initially` serves."""
+        lag = longest_lag(draw.distribution)
+        time = lag.of if lag else draw.loops[-1].index
+        return early_steps(scope[time.name], str(time.labels), lag.steps if lag else 1)
 
     def fixed_size(self, dim: str) -> int | None:
         dimension = self.model.dimensions.get(dim)
@@ -101,8 +138,8 @@ class Translator:
             case tree.Use():
                 if node.name in scope:
                     return scope[node.name]
-                lagged = next((axis for axis, i in enumerate(node.indices) if isinstance(i, tree.Previous)), None)
-                return self.readers[node.name](self._subscripts(node.indices, scope, at), lagged)
+                lags = (Lag(axis, i.steps) for axis, i in enumerate(node.indices) if isinstance(i, tree.Previous))
+                return self.readers[node.name](self._subscripts(node.indices, scope, at), next(lags, None))
             case tree.Pick():
                 return self(node.of, scope, *self._subscripts(node.indices, scope, at))
             case tree.Choice():

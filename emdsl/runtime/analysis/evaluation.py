@@ -177,6 +177,11 @@ class Evaluation:
         latent, blocks = self.latents[name], self.engine.raw
         parts = [self._where_possible(latent, *each) for each in zip(arrays, blocks, terms)]
         states = [] if latent.labels is None else [latent.labels]
+        parts = (
+            [np.where(abs(part) > -IMPOSSIBLE, np.copysign(np.inf, part), part) for part in parts]
+            if not states
+            else parts
+        )
         values = in_user_layout(self._distinct[0], [*states, *latent.loops, *latent.shape], parts, blocks)
         return np.array(np.moveaxis(values, 0, -1) if states else values, dtype=float, order="C")
 

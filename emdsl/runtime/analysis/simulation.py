@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from emdsl.runtime.analysis.evaluation import as_one_block, in_user_layout, labels_at
-from emdsl.runtime.analysis.variates import FITTED_TOTALS
+from emdsl.runtime.analysis.variates import EARLIER, FITTED_TOTALS, RECORDED
 from emdsl.runtime.base.faults import InputError, option
 from emdsl.runtime.base.spec import Array, Column, Givens, Spec
 from emdsl.runtime.dataset.blocks import Block
@@ -17,6 +18,8 @@ from emdsl.runtime.dataset.cells import as_written
 from emdsl.runtime.dataset.dataset import Dataset
 from emdsl.runtime.objective.constraints import checked_params
 from emdsl.runtime.objective.engine import named_values
+
+_MOST_ATTEMPTS = 20_000
 
 
 def sizes_of_values(spec: Spec, params: Mapping[str, Any]) -> dict[str, int]:
@@ -87,6 +90,17 @@ def row_totals(spec: Spec, dataset: Any) -> dict[str, list[list[float]]]:
     return tables
 
 
+def _recorded_sample(draw: Callable[..., dict[str, Array]], block: Block, rng: np.random.Generator) -> dict[str, Array]:
+    """By rejection, where the model has a `given`."""
+    drawn = draw(block, rng)
+    for _ in range(_MOST_ATTEMPTS):
+        if np.all(drawn.get(RECORDED, True)):
+            return drawn
+        earlier = {name + EARLIER: values for name, values in drawn.items()} | {RECORDED: drawn[RECORDED]}
+        drawn = draw(replace(block, data=block.data | earlier), rng)
+    raise InputError(f"some unit does not meet the condition of 'given' in {_MOST_ATTEMPTS:,} draws")
+
+
 def draw_data(spec: Spec, design: Dataset, params: Mapping[str, Any], seed: Any) -> dict[str, Array]:
     """Inputs, latents and observations by name, in their declared shapes and with their labels."""
     if spec.simulate is None:
@@ -105,7 +119,9 @@ def draw_data(spec: Spec, design: Dataset, params: Mapping[str, Any], seed: Any)
     totals = {name + FITTED_TOTALS: table for name, table in getattr(params, "totals", {}).items()}
     givens = replace(givens, data={**givens.data, **totals})
     with np.errstate(all="ignore"):
-        drawn = spec.simulate(named_values(spec, checked_params(spec, givens, params)), givens, block, rng)
+        drawn = _recorded_sample(
+            partial(spec.simulate, named_values(spec, checked_params(spec, givens, params)), givens), block, rng
+        )
     found = {}
     for name, values in {**inputs, **drawn}.items():
         if name not in variables:  # a censored latent's bounds, which only plots use

@@ -17,6 +17,8 @@ from emdsl.runtime.dataset.blocks import Block
 from emdsl.runtime.kernels.functions import label_position
 
 FITTED_TOTALS = "#totals"  # after a name in `g.data`: the totals that a fit saw, and how often it saw each
+RECORDED = "#recorded"  # among the draws: whether each unit meets the condition of `given`
+EARLIER = "#earlier"  # after a name in `d.data`: its draw in the attempt before
 _DEFAULT_TRIALS = 100  # of a Multinomial, whose total the model does not state
 _LEAST_ACCEPTED_SHARE = 0.01  # below this, inversion is cheaper than drawing again
 _TRIES_AT_ONCE = 256
@@ -59,6 +61,15 @@ def _variates(family: str, rng: np.random.Generator, *arguments: Array, standard
 def with_own_data(d: Block, g: Givens) -> tuple[Block, Givens]:
     """Copies to which drawn variables can be added."""
     return replace(d, data=dict(d.data)), replace(g, data=dict(g.data))
+
+
+def unless_settled(d: Block, name: str, drawn: Array, of_unit: bool) -> Array:
+    """Under `given`, units are drawn again until they are recorded. What they share stays as it was first drawn."""
+    if RECORDED not in d.data:
+        return drawn
+    settled = d.data[RECORDED]
+    settled = np.expand_dims(settled, tuple(range(settled.ndim - 1, drawn.ndim - 1))) if of_unit else np.ones(())
+    return np.where(settled, d.data[name + EARLIER], drawn)
 
 
 def trials_like(
@@ -127,6 +138,9 @@ class Drawing:
             return np.asarray(sampler(*arguments), dtype=float)
         except (ValueError, OverflowError):
             raise self._fault(f"an argument of {family} is outside its range") from None
+
+    def certain(self, values: Any, rank: int) -> Array:
+        return self._placed(self._chosen(values, rank))
 
     def scalar(self, family: str, *arguments: Any) -> Array:
         standard = self._standard(_TRANSFORMED_VARIATES[family][0]) if family in _TRANSFORMED_VARIATES else None

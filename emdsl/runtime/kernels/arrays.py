@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from emdsl.runtime.base.faults import InputError
 from emdsl.runtime.base.spec import LOG_ZERO, Array
 from emdsl.runtime.kernels.functions import inverse_and_logdet, lgamma, stack
 from emdsl.runtime.kernels.inference import Inference
@@ -116,3 +117,18 @@ def interval_nodes(
     log_density: Callable[[Array], Array], shape: tuple[int, ...], low: Any, high: Any, discrete: bool
 ) -> tuple[Array, Array]:
     return quadrature_nodes(Inference(level=_INTERVAL_LEVEL), log_density, shape, low, high, discrete)
+
+
+def steps_back(previous: Array, steps: int) -> Array:
+    """The position that many steps before each, from that of the one before, by repeated squaring."""
+    previous = previous.astype(np.intp)
+    result = np.arange(len(previous))
+    while steps:
+        result, previous, steps = previous[result] if steps % 2 else result, previous[previous], steps // 2
+    return result
+
+
+def refuse_where(failure: Any, message: str) -> Array:
+    if np.any(failure):
+        raise InputError(message)
+    return np.zeros(np.shape(failure))

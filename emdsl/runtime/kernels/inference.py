@@ -27,6 +27,10 @@ class Inference:
     in_full: bool = False  # also make the parts of the posterior that only questions about a fit need
     memory: NodeMemory | None = None  # the block's quadrature nodes, from earlier passes
 
+    def integrating(self) -> Inference:
+        """For a probability that the model itself needs, which is neither maximised nor invented."""
+        return replace(self, hard=False, invented=None)
+
 
 def _invented_posterior(weights: Array, log_joint: Array) -> tuple[Array, Array]:
     possible = ~(log_joint < IMPOSSIBLE)
