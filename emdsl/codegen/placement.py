@@ -179,7 +179,7 @@ class Placement(ABC):
             return aligned(self(expr), axes, full_rank, self.scope)
 
     def extent(self, dim: str) -> Op:
-        return self(Ref(Symbol(dim, "extent", sign="nonnegative"), ())).op
+        return self(Ref(Symbol(dim, "extent" if self.has_block else "size", sign="nonnegative"), ())).op
 
     @abstractmethod
     def _lower(self, expr: Expr) -> Value:

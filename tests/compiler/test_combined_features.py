@@ -173,3 +173,13 @@ for i in N:
 """).fit({"y": y})
     r = fit.params["r"]
     assert_allclose(fit.loglik, np.log((stats.poisson.cdf(y, r) - stats.poisson.cdf(y, 3 * r)) / (2 * r)).sum())
+
+
+def test_a_truncated_count_with_a_rate_for_each_row():
+    y, rate = np.array([1, 3, 2]), np.array([0.5, 1.0, 2.0])
+    model = emdsl.loads(
+        "dim N\nparam r[N] : positive\nfor i in N:\n    observed y[i] ~ Truncated(Poisson(r[i]), 1, 4)\n"
+    )
+    law = stats.poisson(rate)
+    expected = law.logpmf(y) - np.log(law.cdf(4) - law.cdf(0))
+    assert_allclose(model.fit({"y": y}, init={"r": rate}, max_iter=0).loglik, expected.sum())

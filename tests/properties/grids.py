@@ -21,18 +21,19 @@ class Grid:
 
 def interval(low, high, step):
     """The trapezoid rule, after a change of variable that makes the integrand die quickly at both ends."""
+    further = max(0.35 * np.log(STEP / step), 0)  # a finer grid also reaches further
     if np.isfinite(low) and np.isfinite(high):
         step = step * 3 / max(1, (high - low) / 2)
         t = np.arange(-3, 3, step)
         share = special.expit(np.pi * np.sinh(t))
         values, slopes = low + (high - low) * share, (high - low) * share * (1 - share) * np.pi * np.cosh(t)
     elif np.isfinite(low) or np.isfinite(high):
-        t = np.arange(-4.5, 5, step)
+        t = np.arange(-4.5 - further, 5 + further, step)
         gap = np.exp(t - np.exp(-t - 1) + np.exp(2 * t - 8))
         slopes = gap * (1 + np.exp(-t - 1) + 2 * np.exp(2 * t - 8))
         values = low + gap if np.isfinite(low) else high - gap
     else:
-        t = np.arange(-3.6, 3.6, step)
+        t = np.arange(-3.6 - further, 3.6 + further, step)
         warped = t + (t / 3) ** 7
         values, slopes = 3 * np.sinh(warped), 3 * np.cosh(warped) * (1 + 7 / 3 * (t / 3) ** 6)
     inside = (values > low) & (values < high)

@@ -1,5 +1,6 @@
 """What must hold of every fitter."""
 
+import re
 from contextlib import ExitStack
 from copy import copy
 from dataclasses import replace
@@ -176,7 +177,8 @@ def repeated_data_add_up(trial):
     if shared or indexed or (model.rows == "T" and not model.by):
         pytest.skip("copies of these data would not be independent")
     options = {"init": trial.params, "max_iter": 1, "tol": 0, "accelerate": False}
-    options["fixed"] = numeric_parameters(trial) | {name: trial.params[name] for name in model.priors}
+    in_priors = {*model.priors, *re.findall(r"\w+", " ".join(prior.law for prior in model.priors.values()))}
+    options["fixed"] = numeric_parameters(trial) | {name: trial.params[name] for name in in_priors & set(trial.params)}
     weights = {key: np.tile(value, times) for key, value in trial.options.items()}
     large = trial.module.fit(repeated(model, times).data(), **options, **weights)
     prior = log_prior(model, trial.params)

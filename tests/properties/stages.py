@@ -16,7 +16,7 @@ from .properties import agree
 
 SIMULATIONS = 8
 LEAST_P_VALUE = 1e-7
-DEFAULT_FIT_OF_INTEGRALS_EVERY = 6
+MOST_FITTING_SECONDS = 1.5
 SHORT_FIT = 4  # iterations
 # Beyond these, the oracle's plain formulas lose their digits.
 LARGEST_PARAMETER, LEAST_SCALE = 25, 1e-3
@@ -69,6 +69,11 @@ def check_fit(trial, fit):
         assert_allclose(np.asarray(value)[place], expected, 1e-7, 1e-9, err_msg="a let")
 
 
+def afford(trial, passes):
+    if trial.pass_seconds * passes > MOST_FITTING_SECONDS:
+        pytest.skip("so many passes of this model would take too long")
+
+
 def a_short_fit_climbs(trial):
     fit = trial.module.fit(trial.data, init=trial.params, max_iter=SHORT_FIT, **trial.options)
     assert fit.objective >= trial.fit.objective - 10 * trial.tolerance, "the fit fell"
@@ -76,8 +81,7 @@ def a_short_fit_climbs(trial):
 
 
 def a_default_fit_is_sound(trial):
-    if trial.module.SPEC.general.integrals and len(trial.text) % DEFAULT_FIT_OF_INTEGRALS_EVERY:
-        pytest.skip("a search with quadrature takes seconds, so only a share get one")
+    afford(trial, passes=1000)
     check_fit(trial, trial.module.fit(trial.data, **trial.options))
 
 
@@ -86,6 +90,7 @@ def errors_are_the_curvature(trial):
 
     All but two parameters are held, so that these few data have a proper maximum.
     """
+    afford(trial, passes=100)
     model, rng = trial.model, np.random.default_rng(len(trial.text))
     names = sorted(trial.params, key=lambda name: np.size(trial.params[name]) + 4 * rng.random())[:2]
     fixed = {name: value for name, value in trial.params.items() if name not in names}

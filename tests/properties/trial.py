@@ -1,5 +1,6 @@
 """One random model with its data, its fitter and its oracle."""
 
+import time
 import zlib
 from contextlib import suppress
 from dataclasses import replace
@@ -114,6 +115,12 @@ class Trial:
     @cached_property
     def evaluation(self):
         return self.fit.evaluate(self.data, **self.options)
+
+    @cached_property
+    def pass_seconds(self):
+        began = time.process_time()
+        self.evaluation.q_and_bound(self.params)
+        return time.process_time() - began
 
     @cached_property
     def tolerance(self):
