@@ -102,13 +102,14 @@ def _fitter_text(text: str, filename: str) -> str:
 
 
 def _model_in_fitter(python: str, filename: str) -> str:
-    """The text of the model, which a fitter of any version holds as `SPEC = Spec(source="".join(LINES), ...)`."""
+    """The text of the model, which a fitter of any version holds as `Spec(source="".join(LINES), ...)`."""
     import ast
 
     with suppress(SyntaxError, ValueError, TypeError):
-        match ast.parse("SPEC = Spec(" + python.rpartition("\nSPEC = Spec(")[2]).body:
-            case [ast.Assign(value=ast.Call(keywords=[ast.keyword("source", ast.Call(args=[lines])), *_])), *_]:
-                return "".join(ast.literal_eval(lines))
+        for node in ast.walk(ast.parse(python)):
+            match node:
+                case ast.Call(ast.Name("Spec"), keywords=[ast.keyword("source", ast.Call(args=[lines])), *_]):
+                    return "".join(ast.literal_eval(lines))
     raise InputError(f"{filename} is not a fitter written by emdsl compile. If it was one, compile it again")
 
 

@@ -6,10 +6,10 @@ import re
 
 from emdsl.version import runtime_sources, runtime_version
 
-RUNTIME_IMPORTS = re.compile(r"^import emdsl\n\nemdsl\.require_runtime\(.*\)\n((?:from emdsl.*\n)+)", re.MULTILINE)
-IMPORTED_MODULE = re.compile(r"^ *from (emdsl\.runtime[\w.]*) import (\w+)", re.MULTILINE)
+RUNTIME_IMPORTS = re.compile(r"^import emdsl\n\nemdsl\.require_runtime\(.*\)\n((?:.+\n)+)", re.MULTILINE)
+IMPORTED_MODULE = re.compile(r"^ *from (emdsl\.runtime[\w.]*) import \(?\s*(\w+)", re.MULTILINE)
 IMPORTER = "emdsl.runtime.base.embedding"
-LAST_SECTION = "\nSPEC = Spec("
+LAST_SECTION = "\nSPEC = specification()"
 RULE = "# " + "-" * 118
 RUNTIME_HEADING = f"""{RULE}
 # Below is the runtime, which is the same for every model: whole modules of emdsl, each under its own name.

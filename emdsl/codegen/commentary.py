@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 from emdsl.algebra.build import split_number
-from emdsl.algebra.expr import Call, Expr, Number, Output, Ref, Sum, call_of, walk
+from emdsl.algebra.expr import Call, Expr, Number, Output, Ref, Sum, Symbol, call_of, walk
 from emdsl.codegen.program import ARGUMENTS
 from emdsl.derive.density.terms import Conditional
 from emdsl.derive.derivation import Algorithm, Derivation
@@ -22,6 +23,7 @@ from emdsl.notation.posteriors import Posterior
 from emdsl.notation.text import text
 from emdsl.notation.tidy import tidy
 
+MOST_NODES_SHOWN = 150  # in the gradients above a Newton step; longer ones are left to their variables' formulas
 IN_ASCII = str.maketrans({**{g: name for name, g in GREEK.items()}, "ℓ": "ell", "′": "_prime", "∗": "_star"})
 MOMENTS = {"_mean_log": "E_log_", "_mean": "E_", "_var": "Var_", "_lag_cov": "lag_Cov_", "_cov": "Cov_"}
 
@@ -45,6 +47,10 @@ def _calls_of(algorithm: Algorithm) -> Iterator[tuple[Conditional, list[Call]]]:
 
 def _same(quantity: Expr, operand: Expr) -> bool:
     return quantity.form == operand.form or tidy(quantity).form == tidy(operand).form
+
+
+def _parameters(expr: Expr) -> set[Symbol]:
+    return {symbol for symbol in expr.sources if symbol.role in ("old", "new")}
 
 
 class Commentary:
@@ -109,19 +115,25 @@ class Commentary:
 
     def statistic(self, expr: Expr) -> tuple[Number, Quantity] | None:
         """The statistic of the derivation that `expr` is a multiple of, with that multiple."""
-        if not (self.arrays.statistics and isinstance(expr, Sum)):
+        shown = self.arrays.statistics.values()
+        if not (isinstance(expr, Sum) and any(_parameters(expr) == _parameters(each) for _, each in shown)):
             return None
         multiple, rest = split_number(tidy(expr))
         if rest.form not in self.arrays.statistics:
             return None
-        number, shown = self.arrays.statistics[rest.form]
+        number, tidied = self.arrays.statistics[rest.form]
         name = f"{text(self.arrays.statistic_letter)}{number}"
-        return multiple, Quantity(name, comment_lines(statistic_definition(self.arrays, shown)))
+        return multiple, Quantity(name, comment_lines(statistic_definition(self.arrays, tidied)))
+
+    def _is_long(self, system: System) -> bool:
+        nodes = walk(*[self.algorithm.m_step.gradient[name] for name in system.names])
+        return system.kind == "newton" and next(islice(nodes, MOST_NODES_SHOWN, None), None) is not None
 
     def update(self, update: Closed | System) -> list[str]:
-        if isinstance(update, System) and len(update.names) > MOST_APART:
+        if isinstance(update, System) and (len(update.names) > MOST_APART or self._is_long(update)):
+            names = ", ".join(update.names) if len(update.names) <= MOST_APART else f"{len(update.names)} parameters"
             step = "One linear solve for" if update.kind == "solve" else "A Newton step in"
-            return [f"{step} {len(update.names)} parameters; `emdsl derive` shows their equations"]
+            return [f"{step} {names}; `emdsl derive` shows the equations"]
         if not self.is_derived or (isinstance(update, System) and update.kind != "solve"):
             return comment_lines(*update_formulas(self.arrays, self.algorithm, update))
         self.arrays.shown.clear()

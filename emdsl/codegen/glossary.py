@@ -22,7 +22,7 @@ from emdsl.notation.formulas import comment_lines
 from emdsl.notation.layout import Math, Name, Word, indexed, related
 from emdsl.notation.names import Names
 
-MOST_NODES_REPEATED = 12  # a larger part of a formula is shown by its name, if it has one
+MOST_NODES_REPEATED = 7  # a larger part of a formula is shown by its name, if it has one
 
 
 class CodeArrays(Arrays):

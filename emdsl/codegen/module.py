@@ -35,12 +35,16 @@ GENERAL = """\
 INTERIOR = """\
 # The general form once more, with `p.barrier_` times the logarithm of each argument's distance from the edge of its
 # domain. The driver uses it only to find a valid start, or a maximum on such an edge."""
-ENTRY_POINTS = """FITTER = Fitter(SPEC, __name__)
+SPECIFICATION = '''def specification():
+    """All that the driver knows of the model: its dimensions, parameters, columns and functions."""'''
+ENTRY_POINTS = """SPEC = specification()
+FITTER = Fitter(SPEC, __name__)
 fit, select, load, simulate = FITTER.fit, FITTER.select, FITTER.load, FITTER.simulate
 
 if __name__ == "__main__":
     raise SystemExit(FITTER.main())
 """
+MODULE_NAMES = ("np", "emdsl", "SPEC", "FITTER", "draw_sample", "specification")
 FORM_FUNCTIONS = ("centres", "prepare", "coefficients", "e_step", "statistics", "m_step", "score")
 QUERIES = ("unit_loglik", "marginals", "variances", "expected_loglik", "log_prior", "derived")
 
@@ -128,7 +132,7 @@ def module_text(derivation: Derivation) -> str:
     divisible = facts.is_divisible(derivation)
     functions = [prefix + name for prefix in ("", "general_", "interior_") for name in FORM_FUNCTIONS]
     sweeps = [f"{stem}{n}" for n in range(len(attributes) + 3) for stem in ("s", "statistics_", "general_statistics_")]
-    reserved = {*runtime_names(), "np", "emdsl", "SPEC", "FITTER", "draw_sample", *functions, *QUERIES, *sweeps}
+    reserved = {*runtime_names(), *MODULE_NAMES, *functions, *QUERIES, *sweeps}
     glossary = Glossary(derivation, reserved)
     fast = FormBuilder(derivation, derivation.complete, attributes, divisible, "", glossary)
     general = FormBuilder(derivation, derivation.general, attributes, divisible, "general_", glossary)
@@ -145,6 +149,7 @@ def module_text(derivation: Derivation) -> str:
     body = [model, *Printer(fast.scopes, glossary).functions, GENERAL, *Printer(general.scopes, glossary).functions]
     body += [text for form in forms[2:] for text in (INTERIOR, *Printer(form.scopes, glossary).functions)]
     body.append(simulation_text(derivation, attributes, glossary, fast.commentary))
-    footer = f"{wrapped('SPEC = ' + _spec(derivation, attributes, forms, movable))}\n\n{ENTRY_POINTS}"
-    code = "\n\n\n".join([*body, footer])
+    spec = wrapped("return " + _spec(derivation, attributes, forms, movable), "    ")
+    body.append(f"{SPECIFICATION}\n{spec}")
+    code = "\n\n\n".join([*body, ENTRY_POINTS])
     return f"{HEADER}\n\nfrom __future__ import annotations\n\nimport numpy as np\n\n{runtime_imports(code)}\n\n{code}"

@@ -40,13 +40,10 @@ FITTED: tuple[Role, ...] = (
 WIDEST_EXPANDED = 7  # terms in a square; a wider one stays a residual, as its expansion would swamp the code
 
 
-def with_role(symbols: Iterable[Symbol], role: Role) -> Callable[[Expr], Expr]:
-    """Turns old parameters into new ones, or new into old."""
-    return substitution({symbol: partial(ref, dataclasses.replace(symbol, role=role)) for symbol in symbols})
-
-
-def as_old(expr: Expr) -> Expr:
-    return with_role([symbol for symbol in expr.sources if symbol.role == "new"], "old")(expr)
+def _parts_of(node: Sum) -> tuple[tuple[Index, ...], Expr]:
+    """`opened`; but an index that is alone in its dimension stays, so that sums keep sharing their subexpressions."""
+    dims = [index.dim for index in node.args[0].free]
+    return (node.bound, node.args[0]) if len(set(dims)) == len(dims) else opened(node)
 
 
 class _Inseparable(Exception):
@@ -60,10 +57,23 @@ class Separator:
         self.plates, self.expand = plates, expand
         self.centres: dict[int, tuple[Symbol, Expr]] = {}  # by the form of the data that each is the centre of
         self.powers: dict[int, int] = {}
+        self.roles: dict[tuple[frozenset[Symbol], Role], Callable[[Expr], Expr]] = {}
+        self.about_old_residuals = rewriting(self._about_old_residual)
+        self.unwrapped = rewriting(lambda part: part.args[0] if is_apply(part, "whole") else part)
         self.regrouped = rewriting(self._regroup)
         for node in walk(*exprs, into_calls=True) if expand else ():
             for residual in filter(self._may_expand, self._squared_parts(node)):
                 self._find_centres(residual)
+
+    def with_role(self, symbols: Iterable[Symbol], role: Role, expr: Expr) -> Expr:
+        """Turns old parameters into new ones, or new into old."""
+        key = frozenset(symbols), role
+        if key not in self.roles:
+            self.roles[key] = substitution({s: partial(ref, dataclasses.replace(s, role=role)) for s in key[0]})
+        return self.roles[key](expr)
+
+    def _as_old(self, expr: Expr) -> Expr:
+        return self.with_role([symbol for symbol in expr.sources if symbol.role == "new"], "old", expr)
 
     def in_block(self, symbol: Symbol) -> bool:
         dim = symbol.name if symbol.role == "extent" else symbol.dims[0] if symbol.dims else None
@@ -202,7 +212,7 @@ class Separator:
         """A sum over rows, as sums of the data alone times what is constant within a group or over all rows."""
         if not isinstance(node, Sum) or len(self.rows_in(node.bound)) != 1 or self.is_data(node):
             return node
-        bound, body = opened(node)
+        bound, body = _parts_of(node)
         (row,) = self.rows_in(bound)
         belongs, groups = ONE, []
         if row.dim in self.plates.parents:
@@ -224,7 +234,7 @@ class Separator:
 
     def statistics(self, node: Sum) -> list[tuple[tuple[Index, ...], Expr, Expr]]:
         """A sum over rows that holds new parameters, as (indices to sum over, coefficient, statistic)."""
-        bound, body = opened(node)
+        bound, body = _parts_of(node)
         rows = self.rows_in(bound)
         others = [index for index in bound if index not in rows]
 
@@ -237,17 +247,16 @@ class Separator:
                 lambda part: not (expand and part.has("new")),
             )
 
-        found = attempt(rewriting(self._about_old_residual)(body), True) if self._may_expand(body) else None
+        found = attempt(self.about_old_residuals(body), True) if self._may_expand(body) else None
         if found is None or any(monomial.basis.has("new") for monomial in found):
             found = attempt(body, False)
         if found is None:
             return [((), ONE, node)]
-        unwrap = rewriting(lambda part: part.args[0] if is_apply(part, "whole") else part)
         parts = []
         for monomial in found:
             shared = tuple(index for index in monomial.bound if index in monomial.coefficient.free)
             own = [index for index in monomial.bound if index not in shared]
-            parts.append((shared, monomial.coefficient, total(rows + own, unwrap(monomial.basis))))
+            parts.append((shared, monomial.coefficient, total(rows + own, self.unwrapped(monomial.basis))))
         return parts
 
     def _about_old_residual(self, node: Expr) -> Expr:
@@ -257,4 +266,4 @@ class Separator:
         moving = add(*[term for term in node.args if term.has("new")])
         if not sub(node, moving).has("soft") and not moving.has("soft"):
             return node
-        return add(Apply("whole", (as_old(node),)), moving, mul(-1, as_old(moving)))
+        return add(Apply("whole", (self._as_old(node),)), moving, mul(-1, self._as_old(moving)))

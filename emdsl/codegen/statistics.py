@@ -9,7 +9,7 @@ from emdsl.algebra.build import ONE, ZERO, add, div, mul, opened, rebuild, ref, 
 from emdsl.algebra.calls import alias
 from emdsl.algebra.expr import Const, Expr, Ref, Sum, Symbol, factors_of, symbol_of, terms_of
 from emdsl.codegen.commentary import Commentary
-from emdsl.codegen.separate import Separator, with_role
+from emdsl.codegen.separate import Separator
 from emdsl.runtime.base.spec import GAPS
 
 WIDEST_BRACKET = 3  # a coefficient with more axes is multiplied out, so that it is never formed
@@ -23,7 +23,7 @@ class Pass:
 
 def _over_gaps_too(expr: Expr) -> Expr:
     """Make one sum of a sum over rows and those inside it over gaps, which alone would give each row a full matrix."""
-    if not isinstance(expr, Sum):
+    if not isinstance(expr, Sum) or not any(isinstance(factor, Sum) for factor in factors_of(expr.args[0])):
         return expr
     bound, body = opened(expr)
     for factor in factors_of(body):
@@ -79,7 +79,7 @@ class Statistics:
 
         result = visit(expr)
         unchanged = [symbol for symbol in result.sources if symbol.role == "old" and symbol.name not in self.versions]
-        return with_role(unchanged, "new")(result)
+        return self.separator.with_role(unchanged, "new", result)
 
     def _as_derived(self, node: Expr) -> Expr | None:
         if not (found := self.commentary.statistic(node)):
@@ -111,7 +111,8 @@ class Statistics:
             self.passes.append(Pass(frozenset(self.versions)))
             self.starts.append(len(self.versions))
         chosen = self.passes[-1 if place is None else place]
-        expr = with_role([s for s in expr.sources if s.role == "new" and s.name not in chosen.updated], "old")(expr)
+        waiting = [symbol for symbol in expr.sources if symbol.role == "new" and symbol.name not in chosen.updated]
+        expr = self.separator.with_role(waiting, "old", expr)
         if expr.form not in chosen.statistics:
             symbol = Symbol(f"{self.passes.index(chosen)}#{expr.form}", "statistic", tuple(i.dim for i in expr.free))
             chosen.statistics[expr.form] = symbol, expr

@@ -92,10 +92,11 @@ class _Search:
         bare = any(symbol.role == "old" for _, _, symbol in _bare_terms(term, _data_factor(term)))
         return bare and degree(term, {self.data}) <= HIGHEST_POWER
 
-    def _changes(self, node: Expr) -> Iterator[tuple[Expr, Expr]]:
+    def _changes(self, node: Expr, met: set[Expr]) -> Iterator[tuple[Expr, Expr]]:
         """The outermost linear parts of `node` whose values the moves so far would change, and by how much."""
-        if node.sources.isdisjoint(self.moves):
+        if node in met or node.sources.isdisjoint(self.moves):
             return
+        met.add(node)
         linear = add(*filter(self._is_linear, terms_of(node)))
         found = collect(sub(substitute(linear, self.moves), linear), lambda part: part.sources.isdisjoint(self.moves))
         change = add(*[total(m.bound, mul(m.basis, m.coefficient)) for m in found])
@@ -105,7 +106,7 @@ class _Search:
         for term in terms_of(sub(node, linear)):
             call = call_of(term)
             for part in (*term.args, *[operand.body for operand in (call.operands if call else ())]):
-                yield from self._changes(part)
+                yield from self._changes(part, met)
 
     def _absorb(self, node: Expr, change: Expr) -> bool:
         """Find a term of `node` that can make up for the part of its change with the highest power of the input."""
@@ -158,8 +159,9 @@ class _Search:
         return False
 
     def _all_changes(self) -> list[tuple[Expr, Expr]]:
+        met: set[Expr] = set()
         settled = {latent.name for latent in self.sheared.values()}
-        return [change for expr in self.joint.expressions(settled) for change in self._changes(expr)]
+        return [change for expr in self.joint.expressions(settled) for change in self._changes(expr, met)]
 
     def run(self) -> Shift | None:
         while changes := self._all_changes():
