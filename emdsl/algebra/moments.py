@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from functools import cache
-from typing import NamedTuple
 
 import sympy
 
@@ -18,32 +17,28 @@ _KERNELS = {  # each with the upper end of its support
 }
 
 
-class Moments(NamedTuple):
-    """In the order of the results of the runtime's kernels."""
-
-    mean: Expr
-    mean_log: Expr
-    variance: Expr
-    log_normaliser: Expr
-
-
 @cache
-def _formulas(family: str) -> list[sympy.Expr]:
+def _formulas(family: str) -> dict[str, sympy.Expr]:
     """With Z(a) the integral of the kernel, E x^k is Z(a + k) / Z(a), and E log x is the derivative of log Z."""
     kernel, high = _KERNELS[family]
     whole = integral(kernel, _X, sympy.S.Zero, high, frozenset())
     assert whole is not None
     mean, square = (sympy.gammasimp(sympy.powsimp(whole.subs(_A, _A + k) / whole)) for k in (1, 2))
     log_whole = sympy.expand_log(sympy.log(whole)).replace(sympy.log, _log)
-    return [mean, log_whole.diff(_A), sympy.factor(square - mean**2), log_whole]
+    return {
+        "mean": mean,
+        "mean_log": log_whole.diff(_A),
+        "variance": sympy.factor(square - mean**2),
+        "log_norm": log_whole,
+    }
 
 
 def _log(x: sympy.Expr) -> sympy.Expr:
     return sympy.loggamma(x.args[0]) if isinstance(x, sympy.gamma) else sympy.log(x)
 
 
-def moments(family: str, a: Expr, b: Expr) -> Moments:
-    """Of the `gamma` with this shape and rate, or of the `beta` with these two shapes."""
+def moments(family: str, a: Expr, b: Expr) -> dict[str, Expr]:
+    """Of the `gamma` with this shape and rate, or of the `beta` with these two shapes, by the kernels' names."""
     bridge = Bridge()
     bridge.values |= {_A: a, _B: b}
-    return Moments(*map(bridge.from_sympy, _formulas(family)))
+    return {name: bridge.from_sympy(formula) for name, formula in _formulas(family).items()}

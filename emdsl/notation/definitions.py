@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
+from emdsl.algebra.build import sub
 from emdsl.algebra.calls import operand_at, sibling
-from emdsl.algebra.expr import Index, Output, Ref, Sum
+from emdsl.algebra.expr import Expr, Index, Output, Ref, Sum
+from emdsl.algebra.moments import moments
 from emdsl.notation.arrays import Arrays, axes_of
 from emdsl.notation.expressions import Notation
 from emdsl.notation.functions import applied
@@ -25,7 +28,6 @@ from emdsl.notation.layout import (
     noted,
     number,
     phrase,
-    plus,
     product,
     raised,
     related,
@@ -104,12 +106,7 @@ class _Definition:
     def gamma_posterior(self) -> Math:
         shape, rate, *bounds = map(self.operand, ("shape", "rate", "low", "high")[: len(self.output.call.operands)])
         if not bounds:
-            return {
-                "mean": Ratio(shape, rate),
-                "mean_log": minus(call("ψ", shape), logarithm(rate)),
-                "variance": Ratio(shape, raised(rate, Word("2"))),
-                "log_norm": minus(applied("lgamma", [shape]), product(shape, logarithm(rate))),
-            }[self.result]
+            return self._moment(partial(moments, "gamma"), shape, rate)
         if self.result != "log_norm":
             return phrase(Word(f"{self.meaning} of"), call("Truncated", call("Gamma", shape, rate), *bounds))
         x = self.arrays.names.fresh("s", "v", "x")
@@ -120,10 +117,13 @@ class _Definition:
         whole = self._total()
         if self.result == "log_norm":
             return minus(self._total(lambda x: applied("lgamma", [x])), applied("lgamma", [whole]))
-        own = self.operand("alpha", *self.core)
-        variance = Ratio(product(own, minus(whole, own)), product(raised(whole, Word("2")), plus(whole, Word("1"))))
-        moments = {"mean": Ratio(own, whole), "mean_log": minus(call("ψ", own), call("ψ", whole)), "variance": variance}
-        return moments[self.result]
+        own = self.operand("alpha", *self.core)  # each share is a beta against the rest
+        return self._moment(lambda a, total: moments("beta", a, sub(total, a)), own, whole)
+
+    def _moment(self, formulas: Callable[[Expr, Expr], dict[str, Expr]], *operands: Math) -> Math:
+        """SymPy's formula, in two indices that are printed as the operands."""
+        slots = Index("#operand"), Index("#operand")
+        return Notation(self.arrays, letters=dict(zip(slots, operands)))(formulas(*slots)[self.result])
 
     def value(self) -> Math:
         function = self.output.call.function

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import sympy
@@ -64,7 +64,7 @@ def _log_softmax(result: Result) -> sympy.Expr:
 
 
 def _finite_posterior(result: Result) -> sympy.Expr:
-    if result.output.place:
+    if result.output.result == "log_norm":
         return _log_sum_exp(result)
     weight, whole = result.convert(build.exp(result.first(*result.at))), result.convert(result.total(build.exp))
     if not result.may_vanish:
@@ -86,18 +86,16 @@ def _normal(result: Result) -> sympy.Expr:
 
 def _scalar_normal(result: Result) -> sympy.Expr:
     variance = 1 / result.convert(result.first())
-    return sympy.log(2 * sympy.pi * variance) / 2 if result.output.place == 2 else variance
+    return sympy.log(2 * sympy.pi * variance) / 2 if result.output.result == "log_volume" else variance
 
 
 def _restricted(
-    result: Result, low: sympy.Expr, high: sympy.Expr, on_interval: Sequence[sympy.Expr], at_point: Sequence[sympy.Expr]
+    result: Result, low: sympy.Expr, high: sympy.Expr, **formulas: tuple[sympy.Expr, sympy.Expr]
 ) -> sympy.Expr:
-    """Equal bounds are a point. The last result is a log normaliser, and an empty interval has no mass."""
-    place = result.output.place
-    empty = -sympy.oo if place == len(at_point) - 1 else 0
-    return where(
-        low < high, on_interval[place], where(sympy.Eq(low, high) & (abs(low) < sympy.oo), at_point[place], empty)
-    )
+    """Each formula is for an interval, then for equal bounds. An empty interval has no mass."""
+    on_interval, at_point = formulas[result.output.result]
+    empty = -sympy.oo if result.output.result.startswith("log_") else 0
+    return where(low < high, on_interval, where(sympy.Eq(low, high) & (abs(low) < sympy.oo), at_point, empty))
 
 
 def _truncated_normal(result: Result) -> sympy.Expr:
@@ -111,19 +109,20 @@ def _truncated_normal(result: Result) -> sympy.Expr:
 
     mass, slope, bend = (at_bound(order, high) - at_bound(order, low) for order in range(3))
     shift = -slope / mass
-    formulas = (
-        centre + shift / sympy.sqrt(precision),
-        (1 + bend / mass - shift**2) / precision,
-        sympy.log(mass) + (sympy.log(2 * sympy.pi / precision) + shift**2) / 2,
+    return _restricted(
+        result,
+        low,
+        high,
+        mean=(centre + shift / sympy.sqrt(precision), low),
+        variance=((1 + bend / mass - shift**2) / precision, 0),
+        log_volume=(sympy.log(mass) + (sympy.log(2 * sympy.pi / precision) + shift**2) / 2, 0),
     )
-    at_point = (low, sympy.S.Zero, sympy.S.Zero)
-    return _restricted(result, low, high, formulas, at_point)
 
 
 def _gamma(result: Result) -> sympy.Expr:
-    operands, place = result.scalars(), result.output.place
+    operands = result.scalars()
     if len(operands) == 2:
-        return result.convert(moments("gamma", *operands)[place])
+        return result.convert(moments("gamma", *operands)[result.output.result])
     shape, rate, low, high = result.named("shape", "rate", "low", "high")
     x = sympy.Dummy("x", positive=True)
     kernel = x ** (shape - 1) * sympy.exp(-rate * x)
@@ -132,14 +131,15 @@ def _gamma(result: Result) -> sympy.Expr:
         above = [sympy.uppergamma(shape + power, rate * bound, evaluate=False) for bound in (low, high)]
         return (above[0] - where(sympy.Eq(high, sympy.oo), sympy.S.Zero, above[1])) / rate ** (shape + power)
 
-    formulas = (
-        mass(1) / mass(0),
-        sympy.Integral(sympy.log(x) * kernel, (x, low, high)) / mass(0),
-        mass(2) / mass(0) - (mass(1) / mass(0)) ** 2,
-        sympy.log(mass(0)),
+    return _restricted(
+        result,
+        low,
+        high,
+        mean=(mass(1) / mass(0), low),
+        mean_log=(sympy.Integral(sympy.log(x) * kernel, (x, low, high)) / mass(0), sympy.log(low)),
+        variance=(mass(2) / mass(0) - (mass(1) / mass(0)) ** 2, 0),
+        log_norm=(sympy.log(mass(0)), sympy.log(kernel.xreplace({x: low}))),
     )
-    at_point = (low, sympy.log(low), sympy.S.Zero, sympy.log(kernel.xreplace({x: low})))
-    return _restricted(result, low, high, formulas, at_point)
 
 
 def _dirichlet(result: Result) -> sympy.Expr:
@@ -148,7 +148,7 @@ def _dirichlet(result: Result) -> sympy.Expr:
     if not result.at:
         return result.convert(build.sub(result.total(lambda a: build.apply("lgamma", a)), build.apply("lgamma", whole)))
     own = result.first(*result.at)
-    return result.convert(moments("beta", own, build.sub(whole, own))[result.output.place])
+    return result.convert(moments("beta", own, build.sub(whole, own))[result.output.result])
 
 
 def _configurations(result: Result) -> sympy.Expr:

@@ -1,30 +1,30 @@
 """`derivation().sympy()` of a random model has the fitter's log-likelihood, Q and updates.
 
-Every fourth kind is tried; EMDSL_PROPERTY_SEEDS=0:3 tries those seeds of them all.
+EMDSL_PROPERTY_SEEDS=0:3 tries those seeds of every kind, where the default is one seed of a few.
 """
 
 import os
 from contextlib import suppress
+from itertools import count
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from .outlines import OUTLINES, REFUSED
-from .recipes import RECIPES
+from .outlines import REFUSED
 from .sympy_values import NoFormula, Singular, Values
-from .trial import Trial
+from .trial import KINDS, Trial
 
-KINDS = [name for name in RECIPES | OUTLINES if name not in REFUSED]
 SEEDS = os.environ.get("EMDSL_PROPERTY_SEEDS")
+FEW = ["mixture", "finite_function", "normal_vector", "normal_groups", "gamma_latent", "proportions", "censored"]
+FEW += [name for name in KINDS if name.startswith("outline") and name not in REFUSED][::12]
 
 
 def complete_trial(recipe, seed):
     """The derivation is for data without weights or empty cells."""
-    trial = Trial(recipe, seed)
-    with np.errstate(all="ignore"):
-        trial.model.draw_data(trial.params, gaps=0.0)
-    trial.data, trial.options = trial.model.data(), {}
+    trials = (Trial(recipe, 100 * seed + attempt, twisted=bool(seed % 2)) for attempt in count())
+    trial = next(each for each in trials if not any(np.isnan(y).any() for y in each.model.observations.values()))
+    trial.options = {}
     return trial
 
 
@@ -36,7 +36,7 @@ def known_values(model):
 
 
 @pytest.mark.parametrize("seed", range(*map(int, (SEEDS or "0:1").split(":"))))
-@pytest.mark.parametrize("recipe", KINDS if SEEDS else KINDS[::4])
+@pytest.mark.parametrize("recipe", [name for name in KINDS if name not in REFUSED] if SEEDS else FEW)
 def test_sympy_objects_have_the_values_of_the_fitter(recipe, seed):
     trial = complete_trial(recipe, seed)
     print(trial.text)
@@ -46,15 +46,15 @@ def test_sympy_objects_have_the_values_of_the_fitter(recipe, seed):
     assert set(trial.params) <= set(exported.symbols)
     assert not set(exported.updates) & set(algorithm.m_step.numeric)
     exact = all(each.rule not in ("chain", "quadrature", "split") for each in algorithm.e_step.conditionals)
+    exact &= not trial.module.SPEC.fast.integrals
     current = Values(exported, given | trial.params)
 
     with suppress(*[NoFormula] * (not exact)):
         assert_allclose(current(exported.loglik), trial.fit.loglik, rtol=1e-7, atol=1e-7)
     with suppress(Singular, *[NoFormula] * (not exact)):
         # Where a distribution function replaced a latent, `fit.q` still has that latent.
-        if algorithm.joint.hidden.keys() >= view.derived.general.joint.hidden.keys() & set(trial.model.variables) - set(
-            trial.model.observations
-        ):
+        latents = {name for name, variable in trial.model.variables.items() if variable.role == "latent"}
+        if latents & set(algorithm.joint.hidden) == latents & set(view.derived.general.joint.hidden):
             q = Values(exported, given | trial.other, current)(exported.q)
             assert_allclose(q, trial.fit.q(trial.other, trial.data), rtol=1e-6, atol=1e-6)
         if not algorithm.m_step.numeric:

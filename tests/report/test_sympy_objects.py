@@ -160,6 +160,6 @@ def test_recursions_and_quadratures_print(example):
 
 @pytest.mark.parametrize("family, law", [("gamma", stats.gamma(2.5, scale=1 / 1.5)), ("beta", stats.beta(2.5, 1.5))])
 def test_derived_moments_are_scipys(family, law):
-    found = [float(Bridge().to_sympy(each, const(0))) for each in moments(family, const(2.5), const(1.5))]
+    found = [float(Bridge().to_sympy(each, const(0))) for each in moments(family, const(2.5), const(1.5)).values()]
     log_kernel = 1.5 * np.log(0.4) + (-1.5 * 0.4 if family == "gamma" else 0.5 * np.log(0.6))
     assert_allclose(found, [law.mean(), law.expect(np.log), law.var(), log_kernel - law.logpdf(0.4)])
