@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from emdsl.loading import Model, load
+from emdsl.loading import ModelModule, load
 from emdsl.runtime.analysis.evaluation import plate_among, spread_over
 from emdsl.runtime.api.keywords import refuse_unknown_name
 from emdsl.runtime.base.extras import needing_extras
@@ -60,7 +60,7 @@ class Estimator(TransformerMixin, BaseEstimator):
         self.tol, self.accelerate, self.hard, self.threads = tol, accelerate, hard, threads
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Estimator:
-        model = self.model if isinstance(self.model, Model) else load(self.model)
+        model = self.model if isinstance(self.model, ModelModule) else load(self.model)
         observed = [column.name for column in model.SPEC.columns if column.observed]
         if self.target is not None and self.target not in observed:
             raise refuse_unknown_name("observation", self.target, observed)

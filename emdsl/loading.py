@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from emdsl.derivation_view import DerivationView
 
 
-class Model(ModuleType):
+class ModelModule(ModuleType):
     """A fitter: the module that `emdsl compile` writes, with `fit`, `select`, `load` and `simulate`."""
 
     def __init__(self, text: str, filename: str, fitter: Compiled) -> None:
@@ -61,7 +61,7 @@ class Model(ModuleType):
 
 
 @entry_point
-def load(path: FilePath) -> Model:
+def load(path: FilePath) -> ModelModule:
     """Compile a `.em` file, or run a `.py` fitter that `emdsl compile` wrote."""
     text = read_text_file(path)
     model = _module_for(text, str(path))
@@ -71,19 +71,19 @@ def load(path: FilePath) -> Model:
 
 
 @entry_point
-def loads(text: str) -> Model:
+def loads(text: str) -> ModelModule:
     """Compile a model from its text."""
     if not isinstance(text, str):
         raise InputError(f"loads takes a model's text, not {type(text).__name__}; emdsl.load takes a path")
     return _module_for(text, "<model>")
 
 
-def _module_for(text: str, filename: str) -> Model:
+def _module_for(text: str, filename: str) -> ModelModule:
     fitter = compiled(text, Path(filename).name, lambda: _fitter_text(text, filename))
     name = _module_name(fitter)
     model = sys.modules.get(name)
-    if not isinstance(model, Model):
-        model = Model(text, filename, fitter)
+    if not isinstance(model, ModelModule):
+        model = ModelModule(text, filename, fitter)
         model.FITTER.module = model  # by which its fits are pickled
         sys.modules[name] = model
     return model

@@ -19,7 +19,7 @@ from emdsl.notation.definitions import statistic_definition
 from emdsl.notation.formulas import comment_lines, numbered_statistics, update_formulas
 from emdsl.notation.layout import Math
 from emdsl.notation.names import GREEK, Names
-from emdsl.notation.posteriors import Posterior
+from emdsl.notation.posteriors import PosteriorFormulas
 from emdsl.notation.text import text
 from emdsl.notation.tidy import tidy
 
@@ -74,7 +74,7 @@ class Commentary:
         return name if plain else f"{name}_{latent}"
 
     def _read(self, conditional: Conditional, calls: Sequence[Call]) -> None:
-        posterior = Posterior(conditional, self.arrays)
+        posterior = PosteriorFormulas(conditional, self.arrays)
         titles = {
             (call.results, place): title
             for call in calls

@@ -9,10 +9,10 @@ from emdsl.algebra.expr import Expr, Index, Output, Ref, Sum, call_of, factors_o
 from emdsl.codegen.moves import move_totals
 from emdsl.codegen.program import ATOM, literal
 from emdsl.codegen.tables import Workspace, by_label
-from emdsl.codegen.values import Value, aligned, letters_for, slots, tuple_slots
+from emdsl.codegen.values import Tensor, aligned, letters_for, slots, tuple_slots
 
 
-def lower_sum(lower: Workspace, expr: Sum) -> Value:
+def lower_sum(lower: Workspace, expr: Sum) -> Tensor:
     if totals := move_totals(lower, expr) or lower.tables.totals(expr):
         return totals
     labels, factors = by_label(factors_of(expr.args[0]), expr.free)
@@ -33,7 +33,7 @@ def lower_sum(lower: Workspace, expr: Sum) -> Value:
         if count == 1
         else f"scatter_at({{0}}, {tuple_slots(labels, 1)}, {tuple_slots(labels, 1 + count)})"
     )
-    return Value(lower.scope.add(template, *operands), lead + tuple(labels))
+    return Tensor(lower.scope.add(template, *operands), lead + tuple(labels))
 
 
 def _spans_rows(factor: Expr, row: Index) -> bool:
@@ -45,7 +45,7 @@ def _spans_rows(factor: Expr, row: Index) -> bool:
     return bool(symbol and symbol.role in ("data", "weight", "first") and row in factor.args)
 
 
-def _contracted(lower: Workspace, factors: Sequence[Expr], output: tuple[Index, ...], bound: Sequence[Index]) -> Value:
+def _contracted(lower: Workspace, factors: Sequence[Expr], output: tuple[Index, ...], bound: Sequence[Index]) -> Tensor:
     if not bound:
         return lower(mul(*factors))
     values = []
@@ -53,7 +53,7 @@ def _contracted(lower: Workspace, factors: Sequence[Expr], output: tuple[Index, 
     full = [f for f in factors if weights and call_of(f) and _spans_rows(f, weights[0].free[0])]
     if full and lower.tables.available:  # a product with weights that are all 1 is worth skipping
         carrier = lower(full[0])
-        values.append(Value(lower.tables.weighted(carrier.op, mul(weights[0], full[0])), carrier.axes))
+        values.append(Tensor(lower.tables.weighted(carrier.op, mul(weights[0], full[0])), carrier.axes))
     for factor in lower.grouped([f for f in factors if not values or f not in (weights[0], full[0])], mul):
         base, exponent = base_and_exponent(factor)
         values += (
@@ -61,15 +61,15 @@ def _contracted(lower: Workspace, factors: Sequence[Expr], output: tuple[Index, 
         )
     for row in lower.separator.rows_in(bound):
         if not any(_spans_rows(factor, row) for factor in factors):
-            values.append(Value(lower.scope.add("np.ones({0})", lower.extent(row.dim)), (row,)))
+            values.append(Tensor(lower.scope.add("np.ones({0})", lower.extent(row.dim)), (row,)))
     if len(values) == 1:
         (value,) = values
         axes = tuple(value.axes.index(index) for index in bound)
         which = "" if len(axes) == len(value.axes) else str(axes[0] if len(axes) == 1 else axes)
-        return Value(
+        return Tensor(
             lower.scope.add(f"{{0}}.sum({which})", value.op, needs=ATOM), tuple(i for i in value.axes if i not in bound)
         )
     letters = letters_for([index for value in values for index in value.axes])
     subscripts = ",".join("".join(letters[index] for index in value.axes) for value in values)
     subscripts += "->" + "".join(letters[index] for index in output)
-    return Value(lower.scope.add(f"contract({literal(subscripts)}, {slots(values)})", *[v.op for v in values]), output)
+    return Tensor(lower.scope.add(f"contract({literal(subscripts)}, {slots(values)})", *[v.op for v in values]), output)

@@ -40,7 +40,7 @@ from emdsl.codegen.placement import number_text
 from emdsl.codegen.program import ATOM, POWER, PRODUCT, literal
 from emdsl.codegen.references import in_full, inference, lower_ref
 from emdsl.codegen.tables import Workspace
-from emdsl.codegen.values import Value, slots
+from emdsl.codegen.values import Tensor, slots
 
 FUNCTIONS = {
     **{name: f"np.{name}({{0}})" for name in ("exp", "sin", "cos", "abs", "sign", "floor", "round")},
@@ -66,9 +66,9 @@ COMPARISONS = {
 class Lowering(Workspace):
     """Chooses the operations for each kind of node."""
 
-    def _lower(self, expr: Expr) -> Value:
+    def _lower(self, expr: Expr) -> Tensor:
         if isinstance(expr, Index):
-            return Value(self.scope.add("np.arange({0})", self.extent(expr.dim)), (expr,))
+            return Tensor(self.scope.add("np.arange({0})", self.extent(expr.dim)), (expr,))
         if isinstance(expr, Ref):
             return lower_ref(self, expr)
         if isinstance(expr, Add | Sum) and (combined := self.tables.combine(expr)):
@@ -89,7 +89,7 @@ class Lowering(Workspace):
         safe = self.exact_division or (isinstance(base, Ref) and isinstance(base.array, Symbol) and not is_unit(base))
         return isinstance(exponent, Const) and exponent.value < 0 and safe and bool(base.sources)
 
-    def _product(self, expr: Mul) -> Value:
+    def _product(self, expr: Mul) -> Tensor:
         number, rest = split_number(expr)
         factors = [const(magnitude(number))] * (abs(number) != 1) + list(factors_of(rest))
         if self.home(frozenset()) is self.scope and len(factors) > 1:
@@ -111,7 +111,7 @@ class Lowering(Workspace):
         operands = above + [self(power(factor, -1)) for factor in below]
         return self.elementwise("-" * (number < 0) + template, operands, binds=PRODUCT, needs=PRODUCT)
 
-    def _power(self, base: Expr, exponent: Expr) -> Value:
+    def _power(self, base: Expr, exponent: Expr) -> Tensor:
         whole = whole_number(exponent)
         if base.sources and not isinstance(exponent, Const) and is_nonnegative(base):
             return self.elementwise("np.exp({0})", [self(mul(exponent, log(base)))])
@@ -127,10 +127,10 @@ class Lowering(Workspace):
             f"{{0}} ** {whole or number_text(exponent.value)}", [self(base)], binds=POWER, needs=ATOM
         )
 
-    def _apply(self, expr: Apply) -> Value:
+    def _apply(self, expr: Apply) -> Tensor:
         name, args = expr.name, expr.args
         if name == "log" and args[0] == ZERO:
-            return Value(self.scope.add("LOG_ZERO", cheap=True, fresh=False), ())
+            return Tensor(self.scope.add("LOG_ZERO", cheap=True, fresh=False), ())
         if name in COMPARISONS:
             return self.elementwise(f"indicator({COMPARISONS[name]})", [self(arg) for arg in args])
         if name == "label_of":
@@ -139,11 +139,11 @@ class Lowering(Workspace):
         if name == "select" and isinstance(args[0], Index) and args[0] not in (others := free_in(args[1:])):
             axes = self.order(others)
             options = [self.at(arg, axes, full_rank=bool(arg.free)) for arg in args[1:]]
-            return Value(self.scope.add(f"stack({slots(options)})", *options), (args[0], *axes))
+            return Tensor(self.scope.add(f"stack({slots(options)})", *options), (args[0], *axes))
         if name == "where" and symbol_of(args[0]) == SOFT:
             axes = self.order(expr.free)
             soft, hard = (in_full(self, branch, axes) for branch in args[1:])
-            return Value(self.scope.add("({2} if {0}.hard else {1})", inference(self), soft, hard, fresh=False), axes)
+            return Tensor(self.scope.add("({2} if {0}.hard else {1})", inference(self), soft, hard, fresh=False), axes)
         if name == "where" and isinstance(args[0], Apply) and args[0].name in COMPARISONS and not self._known(args[0]):
             tested = len(args[0].args)
             template = f"np.where({COMPARISONS[args[0].name]}, {slots(args[1:], tested)})"

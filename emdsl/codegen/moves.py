@@ -5,10 +5,10 @@ from __future__ import annotations
 from emdsl.algebra.expr import Index, Output, Ref, Sum, call_of, factors_of, symbol_of
 from emdsl.codegen.references import call_result
 from emdsl.codegen.tables import Workspace
-from emdsl.codegen.values import Value
+from emdsl.codegen.values import Tensor
 
 
-def move_totals(lower: Workspace, expr: Sum) -> Value | None:
+def move_totals(lower: Workspace, expr: Sum) -> Tensor | None:
     """For the weighted sum over rows of before * link * after, and nothing else."""
     factors = factors_of(expr.args[0])
     parts = {f.array.result: f for f in factors if isinstance(f, Ref) and isinstance(f.array, Output)}
@@ -35,4 +35,4 @@ def move_totals(lower: Workspace, expr: Sum) -> Value | None:
         op.pass_also(lower.once(op.scope, ("factors", call.form), "False", cheap=True), "factors")
         op.results.append(op.scope.add("", op, fresh=False))
     axes = [link.args[place] for place in places[:-1]]
-    return Value(op.results[-1], tuple(index for index in axes if isinstance(index, Index)))
+    return Tensor(op.results[-1], tuple(index for index in axes if isinstance(index, Index)))

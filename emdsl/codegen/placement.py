@@ -29,7 +29,7 @@ from emdsl.codegen.glossary import Glossary
 from emdsl.codegen.naming import shape_note
 from emdsl.codegen.program import ATOM, PRODUCT, SUM, Op, Scope
 from emdsl.codegen.separate import Separator
-from emdsl.codegen.values import Value, aligned
+from emdsl.codegen.values import Tensor, aligned
 
 
 def number_text(value: Number) -> str:
@@ -150,17 +150,17 @@ class Placement(ABC):
             else self.scope.top
         )
 
-    def _known(self, expr: Expr) -> Value | None:
+    def _known(self, expr: Expr) -> Tensor | None:
         stage = self.stage_of(expr.sources)
         for scope in (self.home(expr.sources), *([self.stages[stage]] if stage in self.reaches else [])):
             if entry := self.done.get(scope, {}).get(expr.form):
-                return Value(entry[0], tuple(expr.free[place] for place in entry[1]))
+                return Tensor(entry[0], tuple(expr.free[place] for place in entry[1]))
         return None
 
-    def __call__(self, expr: Expr) -> Value:
+    def __call__(self, expr: Expr) -> Tensor:
         if isinstance(expr, Const):
             binds = ATOM if expr.value >= 0 else PRODUCT
-            return Value(self.scope.add(number_text(expr.value), cheap=True, fresh=False, binds=binds), ())
+            return Tensor(self.scope.add(number_text(expr.value), cheap=True, fresh=False, binds=binds), ())
         if known := self._known(expr):
             return known
         home, stage = self.home(expr.sources), self.stage_of(expr.sources)
@@ -182,14 +182,16 @@ class Placement(ABC):
         return self(Ref(Symbol(dim, "extent" if self.has_block else "size", sign="nonnegative"), ())).op
 
     @abstractmethod
-    def _lower(self, expr: Expr) -> Value:
+    def _lower(self, expr: Expr) -> Tensor:
         """The operations for an expression that is not yet at hand, in the present scope."""
 
-    def elementwise(self, template: str, operands: Sequence[Value], **traits: object) -> Value:
+    def elementwise(self, template: str, operands: Sequence[Tensor], **traits: object) -> Tensor:
         axes = self.order(list(dict.fromkeys(index for value in operands for index in value.axes)))
         if widest := next((value.axes for value in operands if len(value.axes) == len(axes)), None):
             axes = widest if widest[-1] is axes[-1] and not self.leading else axes
-        return Value(self.scope.add(template, *[aligned(v, axes, False, self.scope) for v in operands], **traits), axes)
+        return Tensor(
+            self.scope.add(template, *[aligned(v, axes, False, self.scope) for v in operands], **traits), axes
+        )
 
     def grouped(self, parts: Sequence[Expr], join: Callable[..., Expr]) -> list[Expr]:
         """Join the parts that an earlier function can compute, unless that would store a wider array."""
@@ -207,14 +209,14 @@ class Placement(ABC):
             result += [join(*members)] if hoisted and scope.top is not self.scope.top else members
         return sorted(result, key=lambda part: len(part.free))
 
-    def signed(self, term: Expr) -> tuple[bool, Value]:
+    def signed(self, term: Expr) -> tuple[bool, Tensor]:
         """Whether to subtract, and what: the term's opposite, where that is simpler or already at hand."""
         opposite = add(neg(term))
         known = isinstance(term, Add) and self._known(opposite) and not self._known(term)
         negative = bool(known) or split_number(term)[0] < 0
         return negative, self(opposite if negative else term)
 
-    def added(self, terms: list[tuple[bool, Value]], free: Sequence[Index]) -> Value:
+    def added(self, terms: list[tuple[bool, Tensor]], free: Sequence[Index]) -> Tensor:
         if len(terms) == 2 or all(len(value.axes) == len(free) or not value.axes for _, value in terms):
             terms = sorted(terms, key=lambda term: term[0])
         template = "".join(f" {'-' if negative else '+'} {{{n}}}" for n, (negative, _) in enumerate(terms))

@@ -29,14 +29,14 @@ from emdsl.algebra.expr import (
 from emdsl.codegen.naming import shape_note
 from emdsl.codegen.program import ATOM, Op, Scope, literal
 from emdsl.codegen.tables import Workspace
-from emdsl.codegen.values import FORMED, Value, aligned, slots, tuple_slots, view
+from emdsl.codegen.values import FORMED, Tensor, aligned, slots, tuple_slots, view
 from emdsl.notation.arrays import axes_of
 
 Stored = tuple[Op, Sequence[int]]  # an array, and for each of its axes the place of its subscript
 MOST_PLAIN_FACTORS = 3  # a product of this many probabilities does not underflow, so it needs no logarithms
 
 
-def lower_ref(lower: Workspace, expr: Ref) -> Value:
+def lower_ref(lower: Workspace, expr: Ref) -> Tensor:
     op, places = _symbol(lower, expr.array) if isinstance(expr.array, Symbol) else _output(lower, expr.array)
     return _subscripted(lower, op, [expr.args[place] for place in places])
 
@@ -111,7 +111,7 @@ def inference(lower: Workspace) -> Op:
     return lower.once(lower.stages["e_step"], "infer", "infer", hint="inference", cheap=True, fresh=False)
 
 
-def _subscripted(lower: Workspace, op: Op, subscripts: list[Expr]) -> Value:
+def _subscripted(lower: Workspace, op: Op, subscripts: list[Expr]) -> Tensor:
     scope = lower.scope
     if any(isinstance(subscript, Const) for subscript in subscripts):
         spelled = [str(int(s.value)) if isinstance(s, Const) else ":" for s in subscripts]
@@ -122,7 +122,7 @@ def _subscripted(lower: Workspace, op: Op, subscripts: list[Expr]) -> Value:
     computed = [subscript for subscript in subscripts if not isinstance(subscript, Index)]
     if len(set(plain)) == len(plain):
         if not computed:
-            return Value(op, tuple(plain))
+            return Tensor(op, tuple(plain))
         if len(computed) == 1 and not set(computed[0].free) & set(plain):
             labels, axis = lower(computed[0]), subscripts.index(computed[0])
             if axis < len(plain) and lower.separator.rows_in(labels.axes):  # so that the rows come out last
@@ -131,14 +131,14 @@ def _subscripted(lower: Workspace, op: Op, subscripts: list[Expr]) -> Value:
                     len(plain),
                 )
             taken = scope.add(f"take({{0}}, {{1}}, {axis})", op, labels.op)
-            return Value(taken, (*plain[:axis], *labels.axes, *plain[axis:]))
+            return Tensor(taken, (*plain[:axis], *labels.axes, *plain[axis:]))
     axes = lower.order(free_in(subscripts))
     values = [
-        Value(scope.add(f"np.arange({{0}}.shape[{axis}])", op), (s,)) if isinstance(s, Index) else lower(s)
+        Tensor(scope.add(f"np.arange({{0}}.shape[{axis}])", op), (s,)) if isinstance(s, Index) else lower(s)
         for axis, s in enumerate(subscripts)
     ]
     positions = [aligned(value, axes, False, scope) for value in values]
-    return Value(scope.add(f"elements({slots([op, *positions])})", op, *positions), axes)
+    return Tensor(scope.add(f"elements({slots([op, *positions])})", op, *positions), axes)
 
 
 def _output(lower: Workspace, output: Output) -> Stored:

@@ -12,7 +12,7 @@ from emdsl.algebra.expr import Expr, Index, Ref, Sum, factors_of, free_in, symbo
 from emdsl.codegen.naming import shape_note
 from emdsl.codegen.placement import Placement
 from emdsl.codegen.program import Op
-from emdsl.codegen.values import FORMED, Value, slots, tuple_slots
+from emdsl.codegen.values import FORMED, Tensor, slots, tuple_slots
 
 
 def by_label(factors: Sequence[Expr], outputs: Sequence[Index]) -> tuple[dict[Index, Expr], list[Expr]]:
@@ -112,7 +112,7 @@ class Tables:
         axes = lower.order(own)
         return lower.at(basis, (*axes, row), full_rank=bool(basis.free)), axes
 
-    def combine(self, expr: Expr) -> Value | None:
+    def combine(self, expr: Expr) -> Tensor | None:
         """The terms of `expr` that are coefficients times features, as one product; and the other terms, added."""
         rows, separator, lower = self.separator.rows_in(expr.free), self.separator, self.lower
         if not self.available or len(rows) != 1 or separator.is_data(expr):
@@ -137,7 +137,7 @@ class Tables:
             return lower.added([tabled, lower.signed(add(*others))], expr.free)
         return self._applied("combine", monomials, expr, row)
 
-    def product(self, expr: Expr) -> Value | None:
+    def product(self, expr: Expr) -> Tensor | None:
         """A product of parameters, some picked by the labels of a row, as look-ups in the table."""
         rows, separator = self.separator.rows_in(expr.free), self.separator
         if not self.available or len(rows) != 1:
@@ -153,7 +153,7 @@ class Tables:
         distinct = len({monomial.basis.form for monomial in monomials}) == len(monomials)
         return self._applied("product", monomials, expr, rows[0]) if distinct else None
 
-    def _applied(self, method: str, monomials: list[Monomial], expr: Expr, row: Index) -> Value:
+    def _applied(self, method: str, monomials: list[Monomial], expr: Expr, row: Index) -> Tensor:
         lower = self.lower
         lead = lower.order([i for i in expr.free if i is not row and i in free_in(m.coefficient for m in monomials)])
         keywords, operands, table = [], [], None
@@ -169,7 +169,7 @@ class Tables:
                 operands[-1].expr, operands[-1].note = monomial.coefficient, shape_note(lead + axes)
             keywords.append(f"{name}={{{len(operands)}}}")
         assert table
-        return Value(lower.scope.add(f"{{0}}.{method}({', '.join(keywords)})", table, *operands), (*lead, row))
+        return Tensor(lower.scope.add(f"{{0}}.{method}({', '.join(keywords)})", table, *operands), (*lead, row))
 
     def copies(self) -> Op:
         return self.lower.once(self.lower.stages["prepare"], "copies", "unless_all_ones(d.weight)", hint="copies")
@@ -178,7 +178,7 @@ class Tables:
         """An array whose last axis is the rows, times their weights; `expr` is that product."""
         return self.lower.scope.add("weighted({0}, {1})", op, self.copies(), expr=expr, fresh=False)
 
-    def totals(self, expr: Sum) -> Value | None:
+    def totals(self, expr: Sum) -> Tensor | None:
         """A sum over rows of one array of weights times a feature."""
         separator, lower = self.separator, self.lower
         rows = separator.rows_in(expr.bound)
@@ -211,7 +211,7 @@ class Tables:
             names.append(name)
             batch.pass_also(lower.scope.constant(name))
             batch.results.append(lower.scope.add("", batch, fresh=False))
-        return Value(batch.results[names.index(name)], (*[weights.free[place] for place in places], *axes))
+        return Tensor(batch.results[names.index(name)], (*[weights.free[place] for place in places], *axes))
 
 
 class Workspace(Placement):

@@ -12,7 +12,7 @@ FORMED = "np.asarray({0})"  # of a posterior that may be held as factors, which 
 
 
 @dataclass(frozen=True)
-class Value:
+class Tensor:
     op: Op
     axes: tuple[Index, ...]
 
@@ -21,7 +21,7 @@ def view(op: Op, suffix: str, scope: Scope) -> Op:
     return scope.add("{0}" + suffix, op, cheap=True, fresh=False, needs=ATOM)
 
 
-def aligned(value: Value, axes: Sequence[Index], full_rank: bool, scope: Scope) -> Op:
+def aligned(value: Tensor, axes: Sequence[Index], full_rank: bool, scope: Scope) -> Op:
     """A view over `axes`. Without `full_rank`, leading axes that the value lacks are left to broadcasting."""
     op, own = value.op, [index for index in axes if index in value.axes]
     if tuple(own) != value.axes:

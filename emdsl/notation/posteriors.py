@@ -81,7 +81,7 @@ LETTERS = {  # for a distribution's parameters, by the start of their titles
 }
 
 
-class Posterior:
+class PosteriorFormulas:
     def __init__(self, conditional: Conditional, arrays: Arrays, data: Sequence[Math] = (Word("data"),)) -> None:
         self.conditional, self.arrays, self.names = conditional, arrays, arrays.names
         quantities, results = conditional.quantities.values(), conditional.results.values()
@@ -93,6 +93,7 @@ class Posterior:
         outer = [self.names.element(name, []) for name in arrays.latents if name in others]
         self.conditions = [*outer, *data, self.names.theta]
         self.tag = arrays.tag("_".join(conditional.names))
+        self.is_normal = conditional.family in ("Normal", "MvNormal", "Truncated Normal")
         self.letters: dict[str, Math] = {}
         self.symbols: dict[str, Math] = {}
         for title in conditional.quantities:
@@ -150,7 +151,7 @@ class Posterior:
             return [related("=", self._event(result), self.show(result)) for result in results]
         bounds = [symbols[title] for title in ("low", "high") if title in symbols]
         arguments = [symbol for title, symbol in symbols.items() if title not in ("low", "high")]
-        if family.endswith("Normal"):
+        if self.is_normal:
             arguments = self._normal_arguments()
         elif family == "Dirichlet":
             arguments = list(map(self._whole, symbols))
@@ -182,7 +183,7 @@ class Posterior:
 
     def normaliser(self) -> Expr | None:
         """The result of the call behind the others that the log-likelihood holds."""
-        last = tidy(list(self.conditional.results.values())[-1])
+        last = tidy([ONE, *self.conditional.results.values()][-1])
         if (
             not isinstance(last, Ref)
             or not isinstance(last.array, Output)
@@ -208,7 +209,7 @@ class Posterior:
             formulas = list(zip(results, values))
         elif conditional.family == "Beta":
             formulas = self._beta(tidy(results[0] or ONE), normaliser)
-        elif conditional.family.endswith("Normal"):
+        elif self.is_normal:
             formulas = [(r, self._normal(title, r)) for title, r in conditional.results.items() if isinstance(r, Ref)]
         for result, value in formulas:
             if result:
@@ -263,7 +264,7 @@ class Posterior:
 
 
 def conditional_blocks(conditional: Conditional, arrays: Arrays, data: Sequence[Math]) -> list[Block]:
-    posterior = Posterior(conditional, arrays, data)
+    posterior = PosteriorFormulas(conditional, arrays, data)
     quantities = posterior.quantities()
     lines = [*posterior.headline(), *quantities, *posterior.results(), *pending_definitions(arrays)]
     family = "no named family" if conditional.rule == "quadrature" else conditional.family
