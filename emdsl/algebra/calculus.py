@@ -27,6 +27,7 @@ from emdsl.algebra.build import (
     whole_number,
 )
 from emdsl.algebra.calls import map_call, operand_at, sibling
+from emdsl.algebra.exponentials import EXPONENTIALS, exponential_partial
 from emdsl.algebra.expr import Add, Apply, Call, Const, Expr, Index, Mul, Output, Pow, Ref, Sum, Symbol
 from emdsl.algebra.signs import CONDITIONS, is_nonnegative
 
@@ -128,6 +129,10 @@ def _call_partial(node: Ref, output: Output, core: list[Index]) -> Expr:
     if output.call.function == "log_softmax":
         return sub(delta(node.args[0], core[0]), exp(Ref(output, (core[0], *node.args[1:]))))
     row, column = core
+    if output.call.function in EXPONENTIALS:
+        return exponential_partial(node, row, column)
+    if output.call.function in ("expm_gradient", "expected_paths"):
+        return ZERO
     if not output.core:
         return sibling(node, "inverse", (column, row))
     batch = node.args[2:]

@@ -37,6 +37,14 @@ KERNELS = {
     "any_from_here_on": Kernel(("values", "previous"), {"any": "1 where this step or a later one has a value above 0"}),
     "configurations": Kernel(("values", "length"), {"value": "the value of one element in each joint configuration"}),
     "dirichlet_posterior": Kernel(("alpha",), _MOMENTS),
+    "expected_paths": Kernel(
+        ("rates", "time", "weights", "dead", "timed"),
+        {"jumps": "the expected number of jumps between two states", "stay": "the expected time spent in a state"},
+    ),
+    "expm": Kernel(("matrix", "time"), {"expm": "the matrix exponential of the matrix times the time"}),
+    "expm_gradient": Kernel(
+        ("matrix", "time", "weights"), {"slope": "the gradient of the weighted sum of the exponential's elements"}
+    ),
     "finite_chain": Kernel(
         ("log_local", "log_move"),
         {
@@ -61,6 +69,10 @@ KERNELS = {
     "inverse": Kernel(("matrix",), {"inverse": "the inverse"}),
     "inverse_and_logdet": Kernel(
         ("matrix",), {"inverse": "the inverse", "logdet": "the log determinant"}, symmetric=("inverse",)
+    ),
+    "jump_probabilities": Kernel(
+        ("rates", "time", "dead", "timed"),
+        {"transition": "the probability of the second state after that time, from the first; for a death, its density"},
     ),
     "log_softmax": Kernel(("values",), {"log_share": "the logarithm of the softmax"}),
     "log_sum_exp": Kernel(("values",), {"log_total": "the logarithm of the sum of the exponentials"}),

@@ -90,7 +90,7 @@ class FormBuilder:
         scattered = {
             update.name: map_update(update, self.statistics)
             for update in m_step.updates
-            if isinstance(update, Closed) and update.kind == "covariance"
+            if isinstance(update, Closed) and update.kind in ("covariance", "correlation")
         }
         stacks = [stack for update in m_step.updates if isinstance(update, System) for stack in update.stacks]
         score = self._slopes([name for name in m_step.gradient if name not in scattered], stacks) | scattered
@@ -211,7 +211,13 @@ class FormBuilder:
 
     def _closed(self, update: Closed) -> tuple[str, list[Op]]:
         lower, name = self.lower, literal(update.name)
-        if update.kind == "covariance":
+        if update.kind == "procrustes":
+            return f"procrustes({name}, {{0}})", [lower.at(update.values[0], update.at)]
+        if update.kind.endswith("eigenvectors"):
+            axes = update.at, update.at[:-2] + update.at[-1:]
+            of_rows = ", of_rows=True" * (update.kind == "row_eigenvectors")
+            return f"eigenvectors({name}, {{0}}, {{1}}{of_rows})", list(map(lower.at, update.values, axes))
+        if update.kind in ("covariance", "correlation"):
             return f"covariance({name}, {{0}}, {{1}})", self._scatter_and_count(update)
         operands = [lower.at(value, update.at, full_rank=False) for value in update.values]
         if update.certain and not operands[0].hint:

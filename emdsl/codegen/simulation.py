@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import TypeVar
 
-from emdsl.algebra.build import INFINITY, MINUS_INFINITY, add, apply, delta, mul, ref
+from emdsl.algebra.build import INFINITY, MINUS_INFINITY, ZERO, add, apply, delta, mul, ref
 from emdsl.algebra.expr import Expr, Index, Operand, Symbol
 from emdsl.codegen.commentary import Commentary
 from emdsl.codegen.glossary import Glossary
@@ -338,6 +338,10 @@ class Branches:
         return self.lower.scope.add("{0}." + call, drawing, *operands, hint=self.variable.name)
 
     def _array(self, drawing: Op, named: tree.Named) -> Op:
+        if named.name == "Jump":  # the times are given, so a death is drawn as a state that has been reached by then
+            end = Index(named.arguments[0].shape[-1])
+            chances = Operand((end,), self.densities.jump(named, self.scope, end, ZERO))
+            return self.lower.scope.add("{0}.categorical({1})", drawing, in_full_core(self.lower, chances, self.batch))
         method, ranks = ARRAY_METHODS[named.name]
         dim = self.own[0].dim if self.own else named.arguments[-1].shape[-1]
         operands = []

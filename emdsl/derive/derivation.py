@@ -6,7 +6,8 @@ import dataclasses
 from dataclasses import dataclass
 from functools import cache, partial
 
-from emdsl.algebra.build import add, mul, sub, total
+from emdsl.algebra.build import add, mul, ref, sub, total
+from emdsl.algebra.calls import substitution
 from emdsl.algebra.collect import TooLarge
 from emdsl.algebra.expr import Expr, terms_of
 from emdsl.derive.density.joint import Joint
@@ -18,6 +19,7 @@ from emdsl.derive.e_step.eliminate import EStep, new_parameters
 from emdsl.derive.e_step.strategy import e_step_of
 from emdsl.derive.m_step.maximise import MStep, maximise
 from emdsl.derive.m_step.objective import normal_form
+from emdsl.derive.m_step.paths import has_jumps, with_hidden_paths
 from emdsl.derive.shifts import Shift, find_shifts
 from emdsl.language.errors import ModelError
 from emdsl.language.model import Model
@@ -32,6 +34,7 @@ class Algorithm:
     expected: Expr  # Q with every constant, without the prior
     q: tuple[Expr, ...]  # the terms of Q and of the prior that hold a parameter, in normal form
     m_step: MStep
+    paths: bool = False  # `q` also takes the expectation over the paths of a chain in continuous time
 
 
 @dataclass(frozen=True)
@@ -73,6 +76,11 @@ def _algorithm(joint: Joint) -> Algorithm:
     smooth_prior = add(*[total(term.loops, term.expr) for term in joint.priors if term.complete])
     objective = [expected, new_parameters(joint)(smooth_prior)]
     q = normal_form(objective, joint.translate.fixed_size)
+    if paths := has_jumps(q):
+        olds = [symbol for symbol in joint.translate.symbols.values() if symbol.role == "old"]
+        as_old = substitution({dataclasses.replace(old, role="new"): partial(ref, old) for old in olds})
+        objective = with_hidden_paths(q, as_old)
+        q = normal_form(objective, joint.translate.fixed_size)
     uncased = cache(partial(normal_form, objective, joint.translate.fixed_size, most_cases=0))
     domains = {
         dataclasses.replace(symbol, role="new"): str(model.variables[name].domain)
@@ -81,7 +89,14 @@ def _algorithm(joint: Joint) -> Algorithm:
     }
     loglik = add(*[_summed(plates, term) for term in e_step.loglik])
     return Algorithm(
-        joint, e_step, loglik, log_prior, expected, tuple(q), maximise(q, uncased, domains, cancel=not joint.gaps)
+        joint,
+        e_step,
+        loglik,
+        log_prior,
+        expected,
+        tuple(q),
+        maximise(q, uncased, domains, cancel=not joint.gaps),
+        paths,
     )
 
 

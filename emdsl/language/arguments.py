@@ -12,7 +12,7 @@ from emdsl.language.scope import Scope
 from emdsl.language.shapes import shape_words
 from emdsl.language.trees import nodes_in, uses_in
 
-_RANKS = {"mean": (0, 1), "alpha": (0, 1), "simplex": (1,), "ordered": (1,), "covariance": (2,)}
+_RANKS = {"mean": (0, 1), "alpha": (0, 1), "simplex": (1,), "ordered": (1,), "covariance": (2,), "generator": (2,)}
 _RANK_WORDS = ("a single number", "a vector", "a matrix")
 _RANGES = {
     "positive": (math.inf, "be above 0"),
@@ -23,13 +23,18 @@ _RANGES = {
     "simplex": (1, "lie between 0 and 1"),
 }
 _ELEMENTS: dict[Need, Need] = {"simplex": "unit", "ordered": "real"}
+_DOMAIN_RANGES = {
+    **dict.fromkeys(("positive", "generator"), (0.0, math.inf)),
+    **dict.fromkeys(("unit", "simplex"), (0.0, 1.0)),
+    **dict.fromkeys(("correlation", "orthogonal"), (-1.0, 1.0)),
+}
+_AXES = {"simplex": 1, "ordered": 1, "covariance": 2, "generator": 2}  # of the needs that are also domains
 SUM_TOLERANCE = 1e-8
 
 
 def domain_range(variable: Variable) -> tuple[float, float]:
-    """The closed range of each element of a parameter."""
-    ranges = {"positive": (0.0, math.inf), "unit": (0.0, 1.0), "simplex": (0.0, 1.0)}
-    return ranges.get(variable.domain, variable.bounds)
+    """The closed range of each element of a parameter; for a generator, of those off the diagonal."""
+    return _DOMAIN_RANGES.get(variable.domain, variable.bounds)
 
 
 def refuse_parameters(scope: Scope, node: Node, place: str, hint: str = "") -> None:
@@ -69,9 +74,9 @@ def check_values(scope: Scope, node: Node, need: Need, what: str) -> None:
     if isinstance(node, Choice):
         check_values(scope, node.then, need, what)
         check_values(scope, node.otherwise, need, what)
-    elif isinstance(node, Pick) and (not node.shape or node.indices[-1] is None) and need != "covariance":
+    elif isinstance(node, Pick) and (not node.shape or node.indices[-1] is None) and _AXES.get(need) != 2:
         check_values(scope, node.of, need, what)
-    elif isinstance(node, ListOf):
+    elif isinstance(node, ListOf) and need != "generator":
         _check_list(scope, node, need, what)
     elif isinstance(node, Operation) and node.operator == "diag" and need == "covariance":
         check_values(scope, node.operands[0], "rate", f"each variance in {what}")
@@ -117,9 +122,8 @@ def _check_list(scope: Scope, node: ListOf, need: Need, what: str) -> None:
 def _check_domain(node: Use, variable: Variable, need: Need, what: str) -> None:
     name, domain = variable.name, variable.domain
     wanted: str
-    if need in ("simplex", "ordered", "covariance"):
-        wanted, fits = need, domain == need
-        axes = 2 if need == "covariance" else 1
+    if axes := _AXES.get(need):
+        wanted, fits = need, domain == need or (need, domain) == ("covariance", "correlation")
         if fits and any(node.indices[-axes:]):
             last = "last two axes" if axes == 2 else "last axis"
             raise ModelError(node.span, f"{what} must run along the {last} of '{name}', where it is {need}")
@@ -131,6 +135,7 @@ def _check_domain(node: Use, variable: Variable, need: Need, what: str) -> None:
         return
     if not fits:
         link = {"unit": "sigmoid", "positive": "exp", "simplex": "softmax"}.get(wanted) if domain == "real" else None
+        link = "generator" if need == "generator" and domain_range(variable)[0] >= 0 else link
         hint = f"Declare it '{wanted}' on line {variable.span.line}" + (
             f", or wrap it in {link}(...)." if link else "."
         )

@@ -9,7 +9,19 @@ from emdsl.language.model import Support
 
 # What an argument must be. `limit` and `trials` set the edge of the support; `mean` and `alpha` may be vectors.
 Need = Literal[
-    "real", "positive", "rate", "unit", "limit", "trials", "mean", "alpha", "simplex", "ordered", "covariance"
+    "real",
+    "positive",
+    "rate",
+    "unit",
+    "limit",
+    "trials",
+    "mean",
+    "alpha",
+    "simplex",
+    "ordered",
+    "covariance",
+    "generator",
+    "state",
 ]
 
 
@@ -47,13 +59,16 @@ FAMILIES = {
     "VonMises": Family({"mean": "real", "kappa": "rate"}, "real"),
     "OrderedLogistic": Family({"eta": "real", "cuts": "ordered"}, "label"),
     "OrderedProbit": Family({"eta": "real", "cuts": "ordered"}, "label"),
+    "Jump": Family({"Q": "generator", "from": "state", "time": "rate", "dead": "state"}, "label"),  # `dead` is optional
 }
 TRUNCATED = "Truncated(DIST, low, high)"
 
 ELEMENTWISE_FUNCTIONS = ("exp", "log", "sqrt", "abs", "floor", "round", "sin", "cos", "sigmoid", "normal_cdf", "lgamma")
-FUNCTIONS = (*ELEMENTWISE_FUNCTIONS, "min", "max", "softmax", "diag", "eye", "stationary", "sum")
+MATRIX_FUNCTIONS = ("transpose", "expm", "generator")
+FUNCTIONS = (*ELEMENTWISE_FUNCTIONS, "min", "max", "softmax", "diag", "eye", "stationary", *MATRIX_FUNCTIONS, "sum")
 COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
-DOMAINS = ("real", "positive", "unit", "ordered", "simplex", "covariance")
+MATRIX_DOMAINS = ("covariance", "correlation", "orthogonal", "generator")
+DOMAINS = ("real", "positive", "unit", "ordered", "simplex", *MATRIX_DOMAINS)
 INPUT_KINDS: dict[str, Support] = {
     "real": "real",
     "positive": "nonnegative",

@@ -85,7 +85,7 @@ def _require_applicable(target: Use, variable: Variable, outcome: Outcome, span:
         message = f"this distribution gives {('a vector', 'a matrix')[rank - 1]}, but '{name}' is"
         raise ModelError(span, f"{message} {shape_words(target.shape)} here")
     made_for = "simplex" if outcome.support == "simplex" else "covariance" if rank == 2 else None
-    if made_for and (domain != made_for or any(target.indices[-rank:])):
+    if made_for and (domain.replace("correlation", "covariance") != made_for or any(target.indices[-rank:])):
         raise ModelError(span, f"this prior is for a whole '{made_for}', which '{name}' is not here")
     if not made_for and domain in ("simplex", "covariance") and target.shape:
         suited = "Dirichlet(alpha)" if domain == "simplex" else "InverseWishart(df, scale)"
@@ -108,7 +108,10 @@ def fix(scope: Scope, syntax: Syntax) -> Fix:
     values = _values(scope, syntax.parts[1], target.shape, variable)
     if target.shape and target.indices[-1] is None:
         _check_rows(scope, values, variable, syntax.parts[1].span)
-    if variable.domain == "covariance" and not any(target.indices[-2:]):
+    if variable.domain == "generator" and target.indices[-1] and target.indices[-1] == target.indices[-2]:
+        message = f"the diagonal of '{variable.name}' follows from its rates, so it cannot be fixed alone"
+        raise ModelError(target.span, message, "For an absorbing state, fix its whole row at 0.")
+    if variable.domain in ("covariance", "correlation") and not any(target.indices[-2:]):
         _check_symmetry(values, variable, syntax.parts[1].span)
     indices = tuple(index.value if isinstance(index, Label) else None for index in target.indices)
     return Fix(variable.name, indices, values, syntax.span)
@@ -132,7 +135,8 @@ def _values(scope: Scope, syntax: Syntax, shape: tuple[str, ...], variable: Vari
         return None
     value = literal(scope, syntax, "a fixed value")
     low, high = domain_range(variable)
-    if not low <= value <= high or math.isinf(value):
+    on_diagonal = variable.domain == "generator" and value < 0  # the fitter checks it against its row
+    if not (low <= value <= high or on_diagonal) or math.isinf(value):
         domain = f"between {low:g} and {high:g}" if variable.domain == "between" else variable.domain
         raise ModelError(syntax.span, f"{value:g} is outside the domain of '{variable.name}', which is '{domain}'")
     return value
@@ -165,4 +169,6 @@ def _check_rows(scope: Scope, values: Any, variable: Variable, span: Span) -> No
 def _check_symmetry(values: Any, variable: Variable, span: Span) -> None:
     for matrix in _innermost(values, 2):
         if matrix != tuple(zip(*matrix)) or any((row[k] or 0) < 0 for k, row in enumerate(matrix)):
-            raise ModelError(span, f"'{variable.name}' is a covariance: it must be symmetric, with no variance below 0")
+            raise ModelError(
+                span, f"'{variable.name}' is a {variable.domain}: it must be symmetric, with no variance below 0"
+            )

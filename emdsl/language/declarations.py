@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from typing import cast
 
-from emdsl.language.catalog import DOMAINS, INPUT_KINDS, USER_SUPPORTS
+from emdsl.language.catalog import DOMAINS, INPUT_KINDS, MATRIX_DOMAINS, USER_SUPPORTS
 from emdsl.language.errors import ModelError, did_you_mean
 from emdsl.language.expressions import expression, literal, scalar
 from emdsl.language.labels import label_words
@@ -107,9 +107,10 @@ def param(scope: Scope, syntax: Syntax) -> None:
         if domain in ("simplex", "ordered") and not dims:
             hint = f"Write {name.text}[K]." + " One probability is 'unit'." * (domain == "simplex")
             raise ModelError(head.span, f"'{name.text}' needs a dimension to be '{domain}'", hint)
-        if domain == "covariance" and (len(dims) < 2 or dims[-1] != dims[-2]):
-            hint = f"Write {name.text}[D, D]. One variance is 'positive'."
-            raise ModelError(head.span, "the last two dimensions of a covariance must be the same", hint)
+        if domain in MATRIX_DOMAINS and (len(dims) < 2 or dims[-1] != dims[-2]):
+            hint = f"Write {name.text}[D, D]." + " One variance is 'positive'." * (domain == "covariance")
+            what = "an orthogonal matrix" if domain == "orthogonal" else f"a {domain}"
+            raise ModelError(head.span, f"the last two dimensions of {what} must be the same", hint)
         scope.variables[name.text] = Variable(name.text, "param", dims, name.span, cast(Domain, domain), bounds)
 
 

@@ -15,6 +15,7 @@ from emdsl.language.model import (
     GIVEN,
     Distribution,
     Either,
+    Label,
     ListOf,
     Named,
     Node,
@@ -68,6 +69,8 @@ def check_distribution(
         labels = levels or (value.labels if value.labels and has_text_labels(scope, value.labels) else None)
         return Named(EXACTLY, (value,), syntax.span), Outcome("label" if labels else "real", value.shape, labels, True)
     family = _family(scope, name)
+    if "generator" in family.arguments.values():
+        return _jump(scope, syntax, family, levels)
     require_count(syntax, family.signature(name.text), len(family.arguments))
     arguments = [as_number(scope, expression(scope, part)) for part in syntax.parts[1:]]
     for argument, (formal, need) in zip(arguments, family.arguments.items()):
@@ -76,6 +79,26 @@ def check_distribution(
     if levels is None or "ordered" in family.arguments.values():
         return named, _outcome(scope, named, family, levels or f"#{subject}", subject)
     return _on_levels(scope, named, family, levels), Outcome("label", labels=levels)
+
+
+def _jump(scope: Scope, syntax: Syntax, family: Family, levels: str | None) -> tuple[Distribution, Outcome]:
+    """Its states are labels of the generator's dimension; a list takes that of the state it starts from."""
+    if len(syntax.parts) != 1 + len(family.arguments):
+        require_count(syntax, "Jump(Q, from, time)", 3)
+    matrix, start, time, *dead = (expression(scope, part) for part in syntax.parts[1:])
+    matrix, time = as_number(scope, matrix), as_number(scope, time)
+    check_argument(scope, matrix, "generator", "the 'Q' of Jump")
+    check_argument(scope, time, "rate", "the 'time' of Jump")
+    dim = meet(scope, matrix.shape[0], matrix.shape[1], matrix.span)
+    if own := levels or (start.labels if is_implicit(dim) and start.labels in scope.dimensions else None):
+        dim = meet(scope, own, dim, syntax.span)
+    start, *dead = (as_index(scope, state, dim, "Jump") for state in (start, *dead))
+    if dead and not isinstance(dead[0], Label):
+        raise ModelError(dead[0].span, "the 'dead' of Jump must be a label written out")
+    if dead and (unknown := scope.first_use(("param",), time)):
+        message = f"with 'dead' the result is a density in time, so the time cannot hold '{unknown.name}'"
+        raise ModelError(unknown.span, message, "Multiply the generator by it instead.")
+    return Named("Jump", (adopt(matrix, (dim, dim)), start, time, *dead), syntax.span), Outcome("label", labels=dim)
 
 
 def _on_levels(scope: Scope, named: Named, family: Family, levels: str) -> Named:

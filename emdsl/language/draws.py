@@ -195,9 +195,24 @@ def _evident_dimension(scope: Scope, syntax: Syntax) -> str | None:
     for argument in syntax.parts[1:] if syntax.kind == "call" else ():
         name, *indices = argument.parts if argument.kind == "index" else (argument,)
         variable = scope.variables.get(name.text)
-        if variable and variable.domain in ("simplex", "covariance") and len(indices) < len(variable.dims):
+        if (
+            variable
+            and variable.domain in ("simplex", "covariance", "correlation")
+            and len(indices) < len(variable.dims)
+        ):
             return variable.dims[-1]
-    return None
+    is_jump = syntax.kind == "call" and syntax.parts[0].text == "Jump" and not scope.knows("Jump")
+    return _dimension_of_rates(scope, syntax.parts[1]) if is_jump and len(syntax.parts) > 1 else None
+
+
+def _dimension_of_rates(scope: Scope, syntax: Syntax) -> str | None:
+    """That of the first square matrix which an expression uses whole."""
+    name, *indices = syntax.parts if syntax.kind == "index" else (syntax,)
+    variable, named = scope.variables.get(name.text), scope.lets.get(name.text)
+    kept = variable.dims[len(indices) :] if variable else named.value.shape if named else ()
+    if len(kept) == 2 and not is_implicit(kept[1]):
+        return kept[1]
+    return next(filter(None, (_dimension_of_rates(scope, part) for part in syntax.parts)), None)
 
 
 def _first_step(nodes: tuple[Node, ...]) -> Previous | None:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from emdsl.language.arguments import check_values
-from emdsl.language.catalog import ELEMENTWISE_FUNCTIONS, FAMILIES, FUNCTIONS
+from emdsl.language.catalog import ELEMENTWISE_FUNCTIONS, FAMILIES, FUNCTIONS, MATRIX_FUNCTIONS
 from emdsl.language.constants import constant, read_number
 from emdsl.language.errors import ModelError, counted
 from emdsl.language.labels import LOOSE, alike, as_condition, as_number, comparable, has_text_labels
@@ -225,7 +225,18 @@ def _call(scope: Scope, syntax: Syntax) -> Node:
     operand = _number(scope, parts[0])
     if function in ELEMENTWISE_FUNCTIONS:
         return _elementwise(scope, function, (operand,), span)
-    return _array_function(scope, function, operand, span)
+    return (_matrix_function if function in MATRIX_FUNCTIONS else _array_function)(scope, function, operand, span)
+
+
+def _matrix_function(scope: Scope, function: str, operand: Node, span: Span) -> Node:
+    """Of the last two axes."""
+    if len(operand.shape) < 2:
+        raise ModelError(operand.span, f"'{function}' needs a matrix, but this is {shape_words(operand.shape)}")
+    *lead, rows, columns = operand.shape
+    if function == "transpose":
+        return Operation(function, (operand,), span=span, shape=(*lead, columns, rows))
+    shape = (*lead, *[meet(scope, rows, columns, operand.span)] * 2)
+    return Operation(function, (adopt(operand, shape),), span=span, shape=shape)
 
 
 def _identity_dimension(scope: Scope, syntax: Syntax) -> str:

@@ -17,7 +17,9 @@ from typing import Literal
 from emdsl.runtime.base.formulas import Formula
 
 LabelText = int | str
-Domain = Literal["real", "positive", "unit", "between", "ordered", "simplex", "covariance"]
+Domain = Literal[
+    "real", "positive", "unit", "between", "ordered", "simplex", "covariance", "correlation", "orthogonal", "generator"
+]
 # `positive` excludes 0 and `nonnegative` includes it; `open_unit` likewise excludes 0 and 1.
 Support = Literal["real", "positive", "nonnegative", "unit", "open_unit", "count", "binary", "label", "simplex"]
 

@@ -99,7 +99,8 @@ def adopt(node: Node, shape: tuple[str, ...]) -> Node:
                 )
             return replace(node, shape=shape, operands=(left, right))
         case Operation():
-            inner = {"diag": shape[:1], "stationary": shape * 2}.get(node.operator, shape)
+            turned = shape[:-2] + shape[:-3:-1]
+            inner = {"diag": shape[:1], "stationary": shape * 2, "transpose": turned}.get(node.operator, shape)
             return replace(node, shape=shape, operands=tuple(adopt(operand, inner) for operand in node.operands))
     return node
 

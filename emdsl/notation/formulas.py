@@ -21,6 +21,12 @@ from emdsl.notation.text import text_lines
 from emdsl.notation.tidy import tidy
 
 COMMENT_WIDTH = 108
+WHOLE_MATRICES = {  # updates that are a function of a whole matrix
+    "correlation": "the correlation matrix that best fits",
+    "procrustes": "the orthogonal polar factor of",
+    "eigenvectors": "the eigenvectors of",
+    "row_eigenvectors": "the transposed eigenvectors of",
+}
 
 
 def new_symbol(algorithm: Algorithm, name: str) -> Symbol:
@@ -40,6 +46,9 @@ def closed_values(update: Closed, notation: Notation) -> list[Math]:
     if update.kind == "simplex":
         count, other = update.values[0], Index(update.at[-1].dim)
         return [Ratio(notation(count), notation.total([other], replace(count, {update.at[-1]: other})))]
+    if update.kind in WHOLE_MATRICES:
+        value = div(*update.values) if update.kind == "correlation" else update.values[0]
+        return [phrase(Word(WHOLE_MATRICES[update.kind]), notation(value))]
     return [notation(value) for value in ([div(*update.values)] if update.kind == "covariance" else update.values)]
 
 

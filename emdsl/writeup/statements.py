@@ -54,6 +54,9 @@ DOMAINS = {
     "ordered": "rising along the last index",
     "simplex": "probabilities that sum to 1 over the last index",
     "covariance": "a covariance matrix in the last two indices",
+    "correlation": "a correlation matrix in the last two indices",
+    "orthogonal": "an orthogonal matrix in the last two indices",
+    "generator": "rates of jumps in the last two indices, with rows that sum to 0",
 }
 
 UNSEEN_UNITS = (
@@ -117,6 +120,8 @@ class Statements:
         match node.operator:
             case "+":
                 return plus(*parts)
+            case "transpose":
+                return raised(parts[0], Word("⊤"))
             case "neg":
                 return signed_sum([(True, parts[0])])
             case "*" if sum(bool(operand.shape) for operand in node.operands) > 1:

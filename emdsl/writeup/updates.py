@@ -34,6 +34,23 @@ from emdsl.notation.layout import (
 from emdsl.notation.wrapping import typeset_width
 
 LONGEST_IN_FULL = 75  # a longer update is given only in terms of the statistics
+_OF_SCATTER = "Q holds only the inverse and the determinant of "
+_RANKED = (
+    "By von Neumann's trace inequality they are the form's eigenvectors, the largest weight with the largest root:"
+)
+OF_MATRICES = {  # the form of Q, and why the update follows
+    "covariance": (
+        _OF_SCATTER,
+        "Among symmetric matrices, its derivative by the inverse vanishes at the scatter over the count:",
+    ),
+    "correlation": (_OF_SCATTER, "Fisher scoring on the scatter alone maximises it, with the diagonal held at 1:"),
+    "procrustes": (
+        "Apart from what orthogonality makes constant, Q is linear in ",
+        "This is Procrustes' problem. Its solution is UV', where USV' is the singular value decomposition:",
+    ),
+    "eigenvectors": ("Q weights one quadratic form in each column of ", _RANKED),
+    "row_eigenvectors": ("Q weights one quadratic form in each row of ", _RANKED),
+}
 
 
 def _closed(update: Closed, algorithm: Algorithm, arrays: Arrays) -> list[Block]:
@@ -62,16 +79,11 @@ def _closed(update: Closed, algorithm: Algorithm, arrays: Arrays) -> list[Block]
             say("The constraint makes ", multiplier, " the total count, so"),
             result,
         ]
-    if update.kind == "covariance":
+    if update.kind in OF_MATRICES:
+        form, reason = OF_MATRICES[update.kind]
         outer = dataclasses.replace(notation, letters={i: notation.letters[i] for i in update.at[:-2]})
-        whole = add(*[total([i for i in update.at[-2:] if i in term.free], term) for term in terms_of(local)])
-        return [
-            heading,
-            say("Q holds only the inverse and the determinant of ", name, ":"),
-            display(_part_of_q(outer(whole), arrays)),
-            say("Among symmetric matrices, its derivative by the inverse vanishes at the scatter over the count:"),
-            result,
-        ]
+        whole = add(*[total([i for i in term.free if i not in update.at[:-2]], term) for term in terms_of(local)])
+        return [heading, say(form, name, ":"), display(_part_of_q(outer(whole), arrays)), say(reason), result]
     if update.whole_rows:
         intro = say(
             "One inverse covariance multiplies all that holds ",

@@ -11,6 +11,7 @@ from emdsl.algebra.build import (
     HALF,
     INFINITY,
     MINUS_INFINITY,
+    ONE,
     PI,
     ZERO,
     add,
@@ -27,6 +28,7 @@ from emdsl.algebra.build import (
     whole_number,
 )
 from emdsl.algebra.calls import Element, invoke, substitute
+from emdsl.algebra.exponentials import jump_probabilities
 from emdsl.algebra.expr import Const, Expr, Index, Operand, Sign, Symbol, free_in, is_apply, symbol_of, terms_of
 from emdsl.algebra.matrices import diagonal_of
 from emdsl.derive.density.densities import (
@@ -62,6 +64,8 @@ class Value:
     hidden: bool = False  # a latent is kept inside its limits by the rule that eliminates it, not by its density
     element: Index | None = None  # of a vector of independent elements, the one whose density is wanted
     idle: bool = False  # where a point mass applies, as points.py describes
+    seen: Expr = ONE  # 0 at a step of a chain where nothing is recorded
+    timed: Expr = ONE  # 0 at the steps after a sequence's last record, where the time of a death is not known
 
 
 def masked(mask: Expr, expr: Expr) -> Expr:
@@ -202,6 +206,8 @@ class Densities:
         if distribution.name == "MvNormal" and not scalar:
             self._require_spread(distribution, arguments[1])
         if scalar is None:
+            if distribution.name == "Jump":
+                return log(self.jump(distribution, scope, x.at(), x.timed))
             if x.element:
                 return independent_normals(x.at, x.element, *arguments) or ZERO
             return ARRAYS[distribution.name](x.at, x.dims or distribution.arguments[-1].shape, *arguments)
@@ -217,6 +223,13 @@ class Densities:
                 log(allowed),
             )
         return add(scalar.log_density(number, *values), inside)
+
+    def jump(self, named: tree.Named, scope: Scope, end: Expr, timed: Expr) -> Expr:
+        """The probability of the state `end`; or where it is `timed`, the density of a death."""
+        matrix, start, time, *dead = self.arguments(named, scope)
+        row, column = map(Index, named.arguments[0].shape)
+        death = (dead[0](), timed) if dead else ()
+        return jump_probabilities(matrix(row, column), row, column, time(), *death)(start(), end)
 
     def _require_spread(self, normal: tree.Named, cov: Element) -> None:
         size = self.translate.fixed_size(normal.arguments[1].shape[0]) or 0

@@ -11,12 +11,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from fractions import Fraction
 
+from emdsl.algebra import build
 from emdsl.algebra.build import (
     ONE,
     ZERO,
     add,
     apply,
     const,
+    delta,
     extent,
     log,
     mul,
@@ -28,8 +30,9 @@ from emdsl.algebra.build import (
     whole_number,
 )
 from emdsl.algebra.calls import Element, substitute
-from emdsl.algebra.expr import Const, Expr, Index, Pow, Symbol, factors_of, is_apply, terms_of
-from emdsl.algebra.matrices import diagonal_of
+from emdsl.algebra.exponentials import off_diagonal
+from emdsl.algebra.expr import Const, Expr, Index, Pow, Symbol, factors_of, is_apply, terms_of, walk
+from emdsl.algebra.matrices import diagonal_of, spectrum_of
 from emdsl.algebra.ranges import Ranges
 from emdsl.derive.density.plates import Loops
 from emdsl.derive.density.terms import Term
@@ -37,6 +40,7 @@ from emdsl.derive.density.translate import Translator
 from emdsl.language import model as tree
 from emdsl.language.arguments import SUM_TOLERANCE, domain_range
 from emdsl.language.catalog import Need
+from emdsl.language.errors import ModelError
 from emdsl.runtime.base.spec import IMPOSSIBLE, OUTSIDE_DOMAIN
 
 BARRIER_WEIGHT = Symbol("#barrier", "old", sign="nonnegative")
@@ -105,6 +109,36 @@ class Domains:
             yield from self.at_least_zero(diagonal, (row,))
         else:
             yield from self.at_least_zero(mul(*[f for f in factors_of(matrix) if {row, column}.isdisjoint(f.free)]))
+        if spectrum := spectrum_of(matrix, row, column):
+            yield from self.at_least_zero(spectrum[1], spectrum[:1])
+
+    def _rates(self, matrix: Expr, row: Index, column: Index, span: tree.Span) -> Iterator[Margin]:
+        """Of a generator: nothing off the diagonal is negative, and each row sums to 0."""
+        choices = [node for node in walk(matrix) if is_apply(node, "where", "select") and column in node.free]
+        if choice := next((each for each in choices if {row, column}.isdisjoint(each.args[0].free)), None):
+            for place, option in enumerate(choice.args[1:]):
+                holds = delta(choice.args[0], place if is_apply(choice, "select") else 1 - place)
+                margins = self._rates(build.replace(matrix, {choice: option}), row, column, span)
+                yield from (margin.only_if(holds) for margin in margins)
+            return
+        size = self.translate.fixed_size(row.dim) or next(
+            (len(c.args) - 1 for c in choices if c.args[0] is column), None
+        )
+        rates = off_diagonal(matrix, row, column)
+        places = [const(place) for place in range(size)] if size and choices else []
+        for a, b in ((a, b) for a in places for b in places if a != b):
+            yield from self.at_least_zero(build.replace(rates, {row: a, column: b}))
+        if not places and not self.ranges.within(rates, 0):
+            yield Margin(mul(apply("not", delta(row, column)), rates), (row, column))
+        for start in places or [row]:
+            line = build.replace(add(matrix, delta(row, column)), {row: start})
+            if (excess := self.ranges.excess_over_one(line, column, size)) == ZERO:
+                continue
+            if excess.has("old"):
+                hint = "Write generator(...) around it: that keeps the rates, and sets the diagonal to match."
+                raise ModelError(span, "the rows of this matrix need not sum to 0, so it is no generator", hint)
+            leeway = mul(const(SUM_TOLERANCE), apply("abs", build.replace(matrix, {row: start, column: start})))
+            yield Margin(sub(leeway, apply("abs", excess)), () if places else (row,))
 
     def of_argument(self, node: tree.Node, value: Element, need: Need) -> Iterator[Margin]:
         at = tuple(map(Index, node.shape))
@@ -119,6 +153,8 @@ class Domains:
             yield from self._shares(value, at[0])
         elif need == "covariance":
             yield from self._variances(value, *at)
+        elif need == "generator":
+            yield from self._rates(value(*at), at[0], at[1], node.span)
         elif need == "ordered":
             yield from self._rising(value, at[0])
 

@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping
 from functools import partial, reduce
 from typing import NamedTuple
 
-from emdsl.algebra import matrices
+from emdsl.algebra import exponentials, matrices
 from emdsl.algebra.build import add, apply, const, delta, div, mul, neg, power, ref, replace, sqrt, sub, total, where
-from emdsl.algebra.calls import invoke
+from emdsl.algebra.calls import Element, invoke
 from emdsl.algebra.expr import Const, Expr, Index, Operand, Role, Sign, Symbol
 from emdsl.algebra.signs import is_unit
 from emdsl.language import model as tree
@@ -26,7 +26,7 @@ class Lag(NamedTuple):
 
 Reader = Callable[[tuple[Expr, ...], Lag | None], Expr]
 
-NONNEGATIVE = ("positive", "nonnegative", "count")
+NONNEGATIVE = ("positive", "nonnegative", "count", "generator")  # a generator's symbol stands for its rates
 UNIT = ("unit", "open_unit", "binary", "simplex")
 
 
@@ -37,7 +37,8 @@ def variable_symbol(variable: tree.Variable, role: Role) -> Symbol:
         sign = "nonnegative"
     elif kind in UNIT:
         sign = "binary" if kind == "binary" else "unit"
-    return Symbol(variable.name, role, variable.dims, sign, labels=variable.labels)
+    made = matrices.Orthogonal if kind == "orthogonal" else Symbol
+    return made(variable.name, role, variable.dims, sign, labels=variable.labels)
 
 
 def previous_step(time: Expr, dim: str, steps: int = 1) -> Expr:
@@ -73,6 +74,12 @@ def first_step(dim: str) -> Symbol:
 def given(symbol: Symbol) -> Reader:
     """Reads an array that is known at every step."""
     return lambda subscripts, lag: ref(symbol, *stepped_back(subscripts, symbol.dims, lag))
+
+
+def _of_square(function: Callable[[Expr, Index, Index], Expr], matrix: Element, dim: str, at: tuple[Expr, ...]) -> Expr:
+    """The element `at` of a function of the last two axes."""
+    row, column = Index(dim), Index(dim)
+    return replace(function(matrix(*at[:-2], row, column), row, column), {row: at[-2], column: at[-1]})
 
 
 class Translator:
@@ -138,6 +145,10 @@ class Translator:
             case tree.Use():
                 if node.name in scope:
                     return scope[node.name]
+                if self.model.variables[node.name].domain == "generator":
+                    rates = partial(ref, self.symbols[node.name])
+                    dim = self.symbols[node.name].dims[-1]
+                    return _of_square(exponentials.generator, rates, dim, self._subscripts(node.indices, scope, at))
                 lags = (Lag(axis, i.steps) for axis, i in enumerate(node.indices) if isinstance(i, tree.Previous))
                 return self.readers[node.name](self._subscripts(node.indices, scope, at), next(lags, None))
             case tree.Pick():
@@ -165,6 +176,10 @@ class Translator:
         first = node.operands[0]
         if node.operator == "diag":
             return mul(delta(*at), self(first, scope, at[0]))
+        if node.operator == "transpose":
+            return self(first, scope, *at[:-2], at[-1], at[-2])
+        if node.operator in ("expm", "generator"):
+            return _of_square(getattr(exponentials, node.operator), partial(self, first, scope), node.shape[-1], at)
         if node.operator == "@":
             second, inner, kept = node.operands[1], Index(first.shape[-1]), len(first.shape) - 1
             if len(second.shape) <= 2:

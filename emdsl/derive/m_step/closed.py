@@ -7,10 +7,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from emdsl.algebra.build import (
+    HALF,
     ONE,
     ZERO,
     add,
     base_and_exponent,
+    const,
     delta,
     exp,
     log,
@@ -35,6 +37,7 @@ from emdsl.algebra.expr import (
     Symbol,
     call_of,
     factors_of,
+    free_in,
     is_apply,
     symbol_of,
     terms_of,
@@ -49,7 +52,9 @@ class Closed:
     """The update of the element `at` of one parameter.
 
     `local` is all of Q that holds that element, as basis function -> coefficient. By `kind`, `values` are:
-    for `simplex`, the expected count; for `covariance`, the scatter and the count; for `formula`, the candidate roots.
+    for `simplex`, the expected count; for `covariance` and `correlation`, the scatter and the count; for `formula`,
+    the candidate roots; for `procrustes`, each element's coefficient; for `eigenvectors` (the columns) and
+    `row_eigenvectors`, the matrix that they are of, and along the last index the weights that rank them.
     """
 
     kind: str
@@ -113,7 +118,7 @@ def simplex_update(q: Sequence[Expr], parameter: Symbol, at: tuple[Index, ...]) 
     return Closed("simplex", parameter.name, at, local, (local[log(element)],))
 
 
-def covariance_update(q: Sequence[Expr], parameter: Symbol, at: tuple[Index, ...]) -> Closed:
+def covariance_update(q: Sequence[Expr], parameter: Symbol, at: tuple[Index, ...], kind: str = "covariance") -> Closed:
     scatter: list[Expr] = []
     count: list[Expr] = []
     local: dict[Expr, Expr] = {}
@@ -132,7 +137,44 @@ def covariance_update(q: Sequence[Expr], parameter: Symbol, at: tuple[Index, ...
         local[shown] = add(local.get(shown, ZERO), coefficient)
     if not scatter or not count:
         raise Unsolved("Q does not hold both its inverse and its determinant")
-    return Closed("covariance", parameter.name, at, local, (add(*scatter), add(*count)))
+    return Closed(kind, parameter.name, at, local, (add(*scatter), add(*count)))
+
+
+def orthogonal_update(q: Sequence[Expr], parameter: Symbol, at: tuple[Index, ...]) -> Closed:
+    """Q is linear in the matrix, or is a weighted sum of one quadratic form in each of its columns, or rows."""
+    m, parts = Index(at[-1].dim), dict[str, Expr]()
+    for monomial in _monomials(q, parameter):
+        base, exponent = base_and_exponent(monomial.basis)
+        elements = (base, base) if exponent == const(2) else factors_of(monomial.basis)
+        if len(elements) > 2 or any(symbol_of(element) != parameter for element in elements):
+            raise Unsolved("Q is not quadratic in it")
+        a, b = elements[0].args, elements[-1].args
+        axes = [axis for axis in (-1, -2) if a[:-2] == b[:-2] and a[axis] == b[axis]]
+        if len(elements) == 1:
+            kind, coefficient = "procrustes", _gathered(monomial, a, at)[1]
+        elif any(_is_plain_total(monomial, a[axis], (*a[:-2], a[-3 - axis], b[-3 - axis])) for axis in axes):
+            continue  # an element of O'O, which is constant
+        elif axes:
+            kind, across = "eigenvectors" if axes[0] == -1 else "row_eigenvectors", -3 - axes[0]
+            coefficient = _gathered(monomial, (*a[:-2], a[across], b[across], a[axes[0]]), (*at, m))[1]
+        else:
+            raise Unsolved("Q links each of its elements with every other")
+        parts[kind] = add(parts.get(kind, ZERO), coefficient)
+    if len(parts) != 1:
+        raise Unsolved("Q is neither linear in it nor one quadratic form")
+    ((kind, coefficient),) = parts.items()
+    if kind == "procrustes":
+        return Closed(kind, parameter.name, at, {ref(parameter, *at): coefficient}, (coefficient,))
+    weights = mul(-1, HALF, common_factor([coefficient], lambda f: m in f.free and {*at[-2:]}.isdisjoint(f.free)))
+    if m in (matrix := divided(coefficient, weights)).free:
+        raise Unsolved("each of its axes meets a different matrix in Q")
+    axis = [ref(parameter, *at[:-2], *(end, m)[:: 1 if kind == "eigenvectors" else -1]) for end in at[-2:]]
+    return Closed(kind, parameter.name, at, {mul(*axis): coefficient}, (matrix, replace(weights, {m: at[-1]})))
+
+
+def _is_plain_total(monomial: Monomial, subscript: Expr, others: Sequence[Expr]) -> bool:
+    """Whether the subscript is summed over, and occurs nowhere else."""
+    return subscript in monomial.bound and subscript not in free_in([monomial.coefficient, *others])
 
 
 def formula_update(

@@ -5,17 +5,30 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import takewhile
 
 from emdsl.algebra.calculus import degree
 from emdsl.algebra.collect import TooLarge
 from emdsl.algebra.expr import Expr, Index, Symbol
 from emdsl.algebra.solving import Unsolved
-from emdsl.derive.m_step.closed import Closed, covariance_update, formula_update, mean_update, simplex_update
+from emdsl.derive.m_step.closed import (
+    Closed,
+    covariance_update,
+    formula_update,
+    mean_update,
+    orthogonal_update,
+    simplex_update,
+)
 from emdsl.derive.m_step.objective import Curvature, gradient
 from emdsl.derive.m_step.stacks import Stack, second_derivatives
 
-BY_DOMAIN = {"simplex": simplex_update, "covariance": covariance_update}
+BY_DOMAIN: dict[str, Callable[..., Closed]] = {
+    "simplex": simplex_update,
+    "covariance": covariance_update,
+    "correlation": partial(covariance_update, kind="correlation"),
+    "orthogonal": orthogonal_update,
+}
 
 
 @dataclass(frozen=True)

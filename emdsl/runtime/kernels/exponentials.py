@@ -203,8 +203,8 @@ def _generator(rates: Array, dead: int | None) -> tuple[Array, Array]:
     return moves, moves - diagonal * moves.sum(1, keepdims=True)
 
 
-def jump_probabilities(rates: Array, time: Any, dead: Any = None, exact: Any = 1.0) -> Array:
-    """P[from, to] after `time`. Where `exact`, the column `dead` is the density of entry at that very time."""
+def jump_probabilities(rates: Array, time: Any, dead: Any = None, timed: Any = 1.0) -> Array:
+    """P[from, to] after `time`. Where `timed`, the column `dead` is the density of entry at that very time."""
     dead = None if dead is None else int(np.ravel(dead)[0])
     moves, generator = _generator(rates, dead)
     result = _exponentials(generator, np.maximum(time, 0.0), True)
@@ -212,7 +212,7 @@ def jump_probabilities(rates: Array, time: Any, dead: Any = None, exact: Any = 1
         return result
     entry = np.einsum("ak...,k...->a...", result, moves[:, dead])
     entry[dead] = 1.0
-    entry = np.where(exact, entry, result[:, dead])
+    entry = np.where(timed, entry, result[:, dead])
     if entry.shape != result.shape[1:]:
         result = np.broadcast_to(result, (len(result), *entry.shape)).copy()
     result[:, dead] = entry
@@ -220,7 +220,7 @@ def jump_probabilities(rates: Array, time: Any, dead: Any = None, exact: Any = 1
 
 
 def expected_paths(
-    rates: Array, time: Any, weights: Array, dead: Any = None, exact: Any = 1.0, summed: int = 0
+    rates: Array, time: Any, weights: Array, dead: Any = None, timed: Any = 1.0, summed: int = 0
 ) -> tuple[Array, Array]:
     """The expected number of each jump [from, to], and the expected time in each state, over all the paths.
 
@@ -230,7 +230,7 @@ def expected_paths(
     dead = None if dead is None else int(np.ravel(dead)[0])
     (moves, generator), time, axes = _generator(rates, dead), np.maximum(time, 0.0), tuple(range(1, 1 + summed))
     if dead is not None:  # the path runs to some state k, and then jumps from k to `dead`
-        dying = weights[:, dead] * exact * (_states(len(rates), weights.ndim - 2) != dead)
+        dying = weights[:, dead] * timed * (_states(len(rates), weights.ndim - 2) != dead)
         shared = np.expand_dims(generator, tuple(axis + 1 for axis in axes))
         last_jumps = np.einsum("ak...,a...->k...", _exponentials(shared, time, True), dying).sum(axes)
         staying = weights[:, dead] - dying
