@@ -10,7 +10,7 @@ Rows that share a matrix share its powers. Others are scaled and squared, once f
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ from emdsl.runtime.base.spec import Array
 _SCALED_NORM = 0.25  # to which a matrix is halved before its series is summed
 _SCALED_TERMS = 12  # 0.25^13 / 13! is below rounding
 _LONGEST_SERIES = (2.0, 32.0)  # the norm of M t up to which one series serves: where terms may cancel, and where not
-_FEWEST_SHARING = 8  # times to a matrix, for its powers to be worth tabling
+_FEWEST_SHARING = 128  # times to a matrix, for its powers to be worth tabling
 _CACHED_CELLS = 1 << 15
 _LARGEST_FOR_EINSUM = 8  # from this size on, a BLAS call for each product is the quicker
 
@@ -38,54 +38,63 @@ def _shifted(matrices: Array) -> tuple[Array, Array, Array]:
     return raised, shift, abs(raised).sum(1).max(0)
 
 
-def _by_squaring(matrices: Array, directions: Array | None = None, *, stochastic: bool) -> Array:
-    """exp(M) for each M[:, :, n]; or with `directions`, its Frechet derivative, by differentiating each step."""
-    size = len(matrices)
-    raised, shift, norm = _shifted(matrices)
+def _terms(size: int) -> int:
+    """Of the series of a scaled matrix. A path may have to pass through every state."""
+    return max(_SCALED_TERMS, size + _SCALED_TERMS // 2)
+
+
+def _dual_product(left: Array, right: Array) -> Array:
+    """Of matrices [0, :, :, n], with their derivatives [1, :, :, n] if they have them."""
+    value = _product(left[0], right[0])
+    return (
+        value[None] if len(left) == 1 else np.stack([value, _product(left[0], right[1]) + _product(left[1], right[0])])
+    )
+
+
+def _by_squaring(duals: Array, stochastic: bool) -> Array:
+    """exp(M) for each M[0, :, :, n]; or its Frechet derivative in the direction [1, :, :, n], if there is one.
+
+    The series is summed as a polynomial in the fourth power (Paterson and Stockmeyer).
+    """
+    raised, shift, norm = _shifted(duals[0])
     halvings = np.maximum(np.frexp(norm / _SCALED_NORM)[1], 0)
-    scale, eye = np.ldexp(1.0, -halvings), np.eye(size)[..., None]
-    value, slope = eye + np.zeros(matrices.shape), np.zeros(matrices.shape)
-    for order in range(max(_SCALED_TERMS, size + _SCALED_TERMS // 2), 0, -1):  # a path may pass through every state
-        if directions is not None:
-            slope = _product(raised, slope) + _product(directions, value)
-            slope *= scale / order
-        value = _product(raised, value)
-        value *= scale / order
-        value += eye
-    decay = np.exp(-shift * scale)
-    value, slope = value * decay, slope * decay
+    scale, powers = np.ldexp(1.0, -halvings), np.empty((4, *duals.shape))
+    powers[0, 0], powers[0, 1:] = raised * scale, duals[1:] * scale
+    for order in range(1, 4):
+        powers[order] = _dual_product(powers[order - 1], powers[0])
+    coefficients = 1 / np.cumprod(np.arange(1.0, 4 * math.ceil(_terms(len(raised)) / 4) + 1))
+    value, *lower = np.tensordot(coefficients.reshape(-1, 4), powers, 1)[::-1]
+    for part in lower:
+        value = part + _dual_product(powers[3], value)
+    value[0] += np.eye(len(raised))[..., None]
+    value *= np.exp(-shift * scale)
     for done in range(halvings.max(initial=0)):
         at = np.flatnonzero(halvings > done)
-        part = value.take(at, -1)
-        if directions is not None:
-            moving = slope.take(at, -1)
-            slope[..., at] = _product(part, moving) + _product(moving, part)
-        part = _product(part, part)
-        value[..., at] = part / part.sum(1, keepdims=True) if stochastic else part  # else a row's error would double
-    return value if directions is None else slope
+        part = _dual_product(*[value.take(at, -1)] * 2)
+        if stochastic:  # else the error of a row's sum would double each time
+            part[0] /= part[0].sum(1, keepdims=True)
+        value[..., at] = part
+    return value[-1]
 
 
-def _once_each(function: Callable[..., Array], *arrays: Array) -> Array:
-    """`function` of arrays [:, :, n], on their distinct columns only, in runs that fit the cache."""
-    count, copies = arrays[0].shape[-1], None
-    if count > _FEWEST_SHARING:
-        lines = np.concatenate(arrays).reshape(-1, count)
-        hashes = np.zeros(count, np.uint64)
-        for bits in np.ascontiguousarray(lines).view(np.uint64):  # Fibonacci hashing
-            hashes = (hashes ^ hashes >> np.uint64(29) ^ bits) * np.uint64(0x9E3779B97F4A7C15)
-        _, first, same = np.unique(hashes, return_index=True, return_inverse=True)
-        if 2 * len(first) <= count and np.array_equal(lines.take(first[same], -1), lines):
-            arrays, count, copies = tuple(array.take(first, -1) for array in arrays), len(first), same
-    run = max(_CACHED_CELLS // len(arrays[0]) ** 2, 1)
-    parts = [function(*[array[..., at : at + run].copy() for array in arrays]) for at in range(0, count or 1, run)]
-    return np.concatenate(parts, -1) if copies is None else np.concatenate(parts, -1).take(copies, -1)
+def _distinct(array: Array, most: int) -> tuple[Array, Array] | None:
+    """The first of each distinct array[..., n], and which of those each one is; None if they are more than `most`."""
+    lines, hashes = np.ascontiguousarray(array).reshape(-1, array.shape[-1]), np.zeros(array.shape[-1], np.uint64)
+    for bits in lines.view(np.uint64):  # Fibonacci hashing
+        hashes = (hashes ^ hashes >> np.uint64(29) ^ bits) * np.uint64(0x9E3779B97F4A7C15)
+    if np.count_nonzero(np.diff(np.sort(hashes))) >= most:
+        return None
+    _, first, same = np.unique(hashes, return_index=True, return_inverse=True)
+    return (first, same) if np.array_equal(lines.take(first[same], -1), lines) else None
 
 
 def _separately(matrices: Array, times: Array, weights: Array | None, stochastic: bool) -> Array:
-    """exp(M t) with no axis shared; or the gradient of sum(weights * exp(M t)) by M, which is t L(M t, W')'."""
-    arrays = np.broadcast_arrays(matrices * times, *([] if weights is None else [weights.swapaxes(0, 1)]))
-    flat = [np.asarray(array, dtype=float).reshape(len(array), len(array), -1) for array in arrays]
-    result = _once_each(lambda *parts: _by_squaring(*parts, stochastic=stochastic), *flat).reshape(arrays[0].shape)
+    """exp(M t) for each of n; or the gradient of sum(weights * exp(M t)) by M, which is t L(M t, W')'."""
+    duals = (matrices * times)[None] if weights is None else np.stack([matrices * times, weights.swapaxes(0, 1)])
+    copies = _distinct(duals, len(times) // 2) if len(times) >= _FEWEST_SHARING else None
+    duals, run = duals.take(copies[0], -1) if copies else duals, max(_CACHED_CELLS // len(matrices) ** 2, 1)
+    parts = [_by_squaring(duals[..., at : at + run], stochastic) for at in range(0, duals.shape[-1] or 1, run)]
+    result = np.concatenate(parts, -1).take(copies[1], -1) if copies else np.concatenate(parts, -1)
     return result if weights is None else result.swapaxes(0, 1) * times
 
 
@@ -100,17 +109,17 @@ class _Series:
         near = reach <= _LONGEST_SERIES[bool(raised.min() >= 0 and times.min() >= 0)]
         self.far, self.near_times = np.flatnonzero(~near), np.where(near, times, 0.0)
         longest = float(reach.max(initial=0.0, where=near))
-        terms = math.ceil(longest + 7 * math.sqrt(longest)) + max(_SCALED_TERMS, len(matrix) + _SCALED_TERMS // 2)
+        terms = math.ceil(longest + 7 * math.sqrt(longest)) + _terms(len(matrix))
         self.powers = np.empty((terms, *matrix.shape))
         self.powers[0] = np.eye(len(matrix))
         for order in range(1, terms):
             self.powers[order] = self.powers[order - 1] @ raised / self.rate
         self.factorials = np.cumprod(np.maximum(np.arange(terms + 1.0), 1))[:, None, None]
 
-    def _runs(self) -> Iterator[tuple[slice, Array]]:
+    def _runs(self, length: int = _CACHED_CELLS // 8) -> Iterator[tuple[slice, Array]]:
         """Runs of rows, each with exp(-c t) (r t)^n for every n."""
-        for at in range(0, len(self.times), _CACHED_CELLS // 4):
-            run = slice(at, at + _CACHED_CELLS // 4)
+        for at in range(0, len(self.times), length):
+            run = slice(at, at + length)
             reach = self.near_times[run] * self.rate
             basis = np.empty((len(self.factorials), len(reach)))
             np.exp(-self.shift * self.near_times[run], out=basis[0])
@@ -128,8 +137,25 @@ class _Series:
             result[..., self.far] = _separately(self.matrix, self.times[self.far], None, self.stochastic)
         return result
 
-    def gradient(self, weights: Array) -> Array:
-        """Of the sum over all rows of weights * exp(M t). The derivative of R^(n+1) is the sum of R^k dR R^(n-k)."""
+    def gradients(self, weights: Array) -> Array:
+        """Of each row's sum of weights * exp(M t). The derivative of R^(n+1) is the sum of R^k dR R^(n-k)."""
+        slopes = np.einsum("ai,njb->nijab", self.powers[0], self.powers)
+        for order in range(1, len(slopes)):
+            slopes[order] += self.powers[1] @ slopes[order - 1]
+        lines = weights.reshape(-1, len(self.times))
+        used = np.flatnonzero(lines.any(1))
+        table = (slopes.reshape(len(slopes), len(lines), -1)[..., used] / self.factorials[1:] / self.rate).T
+        result, table = np.empty(lines.shape), table.reshape(-1, len(slopes))
+        for run, basis in self._runs(max(4 * _CACHED_CELLS // len(lines) ** 2, 64)):
+            each = (table @ basis[1:]).reshape(len(used), len(lines), basis.shape[1])
+            np.einsum("ain,an->in", each, lines[used, run], out=result[:, run])
+        result = result.reshape(weights.shape)
+        if len(far := self.far):
+            result[..., far] = _separately(self.matrix, self.times[far], weights[..., far], self.stochastic)
+        return result
+
+    def total_gradient(self, weights: Array) -> Array:
+        """The sum of `gradients`, from the weights' moments in the basis."""
         total = np.zeros(self.powers.shape[1:])
         if len(self.far):
             total += _separately(self.matrix, self.times[self.far], weights[..., self.far], self.stochastic).sum(-1)
@@ -147,22 +173,23 @@ def _full_rank(array: Any, rank: int) -> Array:
     return np.reshape(np.asarray(array, dtype=float), (1,) * (rank - np.ndim(array)) + np.shape(array))
 
 
-def _exponentials(matrix: Array, time: Any, stochastic: bool) -> Array:
-    matrix, time = np.asarray(matrix, dtype=float), _full_rank(time, matrix.ndim - 2)
-    batch = np.broadcast_shapes(matrix.shape[2:], time.shape)
-    if math.prod(batch) < _FEWEST_SHARING * math.prod(matrix.shape[2:]):
-        return _separately(matrix, time, None, stochastic)
-    times, parts = np.broadcast_to(time, batch), []
-    for place in np.ndindex(matrix.shape[2:]):
-        at = tuple(slice(None) if length == 1 else each for each, length in zip(place, matrix.shape[2:]))
-        values = _Series(matrix[:, :, *place], times[at].ravel(), stochastic).values()
-        parts.append((at, values.reshape(*matrix.shape[:2], *times[at].shape)))
-    if len(parts) == 1:
-        return parts[0][1]
-    result = np.empty((*matrix.shape[:2], *batch))
-    for at, values in parts:
-        result[:, :, *at] = values
-    return result
+def _each(matrix: Array, time: Any, weights: Array | None, stochastic: bool) -> Array:
+    """exp(M t) over the whole batch, or with `weights` its gradient by each M."""
+    square, time = matrix.shape[:2], _full_rank(time, matrix.ndim - 2)
+    batch = np.broadcast_shapes(matrix.shape[2:], time.shape, () if weights is None else weights.shape[2:])
+    matrices, times = np.asarray(matrix, dtype=float).reshape(*square, -1), np.broadcast_to(time, batch).ravel()
+    which = np.broadcast_to(np.arange(matrices.shape[-1]).reshape(matrix.shape[2:]), batch).ravel()
+    weights = None if weights is None else np.broadcast_to(weights, (*square, *batch)).reshape(*square, -1)
+    most = len(times) // _FEWEST_SHARING if weights is None or len(matrix) <= _LARGEST_FOR_EINSUM else 0
+    if not (groups := _distinct(matrices, most) if most else None):
+        matrices = matrices if matrices.shape[-1] == len(times) else matrices.take(which, -1)
+        return _separately(matrices, times, weights, stochastic).reshape(*square, *batch)
+    parts, order = [], np.argsort(groups[1][which], kind="stable")
+    for first, at in zip(groups[0], np.split(order, np.cumsum(np.bincount(groups[1][which]))[:-1])):
+        series = _Series(matrices[..., first], times[at], stochastic)
+        parts.append(series.values() if weights is None else series.gradients(weights.take(at, -1)))
+    result = parts[0] if len(parts) == 1 else np.concatenate(parts, -1).take(np.argsort(order), -1)
+    return result.reshape(*square, *batch)
 
 
 def _gradients(matrix: Array, time: Any, weights: Array, summed: int, stochastic: bool) -> Array:
@@ -171,19 +198,19 @@ def _gradients(matrix: Array, time: Any, weights: Array, summed: int, stochastic
     whole = np.broadcast_shapes(matrix.shape[2:], time.shape, weights.shape[2:])
     if math.prod(whole[:summed]) < _FEWEST_SHARING:
         axes = tuple(range(2, 2 + summed))
-        return _separately(np.expand_dims(matrix, axes), time, weights, stochastic).sum(axes)
+        return _each(np.expand_dims(matrix, axes), time, weights, stochastic).sum(axes)
     result, every = np.empty((*square, *whole[summed:])), (slice(None),) * summed
     matrix, times = np.broadcast_to(matrix, result.shape), np.broadcast_to(time, whole)
     weights = np.broadcast_to(weights, (*square, *whole))
     for at in np.ndindex(whole[summed:]):
         series = _Series(matrix[:, :, *at], times[*every, *at].ravel(), stochastic)
-        result[:, :, *at] = series.gradient(weights[:, :, *every, *at].reshape(*square, -1))
+        result[:, :, *at] = series.total_gradient(weights[:, :, *every, *at].reshape(*square, -1))
     return result
 
 
 def expm(matrix: Array, time: Any) -> Array:
     """exp(matrix * time)."""
-    return _exponentials(matrix, time, False)
+    return _each(matrix, time, None, False)
 
 
 def expm_gradient(matrix: Array, time: Any, weights: Array, summed: int = 0) -> Array:
@@ -207,7 +234,7 @@ def jump_probabilities(rates: Array, time: Any, dead: Any = None, timed: Any = 1
     """P[from, to] after `time`. Where `timed`, the column `dead` is the density of entry at that very time."""
     dead = None if dead is None else int(np.ravel(dead)[0])
     moves, generator = _generator(rates, dead)
-    result = _exponentials(generator, np.maximum(time, 0.0), True)
+    result = _each(generator, np.maximum(time, 0.0), None, True)
     if dead is None:
         return result
     entry = np.einsum("ak...,k...->a...", result, moves[:, dead])
@@ -232,7 +259,7 @@ def expected_paths(
     if dead is not None:  # the path runs to some state k, and then jumps from k to `dead`
         dying = weights[:, dead] * timed * (_states(len(rates), weights.ndim - 2) != dead)
         shared = np.expand_dims(generator, tuple(axis + 1 for axis in axes))
-        last_jumps = np.einsum("ak...,a...->k...", _exponentials(shared, time, True), dying).sum(axes)
+        last_jumps = np.einsum("ak...,a...->k...", _each(shared, time, None, True), dying).sum(axes)
         staying = weights[:, dead] - dying
         weights = weights + dying[:, None] * shared[:, dead]
         weights[:, dead] = staying
