@@ -90,6 +90,8 @@ def _require_applicable(target: Use, variable: Variable, outcome: Outcome, span:
     if not made_for and domain in ("simplex", "covariance") and target.shape:
         suited = "Dirichlet(alpha)" if domain == "simplex" else "InverseWishart(df, scale)"
         raise ModelError(span, f"this prior cannot apply to '{name}', which is a '{domain}'", f"Use {suited}.")
+    if rank and domain == "generator":
+        raise ModelError(span, f"the prior of '{name}' must be one for single rates", "Use Gamma(shape, rate).")
     low, high = domain_range(variable)
     least, most = _SUPPORT_RANGES.get(outcome.support, (-math.inf, math.inf))
     if (low < least or high > most) and domain != "covariance":

@@ -207,7 +207,7 @@ class Densities:
             self._require_spread(distribution, arguments[1])
         if scalar is None:
             if distribution.name == "Jump":
-                return log(self.jump(distribution, scope, x.at(), x.timed))
+                return add(log(self.jump(distribution, scope, x.at(), x.timed)), _no_unseen_death(x, *arguments))
             if x.element:
                 return independent_normals(x.at, x.element, *arguments) or ZERO
             return ARRAYS[distribution.name](x.at, x.dims or distribution.arguments[-1].shape, *arguments)
@@ -285,6 +285,12 @@ class Densities:
             return self.log_density(distribution, scope, Value(lambda: at, (), scalar.support, hidden=True))
 
         return _log_integral(density, scalar.support, apply("max", low, start), apply("min", high, end), "support")
+
+
+def _no_unseen_death(x: Value, matrix: Element, start: Element, time: Element, dead: Element | None = None) -> Expr:
+    """Where deaths have exact times, a step with no record is not one, and so is as good as left out."""
+    dies = mul(delta(x.at(), dead()), apply("not", delta(start(), dead()))) if dead else ZERO
+    return mul(apply("not", x.seen), x.timed, log(apply("not", dies)))
 
 
 def _stand_in(support: str, name: str = "value") -> Symbol:

@@ -6,6 +6,8 @@ import dataclasses
 from collections.abc import Collection, Iterator, Mapping
 from functools import partial
 
+import numpy as np
+
 from emdsl.algebra.build import (
     INFINITY,
     MINUS_INFINITY,
@@ -167,21 +169,25 @@ class Joint(Factors):
             else apply("lt", 0, total(inner[len(loops) :], add(*reasons)))
         )
 
-    def _matters_later(self, name: str, loops: Loops) -> Expr:
-        """For an observation that later steps use: 1 unless it, and all that it leads to, are empty from here on."""
+    def _leads_to_seen(self, name: str, loops: Loops) -> Expr:
+        """Above 0 unless a step of a chain, and all that it leads to, are hidden or empty."""
         family = [name]
         for member in family:
             users = (s.name for s in self.model.statements if any(use.name == member for use in uses_in(s)))
             family += [user for user in users if user not in family]
         draws = [self.draw_of(member) for member in family]
-        if not all(
-            d and self.model.variables[d.name].role == "observed" and self.plates.loops(d.loops) == loops for d in draws
-        ):
+        observed = [member for member in family if self.model.variables[member].role == "observed"]
+        if not (all(d and self.plates.loops(d.loops) == loops for d in draws) and {*family[1:]} <= {*observed}):
             return ONE
-        seen, time = [self._any_seen(member, loops) for member in family], loops[self.plates.lagged[name]]
-        if ONE in seen:
+        seen = [self._any_seen(member, loops) for member in observed]
+        return ONE if ONE in seen or not seen else add(*seen)
+
+    def _matters_later(self, name: str, loops: Loops) -> Expr:
+        """For a variable that later steps use: 1 unless it, and all that it leads to, are unseen from here on."""
+        if (seen := self._leads_to_seen(name, loops)) == ONE:
             return ONE
-        operands = [Operand((time,), add(*seen)), Operand((time,), previous_step(time, time.dim))]
+        time = loops[self.plates.lagged[name]]
+        operands = [Operand((time,), seen), Operand((time,), previous_step(time, time.dim))]
         return invoke("any_from_here_on", operands, {f"{name}_matters": (time.dim,)})[0](time)
 
     def _value(self, draw: tree.Draw, element: Index | None) -> Value:
@@ -189,6 +195,7 @@ class Joint(Factors):
         read = self._bare.get(draw.name) or self.translate.readers[draw.name]
         latent = self.hidden.get(draw.name)
         hidden = latent is not None and not latent.finite and not latent.event
+        steps = draw.name in self.plates.lagged
         return Value(
             lambda *own: read((*loops, *own), None),
             variable.dims[len(loops) :],
@@ -197,6 +204,8 @@ class Joint(Factors):
             hidden,
             element,
             draw.name in self._bare,
+            self._leads_to_seen(draw.name, loops) if steps else ONE,
+            self._matters_later(draw.name, loops) if steps else ONE,
         )
 
     def _add_draw(self, draw: tree.Draw) -> None:
@@ -319,12 +328,34 @@ class Joint(Factors):
         for other in self.hidden.values():
             other.low, other.high, other.prior_mean = put(other.low), put(other.high), None
 
+    def _is_rate(self, name: str, at: tuple[Expr, ...]) -> Expr:
+        """1 for an element of a generator that is off the diagonal, and that the model does not fix at 0."""
+
+        def is_zero(values: object, axes: list[Expr]) -> Expr:
+            if isinstance(values, tuple):
+                return apply("select", axes[0], *[is_zero(each, axes[1:]) for each in values])
+            return const(values == 0)
+
+        absent, dims = [delta(*at[-2:])], self.model.variables[name].dims
+        for fix in (fix for fix in self.model.fixes if fix.name == name):
+            places = list(zip(at, dims, fix.indices))
+            matches = [delta(i, self.translate.label(dim, label)) for i, dim, label in places if label is not None]
+            whole = [i for i, _, label in places if label is None]
+            absent.append(mul(*matches, is_zero(fix.values, whole[len(whole) - np.ndim(fix.values) :])))  # type: ignore[arg-type]
+        return apply("not", add(*absent))
+
     def _prior(self, prior: tree.Prior) -> Iterator[Term]:
         loops, scope = self.scope(prior.loops)
         shape, rank = prior.target.shape, self.densities.rank(prior.distribution)
         lead = tuple(Index(dim) for dim in shape[: len(shape) - rank])
         support = DOMAIN_SUPPORTS.get(self.model.variables[prior.target.name].domain, "real")
         value = Value(lambda *own: self.translate(prior.target, scope, *lead, *own), shape[len(lead) :], support)
-        yield Term(self.densities.log_density(prior.distribution, scope, value), loops + lead, prior.target.name)
+        applies = ONE
+        if self.model.variables[prior.target.name].domain == "generator":
+            at = self.translate.subscripts(prior.target.indices, scope, lead)
+            rate, applies = ref(self.translate.symbols[prior.target.name], *at), self._is_rate(prior.target.name, at)
+            value = Value(lambda: rate, (), "positive")
+        density = masked(applies, self.densities.log_density(prior.distribution, scope, value))
+        yield Term(density, loops + lead, prior.target.name)
         for margin in self.densities.margins(prior.distribution, scope):
             yield from self.densities.domains.terms(margin, loops, prior.target.name, interior=False)

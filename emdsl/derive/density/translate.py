@@ -148,11 +148,11 @@ class Translator:
                 if self.model.variables[node.name].domain == "generator":
                     rates = partial(ref, self.symbols[node.name])
                     dim = self.symbols[node.name].dims[-1]
-                    return _of_square(exponentials.generator, rates, dim, self._subscripts(node.indices, scope, at))
+                    return _of_square(exponentials.generator, rates, dim, self.subscripts(node.indices, scope, at))
                 lags = (Lag(axis, i.steps) for axis, i in enumerate(node.indices) if isinstance(i, tree.Previous))
-                return self.readers[node.name](self._subscripts(node.indices, scope, at), next(lags, None))
+                return self.readers[node.name](self.subscripts(node.indices, scope, at), next(lags, None))
             case tree.Pick():
-                return self(node.of, scope, *self._subscripts(node.indices, scope, at))
+                return self(node.of, scope, *self.subscripts(node.indices, scope, at))
             case tree.Choice():
                 branches = (self(branch, scope, *at) for branch in (node.then, node.otherwise))
                 return where(self(node.condition, scope, *at), *branches)
@@ -164,9 +164,7 @@ class Translator:
         assert isinstance(node, tree.Operation)
         return self._whole_operation(node, scope, at) or self._scalar_operation(node, scope, at)
 
-    def _subscripts(
-        self, indices: tuple[tree.Node | None, ...], scope: Scope, at: tuple[Expr, ...]
-    ) -> tuple[Expr, ...]:
+    def subscripts(self, indices: tuple[tree.Node | None, ...], scope: Scope, at: tuple[Expr, ...]) -> tuple[Expr, ...]:
         kept = iter(at)
         return tuple(next(kept) if index is None else self(index, scope) for index in indices)
 

@@ -60,7 +60,7 @@ def estimates_of(fit: Any, data: Any, **data_options: Any) -> list[Estimates]:
         low, high = (each.reshape(error.shape) for each in quantities_of(fit, name)[0].bounds())
         ends = wald_interval(np.asarray(value), error, low, high, LEVEL)
         distinct = np.ones(np.shape(value), bool)
-        if name in parameters and parameters[name].domain == "covariance":
+        if name in parameters and parameters[name].domain in ("covariance", "correlation"):
             distinct = np.tril(distinct)
         found.append(Estimates(name, fit.axes(name), np.asarray(value), error, *ends, distinct))
     return found

@@ -14,7 +14,7 @@ from emdsl.runtime.base.spec import IMPOSSIBLE, Array, LabelText, Latent, Spec
 from emdsl.runtime.dataset.blocks import Block, ancestor_of, cut_block, unit_of
 from emdsl.runtime.dataset.dataset import Dataset
 from emdsl.runtime.dataset.merging import equal_rows
-from emdsl.runtime.objective.constraints import LEAST_POSITIVE, checked_params
+from emdsl.runtime.objective.constraints import LEAST_POSITIVE, checked_params, fitted_domain
 from emdsl.runtime.objective.engine import Engine, engine_for, named_values
 from emdsl.runtime.objective.units import sums_by_unit
 
@@ -99,7 +99,7 @@ class Evaluation:
         self.labels = dataset.givens.labels
         self.values = named_values(spec, checked_params(spec, dataset.givens, params))
         # A positive parameter of 0 is evaluated just above it. A second point, further off, shows where that matters.
-        zeros = any(each.domain == "positive" and np.min(params[each.name]) <= 0 for each in spec.parameters)
+        zeros = any(fitted_domain(each) == "positive" and np.min(params[each.name]) <= 0 for each in spec.parameters)
         self._further = named_values(spec, params, 1e50 * LEAST_POSITIVE) if zeros else None
         self.latents = {latent.name: latent for latent in spec.latents}
 

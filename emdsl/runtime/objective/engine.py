@@ -17,7 +17,7 @@ from emdsl.runtime.dataset.dataset import Dataset
 from emdsl.runtime.kernels.inference import Inference
 from emdsl.runtime.kernels.quadrature.reuse import NodeMemory
 from emdsl.runtime.kernels.quadrature.scalar import most_nodes
-from emdsl.runtime.objective.constraints import LEAST_POSITIVE
+from emdsl.runtime.objective.constraints import LEAST_POSITIVE, fitted_domain
 
 _BlockResult = TypeVar("_BlockResult")
 
@@ -41,7 +41,7 @@ _KEPT_NODE_BYTES = 1 << 28  # between passes, for each level of quadrature
 
 def named_values(spec: Spec, params: Mapping[str, Any], least_positive: float = LEAST_POSITIVE) -> Values:
     """The `p` of generated code, from values by the user's names."""
-    least = {one.name: least_positive if one.domain == "positive" else -np.inf for one in spec.parameters}
+    least = {one.name: least_positive if fitted_domain(one) == "positive" else -np.inf for one in spec.parameters}
     return Values(**{spec.attribute[name]: np.asarray(np.maximum(params[name], least[name])) for name in least})
 
 
