@@ -97,7 +97,7 @@ SEEN = {
 @pytest.mark.parametrize("name", SEEN)
 def test_seen_states(name):
     law, declarations, function = SEEN[name]
-    fit = model(f"{law} {START}", declarations).fit(DATA, restarts=2)
+    fit = model(f"{law} {START}", declarations).fit(DATA)
     assert_is_maximum(fit, function)
     assert fit.params["Q"].sum(1) == pytest.approx(0, abs=1e-12)
 
