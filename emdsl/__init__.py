@@ -18,12 +18,14 @@ if TYPE_CHECKING:
     from emdsl.language.errors import ModelError
     from emdsl.loading import load, loads
     from emdsl.notebook import load_ipython_extension as load_ipython_extension
+    from emdsl.runtime.api.hypotheses import compare
     from emdsl.runtime.base.faults import FitError, InputError
 
-__all__ = ["FitError", "InputError", "ModelError", "load", "loads"]
+__all__ = ["FitError", "InputError", "ModelError", "compare", "load", "loads"]
 
 # Imported on first use, so that `import emdsl` costs nothing and needs no extra.
 _HOMES = {
+    "compare": "runtime.api.hypotheses",
     "load": "loading",
     "loads": "loading",
     "Estimator": "estimator",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import sys
 from argparse import Namespace
 from collections.abc import Iterable, Sequence
@@ -25,6 +26,7 @@ from emdsl.runtime.api.command import (
     terminal_progress,
 )
 from emdsl.runtime.api.listing import printable
+from emdsl.runtime.api.record import json_ready, json_text
 from emdsl.runtime.base.faults import InputError
 from emdsl.runtime.base.files import check_output_paths, read_json_object, read_text_file, write_atomically
 
@@ -93,6 +95,37 @@ def predict(args: Namespace) -> None:
     options = fitted.data_options({"memory": args.memory, **data_keywords(args)})
     latents, keep = ([name for text in texts for name in comma_separated(text)] for texts in (args.latent, args.keep))
     _write(args.output, predictions(fitted, args.data, latents, list(dict.fromkeys(keep)), options))
+
+
+def estimate(args: Namespace) -> None:
+    """Estimate expressions of a fit's parameters, with intervals, or test that all are 0."""
+    from emdsl.data.writing import csv_bytes
+
+    check_output_paths([args.output], [args.model, args.fit, args.data])
+    fitted, keywords = emdsl.load(args.model).load(args.fit), data_keywords(args)
+    asked, robust = args.expressions or list(fitted.params), {"robust": args.robust, "cluster": args.cluster}
+    if args.profile and any(robust.values()):
+        raise InputError("a profile is of the likelihood itself, so it cannot take --robust or --cluster")
+    if args.test:
+        rows = fitted.test(asked, args.data, **robust, **keywords).table()
+    elif args.profile:
+        rows = fitted.profile(asked, args.data, level=args.level, **keywords)
+    else:
+        rows = fitted.estimate(asked, args.data, level=args.level, **robust, **keywords)
+    if args.output:
+        _write(args.output, csv_bytes(rows.columns()))
+    else:
+        print(json.dumps(json_ready(rows)) if args.json else rows.text(most=len(rows)))
+
+
+def compare(args: Namespace) -> None:
+    """Test a fit against one of a larger model, by their likelihood ratio."""
+    small, large = (
+        emdsl.load(model).load(fit) for model, fit in ((args.model, args.fit), (args.larger, args.larger_fit))
+    )
+    keywords = {"seed": args.seed, **(data_keywords(args) if args.data else {})}
+    found = emdsl.compare(small, large, args.data, args.bootstrap, **keywords)
+    print(json_text(json_ready(vars(found))) if args.json else found)
 
 
 def simulate(args: Namespace) -> None:

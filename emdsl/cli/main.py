@@ -10,7 +10,13 @@ from collections.abc import Callable, Sequence
 
 from emdsl import __version__
 from emdsl.cli import commands
-from emdsl.runtime.api.arguments import add_data_arguments, add_fit_arguments, add_memory_argument, add_set_argument
+from emdsl.runtime.api.arguments import (
+    add_data_arguments,
+    add_fit_arguments,
+    add_memory_argument,
+    add_robust_arguments,
+    add_set_argument,
+)
 from emdsl.runtime.api.command import exit_status_of
 
 FIRST_STEPS = """\
@@ -84,6 +90,35 @@ def build_parser() -> argparse.ArgumentParser:
     add_memory_argument(predict)
     add_output(predict, "OUT.csv")
     add_data_arguments(predict)
+
+    example = "logit.em fit.json data.csv 'exp(b[1] - b[0])' --cluster school"
+    usage = "estimate MODEL FIT.json DATA [EXPRESSION ...] [options]"
+    estimate = command(commands.estimate, usage, example, MODEL_OR_FITTER)
+    estimate.add_argument("fit", metavar="FIT.json", help="from emdsl fit -o")
+    estimate.add_argument("data", metavar="DATA", help="the table that was fitted")
+    estimate.add_argument("expressions", nargs="*", metavar="EXPRESSION", help="default: every parameter")
+    estimate.add_argument("--level", type=float, default=0.95, help="of the intervals; default: 0.95")
+    add = estimate.add_mutually_exclusive_group().add_argument
+    add("--test", action="store_true", help="give the joint Wald test that all are 0")
+    add("--profile", action="store_true", help="give profile-likelihood intervals, of parameters or their elements")
+    add_robust_arguments(estimate.add_argument)
+    estimate.add_argument("--json", action="store_true", help="print JSON instead of a table")
+    add_output(estimate, "OUT.csv")
+    add_data_arguments(estimate)
+
+    example = "mixture.em two.json mixture.em three.json data.csv --bootstrap 200"
+    usage = "compare MODEL FIT.json LARGER_MODEL LARGER_FIT.json [DATA] [options]"
+    compare = command(commands.compare, usage, example, MODEL_OR_FITTER)
+    compare.add_argument("fit", metavar="FIT.json", help="of the smaller model")
+    compare.add_argument("larger", metavar="LARGER_MODEL", help="it may be the same file")
+    compare.add_argument("larger_fit", metavar="LARGER_FIT.json")
+    compare.add_argument("data", nargs="?", metavar="DATA", help="the table that was fitted")
+    compare.add_argument(
+        "--bootstrap", type=int, default=0, metavar="B", help="find p from this many simulated data sets"
+    )
+    compare.add_argument("--seed", type=int, default=0, metavar="S", help="of the bootstrap")
+    compare.add_argument("--json", action="store_true", help="print JSON instead of a table")
+    add_data_arguments(compare)
 
     example = "mixture.em fit.json --set N=1000 --seed 1 -o drawn.csv"
     simulate = command(commands.simulate, "simulate MODEL FIT.json [options]", example, MODEL_OR_FITTER)

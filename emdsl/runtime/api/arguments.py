@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from emdsl.runtime.base.faults import InputError
@@ -31,6 +31,11 @@ def add_data_arguments(parser: argparse.ArgumentParser) -> None:
     add("--drop-incomplete", action="store_true", help="drop rows with an empty input, instead of refusing them")
 
 
+def add_robust_arguments(add: Callable[..., object]) -> None:
+    add("--robust", action="store_true", help="standard errors by the sandwich, over rows, groups or sequences")
+    add("--cluster", metavar="COLUMN", help="the same, over the labels of this column")
+
+
 def add_fit_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("data", metavar="DATA", help="a CSV, TSV, Excel or Parquet file, or a pattern: 'days/*.csv'")
     add_data_arguments(parser)
@@ -50,6 +55,7 @@ def add_fit_arguments(parser: argparse.ArgumentParser) -> None:
     add("--scheduler", metavar="ADDRESS", help="fit on a Dask cluster, whose workers read the files")
     add = parser.add_argument_group("results").add_argument
     add("--stderr", action="store_true", help="add standard errors, from the observed information")
+    add_robust_arguments(add)
     add("--report", metavar="FILE.html", help="write estimates, plots and the derivation on one page")
     add("--json", action="store_true", help="print JSON instead of tables")
     add("-o", "--output", metavar="FILE.json", help="save the fit")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import math
 import os
 import sys
 import time
@@ -55,8 +56,8 @@ def print_warnings(messages: Iterable[str]) -> None:
 
 @contextmanager
 def terminal_progress() -> Iterator[Callable[[str, int, float], None] | None]:
-    """A callback that keeps one line of a terminal up to date; None where standard error is not a terminal."""
-    if not sys.stderr.isatty():
+    """A callback that keeps one line of a terminal or a notebook up to date; None where there is neither."""
+    if not (sys.stderr.isatty() or "ipykernel" in sys.modules):
         yield None
         return
     due, width = time.monotonic() + 2 * PROGRESS_SECONDS, 0
@@ -65,6 +66,7 @@ def terminal_progress() -> Iterator[Callable[[str, int, float], None] | None]:
         nonlocal due, width
         if time.monotonic() >= due:
             line = f"{stage}: iteration {iteration}, objective {objective:.10g}"
+            line = f"{stage}: {iteration} done" if math.isnan(objective) else line
             print(f"\r{line:{width}}", end="", file=sys.stderr, flush=True)
             due, width = time.monotonic() + PROGRESS_SECONDS, len(line)
 
@@ -85,7 +87,10 @@ def deliver_fit(fitted: Any, args: argparse.Namespace, text: Callable[[], str]) 
     """Save and print a fit. It is saved even if its standard errors or its report are interrupted, or fail."""
     known = len(fitted.warnings)
     try:
-        if args.stderr:
+        if args.robust or args.cluster:
+            fitted.errors = fitted.stderr(args.data, robust=True, cluster=args.cluster, **data_keywords(args))
+            fitted.robust = args.cluster or True
+        elif args.stderr:
             fitted.stderr()
         print_warnings(fitted.warnings[known:])
     finally:

@@ -76,6 +76,17 @@ class Fitter:
         record["reading"] = json_ready({name: given[name] for name in READING_KEYWORDS if given.get(name) is not None})
         return Fit(self, record, dataset, options.threads), dataset
 
+    def refit(
+        self, fit: Fit, data: Any, fixed: Mapping[str, Array], labels: Any, unknown: str, keywords: Mapping[str, Any]
+    ) -> Fit:
+        """See `Fit.refit`."""
+        if unknown not in ("error", "drop"):
+            raise InputError(f"unknown takes 'error' or 'drop', not {unknown!r}")
+        settings, given = split_keywords(self.spec, keywords, DATA_KEYWORDS + DRIVER_KEYWORDS)
+        settings, given = {**fit.params.settings, **settings}, fit.data_options(given)
+        given |= {"fixed": {**fixed, **given.get("fixed", {})}, "drop_unknown": unknown == "drop" or None}
+        return self._fit(data, settings, given, self.read(data, settings, given, labels=labels))[0]
+
     @entry_point
     def select(self, data: Any, **keywords: Any) -> Selection:
         """Fit under every combination of the settings that have several values, such as `K=range(1, 7)`.
@@ -148,7 +159,7 @@ class Fitter:
         With `in_parts`, large files and Dask frames may stay out of memory. Close such a data set after use.
         `keep` says that its posteriors will be written out, and names the columns that its parts must carry for that.
         """
-        reading = {name: given[name] for name in DATA_KEYWORDS if given.get(name) is not None}
+        reading = {name: given[name] for name in (*DATA_KEYWORDS, "drop_unknown") if given.get(name) is not None}
         binder, is_file = bind_data, isinstance(data, str | os.PathLike)
         scale = {name: given[name] for name in SCALE_KEYWORDS if given.get(name) is not None}
         if in_parts and ((is_file and not IS_EMBEDDED) or scale or is_dask_frame(data)):

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
+from importlib import import_module
 from typing import Any
+
+import numpy as np
 
 MOST_LISTED_ROWS = 200
 
@@ -52,22 +55,61 @@ def html_grid(rows: Sequence[Sequence[str]], labelled: int = 1) -> str:
     return f"<table><thead>{line(rows[0], 'th')}</thead><tbody>{inner}</tbody></table>"
 
 
+def element_title(name: str, labels: Sequence[Any]) -> str:
+    return f"{name}[{', '.join(map(str, labels))}]" if labels else name
+
+
+def data_frame(content: Any) -> Any:
+    return import_module("pandas").DataFrame(content)
+
+
+class Tabular:
+    """A result that shows itself as its `table()`."""
+
+    def table(self) -> Listing:
+        raise NotImplementedError
+
+    def to_frame(self) -> Any:
+        """The table as a pandas frame."""
+        return self.table().to_frame()
+
+    def __repr__(self) -> str:
+        return repr(self.table())
+
+    def _repr_html_(self) -> str:
+        return self.table()._repr_html_()
+
+
 class Listing(list[dict[str, Any]]):
-    """Rows as dictionaries, which print as a table. `pandas.DataFrame(listing)` makes a frame of them."""
+    """Rows as dictionaries, which print as a table."""
 
     def __init__(self, rows: Iterable[dict[str, Any]] = (), labelled: int = 1, digits: int = 6) -> None:
         super().__init__(rows)
         self.labelled, self.digits = labelled, digits
 
-    def cells(self) -> list[list[str]]:
+    def to_frame(self) -> Any:
+        """As a pandas frame."""
+        return data_frame(list(self))
+
+    def columns(self) -> list[tuple[str, Any]]:
+        """Each heading with its array. Labels are joined into one text."""
+        cells = {name: [row[name] for row in self] for name in (self[0] if self else ())}
+        return [
+            (name, np.array([cell_text(x) if isinstance(x, tuple) else x for x in own])) for name, own in cells.items()
+        ]
+
+    def cells(self, most: int = MOST_LISTED_ROWS) -> list[list[str]]:
         heading = list(map(printable, self[0])) if self else []
-        shown = [[cell_text(value, self.digits) for value in row.values()] for row in self[:MOST_LISTED_ROWS]]
+        shown = [[cell_text(value, self.digits) for value in row.values()] for row in self[:most]]
         if len(self) > len(shown):
             shown.append([f"({len(self) - len(shown)} more)", *[""] * (len(heading) - 1)])
         return [heading, *shown]
 
+    def text(self, most: int = MOST_LISTED_ROWS) -> str:
+        return text_grid(self.cells(most), self.labelled)
+
     def __repr__(self) -> str:
-        return text_grid(self.cells(), self.labelled)
+        return self.text()
 
     def _repr_html_(self) -> str:
         return html_grid(self.cells(), self.labelled)

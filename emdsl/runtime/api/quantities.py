@@ -136,3 +136,14 @@ def quantities_of(fit: Any, asked: Asked | Iterable[Asked]) -> list[Quantities]:
         return derived_of(fit, {names[each]: each}, spec) if each in names else derived_of(fit, {each: each})
 
     return list(map(quantities, items))
+
+
+def element_places(quantities: Quantities) -> Array:
+    """The places in `x` of values that are simply elements of the parameters, such as `b[1]`."""
+    if quantities.elements is not None:
+        return quantities.elements
+    marks = np.random.default_rng(0).uniform(0.1, 0.9, len(quantities.x))
+    matches = quantities.function(marks)[:, None] == marks
+    if not matches.any(1).all():
+        raise InputError(f"a profile is of a parameter or its elements, and {', '.join(quantities.axes)} is neither")
+    return matches.argmax(1)

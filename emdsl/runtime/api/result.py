@@ -3,29 +3,28 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
+from functools import cached_property
 from typing import Any
 from warnings import warn
 
 import numpy as np
 
 from emdsl.runtime.analysis.evaluation import Evaluation
-from emdsl.runtime.analysis.frames import uncertainty_in_frames
 from emdsl.runtime.analysis.information import Uncertainty
-from emdsl.runtime.analysis.sandwich import CLUSTER, sandwiched, with_clusters
+from emdsl.runtime.analysis.resampling import observed_sums
 from emdsl.runtime.api.keywords import DATA_KEYWORDS, SCALE_KEYWORDS, check_keywords
-from emdsl.runtime.api.listing import Listing
-from emdsl.runtime.api.quantities import Asked, Axes, derived_of, labelled_axes, parameters_of, quantities_of, space_of
+from emdsl.runtime.api.quantities import Axes, labelled_axes, space_of
+from emdsl.runtime.api.questions import ParameterQuestions
 from emdsl.runtime.api.record import FIT_FORMAT, FIT_KEYS, OPTIONAL_KEYS, json_ready, json_text
 from emdsl.runtime.api.summary import summary_html, summary_text
 from emdsl.runtime.base.extras import service
-from emdsl.runtime.base.faults import InputError, entry_point, option
+from emdsl.runtime.base.faults import InputError, entry_point
 from emdsl.runtime.base.files import FilePath, write_atomically
 from emdsl.runtime.base.spec import Array, LabelText, Spec
 from emdsl.runtime.dataset.blocks import rows_are_units
 from emdsl.runtime.dataset.dataset import Dataset
-from emdsl.runtime.objective.constraints import Space
 from emdsl.runtime.objective.engine import named_values
 from emdsl.runtime.optimise.estimate import Estimate, Options
 
@@ -76,7 +75,7 @@ def fit_record(spec: Spec, dataset: Dataset, found: Estimate, options: Options) 
     }
 
 
-class Fit:
+class Fit(ParameterQuestions):
     """Estimates, and what follows from them. The keys of its JSON are attributes.
 
     Each method that takes data also takes `threads=`, and the keywords of `fit` that say how data are read.
@@ -129,7 +128,7 @@ class Fit:
         self.robust: bool | str = record.get("robust", False)  # whether those are; or the column of their clusters
         self._covariance: Array | None = record.get("covariance")
         self._uncertainty = Uncertainty(**record["uncertainty"]) if record.get("uncertainty") else None
-        self._dataset = dataset
+        self._dataset, self._sums = dataset, record.get("observed_sums")
 
     @entry_point
     def evaluate(
@@ -224,89 +223,10 @@ class Fit:
         record = {key: getattr(self, key) for key in FIT_KEYS} | {"params": params, "derived": derived}
         return Fit(self.fitter, record, self._dataset, self.threads)
 
-    def uncertainty(
-        self, data: Any = None, robust: bool = False, cluster: str | None = None, **keywords: Any
-    ) -> Uncertainty:
-        """The observed information, which is measured once unless `data` are given; or the sandwich around it."""
-        space = space_of(self)
-        if self._uncertainty is None or data is not None:
-            with closing(self.dataset(data, in_parts=True, **keywords)) as dataset:
-                x, infinite = space.join(self.params), space.join(self.infinite) > 0
-                own = Space(self.spec, dataset.givens, self.fixed)
-                found = uncertainty_in_frames(dataset, own, x, infinite, self.quadrature_level, self.threads)
-            self._uncertainty, self._covariance, self.identified = found, None, found.identified
-            self.errors, self.robust = self._errors(found), False
-            self.warnings = list(dict.fromkeys([*self.warnings, *found.warnings]))
-        if not robust and cluster is None:
-            return self._uncertainty
-        keywords = {name: value for name, value in keywords.items() if name not in SCALE_KEYWORDS}
-        dataset = self.dataset(data, **keywords) if cluster is None else self._clustered(data, cluster, keywords)
-        return sandwiched(self._uncertainty, dataset, space, self.quadrature_level, self.threads)
-
-    def _clustered(self, data: Any, cluster: str, keywords: Mapping[str, Any]) -> Dataset:
-        if data is None or not isinstance(cluster, str):
-            raise InputError(f"clusters need the data and the name of a column, as in {option('cluster', 'school')}")
-        given = self.data_options(keywords)
-        given["bind"][CLUSTER] = [cluster]
-        return self.fitter.read(data, self.params.settings, given, with_clusters(self.spec), self.params.labels)
-
-    def _errors(self, found: Uncertainty) -> dict[str, Array]:
-        parts = parameters_of(self, self.params), derived_of(self, {name: name for name in self.derived})
-        errors = [each.split(np.linalg.norm(each.root(found), axis=1)) for each in parts if each.axes]
-        return {name: value for each in errors for name, value in each.items()}
-
-    @entry_point
-    def stderr(
-        self, data: Any = None, *, robust: bool = False, cluster: str | None = None, **keywords: Any
-    ) -> dict[str, Array]:
-        """Standard errors from the observed information, by name; NaN where none exists.
-
-        `robust` gives the sandwich over units, and `cluster` over the labels of that column of `data`.
-        A fit that was loaded or unpickled without them needs its data again.
-        """
-        if robust or cluster is not None:
-            return self._errors(self.uncertainty(data, robust, cluster, **keywords))
-        if self.errors is None or data is not None:
-            self.uncertainty(data, **keywords)
-        return dict(self.errors or {})
-
-    @entry_point
-    def vcov(self, data: Any = None, **keywords: Any) -> Array:
-        """The covariance of the estimates, in the order of the rows of `table()`. It takes the keywords of `stderr`."""
-        if self._covariance is not None and data is None and not keywords:
-            return np.array(self._covariance)
-        root = self.uncertainty(data, **keywords).root_of()
-        return root @ root.T
-
     def axes(self, name: str) -> Axes:
         """The dimension and labels of each axis of a parameter or a derived quantity."""
         declared = {**self.spec.derived_dims, **{each.name: each.dims for each in self.spec.parameters}}
         return labelled_axes(declared.get(name), np.shape({**self.params, **self.derived}[name]), self.params.labels)
-
-    @entry_point
-    def table(self, data: Any = None, *, level: float = 0.95, derived: bool = False, **keywords: Any) -> Listing:
-        """A row for each value: `name`, `labels`, `estimate`, `stderr`, the interval `lower` to `upper`, `z` and `p`.
-
-        `derived` adds the `let`s. A loaded fit that has neither standard errors nor `data` gives NaN for them.
-        """
-        measurable = data is not None or self._dataset is not None or keywords
-        errors, rows = self.stderr(data, **keywords) if measurable else self.errors or {}, Listing(labelled=2)
-        lets = [derived_of(self, {name: name for name in self.derived})] if derived and self.derived else []
-        for each in [parameters_of(self, self.params), *lets]:
-            unknown = each.split(np.full(len(each.function(each.x)), np.nan))
-            rows += each.rows(
-                np.concatenate([np.ravel(errors.get(name, none)) for name, none in unknown.items()]), level
-            )
-        return rows
-
-    @entry_point
-    def estimate(
-        self, asked: Asked | Iterable[Asked], data: Any = None, *, level: float = 0.95, **keywords: Any
-    ) -> Listing:
-        """Rows like those of `table()`, by the delta method, for an expression or a function of a fit."""
-        quantities, found = quantities_of(self, asked), self.uncertainty(data, **keywords)
-        rows = (each.rows(np.linalg.norm(each.root(found), axis=1), level) for each in quantities)
-        return Listing((row for each in rows for row in each), labelled=2)
 
     def summary(self, warnings: bool = True) -> str:
         """The fit as labelled tables, with standard errors once they have been computed."""
@@ -322,8 +242,13 @@ class Fit:
         """A Matplotlib figure."""
         return service("plot_fit", "a plot")(self, data, kind, **keywords)
 
+    @cached_property
+    def observed_sums(self) -> list[float] | None:
+        """By which `compare` tells fits of different data apart."""
+        return self._sums if self._dataset is None else observed_sums(self._dataset)
+
     def _record(self) -> dict[str, Any]:
-        record = {key: getattr(self, key) for key in FIT_KEYS}
+        record = {key: getattr(self, key) for key in (*FIT_KEYS, "observed_sums")}
         return record if self.errors is None else {**record, "stderr": self.errors, "robust": self.robust}
 
     def to_dict(self) -> dict[str, Any]:

@@ -45,6 +45,10 @@ class Selection:
             rows.append({**self._setting(fitted), **measures, **rounded, "converged": fitted.converged})
         return rows
 
+    def to_frame(self) -> Any:
+        """The table as a pandas frame."""
+        return self.table().to_frame()
+
     def _verdict(self) -> str:
         return f"Best by BIC: {settings_text(self._setting(self.best))}"
 
@@ -125,13 +129,14 @@ def under_settings(dataset: Dataset, before: Mapping[str, Any], settings: Mappin
 
 
 def _class_measures(fitted: Fit, dataset: Dataset, over: Sequence[str]) -> dict[str, float]:
-    """Of the finite latent whose size is varied, or else of the first: its scaled entropy, and its smallest class."""
+    """Of the finite latent whose size is varied, or else of the first: ICL, its scaled entropy, and its least share."""
     spec = fitted.spec
     observed = {column.name for column in spec.columns}
     finite = [latent for latent in spec.latents if latent.labels is not None]
     if not any(latent.labels in over or latent.name not in observed for latent in finite):
         return {}
     latent = min(finite, key=lambda each: (each.name in observed, each.labels not in over))
+    whole = dataset.n
     if dataset.in_parts:  # a large sample stands in for them
         with closing(dataset):
             dataset = dataset.sample(dataset.rows, np.random.default_rng(0))
@@ -147,4 +152,8 @@ def _class_measures(fitted: Fit, dataset: Dataset, over: Sequence[str]) -> dict[
         sizes += (chance * weight).reshape(len(sizes), -1).sum(1)
         entropy -= float((chance * weight * np.log(np.maximum(chance, 1e-300))).sum())
     clarity = 1 - entropy / (sizes.sum() * math.log(len(sizes))) if len(sizes) > 1 else math.nan
-    return {"entropy": float(clarity), "smallest": float(sizes.min() / sizes.sum())}
+    return {
+        "icl": fitted.bic + 2 * entropy * whole / dataset.n,
+        "entropy": float(clarity),
+        "smallest": float(sizes.min() / sizes.sum()),
+    }

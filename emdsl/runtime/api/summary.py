@@ -14,6 +14,7 @@ from emdsl.runtime.dataset.dimensions import coding_key
 
 _MOST_SUMMARY_ROWS = 40
 _MOST_SUMMARY_COLUMNS = 8
+_LARGEST_ENTRIES = 6
 
 SummaryGrid = list[list[str]]  # a heading, then rows that begin with a label
 
@@ -65,7 +66,8 @@ def _summary_heading(fitted: Any) -> Iterator[str]:
     if fitted.gaps:
         yield "Empty cells: " + ", ".join(f"{count} in {printable(name)}" for name, count in fitted.gaps.items())
     if fitted.errors is not None:
-        yield "Standard errors are in brackets."
+        clustered = f", clustered by {printable(fitted.robust)}," if isinstance(fitted.robust, str) else ""
+        yield f"{'Robust standard' if fitted.robust else 'Standard'} errors{clustered} are in brackets."
 
 
 def _summary_grids(fitted: Any) -> Iterator[SummaryGrid]:
@@ -75,9 +77,24 @@ def _summary_grids(fitted: Any) -> Iterator[SummaryGrid]:
     if scalars:
         rows = [[printable(name), _estimate_cell(values[name], errors.get(name), ())] for name in scalars]
         yield [["", "estimate"], *rows]
+    shares = {each.name for each in fitted.spec.parameters if each.domain == "simplex"}
     for name, value in values.items():
-        if name not in scalars:
+        if name in shares and value.shape[-1] > _MOST_SUMMARY_ROWS:
+            yield _largest_entries(name, fitted.axes(name), value)
+        elif name not in scalars:
             yield _array_grid(name, fitted.axes(name), value, errors.get(name))
+
+
+def _largest_entries(name: str, axes: Sequence[tuple[str, list[LabelText]]], value: Array) -> SummaryGrid:
+    """For each row of a wide table of probabilities, its likeliest labels, as the top words of a topic."""
+    lines, labels = value.reshape(-1, value.shape[-1]), axes[-1][1]
+    rows = [[printable(f"{name}[{', '.join(dim for dim, _ in axes)}]"), "largest", *[""] * (_LARGEST_ENTRIES - 1)]]
+    for place, line in zip(product(*(own for _, own in axes[:-1])), lines[:_MOST_SUMMARY_ROWS]):
+        top = np.argsort(-line, kind="stable")[:_LARGEST_ENTRIES]
+        rows.append([f"  {cell_text(place)}", *(f"{printable(labels[at])} {line[at]:.3f}" for at in top)])
+    if hidden := len(lines) - (len(rows) - 1):
+        rows.append([f"  ({hidden} more)", *[""] * _LARGEST_ENTRIES])
+    return rows
 
 
 def _aligned_errors(grid: SummaryGrid) -> SummaryGrid:

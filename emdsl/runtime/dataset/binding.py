@@ -55,10 +55,12 @@ class Binding:
         cells: str | Sequence[str] | None = None,
         missing: Any = None,
         drop_incomplete: bool = False,
+        drop_unknown: bool = False,
         encoding: str | None = None,
         columns: str | Sequence[str] | None = None,
         labels: Mapping[str, Sequence[Any]] | None = None,
     ) -> None:
+        self._drop_unknown = drop_unknown
         self.book = book = DimensionBook(spec, settings or {}, labels)
         self._weights, self._drop_incomplete, self.missing = weights, drop_incomplete, missing_codes(missing)
         bound = checked_bind(spec, bind)
@@ -92,6 +94,8 @@ class Binding:
         self.intake = Intake(self.table, self.sources, self.book, self.missing, self._weight_position)
         self.intake.leave_out_blank_rows()
         self.weight = self.intake.read_weights(self._weights, self._weight_position)
+        if self._drop_unknown:
+            self.intake.leave_out_unknown_labels()
         self.readings = self.intake.read_all(self._drop_incomplete)
         for name, design in self.intake.designs.items():
             if self.weight is not None and self.readings[name].by_rows:

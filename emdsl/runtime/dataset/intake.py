@@ -15,7 +15,7 @@ from emdsl.runtime.base.spec import Array, Column, LabelText
 from emdsl.runtime.dataset.cells import CodedCells, cells_as_labels, take_cells
 from emdsl.runtime.dataset.dataframes import array_cells
 from emdsl.runtime.dataset.design.predictors import Predictors
-from emdsl.runtime.dataset.dimensions import DimensionBook, coding_key
+from emdsl.runtime.dataset.dimensions import DimensionBook, coding_key, label_positions
 from emdsl.runtime.dataset.nesting import reached_from_rows
 from emdsl.runtime.dataset.readings import Reading, check_support, read_labels, read_numbers
 from emdsl.runtime.dataset.sources import VariableSource
@@ -208,6 +208,15 @@ class Intake:
             reading.values, empty = reading.values[..., :end], reading.empty[..., :end]
             reading.empty = empty if empty.any() else None
         return reading
+
+    def leave_out_unknown_labels(self) -> None:
+        """The rows with labels that the fit, whose labels these data must share, does not have."""
+        for source in self.sources:
+            if (dim := source.column.labels) in self.book.saved and (reading := self.read(source)).by_rows:
+                new = np.less(label_positions(reading.found, self.book.labels[dim]), 0)
+                new &= np.array([value is not None for value in reading.found], bool)
+                rows = new[reading.values].reshape(-1, self.rows).any(0)
+                self.leave_out(rows, f"with a label of {source.column.name} that the fit never saw")
 
     def read_all(self, drop_incomplete: bool) -> dict[str, Reading]:
         """Every variable, in the rows that have the inputs they need."""

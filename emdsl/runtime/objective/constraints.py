@@ -12,6 +12,8 @@ import numpy as np
 
 from emdsl.runtime.base.faults import InputError
 from emdsl.runtime.base.spec import BARRIER, Array, Givens, Parameter, Spec, Values
+from emdsl.runtime.dataset.cells import show_some
+from emdsl.runtime.dataset.dimensions import label_positions
 from emdsl.runtime.objective.orthogonal import nearest_orthogonal
 
 LEAST_POSITIVE = 1e-100  # stands in for a positive parameter of 0, by which generated code may divide
@@ -193,6 +195,23 @@ def _complete_order(slot: Slot, values: Array) -> Array:
     return rows.reshape(slot.shape)
 
 
+def _by_labels(where: str, value: Any, labels: list[list[Any]], into: Array) -> None:
+    """Write `{"II": 0}`, `{"II": {"age": 0}}` or `{("II", "age"): 0}` into an array."""
+    if not isinstance(value, Mapping):
+        try:
+            into[...] = np.array(value, dtype=float)
+        except (TypeError, ValueError):
+            raise InputError(f"{where} takes a number there, or values of the shape {into.shape}") from None
+        return
+    for key, inner in value.items():
+        first, *rest = key if isinstance(key, tuple) and key else (key,)
+        if not labels:
+            raise InputError(f"{where} has no further axis for the label {first!r}")
+        if (at := label_positions([first.item() if isinstance(first, np.generic) else first], labels[0])[0]) < 0:
+            raise InputError(f"{where} has no label {first!r}; it has {show_some(labels[0])}")
+        _by_labels(where, {tuple(rest): inner} if rest else inner, labels[1:], into[at, ...])
+
+
 def _given_array(what: str, name: str, value: Any, dims: tuple[str, ...], shape: tuple[int, ...]) -> Array:
     try:
         array = np.array(value, dtype=float)
@@ -261,10 +280,13 @@ class Space:
         for name in given:
             if name not in dims:
                 raise InputError(f"{what}: the model has no parameter {name!r}; it has {', '.join(dims)}")
-        return {
-            name: _given_array(what, name, value, dims[name], tuple(self.givens.size[dim] for dim in dims[name]))
-            for name, value in given.items()
-        }
+        values = {}
+        for name, value in given.items():
+            shape = tuple(self.givens.size[dim] for dim in dims[name])
+            values[name] = _given_array(what, name, np.nan if isinstance(value, Mapping) else value, dims[name], shape)
+            if isinstance(value, Mapping):
+                _by_labels(f"{what}: '{name}'", value, [self.givens.labels[dim] for dim in dims[name]], values[name])
+        return values
 
     def checked(self, given: Mapping[str, Any] | None, what: str) -> dict[str, Array]:
         values = self.read(given, what)
