@@ -1,4 +1,4 @@
-"""Building a design of 300 columns on a million rows, beside reading its file and beside patsy. Needs about 8 GB."""
+"""Building a design of 300 columns on a million rows, beside reading its file and beside patsy. Needs about 12 GB."""
 
 import sys
 import tempfile
@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import patsy
+import polars as pl
 from timing import heading, row, seconds
 
 import emdsl
@@ -43,7 +44,7 @@ def main(folder, rows):
         rng, file = np.random.default_rng(0), folder / "data.csv"
         columns, ours, theirs = job(rng, rows)
         frame = pd.DataFrame(columns | {"y": rng.normal(size=rows).round(3)})
-        frame.to_csv(file, index=False)
+        pl.from_pandas(frame).write_csv(file)
         peer = seconds(lambda: patsy.dmatrix(theirs, frame).shape)[0]  # noqa: B023
         binding = Binding(emdsl.loads(MODEL.format(ours)).SPEC, file)
         reading = seconds(binding.read)[0]

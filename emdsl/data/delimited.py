@@ -18,7 +18,7 @@ import numpy as np
 from emdsl.data.database import FileQueries, FileTable, UnreadableFile
 from emdsl.data.excerpts import Excerpt, bytes_per_line, estimated_lines, excerpts
 from emdsl.data.layout import Layout, Record
-from emdsl.runtime.base.faults import InputError
+from emdsl.runtime.base.faults import InputError, option
 from emdsl.runtime.base.grouping import look_up_keys
 from emdsl.runtime.base.spec import Array, LabelText
 from emdsl.runtime.dataset.cells import (
@@ -87,6 +87,11 @@ class DelimitedTable(FileTable):
 
     def describe_row(self, row: int) -> str:
         return f"row {row + 1} (line {self._record(row)[0]} of {self.title})"
+
+    def locate(self, name: str, purpose: str, advice: str = "") -> int:
+        if any(spelled_number(each.strip()) is not None for each in self.names):
+            advice += f" If the file has no header, name its columns with {option('columns')}."
+        return super().locate(name, purpose, advice)
 
     def estimated_rows(self) -> int:
         return estimated_lines(self.file)

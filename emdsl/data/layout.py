@@ -81,6 +81,8 @@ class Layout:
         found = {mark: self._header_among(rows[mark]) for mark in _SEPARATORS}
         del found[ALIGNED if _is_single_spaced(rows[" "][max(found[" "][0], 0) :]) else " "]
         self.separator = max(found, key=lambda mark: (found[mark][1], mark[0] != " ", found[mark][2]))
+        if len(hints.columns) == 1:  # so that 5,1 is refused as two cells, and not taken for 5.1
+            self.separator = ","
         head, header = rows[self.separator], found[self.separator][0]
         self.notes = header_notes(head, header)
         self.names = list(hints.columns) if header < 0 else head[header]
@@ -157,6 +159,8 @@ class Layout:
         with open(target, "w", encoding="utf-8", newline="") as text:
             writer = csv.writer(text, delimiter=self.separator[0])
             for line, cells in rows:
+                if self.separator == " " and len(cells) > width:  # aligned, which the first rows did not show
+                    cells = list(filter(None, cells)) if sum(map(bool, cells)) == width else cells
                 if has_text(cells[width:]) or (len(cells) < needed and has_text(cells)):
                     mark = self.separator[0]
                     cause = f"A cell that holds {mark!r} must be in quotes." if len(cells) > width else ""

@@ -1,4 +1,4 @@
-"""Data in parts, with what the driver asks of a `Dataset`. Starts are tried on a sample that is in memory."""
+"""Data in parts, as `FitData`. Starts are tried on a sample that is in memory."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import numpy as np
 from emdsl.runtime.base.faults import InputError
 from emdsl.runtime.base.spec import Array, Form, Givens, Spec
 from emdsl.runtime.dataset.blocks import Block, rows_are_units
-from emdsl.runtime.dataset.dataset import Dataset
+from emdsl.runtime.dataset.dataset import Dataset, FitData
 from emdsl.runtime.dataset.merging import merge_rows
 from emdsl.runtime.dataset.sampling import content_order, sample_block
 from emdsl.scale.budget import Budget
@@ -116,6 +116,9 @@ class PartedDataset:
             (np.diff(np.round(reach / reach[-1] * self._reservoir_size / step)) * step).astype(int).tolist()
         )
 
+    def in_memory(self) -> Dataset:
+        return self.reservoir
+
     def affordable(self, sizes: list[int]) -> list[int]:
         """At least one, since starts need data in memory."""
         return [size for size in sizes if size <= self._reservoir_size] or [self._reservoir_size]
@@ -126,7 +129,7 @@ class PartedDataset:
     def scales(self) -> dict[str, tuple[Array, Array]]:
         return self.reservoir.scales()
 
-    def merged(self) -> Dataset | PartedDataset:
+    def merged(self) -> FitData:
         """Each part merged. Where that leaves few enough rows, they are brought into memory."""
         parts = self.parts
         jobs = parts.jobs(self.has_gaps)

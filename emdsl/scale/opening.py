@@ -11,7 +11,7 @@ from emdsl.runtime.base.formulas import formula_columns
 from emdsl.runtime.base.spec import Spec
 from emdsl.runtime.dataset.binding import Binding
 from emdsl.runtime.dataset.dataframes import is_dask_frame
-from emdsl.runtime.dataset.dataset import Dataset
+from emdsl.runtime.dataset.dataset import FitData
 from emdsl.runtime.dataset.design.matrix import likely_width
 from emdsl.runtime.dataset.design.predictors import Predictors
 from emdsl.runtime.objective.engine import pass_width
@@ -74,7 +74,7 @@ def _design_columns(binding: Binding, source: Source, budget: Budget) -> int:
 
 def open_data(
     spec: Spec, data: Any, memory: Any = None, scheduler: Any = None, keep: Sequence[str] | None = None, **options: Any
-) -> Dataset | PartedDataset:
+) -> FitData:
     """As `bind_data`, but files that need more than `memory`, and Dask frames, are taken in parts.
 
     With `keep`, there must be room for posteriors too, and parts carry those columns.

@@ -223,6 +223,15 @@ def test_no_row_is_lost_below_any_header_whole_or_in_pieces(tmp_path, content, o
         assert_array_equal(np.concatenate([each.read({1: False}, frozenset())[1] for each in tables]), range(3000))
 
 
+def test_columns_that_are_aligned_only_further_down_and_names_that_are_too_few(tmp_path):
+    dataset = bind_data(SPEC, write(tmp_path, "y kind\n" + "10 a\n" * 99 + " 5 a\n"))
+    assert_array_equal(restored(dataset, "y"), [10] * 99 + [5])
+    with pytest.raises(InputError, match="name its columns with columns="):
+        bind_data(ONE, write(tmp_path, "5,1\n6,2\n"))
+    with pytest.raises(InputError, match="this row has 2"):
+        bind_data(ONE, tmp_path / "data.csv", columns="y")
+
+
 def test_an_encoding_is_asked_for_wherever_the_first_foreign_byte_is(tmp_path):
     (tmp_path / "a.csv").write_bytes(("kind,y\n" + "a,1\n" * 9000 + "é,2\n").encode("cp1252"))
     with pytest.raises(InputError, match="encoding='cp1252'"):

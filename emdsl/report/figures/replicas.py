@@ -90,7 +90,7 @@ class Replicas:
         self.fit, self.spec = fit, fit.spec
         self.everything = fit.evaluate(data, in_parts=True, **data_options)
         with closing(self.everything.dataset) as whole:
-            self.dataset = _sampled(whole.reservoir if whole.in_parts else whole)
+            self.dataset = _sampled(whole.in_memory())
         self.givens, self.block = self.dataset.givens, as_one_block(self.dataset)
         self.is_sample = self.dataset.n < self.everything.dataset.n - 1
 

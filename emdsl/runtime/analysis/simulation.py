@@ -15,7 +15,7 @@ from emdsl.runtime.base.faults import InputError, option
 from emdsl.runtime.base.spec import Array, Column, Givens, Spec
 from emdsl.runtime.dataset.blocks import Block
 from emdsl.runtime.dataset.cells import as_written
-from emdsl.runtime.dataset.dataset import Dataset
+from emdsl.runtime.dataset.dataset import Dataset, FitData
 from emdsl.runtime.objective.constraints import checked_params
 from emdsl.runtime.objective.engine import named_values
 
@@ -71,12 +71,12 @@ def _check_sizes_known(spec: Spec, givens: Givens) -> None:
         raise InputError(f"simulation needs the size of {', '.join(unknown)}: give {option('set', {name: 100})}")
 
 
-def row_totals(spec: Spec, dataset: Any) -> dict[str, list[list[float]]]:
+def row_totals(spec: Spec, dataset: FitData) -> dict[str, list[list[float]]]:
     """For each Multinomial, whose total the model does not state: the totals in the data, and the weight of each."""
     tables = {}
     for column in spec.columns:
         if column.observed and column.all_or_nothing and column.support == "count":
-            held = dataset.reservoir if dataset.in_parts else dataset
+            held = dataset.in_memory()
             if column.name in held.givens.data:
                 totals = held.givens.data[column.name].sum(-1)
                 weight = np.ones(totals.shape)

@@ -108,7 +108,7 @@ class Binding:
             for source in sources:
                 if source.column.support == "binary" and (name := source.column.name) in found:
                     declared = self.table.levels(source.positions[0])
-                    learn_outcomes(book, name, found[name], self._columns_at(source.positions), declared)
+                    learn_outcomes(book, source.column, found[name], self._columns_at(source.positions), declared)
             if dim in book.labels or not any(source.column.name in found for source in sources):
                 continue
             positions = [at for source in sources for at in source.positions]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import ClassVar
+from typing import ClassVar, Protocol
 
 import numpy as np
 
@@ -30,6 +30,28 @@ _MOST_PROFILE_BUCKETS = 256
 _FEWEST_ROWS_OF_A_PATTERN = 128
 
 
+class FitData(Protocol):
+    """What may be asked of a fit's data, whether they are a `Dataset` or lie in parts on disk or on a cluster."""
+
+    spec: Spec
+    givens: Givens
+    n: float
+    unseen: float
+
+    def in_memory(self) -> Dataset:
+        """All of the data, or else the largest sample that memory allows."""
+
+    def sample(self, units: int, rng: np.random.Generator, cut: bool = True) -> Dataset: ...
+
+    def affordable(self, sizes: list[int]) -> list[int]: ...
+
+    def merged(self) -> FitData: ...
+
+    def scales(self) -> dict[str, tuple[Array, Array]]: ...
+
+    def close(self) -> None: ...
+
+
 @dataclass
 class Dataset:
     spec: Spec
@@ -49,6 +71,9 @@ class Dataset:
 
     def close(self) -> None:
         """Give up what is held outside this process's memory; here, nothing."""
+
+    def in_memory(self) -> Dataset:
+        return self
 
     @property
     def rows(self) -> int:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from emdsl.runtime.base.faults import InputError, option
-from emdsl.runtime.base.spec import Dim, Givens, LabelText, Spec
+from emdsl.runtime.base.spec import Column, Dim, Givens, LabelText, Spec
 from emdsl.runtime.dataset.cells import Levels, show_cell, show_some, suggest_close
 from emdsl.runtime.dataset.spellings import TRUTH_SPELLINGS, label_key, loose_key, spelled_days, tidy_cell
 
@@ -90,11 +90,12 @@ def in_declared_order(labels: Sequence[LabelText], declared: Levels | None) -> l
     return None if -1 in positions else [labels[at] for at in np.argsort(positions, kind="stable")]
 
 
-def unordered_text(source: str, labels: Sequence[LabelText], variable: str, dim: str = "#") -> InputError:
+def unordered_text(source: str, labels: Sequence[LabelText], variable: Column, dim: str = "#") -> InputError:
     level, listed = "Level" if dim.startswith("#") else dim, json.dumps(labels[:12], ensure_ascii=False)
+    head = f"{variable.name}[{', '.join('ijkl'[: len(variable.dims)])}]"
     return InputError(
         f"{source} holds text, which has no order. List its values from lowest to highest (they are sorted here), "
-        f"or pass an ordered categorical:\n    dim {level} = {listed}\n    observed {variable}[i] : {level} ~ ..."
+        f"or pass an ordered categorical:\n    dim {level} = {listed}\n    observed {head} : {level} ~ ..."
     )
 
 
@@ -187,7 +188,7 @@ class DimensionBook:
         if ordered and declared and declared.ordered and (ranks := in_declared_order(labels, declared)):
             labels = ranks
         elif ordered and kind is LabelKind.TEXT and None in map(spelled_days, labels):
-            raise unordered_text(source, labels, next(c.name for c in self.spec.columns if c.labels == dim), dim)
+            raise unordered_text(source, labels, next(c for c in self.spec.columns if c.labels == dim), dim)
         size = self.size.get(dim, 0)
         if len(labels) < size and all(isinstance(label, int) and 0 <= label < size for label in labels):
             labels = list(range(size))

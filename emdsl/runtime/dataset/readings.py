@@ -154,16 +154,16 @@ def check_support(reading: Reading) -> None:
 
 
 def learn_outcomes(
-    book: DimensionBook, name: str, values: Sequence[LabelText], source: str, declared: Levels | None
+    book: DimensionBook, column: Column, values: Sequence[LabelText], source: str, declared: Levels | None
 ) -> None:
     """A Bernoulli reads 0 and 1, or yes and no. Other text needs an ordered categorical of two levels."""
-    key, labels = coding_key(name, "order"), sorted_labels(values)
+    key, labels = coding_key(column.name, "order"), sorted_labels(values)
     if key in book.codings or -1 not in label_positions(labels, [0, 1]):
         return
     if declared and declared.ordered and len(declared.values) == 2 and in_declared_order(labels, declared):
         book.codings[key] = [label_key(tidy_cell(value) or 0) for value in declared.values]
     elif len(labels) == 2 and all(isinstance(loose_key(label), str) for label in labels):
-        raise unordered_text(source, labels, name)
+        raise unordered_text(source, labels, column)
 
 
 def place_labels(reading: Reading, book: DimensionBook) -> None:
