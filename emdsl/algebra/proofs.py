@@ -27,12 +27,25 @@ def is_root(slope: sympy.Expr, x: sympy.Symbol, root: sympy.Expr) -> bool:
     if not outer:
         return _is_zero(slope.subs(x, root.doit()))
     operand, size = outer[0], sympy.Symbol("size", positive=True)
-    at_root = slope.subs(x, root.xreplace({operand: size}).doit())
-    at_root = sympy.powsimp(sympy.powdenest(sympy.expand(sympy.numer(sympy.together(at_root)))))
+    at_root = _in_powers_of(size, slope.subs(x, root.xreplace({operand: size}).doit()))
     sizes = (operand.args[0], -operand.args[0]) if isinstance(operand, sympy.Abs) else (operand,)
-    # A factor that cannot vanish, such as a power of the size, is left out.
-    factors = sympy.Mul.make_args(sympy.factor_terms(sympy.expand(at_root)))
-    return any(_is_zero(factor.subs(size, value)) for factor in factors for value in sizes if not factor.is_Pow)
+    return bool(operand.is_negative) or any(_is_zero(at_root.subs(size, value)) for value in sizes)
+
+
+def _in_powers_of(size: sympy.Symbol, expr: sympy.Expr) -> sympy.Expr:
+    """The numerator over its first power of `size`, so that symbolic exponents cancel. Every exponent is real."""
+
+    def denested(base: sympy.Expr, exponent: sympy.Expr) -> sympy.Expr:
+        inner, first = base.as_base_exp()
+        return size ** (first * exponent) if inner == size else base**exponent
+
+    def exponential(power: sympy.Expr) -> sympy.Expr:
+        rest, logarithmic = sympy.expand(power).as_independent(size, as_Add=True)
+        return sympy.exp(rest) * size ** sympy.cancel(logarithmic / sympy.log(size))
+
+    top = sympy.numer(sympy.together(expr.replace(sympy.exp, exponential).replace(sympy.Pow, denested)))
+    terms = [sympy.powsimp(term).as_coeff_exponent(size) for term in sympy.Add.make_args(sympy.expand(top))]
+    return sympy.Add(*[weight * size ** sympy.cancel(order - terms[0][1]) for weight, order in terms])
 
 
 @cache

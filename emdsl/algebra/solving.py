@@ -15,6 +15,7 @@ import sympy
 
 from emdsl.algebra.expr import Const, Expr, walk
 from emdsl.algebra.proofs import is_root
+from emdsl.algebra.signs import is_nonnegative
 from emdsl.algebra.sympy_bridge import Bridge, NoCounterpart
 
 MOST_BASIS_FUNCTIONS = 5
@@ -43,7 +44,7 @@ def stationary_points(x: Expr, bases: Sequence[Expr], coefficients: Sequence[Exp
     for node in walk(*bases):  # whatever is free of x is one symbol, however long it is
         for arg in node.args if node != x and node.sources & x.sources else ():
             if not (isinstance(arg, Const) or arg.sources & x.sources):
-                bridge.symbol(arg)
+                bridge.symbol(arg, **{"positive" if is_nonnegative(arg) else "nonzero": True})
     weights = sympy.symbols(f"c:{len(bases)}")
     bridge.values.update(zip(weights, coefficients))
     is_wave = sorted(getattr(basis, "name", "") for basis in bases if basis.args == (x,)) == ["cos", "sin"]

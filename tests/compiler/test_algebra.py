@@ -162,6 +162,12 @@ def test_stationary_points_are_level_and_proved(positive):
     assert solved >= 18
 
 
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_root_with_a_symbolic_exponent_is_proved(sign):
+    a, exponent = ref(A, const(0)), mul(sign, ref(X, const(1)))
+    assert stationary_points(a, [log(a), power(a, exponent)], [ONE, const(-2)], positive=True).proved
+
+
 def test_a_wrong_root_is_not_proved():
     x, k = sympy.symbols("x k", positive=True)
     a, b = sympy.symbols("a b")
