@@ -16,13 +16,18 @@ def _is_zero(expr: sympy.Expr) -> bool:
     return bool(sympy.expand(sympy.numer(sympy.together(expr))) == 0)
 
 
+def holds_for_one_sign(root: sympy.Expr) -> bool:
+    """Whether it is a square or holds an absolute value, which hide the sign that the equation needs."""
+    return bool(root.has(sympy.Abs) or (root.is_Pow and root.exp.is_Integer and root.exp > 1))
+
+
 def is_root(slope: sympy.Expr, x: sympy.Symbol, root: sympy.Expr) -> bool:
-    """Whether `slope` vanishes at `root` wherever that is real; under an absolute value, for one of the two signs."""
+    """Whether `slope` vanishes at `root` wherever that is real; or see `holds_for_one_sign`."""
     # The root is real where the operand of its outer radical or logarithm is positive, so SymPy is told that it is.
     outer = [
         node.args[0]
         for node in sympy.Mul.make_args(root)
-        if isinstance(node, sympy.log) or (node.is_Pow and not node.exp.is_Integer)
+        if isinstance(node, sympy.log) or (node.is_Pow and (not node.exp.is_Integer or (node is root and node.exp > 1)))
     ]
     if not outer:
         return _is_zero(slope.subs(x, root.doit()))

@@ -14,7 +14,7 @@ from functools import lru_cache
 import sympy
 
 from emdsl.algebra.expr import Const, Expr, walk
-from emdsl.algebra.proofs import is_root
+from emdsl.algebra.proofs import holds_for_one_sign, is_root
 from emdsl.algebra.signs import is_nonnegative
 from emdsl.algebra.sympy_bridge import Bridge, NoCounterpart
 
@@ -33,6 +33,7 @@ class Unsolved(Exception):
 class Roots:
     values: tuple[Expr, ...]
     proved: bool  # SymPy reduced the derivative at each of them to 0
+    one_sign: bool  # but only for one sign of what is squared, or under an absolute value
 
 
 def stationary_points(x: Expr, bases: Sequence[Expr], coefficients: Sequence[Expr], positive: bool) -> Roots:
@@ -57,7 +58,7 @@ def stationary_points(x: Expr, bases: Sequence[Expr], coefficients: Sequence[Exp
         ) from None
     if isinstance(found := _solved(objective, unknown), str):
         raise Unsolved(found)
-    return Roots(tuple(map(bridge.from_sympy, found[0])), found[1])
+    return Roots(tuple(map(bridge.from_sympy, found[0])), found[1], any(map(holds_for_one_sign, found[0])))
 
 
 @lru_cache(maxsize=1024)

@@ -6,7 +6,7 @@ import dataclasses
 
 from emdsl.algebra import proofs
 from emdsl.algebra.build import add, total
-from emdsl.algebra.expr import is_apply, terms_of, walk
+from emdsl.algebra.expr import terms_of
 from emdsl.derive.derivation import Algorithm
 from emdsl.derive.m_step.closed import Closed
 from emdsl.derive.m_step.maximise import System
@@ -147,8 +147,7 @@ def proof_of(update: Closed | System) -> str | None:
     if not (isinstance(update, Closed) and update.proved):
         return None
     roots = "this update makes" if len(update.values) == 1 else "each root makes"
-    signed = any(is_apply(node, "abs") for node in walk(*update.values)) and not update.certain
-    case = ", for one sign of what is under an absolute value" if signed else ""
+    case = ", for one sign of what is squared or under an absolute value" if update.one_sign else ""
     return f"SymPy solved this equation, and proved that {roots} the derivative 0 wherever it is a real number{case}."
 
 

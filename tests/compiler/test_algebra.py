@@ -168,6 +168,12 @@ def test_a_root_with_a_symbolic_exponent_is_proved(sign):
     assert stationary_points(a, [log(a), power(a, exponent)], [ONE, const(-2)], positive=True).proved
 
 
+def test_a_squared_root_holds_for_one_sign_only():
+    a = ref(A, const(0))
+    roots = stationary_points(a, [a, power(a, Fraction(1, 2))], [const(-1), const(-4)], positive=True)
+    assert roots.proved and roots.one_sign  # -a - 4 sqrt(a) falls throughout, yet the formula gives 4
+
+
 def test_a_wrong_root_is_not_proved():
     x, k = sympy.symbols("x k", positive=True)
     a, b = sympy.symbols("a b")

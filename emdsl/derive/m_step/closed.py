@@ -65,6 +65,7 @@ class Closed:
     certain: bool = True  # the one root is the maximum; otherwise Q chooses among roots and edges at run time
     whole_rows: bool = False  # holds only where no row of the parameter is partly fixed
     proved: bool = False  # of a formula: SymPy reduced the derivative at each root to 0
+    one_sign: bool = False  # as in `Roots`
 
     @property
     def local_objective(self) -> Expr:
@@ -189,8 +190,8 @@ def formula_update(
     bases = sorted(local, key=lambda basis: basis.form)
     roots = stationary_points(x, bases, [coefficients[basis] for basis in bases], is_nonnegative(x))
     values = tuple(_without_halves(_without_double_negatives(root)) for root in roots.values)
-    certain = roots.proved and len(values) == 1 and len(bases) == 2
-    return Closed("formula", parameter.name, at, local, values, certain, proved=roots.proved)
+    certain = roots.proved and not roots.one_sign and len(values) == 1 and len(bases) == 2
+    return Closed("formula", parameter.name, at, local, values, certain, proved=roots.proved, one_sign=roots.one_sign)
 
 
 def _without_halves(expr: Expr) -> Expr:
