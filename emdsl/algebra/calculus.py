@@ -28,7 +28,7 @@ from emdsl.algebra.build import (
 )
 from emdsl.algebra.calls import map_call, operand_at, sibling
 from emdsl.algebra.exponentials import EXPONENTIALS, exponential_partial
-from emdsl.algebra.expr import Add, Apply, Call, Const, Expr, Index, Mul, Output, Pow, Ref, Sum, Symbol
+from emdsl.algebra.expr import Add, Apply, Call, Const, Expr, Index, Mul, Output, Pow, Ref, Sum, Symbol, factors_of
 from emdsl.algebra.signs import CONDITIONS, is_nonnegative
 
 
@@ -95,7 +95,11 @@ def derivative(expr: Expr, symbol: Symbol, at: Sequence[Index]) -> Expr:
             return add(*[mul(slope, *node.args[:place], *node.args[place + 1 :]) for place, slope in slopes])
         if isinstance(node, Pow):
             base, exponent = node.args
-            if isinstance(exponent, Const) or not (symbol in exponent.sources or is_nonnegative(base)):
+            # By the logarithm of the factors that vary: the power rule gives 0 times infinity where another one is 0.
+            varying = mul(*[factor for factor in factors_of(base) if symbol in factor.sources])
+            if not isinstance(exponent, Const) and symbol not in exponent.sources and is_nonnegative(varying):
+                return mul(node, exponent, visit(log(varying)))
+            if symbol not in exponent.sources:
                 return mul(exponent, power(base, sub(exponent, 1)), visit(base))
             return mul(node, visit(mul(exponent, log(base))))
         if isinstance(node, Sum):

@@ -40,7 +40,7 @@ def _factors(node: tree.Node, power: float = 1.0) -> Iterator[tuple[tree.Node, f
 class _Analysis:
     def __init__(self, model: tree.Model) -> None:
         self.model = model
-        self.found: dict[str, Units] = {}
+        self.uses: dict[str, list[Units | None]] = {}
         self._known: dict[int, Units | None] = {}
         self._visited: set[tuple[int, Units | None, Depth]] = set()
 
@@ -97,7 +97,10 @@ class _Analysis:
             return
         self._visited.add((id(node), needed, depth))
         if isinstance(node, tree.Use):
-            self._assign(node, needed, depth)
+            units = needed and replace(needed, nonlinear=depth == "nonlinear")
+            self.uses.setdefault(node.name, []).append(
+                None if units and units.position and not units.nonlinear else units
+            )
         elif isinstance(node, tree.Choice):
             self.visit(node.condition, None, "nonlinear")
             for branch in (node.then, node.otherwise):
@@ -145,28 +148,25 @@ class _Analysis:
             plain = power == 1 or isinstance(node, tree.Use) or depth == "argument" and power == -1
             self.visit(node, units, depth if plain else "nonlinear")
 
-    def _assign(self, use: tree.Use, needed: Units | None, depth: Depth) -> None:
-        variable = self.model.variables[use.name]
-        if needed is None or needed.position and depth != "nonlinear":
-            return
-        if variable.role == "param":
-            self._note(use.name, replace(needed, nonlinear=depth == "nonlinear"))
-        draws = [each for each in self.model.statements if isinstance(each, tree.Draw) and each.name == use.name]
-        if (
-            variable.role == "latent"
-            and variable.support == "real"
-            and (parts := expressions_of(draws[0].distribution))
-        ):
-            # The last argument of a law on the real line is its spread, and the one before that its location.
-            for location in parts[-2:-1]:
-                self.visit(location, needed, "linear" if depth == "argument" else depth)
-            if isinstance(spread := parts[-1], tree.Use) and self.model.variables[spread.name].domain == "positive":
-                self._note(spread.name, PURE if needed.logged else Units(needed.input, needed.power))
+    def units_of(self, name: str) -> Units | None:
+        """A nonlinear use beside an input says the most. Otherwise every use must give units."""
+        uses = self.uses.get(name, [None])
+        best = max(uses, key=lambda each: (bool(each and each.input), bool(each and each.nonlinear)))
+        if best and not best.input:
+            best = Units(nonlinear=best.nonlinear)
+        return best if all(uses) or best and best.input and best.nonlinear else None
 
-    def _note(self, name: str, units: Units) -> None:
-        """A use that is nonlinear, and then one that meets an input, says the most."""
-        uses = self.found.get(name, units), units
-        self.found[name] = max(uses, key=lambda each: (each.nonlinear, bool(each.input)))
+    def visit_draw(self, draw: tree.Draw) -> None:
+        """The last argument of a law on the real line is its spread, and the one before that its location."""
+        parts, variable = expressions_of(draw.distribution), self.model.variables[draw.name]
+        units = self.units_of(draw.name) if variable.role == "latent" and variable.support == "real" else None
+        if units and len(parts) > 1 and isinstance(draw.distribution, tree.Named):
+            *rest, location, spread = parts
+            self.visit(location, replace(units, nonlinear=False), "nonlinear" if units.nonlinear else "linear")
+            self.visit(spread, PURE if units.logged else Units(units.input, units.power), "argument")
+            parts = tuple(rest)
+        for part in parts:
+            self.visit(part, None, "argument")
 
 
 def _inside(function: str, needed: Units | None) -> Units | None:
@@ -178,17 +178,19 @@ def _inside(function: str, needed: Units | None) -> Units | None:
         return replace(measured, logged=False) if measured and measured.logged else None
     if function in ("sqrt", "abs"):
         return needed and replace(needed, power=needed.power * (2 if function == "sqrt" else 1))
-    return Units(radians=1.0) if function in ("sin", "cos") else PURE
+    if function in ("sin", "cos"):
+        return Units(radians=1.0)
+    return PURE if function in (*_OF_PURE_NUMBERS, "^") else None
 
 
 def parameter_units(model: tree.Model) -> dict[str, Units]:
     """For the parameters that stand inside a function."""
     analysis = _Analysis(model)
-    for statement in model.statements:
+    for statement in reversed(model.statements):  # a latent's uses give the units of its own arguments
         if isinstance(statement, tree.Draw):
-            parts = expressions_of(statement.distribution)
+            analysis.visit_draw(statement)
         else:
-            parts = (statement.value,) if isinstance(statement, tree.Equals) else (statement.low, statement.high)
-        for part in parts:
-            analysis.visit(part, None, "argument")
-    return {name: units if units.input else Units(nonlinear=units.nonlinear) for name, units in analysis.found.items()}
+            for part in (statement.value,) if isinstance(statement, tree.Equals) else (statement.low, statement.high):
+                analysis.visit(part, None, "argument")
+    names = [name for name, variable in model.variables.items() if variable.role == "param"]
+    return {name: units for name in names if (units := analysis.units_of(name))}

@@ -14,7 +14,7 @@ def is_separable(model: tree.Model, dim: str, units: Mapping[str, Units]) -> boo
     variables, nodes = model.variables, list(nodes_in(model.statements, model.priors))
     states = {v.labels for v in variables.values() if v.role == "latent" and v.labels}
     params = [v for v in variables.values() if v.role == "param"]
-    rugged = [v for v in params if v.name in units and units[v.name].nonlinear or states & {*v.dims}]
+    rugged = [v for v in params if units.get(v.name, Units()).is_scanned or states & {*v.dims}]
     rugged = [v for v in rugged if v.domain != "simplex" or len(v.dims) > 1] or params * bool(states)
     if not rugged or not all(v.dims.count(dim) == 1 for v in rugged):
         return False

@@ -26,7 +26,7 @@ from emdsl.runtime.dataset.dataset import Dataset
 from emdsl.runtime.dataset.dimensions import givens_for
 from emdsl.runtime.dataset.sources import table_variables
 from emdsl.runtime.objective.constraints import checked_params
-from emdsl.runtime.optimise.estimate import Options
+from emdsl.runtime.optimise.settings import Options
 
 DRIVER_KEYWORDS = tuple(option.name for option in fields(Options) if option.name[0] != "_")
 _FIT_KEYWORDS = DATA_KEYWORDS + DRIVER_KEYWORDS + SCALE_KEYWORDS

@@ -64,6 +64,11 @@ class Units:
     radians: float = 0.0  # of a frequency or a period: the constant factor in its angle
     nonlinear: bool = False  # it is no mere coefficient of a linear predictor, so it may have many optima
 
+    @property
+    def is_scanned(self) -> bool:
+        """Whether the search tries it across the range that its input gives it."""
+        return self.nonlinear and self.input is not None
+
 
 @dataclass(frozen=True)
 class Parameter:

@@ -316,6 +316,13 @@ class Space:
     def settle(self, x: Array) -> Array:
         return self.join({name: slot.settle(slot.of(x)) for name, slot in self.slots.items()})
 
+    def holding(self, chosen: Array, x: Array) -> Space:
+        """The same space, with some more elements held at their values in `x`."""
+        held = np.where(chosen | ~self.free, x, np.nan)
+        other = Space(self.spec, self.givens, {name: slot.of(held) for name, slot in self.slots.items()})
+        other.barrier, other._floors = self.barrier, dict(self._floors)
+        return other
+
     def admit(self, x: Array) -> None:
         """Let `off_singular` leave this point as it is."""
         for name, floor in self._floors.items():

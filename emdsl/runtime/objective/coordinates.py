@@ -306,6 +306,11 @@ class Chart:
             nearest[span] = patch.edges(u[span])
         return nearest
 
+    def scaled(self, u: Array, chosen: Array, factor: float) -> Array:
+        """With some scales multiplied: a distance from an edge, or the square of a pivot."""
+        root = factor**0.5
+        return np.where(chosen, np.where(self.half_line, np.arcsinh(np.sinh(u) * root), u * root), u)
+
     def shrunken(self, u: Array) -> Array:
         """The scales that are a small fraction of what they were at the origin."""
         return abs(u) < self._small

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -34,6 +35,13 @@ class Point:
 
 
 @dataclass
+class Meter:
+    """The work done, in the units of `Objective.cost`."""
+
+    work: float = 0.0
+
+
+@dataclass
 class Objective:
     engine: Engine
     space: Space
@@ -41,6 +49,7 @@ class Objective:
     level: int = 0
     invent: Any = None  # see `Engine.expect`; the objective is then Q under the invented posterior
     plans: dict[Any, Any] = field(default_factory=dict)
+    meter: Meter = field(default_factory=Meter)
     passes: int = 0
     sweeps: bool = False  # whether the M-step has been seen to need the posterior again
     numeric: bool = False  # whether it has been seen to take a Newton step
@@ -57,7 +66,7 @@ class Objective:
         observed = {column.name for column in spec.columns}
         return any(latent.labels is None and latent.name not in observed for latent in spec.latents)
 
-    @property
+    @cached_property
     def cost(self) -> float:
         """The time of a pass, in passes over no data. It is reckoned, never measured, so that fits repeat exactly."""
         spec = self.engine.spec
@@ -70,6 +79,7 @@ class Objective:
         x = self.space.off_singular(x)
         engine, p, expectation = self.engine, self.space.values(x), None
         self.passes += 1
+        self.meter.work += self.cost
         try:
             if with_statistics:
                 expectation = engine.expect(p, self.hard, self.level, self.invent, self.sweeps)
@@ -98,6 +108,24 @@ class Objective:
     def value(self, x: Array) -> float:
         return self._evaluate(x, False).value
 
+    def noise(self, x: Array, value: float, coarse: bool = False) -> float:
+        """The rounding error of `value`, measured as its change when the parameters move in their last digits.
+
+        With `coarse`, a location moves in the last digits of its parameter's largest element, even if it is 0 itself.
+        """
+        change = np.zeros(self.space.size)
+        for slot in self.space.slots.values():
+            values = slot.of(x)
+            if slot.domain == "covariance":
+                slot.of(change)[...] = 1e-13 * values * np.eye(slot.shape[-1])
+            elif slot.domain in ("real", "ordered", "positive"):
+                own = slot.domain == "positive" or not coarse
+                slot.of(change)[...] = 2e-15 * (values if own else abs(values).max(initial=0.0))
+        return float(np.nan_to_num(max(abs(self.value(x + times * change) - value) for times in (1, 3.3)), nan=np.inf))
+
+    def holding(self, chosen: Array, x: Array) -> Objective:
+        return replace(self, space=self.space.holding(chosen, x), plans={})
+
     def score(self, point: Point, sums: Values | None = None) -> Array:
         assert point.expectation is not None
         p, sums = self.space.values(point.x), sums or point.expectation.sums
@@ -115,6 +143,7 @@ class Objective:
         except np.linalg.LinAlgError:
             return np.full(self.space.size, np.nan)
         self.passes += step.sweeps
+        self.meter.work += self.cost * (step.sweeps + 2 * step.numeric)
         self.sweeps |= step.sweeps > 0
         self.numeric |= step.numeric
         x = self.space.flatten(p)

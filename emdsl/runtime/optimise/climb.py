@@ -16,20 +16,14 @@ from emdsl.runtime.base.spec import Array
 from emdsl.runtime.objective.coordinates import Chart
 from emdsl.runtime.objective.curvature import Curvature
 from emdsl.runtime.objective.function import Objective, Point
+from emdsl.runtime.optimise.settings import TUNING
 
-MOST_NEWTON_VALUES = 400
-_ALL_BUT_INFINITE = 1e7
 _LEFT_AT_AN_EDGE = 2e-6
 _ROUGHEST_PIVOT = 0.05
-_CREEPING = 100  # times EM's own predicted_gain
-_LONGEST_LEAP = 30  # in multiples of a real parameter's size
-_REMEMBERED_STEPS = (5, 20)
-_MOST_REMEMBERED_VALUES = 2_000_000
-_NEGLIGIBLE_PROMISE = 1e-4  # where nothing rises any more, a predicted_gain below this is rounding
 
 
 @dataclass
-class _Bearing:
+class _Slopes:
     """What is known at a point, in the chart's coordinates."""
 
     u: Array
@@ -47,7 +41,7 @@ class _Secants:
     """Recent steps, with the falls of the gradient and of the EM step over each. The newest replaces the oldest."""
 
     def __init__(self, size: int) -> None:
-        room = min(max(_MOST_REMEMBERED_VALUES // max(size, 1), _REMEMBERED_STEPS[0]), _REMEMBERED_STEPS[1])
+        room = int(np.clip(TUNING.remembered_values // max(size, 1), *TUNING.remembered_steps))
         self._rows, self._products = np.empty((3, room, size)), np.empty((room, room))
         self._oldest_first: list[int] = []
 
@@ -70,18 +64,18 @@ class _Secants:
         self._rows[0, place], self._rows[1, place], self._rows[2, place] = step, fall, em_fall
         self._products[: len(self), place] = self._rows[0, : len(self)] @ fall
 
-    def direction(self, bearing: _Bearing, factor: Array | None) -> Array:
+    def direction(self, slopes: _Slopes, factor: Array | None) -> Array:
         """The two loops of L-BFGS, as two triangular solves."""
         (steps, falls, em_falls), newest = self._rows[:, : len(self)], self._oldest_first[-1]
         age = np.argsort(self._oldest_first)
         products = np.where(age[:, None] <= age, self._products[: len(self), : len(self)], 0.0)
         inverse = np.linalg.inv(products[self._oldest_first][:, self._oldest_first])[age][:, age]
-        weights = inverse @ (steps @ bearing.gradient)
+        weights = inverse @ (steps @ slopes.gradient)
         if factor is None:
-            first = bearing.em - weights @ em_falls
+            first = slopes.em - weights @ em_falls
             first *= min(max(products[newest, newest] / (falls[newest] @ em_falls[newest]), 1.0), 10.0)
         else:
-            first = factor @ ((bearing.gradient - weights @ falls) @ factor)
+            first = factor @ ((slopes.gradient - weights @ falls) @ factor)
         return first + ((np.diagonal(products) * weights - falls @ first) @ inverse) @ steps
 
 
@@ -91,8 +85,8 @@ class Climb:
         self.accelerate = accelerate and not objective.hard
         self.secants = _Secants(self.chart.size)
         self.factor: Array | None = None  # of the inverse curvature, once that has been measured
-        self.reserve: Array | None = None  # such a factor, to be taken up only if it promises far more than EM does
-        self.misled = False  # a curvature from other data promised much, in vain
+        self.reserve: Array | None = None  # such a factor, to be taken up only if it predicts far more than EM does
+        self.misled = False  # a curvature from other data predicted much, in vain
         self._borrowed = False  # it was measured on other data, and may mislead
         self._begin(objective, point)
 
@@ -103,9 +97,9 @@ class Climb:
         self.predicted_gain = np.inf  # an estimate of what is left to gain
         self.stalled = False  # no step rises, though the slope says that one should
         self.rejected: Array | None = None  # the M-step's result, where it could not be evaluated
-        self._ceiling = np.inf  # the objective plus the predicted_gain, when that was last small
-        self._bearing: _Bearing | None = None
-        self._previous: _Bearing | None = None
+        self._ceiling = np.inf  # the objective plus the predicted gain, when that was last small
+        self._slopes: _Slopes | None = None
+        self._previous: _Slopes | None = None
         self._stretch, self._measured_at, self._trusted = 1.0, 0, len(self.secants) > 0
 
     @property
@@ -115,6 +109,11 @@ class Climb:
     @property
     def value(self) -> float:
         return self.point.value
+
+    @property
+    def may_creep(self) -> bool:
+        """EM's steps may be so short as to pass for convergence. Only the curvature can tell, and it is affordable."""
+        return self.objective.has_continuous_latents and self.chart.size <= TUNING.most_always_inspected
 
     def moved(self, objective: Objective, x: Array | None = None) -> Climb:
         """A climb on other data or another form, that starts with what this one has learnt of the curvature."""
@@ -126,10 +125,17 @@ class Climb:
         other._borrowed = True
         return other
 
+    def restarted(self, objective: Objective, x: Array, chart: Chart | None = None) -> Climb:
+        """On another form or space. The iterations so far still count, but not values that rounding had raised."""
+        objective.passes = self.objective.passes
+        other = Climb(objective, objective.at(x), self.accelerate, chart)
+        other.trace[:0] = np.minimum(self.trace[:-1], other.value).tolist()
+        return other
+
     def accept(self, point: Point) -> None:
-        self._previous, self._bearing, self.stalled = self._bearing, None, False
+        self._previous, self._slopes, self.stalled = self._slopes, None, False
         self.point = point
-        if point.value > self._ceiling + _NEGLIGIBLE_PROMISE:
+        if point.value > self._ceiling + TUNING.negligible_gain:
             self._ceiling = np.inf
         self.trace.append(point.value)
         self.milestones.append((point.value, point.x))
@@ -152,7 +158,7 @@ class Climb:
         self, tol: float, most: int, newton: bool = False, watch: Callable[[Climb], object] | None = None
     ) -> None:
         """Climb until less than `tol` is left to gain, `most` iterations have been made, or `watch` says to stop."""
-        newton = newton and self.accelerate and self.chart.size <= MOST_NEWTON_VALUES
+        newton = newton and self.accelerate and self.chart.size <= TUNING.most_newton_values
         while self.iterations < most and not self.stalled and not self.predicted_gain < tol:
             if newton and self.iterations - self._measured_at > self.chart.size + (30 if self.factor is None else 10):
                 self.use(Curvature(self.objective, self.chart, self.point))
@@ -170,7 +176,7 @@ class Climb:
         reached = self.objective.em_step(self.point)
         gain = reached.value - self.value
         if gain < -100 * self.point.rounding:
-            self.predicted_gain = abs(self.bearing().em_gain) if reached.valid else np.inf
+            self.predicted_gain = abs(self.slopes().em_gain) if reached.valid else np.inf
             self._halt(reached)
             return
         before = self.trace[-1] - self.trace[-2] if self.iterations else 0.0
@@ -182,30 +188,30 @@ class Climb:
 
     def _halt(self, reached: Point) -> None:
         self.rejected = None if reached.valid else reached.x
-        negligible = _NEGLIGIBLE_PROMISE + 1e3 * self.point.rounding
+        negligible = TUNING.negligible_gain + 1e3 * self.point.rounding
         self.stalled = not min(self.predicted_gain, self._ceiling - self.value) < negligible or self._is_jammed()
         self.predicted_gain = np.inf if self.stalled else 0.0
 
     def _is_jammed(self) -> bool:
         """Whether the M-step left a scale where it was against a steep slope, as when rounding made its square < 0."""
-        bearing = self.bearing()
-        return bool((self.chart.half_line & (bearing.em == 0) & (bearing.gradient * np.tanh(bearing.u) < -0.2)).any())
+        slopes = self.slopes()
+        return bool((self.chart.half_line & (slopes.em == 0) & (slopes.gradient * np.tanh(slopes.u) < -0.2)).any())
 
-    def bearing(self) -> _Bearing:
-        if self._bearing is None:
+    def slopes(self) -> _Slopes:
+        if self._slopes is None:
             chart, target = self.chart, self.objective.m_step(self.point)
             u = chart.coordinates(self.point.x)
             gradient = chart.pull(u, self.objective.score(self.point))
             em = chart.between(u, chart.coordinates(target))
-            self._bearing = _Bearing(u, gradient, target, em, self._spent(u, gradient, em))
-            gradient[self._bearing.spent] = 0.0
-        return self._bearing
+            self._slopes = _Slopes(u, gradient, target, em, self._spent(u, gradient, em))
+            gradient[self._slopes.spent] = 0.0
+        return self._slopes
 
     def _spent(self, u: Array, gradient: Array, em: Array) -> Array:
         """Scales so far on their way to 0 or to infinity that rounding would outweigh any further gain."""
         chart = self.chart
         x = self.point.x[chart.element]
-        tiny, huge = chart.shrunken(u), chart.half_line & (x > _ALL_BUT_INFINITE)
+        tiny, huge = chart.shrunken(u), chart.half_line & (x > TUNING.all_but_infinite)
         if tiny.any():
             # The score of a covariance's pivot is a difference that is divided by its square.
             rounding = np.where(chart.pivot, np.minimum(1e-15 * self.objective.n / u**2, _ROUGHEST_PIVOT), 0.0)
@@ -216,7 +222,7 @@ class Climb:
             )
         return np.flatnonzero(tiny | huge)
 
-    def _direction(self, here: _Bearing) -> Array | None:
+    def _direction(self, here: _Slopes) -> Array | None:
         """The step to try; None for EM's own."""
         before, self._previous = self._previous, None
         if before is not None:
@@ -241,20 +247,20 @@ class Climb:
         return None if direction is here.em and self._stretch == 1 else direction * self._stretch
 
     def _accelerated_iteration(self, tol: float) -> None:
-        here = self.bearing()
-        if self._reserve_promises(here, max(tol, _CREEPING * abs(here.em_gain))):
+        here = self.slopes()
+        if self._reserve_predicts(here, max(tol, TUNING.creeping * abs(here.em_gain))):
             self._take_up_reserve()
         direction, em_gain = self._direction(here), abs(here.em_gain)
         slope = em_gain if direction is None else float(here.gradient @ direction)
-        # EM's own predicted_gain says nothing of slow directions, until a few steps have shown them.
+        # EM's own prediction says nothing of slow directions, until a few steps have shown them.
         caution = 1.0 if self.factor is not None or len(self.secants) > 2 else 30.0
         self.predicted_gain = caution * max(slope, em_gain) if np.isfinite(em_gain) else np.inf
-        if self.predicted_gain < _NEGLIGIBLE_PROMISE:
+        if self.predicted_gain < TUNING.negligible_gain:
             self._ceiling = self.value + self.predicted_gain
         if self.predicted_gain < tol:
             if self._is_jammed():
                 self.predicted_gain, self.stalled = np.inf, True
-            elif self._reserve_promises(here, 10 * tol):
+            elif self._reserve_predicts(here, 10 * tol):
                 self._take_up_reserve()
             return
         reached = self._search(here, direction, slope) if direction is not None and slope > 0 else None
@@ -263,7 +269,7 @@ class Climb:
             if direction is not None:
                 self.secants.clear()
             if self._borrowed and self.factor is not None:
-                self.factor, self.misled = None, slope > 100 * _NEGLIGIBLE_PROMISE
+                self.factor, self.misled = None, slope > 100 * TUNING.negligible_gain
             reached = self.objective.em_step(self.point, here.target)
         if reached.value > self.value:
             self.accept(reached)
@@ -273,25 +279,25 @@ class Climb:
             )
             self._halt(reached)
 
-    def _reserve_promises(self, here: _Bearing, gain: float) -> bool:
+    def _reserve_predicts(self, here: _Slopes, gain: float) -> bool:
         return self.factor is None and self.reserve is not None and np.sum((here.gradient @ self.reserve) ** 2) > gain
 
     def _take_up_reserve(self) -> None:
         self.secants.clear()
         self.factor, self.reserve, self._borrowed, self.predicted_gain = self.reserve, None, True, np.inf
 
-    def _restrained(self, here: _Bearing, direction: Array) -> Array:
+    def _restrained(self, here: _Slopes, direction: Array) -> Array:
         direction[here.spent] = 0.0
         # Near a scale of 0 the score loses its digits, so the other parameters get time to settle on the way there.
         direction = np.where(self.chart.scale, np.maximum(direction, np.minimum(here.em, -0.8 * here.u)), direction)
-        large = self.chart.half_line & (self.point.x[self.chart.element] > _ALL_BUT_INFINITE / 7)
+        large = self.chart.half_line & (self.point.x[self.chart.element] > TUNING.all_but_infinite / 7)
         direction = np.where(large, np.minimum(direction, np.maximum(here.em, 0.2)), direction)
         # Along a level direction nothing else would stop a leap to where the objective is mere rounding.
-        leap = _LONGEST_LEAP * (abs(here.u) + abs(here.em) + abs(self.chart.origin[self.chart.element]))
+        leap = TUNING.longest_leap * (abs(here.u) + abs(here.em) + abs(self.chart.origin[self.chart.element]))
         direction = np.where(self.chart.unitless, direction, np.clip(direction, -leap, leap))
         return direction
 
-    def _search(self, here: _Bearing, direction: Array, slope: float) -> Point | None:
+    def _search(self, here: _Slopes, direction: Array, slope: float) -> Point | None:
         direction = self._restrained(here, direction)
         length = 1 / max(1.0, abs(direction[self.chart.unitless]).max(initial=0.0))
         for _ in range(2 if self.factor is None else 8):

@@ -1,53 +1,173 @@
-"""Edges of the domains. One absorbs EM whatever the slope there, so each is tested from just inside."""
+"""Edges of the domains, at 0 and at infinity: which elements lie on one, and the steps to and from them.
+
+Near an edge the score is mostly rounding, so the objective's values are asked instead.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
 from emdsl.runtime.base.spec import Array
 from emdsl.runtime.objective.curvature import Curvature
-from emdsl.runtime.objective.function import Point
+from emdsl.runtime.objective.function import Objective, Point
 from emdsl.runtime.optimise.climb import Climb
+from emdsl.runtime.optimise.settings import TUNING
 
 _JUST_INSIDE = 1e-7
-_NEGLIGIBLE_COUNT = 1e-3
 _SHARE_STEPS = (1e-4, 1e-3, 1e-2, 1e-1)
 _SCALE_STEPS = (1e-2, 0.1, 1.0, 3.0, 6.0, 9.0, 12.0, 15.0, 18.0, 22.0)
-_MOST_SINGLE_TRIALS = 4
-_WORTH_SHRINKING = 1e-5
+_FACTORS = (1e2, 1e4, 1e8, 1e16, 1e32)
+
+
+@dataclass(frozen=True)
+class Edges:
+    """Masks over a chart's coordinates."""
+
+    zero: Array  # scales that could as well be 0, though not anything at all
+    infinite: Array  # those along which the objective nears a bound that it never attains
+
+
+def _scaled(climb: Climb, chosen: Array, factor: float, x: Array | None = None) -> Array:
+    chart = climb.chart
+    return chart.point(chart.scaled(chart.coordinates(climb.point.x if x is None else x), chosen, factor))
+
+
+def _edge_side(climb: Climb, chosen: Array) -> int:
+    """-1 if the objective is level as some scales shrink but falls as they grow, 1 for the reverse, and else 0."""
+
+    def is_level(factor: float) -> bool:
+        value = climb.objective.value(x := _scaled(climb, chosen, factor))
+        loss = climb.value - value - TUNING.level
+        return loss < 0 or loss < np.inf and loss < 3 * climb.objective.noise(x, value) < np.inf
+
+    for factor in _FACTORS:
+        below, above = is_level(1 / factor), is_level(factor)
+        if not (below and above):
+            return int(above and climb.chart.half_line[chosen].all()) - int(below and is_level(1e-2 / factor))
+    return 0
+
+
+def _levels_off(climb: Climb, change: Array) -> bool:
+    """Whether the objective stays level far ahead along a change of coordinates, though it falls behind."""
+    chart, top = climb.chart, climb.value
+    u = chart.coordinates(climb.point.x)
+    if not climb.objective.value(chart.point(u + change)) > top - TUNING.level / 10:
+        return False
+    further = np.where(chart.half_line, change, 10 * change)  # a point of inflection is level only near by
+    if abs(climb.objective.value(chart.point(u + further)) - top) > 0.1:
+        return False
+    back = np.where(chart.half_line, np.maximum(u - 5 * change, np.minimum(u, 1.0)), u - 5 * change)
+    return climb.objective.value(chart.point(back)) < top - TUNING.harmless
+
+
+def outward_directions(climb: Climb, curvature: Curvature | None = None) -> Iterator[Array]:
+    """Where a climb may be going to infinity: along its last strides, or where one stride took it to level ground."""
+    chart = climb.chart
+    u = chart.coordinates(climb.point.x)
+    real = ~chart.unitless & np.isnan(chart.edges(u))
+    for gap in (TUNING.level / 10, TUNING.harmless):
+        for earlier in [x for value, x in climb.milestones if value < climb.value - gap][-1:]:
+            change = chart.between(chart.coordinates(earlier), u)
+            change = np.where(real & (abs(change) > 0.02 * abs(u)) | chart.half_line & (change > 0.2), change, 0.0)
+            # Thrice as far again, but with no huge factor on a positive parameter.
+            yield change * 3 / max(1.0, 3 * change[chart.half_line].max(initial=0.0))
+    if curvature:
+        yield np.where(real & (u**2 * abs(curvature.diagonal) < 0.1), u / 5, 0.0)
+
+
+def outward_direction(climb: Climb, directions: Iterable[Array]) -> Array | None:
+    return next((change for change in directions if change.any() and _levels_off(climb, change)), None)
+
+
+def find_edges(climb: Climb, sample: Objective, directions: Iterable[Array] = ()) -> Edges:
+    """Each scale is probed, and so are some `directions`. All the data are asked only where a sample leaves a doubt."""
+    chart, x = climb.chart, climb.point.x
+    side = -1 * (chart.scale & (chart.coordinates(x) == 0))
+    ranked = [at for at in np.argsort((x / chart.origin)[chart.element]) if chart.scale[at] and not side[at]]
+    top = sample.value(x) if ranked and sample.n != climb.objective.n else climb.value
+    for _ in ("the most shrunken", "the most grown"):
+        misses = 0
+        while ranked and misses < max(3, TUNING.inspection_work / 20 / sample.cost):
+            chosen = np.arange(chart.size) == ranked.pop(0)
+            if not sample.value(_scaled(climb, chosen, 1 / 3)) < top - 1:
+                side[chosen] = _edge_side(climb, chosen)
+            misses += not side[chosen].any()
+        ranked.reverse()
+    # Two shapes may go to infinity together, in a fixed ratio.
+    large = chart.half_line & (side == 0) & (x > np.minimum(100 * chart.origin, 1e5))[chart.element]
+    if large.sum() > 1 and _edge_side(climb, large) > 0:
+        side[large] = 1
+    change = outward_direction(climb, (np.where(side == 0, change, 0.0) for change in directions))
+    return Edges(side < 0, (side > 0) | (change is not None and change != 0))
+
+
+def limit_point(climb: Climb, chosen: Array) -> Array:
+    """With some positive elements as near to infinity as the objective rises by more than its rounding error."""
+
+    def trusted(x: Array) -> tuple[float, float]:
+        value = climb.objective.value(x)
+        noise = climb.objective.noise(x, value)
+        return value - 3 * noise, noise
+
+    x = climb.point.x
+    best, noise = trusted(x)
+    for factor in (0.1, 10.0):
+        for _ in range(20):
+            value, further_noise = trusted(further := _scaled(climb, chosen, factor, x))
+            if not (value > best + TUNING.small_tol or factor < 1 and noise > TUNING.harmless):
+                break
+            x, best, noise = further, value, further_noise
+    return x
+
+
+def lifted_point(climb: Climb, chosen: Array) -> Array:
+    """With some scales as far from 0 as is harmless. What they hold in place can move again from there."""
+    x = climb.point.x
+    for at in np.flatnonzero(chosen):
+        top = climb.objective.value(x)
+        for _ in range(30):
+            further = _scaled(climb, np.arange(len(chosen)) == at, 10.0, x)
+            if not climb.objective.value(further) > top - TUNING.harmless:
+                break
+            x = further
+    return x
+
+
+def highest_of(climb: Climb, points: Iterable[Array], margin: float = 1e-7) -> Point | None:
+    """The best of some points, if it is clearly above the climb's. The search ends at the first clear fall."""
+    margin += 100 * climb.point.rounding
+    best, top = None, climb.value + margin
+    for x in points:
+        value = climb.objective.value(x)
+        if value > top:
+            best, top = x, value + margin
+        elif value < top - 100 * margin:
+            break
+    if best is None or not climb.objective.noise(best, top - margin) < min(0.1 * (top - climb.value), 1e-3):
+        return None
+    return climb.objective.at(best)
 
 
 def higher_along(climb: Climb, u: Array, direction: Array, lengths: Iterable[float]) -> Point | None:
-    """The best point on a ray, if it is clearly above the climb's. The search ends at the first clear fall."""
-    margin = 1e-7 + 100 * climb.point.rounding
-    best, top = None, climb.value + margin
-    for length in lengths:
-        x = climb.chart.point(u + length * direction)
-        height = climb.objective.value(x)
-        if height > top:
-            best, top = x, height
-        elif height < top - 100 * margin:
-            break
-    if best is None:
-        return None
-    nearby = climb.objective.value(np.where(climb.objective.space.positive, best * (1 + 1e-11), best))
-    rounding = not abs(nearby - top) < min(0.1 * (top - climb.value), 1e-3)
-    return None if rounding else climb.objective.at(best)
+    return highest_of(climb, (climb.chart.point(u + length * direction) for length in lengths))
 
 
-def release_edges(climb: Climb, curvature: Curvature | None = None) -> Point | None:
-    """A higher point, found by moving off the edges where the objective rises inwards."""
+def nearer_to_zero(climb: Climb, chosen: Array) -> Point | None:
+    points = (_scaled(climb, chosen, factor) for factor in (0.1, 1e-2, 1e-3) if chosen.any())
+    return highest_of(climb, points, TUNING.level / 10)
+
+
+def off_edges(climb: Climb, zero: Array) -> Point | None:
+    """A higher point inside. An edge absorbs EM whatever the slope there, so each is tested from just inside it."""
     chart, objective = climb.chart, climb.objective
     u = chart.coordinates(climb.point.x)
     edge = chart.edges(u)
     away, inward = abs(u - edge), np.where(edge > 0, -1.0, 1.0)
-    shares = chart.share & (objective.n * away**2 < _NEGLIGIBLE_COUNT)
-    scales = ~chart.share & (away < np.where(chart.half_line, 0.3, 1e-3))
-    if curvature is not None:
-        grown = (climb.point.x > 10 * chart.origin)[chart.element]  # these are level as they near infinity, not 0
-        scales |= chart.half_line & ~grown & (u**2 * abs(curvature.diagonal) < 1e-3)
+    shares = chart.share & (objective.n * away**2 < TUNING.negligible_count)
+    scales = zero | ~chart.share & (away < np.where(chart.half_line, 0.3, 1e-3))
     if not (shares | scales).any():
         return None
     touching = (shares | scales) & (away < _JUST_INSIDE)
@@ -56,21 +176,10 @@ def release_edges(climb: Climb, curvature: Curvature | None = None) -> Point | N
     slope = chart.pull(u, objective.score(inside)) * inward if inside.valid else np.ones(chart.size)
     rising = slope > 1e-4 * abs(u - edge)
     trials = [(shares & rising, _SHARE_STEPS), (scales & rising, _SCALE_STEPS)]
-    if scales.sum() <= _MOST_SINGLE_TRIALS:  # the score of a tiny scale is mostly rounding
+    if scales.sum() <= 4:  # few enough to do without their score
         trials[1:] = [(np.arange(chart.size) == at, _SCALE_STEPS) for at in np.flatnonzero(scales)]
-    for chosen, lengths in trials:
-        if chosen.any() and (found := higher_along(climb, u, chosen * inward, lengths)):
-            return found
-    return None
-
-
-def shrink_scales(climb: Climb, curvature: Curvature) -> Point | None:
-    """A higher point, nearer to 0 in the scales that are on their way there. Their score is too rough to lead."""
-    chosen = climb.chart.elements(curvature.on_edge) & climb.objective.space.positive
-    if not chosen.any():
-        return None
-    shrunk = climb.objective.at(np.where(chosen, climb.point.x / 10, climb.point.x))
-    return shrunk if shrunk.value > climb.value + _WORTH_SHRINKING + 100 * climb.point.rounding else None
+    found = (higher_along(climb, u, chosen * inward, lengths) for chosen, lengths in trials if chosen.any())
+    return next(filter(None, found), None)
 
 
 def snap_to_edges(climb: Climb) -> Point | None:
@@ -78,7 +187,7 @@ def snap_to_edges(climb: Climb) -> Point | None:
     chart, objective = climb.chart, climb.objective
     u = chart.coordinates(climb.point.x)
     away = u - chart.edges(u)
-    near = chart.share & (away != 0) & (objective.n * away**2 < _NEGLIGIBLE_COUNT)
+    near = chart.share & (away != 0) & (objective.n * away**2 < TUNING.negligible_count)
     if near.any():
         near &= (chart.pull(u, objective.score(climb.point)) * away < 0) | (abs(away) < 1e-50)
     if not near.any():

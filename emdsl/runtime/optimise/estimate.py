@@ -2,54 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 
-from emdsl.runtime.base.faults import InputError
 from emdsl.runtime.base.spec import Array, Spec
 from emdsl.runtime.dataset.dataset import Dataset
 from emdsl.runtime.objective.constraints import Space
 from emdsl.runtime.objective.engine import engine_for
-from emdsl.runtime.optimise.climb import Climb
+from emdsl.runtime.optimise.convergence import Outcome, Stop
 from emdsl.runtime.optimise.counting import count_parameters
 from emdsl.runtime.optimise.diagnosis import (
+    Finding,
     certainty_elements,
     certainty_error,
     collapse_error,
-    curvature_warnings,
-    edge_warnings,
-    empty_state_warnings,
+    curvature_findings,
+    edge_findings,
+    empty_state_findings,
     impossible_data_error,
-    unidentified_elements,
 )
 from emdsl.runtime.optimise.presentation import canonical_form
-from emdsl.runtime.optimise.scouting import Settings
-from emdsl.runtime.optimise.search import Search
+from emdsl.runtime.optimise.search import Search, promote
+from emdsl.runtime.optimise.settings import Options
 from emdsl.runtime.optimise.stages import Stages, fitting_environment
-
-_DEFAULT_MAX_ITER = 10_000
-_LARGE_DATA_CELLS = 200_000
-
-
-@dataclass(frozen=True)
-class Options:
-    """How to fit. `None` asks for the default."""
-
-    init: Mapping[str, Any] | None = None
-    fixed: Mapping[str, Any] | None = None  # None or NaN leaves an element free
-    restarts: int | None = None
-    seed: int | None = None
-    max_iter: int | None = None
-    tol: float | None = None
-    accelerate: bool = True
-    hard: bool = False
-    threads: int | None = None
-    progress: Callable[[str, int, float], None] | None = None  # (stage, iteration, objective)
-    _restated: Callable[[Array], Array] = np.asarray  # where inputs were moved: the point as the user will see it
+from emdsl.runtime.optimise.state import FitState
 
 
 @dataclass(frozen=True)
@@ -62,33 +41,34 @@ class Estimate:
     loglik: float
     objective: float
     trace: list[float]
-    iterations: int
     passes: int
     n_params: int
-    converged: bool
-    warnings: list[str]
+    stop: Stop
+    findings: list[Finding]
     starts: int
     starts_at_best: int
     level: int  # of quadrature; later work on this fit should use the same
-    interrupted: bool
-    identified: bool  # false only where the curvature was measured, and found level in some direction
 
+    @property
+    def iterations(self) -> int:
+        return len(self.trace) - 1
 
-def _check_options(options: Options) -> None:
-    for name, least in (("restarts", 1), ("seed", 0), ("max_iter", 0), ("threads", 1)):
-        value = getattr(options, name)
-        if value is not None and (isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least):
-            raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}")
-    if options.tol is not None and not (isinstance(options.tol, Real) and 0 <= options.tol < np.inf):
-        raise InputError(f"tol must be a number of at least 0, not {options.tol!r}")
+    @property
+    def converged(self) -> bool:
+        return self.stop is Stop.CONVERGED
 
+    @property
+    def interrupted(self) -> bool:
+        return self.stop is Stop.INTERRUPTED
 
-def _search_settings(options: Options, stages: Stages) -> Settings:
-    # Passes over large data are worth saving; on small data further digits cost nothing.
-    large = stages.last > 0 or stages.merged.rows * max(stages.merged.width, 1) > _LARGE_DATA_CELLS
-    tol = (1e-4 if large else 1e-8) if options.tol is None else float(options.tol)
-    max_iter = _DEFAULT_MAX_ITER if options.max_iter is None else int(options.max_iter)
-    return Settings(options.restarts, max_iter, tol, options.accelerate, options.progress)
+    @property
+    def identified(self) -> bool:
+        """False only where the curvature was measured, and found level in some direction."""
+        return not any(finding.kind in ("not identified", "saddle") for finding in self.findings)
+
+    @property
+    def warnings(self) -> list[str]:
+        return [finding.text for finding in self.findings]
 
 
 def _held_at_start(space: Space, init: Mapping[str, Any] | None) -> dict[str, Array]:
@@ -102,107 +82,116 @@ def _held_at_start(space: Space, init: Mapping[str, Any] | None) -> dict[str, Ar
     return held
 
 
-def _run_search(search: Search, options: Options) -> Climb:
-    stages, space = search.stages, search.stages.space
-    held = _held_at_start(space, options.init)
-    complete = not any(np.isnan(values).any() for values in held.values())
-    if complete:
-        climb = search.from_given(space.join(held))
+def _best_outcome(search: Search) -> Outcome | None:
+    stages, init = search.stages, search.state.options.init
+    held = _held_at_start(stages.space, init)
+    if not any(np.isnan(values).any() for values in held.values()):
+        return search.from_given(stages.space.join(held))
+    return search.run(Space(stages.spec, stages.dataset.givens, held), bool(init))
+
+
+def _failure(state: FitState) -> Exception:
+    """Why no start gave a fit. A row that has no finite density is the likeliest cause."""
+    stages, space = state.stages, state.stages.space
+    if state.unusable is not None and state.collapse is None:
+        engine: Any = engine_for(stages.spec, stages.dataset, stages.spec.general, stages.threads)
+        at = space.values(state.unusable, 0.0), bool(state.options.init)
+        return engine.impossible_data_error(*at) if stages.dataset.in_parts else impossible_data_error(engine, *at)
+    blamed = space.free & False if state.collapse is None else state.collapse
+    return collapse_error(space, stages.dataset, blamed, stages.hard)
+
+
+def _infinite_findings(search: Search, outcome: Outcome, infinite: Array) -> list[Finding]:
+    space = search.stages.space
+    text = f"no maximum: the objective keeps rising, ever more slowly, as {space.describe(infinite)} goes to "
+    if outcome.stop is Stop.DIVERGING:
+        found = [Finding("infinite", text + "plus or minus infinity; do the inputs separate some outcomes?")]
     else:
-        start_space = Space(stages.spec, stages.dataset.givens, held)
-        search.explore(start_space, bool(options.init))
-        climb = search.conclude()
-        if climb is None and stages.last and not stages.merged.in_parts:  # the sample may lack what the whole has
-            stages.forget_samples()
-            search.started = 0
-            search.explore(start_space, bool(options.init))
-            climb = search.conclude()
-    if climb is not None:
-        return climb
-    if search.collapse is not None or search.unusable is None:
-        blamed = space.free & False if search.collapse is None else search.collapse
-        raise collapse_error(space, stages.dataset, blamed, stages.hard)
-    engine: Any = engine_for(stages.spec, stages.dataset, stages.spec.general, stages.threads)
-    at = space.values(search.unusable, 0.0), bool(options.init)
-    raise engine.impossible_data_error(*at) if stages.dataset.in_parts else impossible_data_error(engine, *at)
+        found = [Finding("infinite", text + "infinity; the other estimates are those of the limit")]
+    if finite := search.finite_maximum(outcome.climb.value):
+        x, places = finite.climb.point.x, np.flatnonzero(outcome.infinite)[:6]
+        values = ", ".join(f"{space.describe(np.arange(space.size) == at)} = {x[at]:.4g}" for at in places)
+        text = f"a finite local maximum exists too, {outcome.climb.value - finite.climb.value:.3g} lower, with {values}"
+        found.append(Finding("finite maximum", text + "; start there with init to get it"))
+    return found
 
 
-def _judge(search: Search, climb: Climb) -> tuple[bool, list[str]]:
-    """Whether the winner has converged, and what the user should know of it."""
-    space, settings = search.stages.space, search.settings
-    if not climb.chart.size:
-        return True, []
-    if not settings.max_iter or not settings.tol:
-        return False, []
-    if not search.converged and climb.iterations >= settings.max_iter:
-        return False, [f"not converged after {climb.iterations} iterations; raise max_iter"]
-    runaway = search.runaway = search.runaway_elements(climb)
-    if (blamed := certainty_elements(climb, runaway)) is not None:
+def _findings(search: Search, outcome: Outcome, x: Array, source: Array) -> list[Finding]:
+    """What the user should know of the winner. Element i of `x`, as it is reported, was element `source[i]`."""
+    state, stages, climb, space = search.state, search.stages, outcome.climb, search.stages.space
+    if outcome.stop is Stop.INTERRUPTED:
+        return [Finding("not converged", "interrupted: this is the best fit so far")]
+    if not (space.free.any() and state.max_iter and state.tol):
+        return []
+    if outcome.stop is Stop.MAX_ITER:
+        return [Finding("not converged", f"not converged after {climb.iterations} iterations; raise max_iter")]
+    if (blamed := certainty_elements(climb, outcome.infinite)) is not None:
         raise certainty_error(space, blamed)
-    if runaway is not None:
-        warning = f"no maximum: the objective keeps rising, ever more slowly, as {space.describe(runaway)} "
-        # A positive parameter's limit is a model too, such as the normal that a Student's t tends to.
-        if space.mask("positive")[runaway].all():
-            return search.converged, [warning + "goes to infinity; the other estimates are those of the limit"]
-        return False, [warning + "goes to plus or minus infinity; do the inputs separate some outcomes?"]
-    if not search.converged:
-        return False, ["not converged: the iteration is stuck, though the objective still rises in some direction"]
-    if search.curvature:
-        return True, curvature_warnings(search.curvature)
-    return True, edge_warnings(space, search.vanished_elements(climb))
+    found = _infinite_findings(search, outcome, outcome.infinite[source]) if outcome.infinite.any() else []
+    if outcome.stop is Stop.STALLED:
+        text = "not converged: the iteration is stuck, though the objective still rises in some direction"
+        found.append(Finding("not converged", text))
+    if outcome.stop is Stop.CONVERGED:
+        found += curvature_findings(outcome.curvature, source) if outcome.curvature else []
+        found += edge_findings(space, outcome.zero[source])
+        found += [] if stages.last else empty_state_findings(stages.probe(), x)
+    if not search.confirmed:
+        text = f"the search ended after {search.started} starts without reaching its best value again"
+        found.append(Finding("unconfirmed", text + ", so a higher maximum may exist; raise restarts"))
+    return found
 
 
-def _estimate_from(search: Search, climb: Climb, options: Options, interrupted: bool) -> Estimate:
-    stages, space, objective, point = search.stages, search.stages.space, climb.objective, climb.point
-    trace, passes = list(climb.trace), objective.passes
-    converged, warnings = (
-        (False, ["interrupted: this is the best fit so far"]) if interrupted else _judge(search, climb)
-    )
-    if not search.settings.tol and not interrupted:  # iterations that could not rise stayed where they were
-        trace += trace[-1:] * (search.settings.max_iter + 1 - len(trace))
-    if objective.hard:
-        objective = replace(objective, hard=False)
-        point = objective.at(point.x)
+def _estimate_from(search: Search, outcome: Outcome) -> Estimate:
+    state, stages, space, climb = search.state, search.stages, search.stages.space, outcome.climb
+    trace, passes, point = list(climb.trace), climb.objective.passes, climb.point
+    if not state.tol and outcome.stop is not Stop.INTERRUPTED:  # iterations that could not rise stayed where they were
+        trace += trace[-1:] * (state.max_iter + 1 - len(trace))
+    objective = replace(climb.objective, space=space, hard=False, plans={})
+    point = objective.at(point.x) if stages.hard else point
     sample = replace(stages.in_same_form(objective, 0), hard=False, level=objective.level)
-    x, source = canonical_form(objective, sample, point.x, bool(options.init), options._restated)
-    flat = search.curvature.directions[1].shape[1] if converged and search.curvature else None
-    if converged and climb.chart.size and not stages.last:
-        warnings += empty_state_warnings(stages.probe(), x)
-    if not search.level_settled:
-        warnings.append("the log-likelihood is approximate: it still changes at the most quadrature nodes")
+    x, source = canonical_form(objective, sample, point.x, bool(state.options.init), state.options._restated)
+    flat = outcome.curvature.directions[1].shape[1] if outcome.stop is Stop.CONVERGED and outcome.curvature else None
+    findings = _findings(search, outcome, x, source)
+    if not outcome.nodes_settled:
+        text = "the log-likelihood is approximate: it still changes at the most quadrature nodes"
+        findings.append(Finding("approximate", text))
     return Estimate(
         params=space.named(x),
         free={name: slot.estimated for name, slot in space.slots.items()},
-        infinite=space.named(space.free & (False if search.runaway is None else search.runaway[source])),
+        infinite=space.named(outcome.infinite[source]),
         loglik=point.loglik,
         objective=point.value,
         trace=trace,
-        iterations=len(trace) - 1,
         passes=passes,
         n_params=count_parameters(objective, sample, point, stages.dataset, flat),
-        converged=bool(converged),
-        warnings=warnings,
+        stop=outcome.stop if space.free.any() else Stop.CONVERGED,
+        findings=findings,
         starts=search.started,
-        starts_at_best=search.at_best,
+        starts_at_best=search.starts_at_best,
         level=objective.level,
-        interrupted=interrupted,
-        identified=not (converged and search.curvature and unidentified_elements(search.curvature).any()),
     )
 
 
 def estimate(spec: Spec, dataset: Dataset, options: Options) -> Estimate:
     """Maximise the objective. Raises `InputError` for bad options or data, and `FitError` where no maximum exists."""
-    _check_options(options)
+    options.check()
     space = Space(spec, dataset.givens, options.fixed)
     with fitting_environment(dataset, space):
         stages = Stages(spec, dataset, space, options.threads, options.hard, int(options.seed or 0))
-        search = Search(stages, _search_settings(options, stages))
+        state = FitState(stages, options)
+        search = Search(state)
         try:
-            return _estimate_from(search, _run_search(search, options), options, False)
+            outcome = _best_outcome(search)
+            if outcome is None and search.started > 1 and stages.last and not stages.merged.in_parts:
+                stages.forget_samples()  # a sample may lack what the whole has
+                outcome = _best_outcome(search := Search(state))
+            if outcome is None:
+                raise _failure(state)
+            return _estimate_from(search, outcome)
         except KeyboardInterrupt:
-            climb = search.current
+            climb = state.current
             if climb is not None and climb.objective.n != dataset.n:
-                climb = search.promote(climb, stages.last)
+                climb = promote(stages, climb, stages.last)
             if climb is None or not climb.point.valid:
                 raise
-            return _estimate_from(search, climb, options, True)
+            return _estimate_from(search, Outcome(climb, Stop.INTERRUPTED, *np.zeros((2, space.size), bool)))

@@ -6,7 +6,7 @@ import numpy as np
 
 from emdsl.runtime.base.spec import Array
 from emdsl.runtime.objective.constraints import Space
-from emdsl.runtime.optimise.partitions import PARTITION_LEAK
+from emdsl.runtime.optimise.settings import TUNING
 
 
 def left_to_right_orders(space: Space) -> dict[str, Array]:
@@ -34,7 +34,7 @@ def progress_in_sequence(first: Array) -> Array:
 def stretches_in_turn(progress: Array, states: int, rng: np.random.Generator, even: bool) -> Array:
     """A posterior [state, step] in which each state has one stretch of every sequence."""
     cuts = np.cumsum(np.ones(states) if even else rng.gamma(2.0, size=states))
-    return (np.searchsorted(cuts[:-1] / cuts[-1], progress) == np.arange(states)[:, None]) + PARTITION_LEAK
+    return (np.searchsorted(cuts[:-1] / cuts[-1], progress) == np.arange(states)[:, None]) + TUNING.leak
 
 
 def in_order_of_time(posterior: Array, progress: Array, order: Array) -> Array:

@@ -11,7 +11,9 @@ import numpy as np
 
 from emdsl.runtime.base.spec import Array
 from emdsl.runtime.objective.constraints import Slot, Space
-from emdsl.runtime.objective.function import Objective
+from emdsl.runtime.objective.function import Objective, Point
+from emdsl.runtime.optimise.scans import typical_value
+from emdsl.runtime.optimise.settings import TUNING
 
 _MOST_GUIDING_COLUMNS = 3
 _MOST_DECADES = 24
@@ -48,7 +50,7 @@ class RoughPoint:
     def __init__(self, objective: Objective) -> None:
         self.objective, self.space = objective, objective.space
         data, spec = objective.engine.dataset, objective.engine.spec
-        self.units = data.n if spec.sequence or not spec.plates else data.n * data.units / max(data.rows, 1)
+        self.count = data.n if spec.sequence or not spec.plates else data.n * data.units / max(data.rows, 1)
         scales = data.scales()
         columns = [c for c in spec.columns if c.name in scales and np.isfinite(scales[c.name]).all()]
         self.summaries = [(*scales[column.name], column.dims[1:]) for column in columns]
@@ -57,7 +59,12 @@ class RoughPoint:
         slots = [slot for slot in self.space.slots.values() if slot.free.any()]
         self.reals = [slot for slot in slots if slot.domain in ("real", "ordered") and not slot.parameter.angle]
         self.scales = [slot for slot in slots if slot.domain in ("positive", "covariance")]
-        self.x, self.height = neutral_point(self.space), -np.inf
+        self.x, self.value = neutral_point(self.space), -np.inf
+        # A scale inside a function has its size from dimensional analysis, and the outcomes' spread says nothing of it.
+        for slot in self.scales:
+            if slot.domain == "positive" and slot.parameter.units:
+                self.x = self._with({slot.name: np.asarray(typical_value(data, slot.parameter.units))})
+        self.scales = [slot for slot in self.scales if not (slot.domain == "positive" and slot.parameter.units)]
         self.spread = np.zeros(self.space.size)
 
     def _with(self, changes: dict[str, Array]) -> Array:
@@ -69,22 +76,20 @@ class RoughPoint:
 
     def _take_best(self, choices: Iterable[dict[str, Array]]) -> bool:
         """Move to the best of some changes. Says whether that made a noticeable difference."""
-        before, tried, better = self.height, {self.x.tobytes()}, []
+        before, tried, better = self.value, {self.x.tobytes()}, []
         for x in [self._with(changes) for changes in choices]:
-            if x.tobytes() not in tried and (height := self.objective.value(x)) > self.height:
-                better.append((height, x))
+            if x.tobytes() not in tried and (value := self.objective.value(x)) > self.value:
+                better.append((value, x))
             tried.add(x.tobytes())
         better.sort(key=lambda pair: -pair[0])
-        self.height, self.x = next((pair for pair in better if self._is_smooth(*pair)), (self.height, self.x))
-        return self.height > before + _NOTICEABLE_PER_UNIT * self.units
+        self.value, self.x = next((pair for pair in better if self._is_smooth(*pair)), (self.value, self.x))
+        return self.value > before + _NOTICEABLE_PER_UNIT * self.count
 
-    def _is_smooth(self, height: float, x: Array) -> bool:
-        """At an extreme value of a positive parameter, terms may cancel and leave a height that is mere rounding."""
-        extreme = self.space.positive & ((x > 1e6) | (x < 1e-6))
-        if not extreme.any() or height == -np.inf:
+    def _is_smooth(self, value: float, x: Array) -> bool:
+        """At an extreme value of a positive parameter, terms may cancel and leave a value that is mere rounding."""
+        if value == -np.inf or not (self.space.positive & (x > TUNING.all_but_infinite / 10)).any():
             return True
-        nearby = (self.objective.value(np.where(extreme, x * (1 + change), x)) for change in (1e-7, -3e-7))
-        return all(abs(other - height) < 1e-4 * self.units + 1e-5 * abs(height) for other in nearby)
+        return self.objective.noise(x, value) < 1e-4 * self.count + 1e-5 * abs(value)
 
     def _scale_choices(self, slot: Slot) -> Iterator[Array]:
         for mean, spread, dims in self.guides:
@@ -99,43 +104,48 @@ class RoughPoint:
     def _real_choices(self, slot: Slot) -> Iterator[dict[str, Array]]:
         for mean, spread, dims in self.guides:
             mean, spread = _aligned(mean, dims, slot), _aligned(spread, dims, slot)
-            yield {slot.name: mean + spread * _neutral_values(slot) / 2}
-            if (mean > 0).all():
-                yield {slot.name: np.log(mean) + _neutral_values(slot)}
+            units, sizes = slot.parameter.units, [mean]
+            if units is None:
+                yield {slot.name: mean + spread * _neutral_values(slot) / 2}
+            elif units.input:
+                return
+            else:  # under exp it may be the logarithm of a rate or of a spread too
+                sizes += [1 / mean, spread]
+            yield from ({slot.name: np.log(size) + _neutral_values(slot)} for size in sizes if (size > 0).all())
 
     def _walk(self, slot: Slot) -> None:
         """Scale a parameter by powers of 10 to where it fits best, or to the rim of the plateau on which it does."""
-        margin, values = _NOTICEABLE_PER_UNIT * self.units, slot.of(self.x)
-        heights = {0: self.height}
+        margin, values = _NOTICEABLE_PER_UNIT * self.count, slot.of(self.x)
+        reached = {0: self.value}
 
         def scaled(power: int) -> Array:
             return self._with({slot.name: values * 10.0**power})
 
-        def height(power: int) -> float:
-            if power not in heights:
-                heights[power] = self.objective.value(scaled(power))
-            return heights[power]
+        def value_at(power: int) -> float:
+            if power not in reached:
+                reached[power] = self.objective.value(scaled(power))
+            return reached[power]
 
         def real(power: int) -> bool:
-            return self._is_smooth(height(power), scaled(power))
+            return self._is_smooth(value_at(power), scaled(power))
 
         at = 0
         for side in (1, -1):
-            while abs(at) < _MOST_DECADES and height(at + side) > height(at) + margin and real(at + side):
+            while abs(at) < _MOST_DECADES and value_at(at + side) > value_at(at) + margin and real(at + side):
                 at += side
-        top = height(at)
+        top = value_at(at)
         # EM hardly moves a variance that is far too small, or a shape that is far too large.
         for side in (-1, 1) if values.max() > 1e6 else (1, -1):
-            if height(at - side) > top - margin or not real(at - side):
+            if value_at(at - side) > top - margin or not real(at - side):
                 ahead = range(at + side, at + side * _MOST_DECADES, side)
-                rim = next((power for power in ahead if height(power) < top - margin), None)
+                rim = next((power for power in ahead if value_at(power) < top - margin), None)
                 if rim is not None and real(rim):
                     at = rim - side
                     break
-        self.x, self.height = scaled(at), height(at)
+        self.x, self.value = scaled(at), value_at(at)
 
     def search(self) -> None:
-        self.height = self.objective.value(self.x)
+        self.value = self.objective.value(self.x)
         names = [slot.name for slot in self.scales]
         self._take_best(dict(zip(names, values)) for values in zip(*map(self._scale_choices, self.scales)))
         for _ in self.reals[:3]:
@@ -145,31 +155,43 @@ class RoughPoint:
             if not sum(self._take_best({s.name: value} for value in self._scale_choices(s)) for s in self.scales):
                 break
         for _ in range(3):
-            before, point = self.height, self.objective.at(self.x)
-            if point.valid and (point := self.objective.em_step(point)).value > self.height:
-                self.x, self.height = self._off_edges(point.x), point.value
+            before, point = self.value, self.objective.at(self.x)
+            if point.valid and (point := self.objective.em_step(point)).value > self.value:
+                self.x, self.value = self._without_idle_changes(point), point.value
             for slot in self.scales:
                 self._walk(slot)
-            if not self.height > before + self.units:
+            if not self.value > before + self.count:
                 break
 
-    def _off_edges(self, x: Array) -> Array:
-        return np.where(self.space.mask("simplex", "unit", "between") | (x == 0), self.x, x)
+    def _without_idle_changes(self, point: Point) -> Array:
+        """A factor of a product that only rounding took from 0 would send the other to infinity. Edges are avoided."""
+        x = point.x
+        for slot in self.reals:
+            kept = x.copy()
+            slot.of(kept)[...] = slot.of(self.x)
+            if (
+                not slot.of(self.x).any()
+                and slot.of(x).any()
+                and self.objective.value(kept) > point.value - TUNING.level
+            ):
+                x = kept
+        return np.where(self.space.mask("simplex", "unit", "between") | (point.x == 0), self.x, x)
 
     def measure_spread(self, rng: np.random.Generator) -> None:
-        self.height = self.objective.value(self.x)
+        self.value = self.objective.value(self.x)
         for slot in self.reals:
-            shape = self._spread_shape(slot)
-            slot.of(self.spread)[...] = shape * self._harmless_length(slot, shape * rng.standard_normal(slot.shape))
+            shape, noise = self._spread_shape(slot), rng.standard_normal(slot.shape) * slot.free
+            noise = noise / np.sqrt(np.sum(noise**2) / slot.free.sum())
+            slot.of(self.spread)[...] = shape * self._harmless_length(slot, shape * noise)
 
     def _harmless_length(self, slot: Slot, change: Array) -> float:
         """The multiple of a change that alters the objective by a set amount; 1 where none does."""
-        target, length = _JITTER_COST_PER_UNIT * self.units, 1.0
+        target, length = _JITTER_COST_PER_UNIT * self.count, 1.0
 
         def cost(length: float) -> float:
-            return abs(self.height - self.objective.value(self._with({slot.name: slot.of(self.x) + length * change})))
+            return abs(self.value - self.objective.value(self._with({slot.name: slot.of(self.x) + length * change})))
 
-        for _ in range(10 if self.height > -np.inf else 0):
+        for _ in range(10 if self.value > -np.inf else 0):
             paid = cost(length)
             if not target / 5 < paid < target * 5:
                 length *= min(max((target / paid) ** 0.5, 1e-4), 1e4) if paid else 1e4

@@ -5,11 +5,11 @@ from __future__ import annotations
 import numpy as np
 
 from emdsl.runtime.base.spec import Array
+from emdsl.runtime.optimise.settings import TUNING
 
 _MOST_PARTITION_ROUNDS = 15
 _PARTITION_TRIES = 4
 _MOST_PARTITIONED = 4000
-PARTITION_LEAK = 1e-3  # to the other states, since EM never leaves an exact 0
 
 
 def _squared_distances(profile: Array, lengths: Array, centres: Array) -> Array:
@@ -19,7 +19,7 @@ def _squared_distances(profile: Array, lengths: Array, centres: Array) -> Array:
 def nearest_centre(profile: Array, centres: Array) -> Array:
     """The partition [centre, element] by distance."""
     nearest = ((centres**2).sum(0) / 2 - profile.T @ centres).argmin(1)
-    return (nearest == np.arange(centres.shape[1])[:, None]) + PARTITION_LEAK / centres.shape[1]
+    return (nearest == np.arange(centres.shape[1])[:, None]) + TUNING.leak / centres.shape[1]
 
 
 def seeded_partition(profile: Array, weight: Array, states: int, rng: np.random.Generator, careful: bool) -> Array:

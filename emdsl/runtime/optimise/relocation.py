@@ -1,18 +1,19 @@
-"""Moves from a fit's posterior: a state that is hardly needed is freed, and one that holds two groups is split.
+"""Split and merge (Ueda et al., 2000): a state that is hardly needed is freed, and put to use elsewhere.
 
 With many states, a fresh start seldom gets them all right, while a good fit is often one move from a better one.
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from emdsl.runtime.base.spec import Array
-from emdsl.runtime.optimise.partitions import PARTITION_LEAK, nearest_centre, running_mean, seeded_partition
+from emdsl.runtime.optimise.partitions import nearest_centre, running_mean, seeded_partition
+from emdsl.runtime.optimise.settings import TUNING
 
-_RANKED_MOVES = ((0, 0), (1, 0), (0, 1), (1, 1))  # places among the states to split, and among those to free
 _LEAST_MEMBERSHIP = 0.05
-_HALVINGS = 2
 _MOST_HALVED = 2000
 _SPREAD_LEFT_IN_A_NORMAL = 1 - 2 / np.pi  # of its variance, within its halves
 _LONGEST_WINDOW = 12
@@ -23,9 +24,8 @@ def _weighted_choice(weights: Array, rng: np.random.Generator) -> int:
     return int(np.searchsorted(reach[:-1], rng.random() * reach[-1]))
 
 
-def _halved(profile: Array, mass: Array, rng: np.random.Generator) -> tuple[float, Array]:
+def _gain_of_halves(profile: Array, masses: Array) -> tuple[float, Array]:
     """About how much more each element gains from two halves than in a normal group, and their centres."""
-    masses = seeded_partition(profile, mass, 2, rng, careful=True) * mass
     totals = masses.sum(1)
     centres = profile @ masses.T / totals
     along = (centres[:, 0] - centres[:, 1]) @ profile
@@ -40,37 +40,89 @@ class Relocation:
     """`r` is the posterior [state, element]. With `in_time`, the elements are the steps of a chain."""
 
     def __init__(self, r: Array, profile: Array, weight: Array, in_time: bool, rng: np.random.Generator) -> None:
-        if in_time:  # a step alone may say little of its state, but those around it are likely to share that
-            leaving = max(1 - float(np.vdot(r[:, 1:], r[:, :-1]) / np.vdot(r, r)), 0.5 / _LONGEST_WINDOW)
-            profile = running_mean(profile, max(round(0.5 / leaving), 1))
-        self.r, self.profile, self.weight, self.rng, self.made = r, profile, weight, rng, 0
+        self.r, self.profile, self.weight, self.in_time, self.rng = r, profile, weight, in_time, rng
         mass = r * weight
         self.totals = mass.sum(1) + 1e-9
         self.overlap = (mass @ r.T + 1e-6) / self.totals[:, None] * (1 - np.eye(len(r)))
-        self.splits = [max((self._split(row) for _ in range(_HALVINGS)), key=lambda split: split[0]) for row in r]
-        self.losses = -np.log(np.maximum(1 - r, 1e-8)) @ weight  # roughly, of doing without each state
+        self.heirs = self.overlap.argmax(1)
+        # Two estimates of what each state is worth: if it is dropped, and if it is merged with its heir.
+        self.losses = (-np.log(np.maximum(1 - r, 1e-8)) - r) @ weight
+        self.merge_costs = np.array([self._merge_cost(state) for state in range(len(r))])
+        self.splits = [self._split(row, profile) for row in r]
+        self._made = 0
 
-    def _split(self, membership: Array) -> tuple[float, Array]:
-        members = self.rng.permutation(np.flatnonzero(membership > _LEAST_MEMBERSHIP))[:_MOST_HALVED]
+    def _members(self, membership: Array) -> Array:
+        return self.rng.permutation(np.flatnonzero(membership > _LEAST_MEMBERSHIP))[:_MOST_HALVED]
+
+    def _merge_cost(self, state: int) -> float:
+        pair = self.r[[state, self.heirs[state]]]
+        members = self._members(union := pair.sum(0))
+        halves = (pair[:, members].argmax(0) == np.arange(2)[:, None]) * (union * self.weight)[members]
+        gain, _ = _gain_of_halves(self.profile[:, members], halves)
+        return min(max(gain * float(union @ self.weight), 0.0), self.losses[state])
+
+    def _split(self, membership: Array, profile: Array) -> tuple[float, Array]:
+        """The gain, and the centres of the halves."""
+        members = self._members(membership)
         if len(members) < 2:
-            return -np.inf, np.zeros((len(self.profile), 2))
-        gain, centres = _halved(self.profile[:, members], membership[members] * self.weight[members], self.rng)
+            return -np.inf, np.zeros((len(profile), 2))
+        points, mass = profile[:, members], (membership * self.weight)[members]
+        tries = (_gain_of_halves(points, seeded_partition(points, mass, 2, self.rng, True) * mass) for _ in range(2))
+        gain, centres = max(tries, key=lambda each: each[0])
         return gain * float(membership @ self.weight), centres
 
-    def next_posterior(self) -> Array:
-        """The most promising moves first, and then moves at random."""
-        r, ranked = self.r.copy(), self.made < len(_RANKED_MOVES)
-        if ranked:
-            to_split, to_free = _RANKED_MOVES[self.made]
-            freed = int(np.argsort(self.losses)[to_free])
-            wide = [state for state in np.argsort([-gain for gain, _ in self.splits]) if state != freed][to_split]
-            shares = self.overlap[freed] * (np.arange(len(r)) != wide)
-            heir = int(shares.argmax())
+    def least_needed(self) -> list[int]:
+        """A few states, one of which is likely to be the cheapest to do without."""
+        states = [*np.argsort(self.losses)[:1], *np.lexsort((self.losses, self.merge_costs))[:3]]
+        return list({frozenset((state, self.heirs[state])): int(state) for state in reversed(states)}.values())
+
+    def without(self, *freed: int) -> Array:
+        r = self.r.copy()
+        for state in freed:
+            r[self.heirs[state]] += r[state]
+            r[state] = 0.0
+        return r
+
+    def with_splits(self, pairs: list[tuple[int, int]]) -> Array:
+        """For each pair, the first state is freed, and takes half of the second."""
+        r = self.without(*(freed for freed, _ in pairs))
+        for freed, wide in pairs:
+            r[[freed, wide]] = r[wide] * nearest_centre(self.profile, self.splits[wide][1])
+        return r
+
+    def promising_splits(self) -> Iterator[Array]:
+        """All the disjoint moves that promise a gain at once, then the better half of them, and so on."""
+        cheapest, pairs, used = list(np.lexsort((self.losses, self.merge_costs))), [], set[int]()
+        for wide in np.argsort([-gain for gain, _ in self.splits]):
+            freed = next((s for s in cheapest if not {s, self.heirs[s]} & (used | {wide})), None)
+            if freed is None or self.splits[wide][0] < TUNING.significant + self.merge_costs[freed] / 2:
+                break
+            if wide not in used:
+                pairs.append((int(freed), int(wide)))
+                used |= {freed, self.heirs[freed], wide}
+        if pairs:
+            yield from (
+                self.with_splits(pairs[: len(pairs) >> halvings]) for halvings in range(len(pairs).bit_length())
+            )
+            yield from (self.with_splits([pair]) for pair in pairs[1:4])
+
+    def random_split(self) -> Array:
+        """States of a high rank are the likelier at first; later, any that overlap or are large."""
+        r, states, rng = self.r.copy(), len(self.r), self.rng
+        if self._made < 4 or self._made % 2:
+            rank = np.minimum(divmod(self._made, 2) if self._made < 4 else rng.geometric(0.3, 2) - 1, states - 2)
+            freed = int(np.argsort(self.losses)[rank[0]])
+            wide = [state for state in np.argsort([-gain for gain, _ in self.splits]) if state != freed][rank[1]]
+            heir = int((self.overlap[freed] * (np.arange(states) != wide)).argmax())
         else:
-            freed, heir = divmod(_weighted_choice(self.overlap.ravel(), self.rng), len(r))
-            wide = _weighted_choice(self.totals * (np.arange(len(r)) != freed), self.rng)
-        self.made += 1
-        r[heir] += r[freed]
-        _, centres = self.splits[wide] if ranked else self._split(r[wide])
-        r[[freed, wide]] = r[wide] * nearest_centre(self.profile, centres)
-        return r + PARTITION_LEAK**2
+            freed, heir = divmod(_weighted_choice(self.overlap.ravel(), rng), states)
+            wide = _weighted_choice(self.totals * (np.arange(states) != freed), rng)
+        self._made += 1
+        r[heir] += r[freed] * (heir != freed)
+        profile = self.profile
+        if self.in_time:  # a step alone may say little of its state, but those around it are likely to share that
+            leaving = max(1 - float(np.vdot(r[:, 1:], r[:, :-1]) / np.vdot(r, r)), 0.5 / _LONGEST_WINDOW)
+            window = max(round(0.5 / leaving), 1)
+            profile = running_mean(profile * r[wide], window) / (running_mean(r[wide, None], window) + 1e-6)
+        r[[freed, wide]] = r[wide] * nearest_centre(profile, self._split(r[wide], profile)[1])
+        return r

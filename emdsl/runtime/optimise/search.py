@@ -1,4 +1,4 @@
-"""From the best starts on a sample to one converged climb on all the data."""
+"""The global search: fresh starts and moves from the leader on the first sample, then the best on ever more data."""
 
 from __future__ import annotations
 
@@ -7,221 +7,228 @@ from dataclasses import replace
 import numpy as np
 
 from emdsl.runtime.base.spec import Array
-from emdsl.runtime.objective.curvature import Curvature, vanishing_scales
-from emdsl.runtime.optimise.climb import MOST_NEWTON_VALUES, Climb
-from emdsl.runtime.optimise.diagnosis import collapsed_elements, runaway_direction, runs_away
-from emdsl.runtime.optimise.edges import higher_along, release_edges, shrink_scales, snap_to_edges
-from emdsl.runtime.optimise.scouting import SAME_OPTIMUM, SCOUT_ITERATIONS, SCOUT_TOL, Scouting, Settings
-from emdsl.runtime.optimise.stages import Stages
+from emdsl.runtime.objective.constraints import Space
+from emdsl.runtime.objective.curvature import Curvature
+from emdsl.runtime.optimise.climb import Climb
+from emdsl.runtime.optimise.convergence import Convergence, Outcome, Stop
+from emdsl.runtime.optimise.degeneracy import vanished_scales
+from emdsl.runtime.optimise.moves import Moves
+from emdsl.runtime.optimise.scouting import Scouts
+from emdsl.runtime.optimise.settings import TUNING
+from emdsl.runtime.optimise.stages import Stages, suits_fast_form
+from emdsl.runtime.optimise.starts import Starts
+from emdsl.runtime.optimise.state import FitState
+from emdsl.runtime.optimise.subproblems import subproblems
 
-_INSPECTION_BUDGET = 1000  # in the units of `Objective.cost`
-_MOST_ALWAYS_INSPECTED = 40  # free values
-_MOST_FINALISTS = 3
-_ROWS_PER_MEASURED_VALUE = 20  # with fewer, the curvature of a sample says little of the whole
-_RUNAWAY_ITERATIONS = 8
-_HIGHEST_LEVEL = 4
 
+class Search:
+    def __init__(self, state: FitState) -> None:
+        self.state, self.stages = state, state.stages
+        self.scouts = Scouts(state, 0)
+        self.started, self.starts_at_best = 0, 1
+        self.confirmed = True  # the best value was seen again, or only one start was wanted
+        self._returns = 0  # random moves that came back to the leader's optimum
+        self._moves: Moves | None = None  # from the leader
+        self._refund = 0.0  # the work that was not in vain, or was no part of the search
+        self._solved: Climb | None = None  # a start put together from subproblems
+        self._each_confirmed = False  # of those
 
-class Search(Scouting):
-    def __init__(self, stages: Stages, settings: Settings) -> None:
-        super().__init__(stages, settings)
-        self.curvature: Curvature | None = None  # at the winner, where it was measured
-        self.converged = False
-        self.runaway: Array | None = None
-        self.level_settled = True
-        self._sample_runaway: Array | None = None
+    @property
+    def hits(self) -> int:
+        """How often the best value has been seen."""
+        return self.scouts.at_best + self._returns
 
-    def _finalists(self, climbs: list[Climb], stage: int) -> list[Climb]:
-        """The best distinct optima that could still prove the best, given the noise of a sample."""
-        climbs = sorted(climbs, key=lambda climb: -climb.value)
-        margin = 5 + climbs[0].chart.size ** 0.5 * 2 if stage < self.stages.last else 0.5
-        chosen = climbs[:1]
-        for climb in climbs[1:]:
-            if climbs[0].value - margin < climb.value < chosen[-1].value - SAME_OPTIMUM:
-                chosen.append(climb)
-        return chosen[:_MOST_FINALISTS]
+    def from_given(self, x: Array) -> Outcome | None:
+        state, stages = self.state, self.stages
+        stages.space.admit(x)
+        self.started, climb = 1, state.begin(x, stages.last)
+        if climb is None:
+            state.unusable = x
+            return None
+        if climb.accelerate and stages.last and state.tol and state.max_iter:
+            # A start near the maximum takes no steps that would show the directions in which EM is slow.
+            sample = stages.in_same_form(climb.objective, 0)
+            if 0 < climb.chart.size <= TUNING.most_always_inspected and (point := sample.at(x)).valid:
+                share = sample.n / climb.objective.n
+                climb.reserve = Curvature(sample, climb.chart, point).newton_factor() * share**0.5
+        return Convergence(state).finish(climb)
 
-    def promote(self, climb: Climb, stage: int) -> Climb:
-        """On more data. A probability of 0 in the sample need not be 0 there."""
-        stages, x = self.stages, climb.point.x
-        shares, least = stages.space.mask("simplex", "unit"), 0.1 / max(climb.objective.n, stages.space.size)
-        x = stages.space.settle(np.where(shares, np.clip(x, least, 1 - least), x))
-        return climb.moved(stages.in_same_form(climb.objective, stage), x)
+    def run(self, start_space: Space, given: bool) -> Outcome | None:
+        """`start_space` also holds the values that the user gave. Further `restarts` follow the default search."""
+        stages, restarts = self.stages, self.state.options.restarts
+        objective = stages.objective(0, general=not suits_fast_form(start_space))
+        self._starts = Starts(replace(objective, space=start_space, plans={}), stages.seed, given)
+        self._refund = stages.meter.work
+        while not (self.started == restarts or self._has_looked_enough()):
+            self._next_round()
+        self._settle()
+        outcome = self._conclude()
+        best = self.scouts.best
+        if self.started < (restarts or 0):
+            while self.started != restarts:
+                self._next_round()
+            self._settle()
+        if self.scouts.best > best + TUNING.same_optimum:
+            outcome = _best(outcome, self._conclude())
+        # Where EM creeps, scouts of one optimum can lie far apart until they have converged.
+        for scout in self.scouts.ranked[1 : TUNING.most_finalists]:
+            if outcome and not self.confirmed and scout.may_creep and (other := self._carried([scout], [], False)):
+                self.confirmed = abs(other.climb.value - outcome.climb.value) < TUNING.same_optimum
+                outcome = _best(outcome, other)
+        return outcome
 
-    def conclude(self) -> Climb | None:
-        """Carry the best scouts through the larger samples to convergence. If they fail, the next best get a turn."""
-        while self.scouts:
-            if self.stages.last:  # runs that were cut short would pass for optima of their own
-                for climb in self._finalists(self.scouts, 0):
-                    if climb.iterations < SCOUT_ITERATIONS and not climb.predicted_gain < SCOUT_TOL:
-                        climb.advance(SCOUT_TOL, min(SCOUT_ITERATIONS, self.settings.max_iter))
-                self.scouts.sort(key=lambda scout: -scout.value)
-            self.at_best = min(self._hits(), self.started)
-            climbs = self._finalists(self.scouts, 0)
-            floor = climbs[-1].value - SAME_OPTIMUM
-            self.scouts = [scout for scout in self.scouts if scout.value < floor]
-            suspect = self.stages.last > 0 and self._may_be_unidentified(climbs[0])
-            for stage in range(1, self.stages.last + 1):
-                for climb in climbs if stage == self.stages.last else ():
-                    self._prepare_for_all_data(climb)
-                climbs = [climb for climb in (self.promote(c, stage) for c in climbs) if climb.point.valid]
-                for climb in climbs if stage < self.stages.last or len(climbs) > 1 else ():
-                    self.current = climb
-                    self._scout(climb, np.inf)  # a few iterations rank them
-                climbs = self._finalists(climbs, stage) if climbs else []
-                if stage == 1 and climbs:
-                    climbs[0] = self._relocated_if_crawling(climbs[0])
-            ends = [(end, self.converged, self.curvature) for climb in climbs if (end := self.finish(climb, suspect))]
-            if ends:
-                self.current, self.converged, self.curvature = max(ends, key=lambda end: end[0].value)
-                return self.current
+    def _has_looked_enough(self) -> bool:
+        stages, rugged, hits = self.stages, self._starts.rugged, self.hits
+        wasted, sampled = stages.meter.work - self._refund, stages.last > 0
+        if not self.scouts.ranked:
+            return self.started >= TUNING.most_failed_starts or wasted > TUNING.search_work and self.started >= 4
+        budget = TUNING.sampled_search_work if sampled and hits > 1 else TUNING.search_work
+        if self._solved or self.started >= TUNING.most_starts or wasted > budget:
+            return self.started >= 2 + rugged
+        if self.scouts.at_best == self.started:
+            return self.started >= (2 + rugged if sampled else 8 if rugged else 4 if stages.spec.latents else 2)
+        if rugged and not sampled:  # each further optimum is a sign of more, which may be better and harder to find
+            return hits >= 5 and self.started >= 16 + 4 * self.scouts.optima
+        return hits >= 3 and self.started >= 5 or (hits >= 2 or not rugged) and self.started >= 12
+
+    def _next_round(self) -> None:
+        """A fresh start, and the moves that its outcome calls for."""
+        scouts, starts = self.scouts, self._starts
+        scouts.label, best = f"start {self.started + 1}", scouts.best
+        if climb := self._next_start():
+            scouts.enter(climb, fresh=True)
+        self.started += 1
+        self._returns *= scouts.best < best + TUNING.same_optimum
+        if self.started == 2 and not scouts.ranked and self.stages.has_fast:  # perhaps its M-step lacks the digits
+            starts.use(self.stages.objective(0, general=True).engine)
+        if self.started < 2 or not scouts.ranked or starts.given or not self.state.max_iter:
+            return
+        if self.hits < 2 and self.started % 4 == 0:
+            scouts.complete(scouts.ranked[: TUNING.most_finalists])
+        if self.started <= 3 and scouts.at_best < self.started and self._solved is None:
+            self._solve_apart()
+        for _ in range(3):
+            self._moves = self._improved(scouts, self._moves)
+            if self.hits >= 3 or scouts.at_best == self.started or self._solved:
+                break
+            self._try_move(scouts, self._moves.random(), counts=True)
+        self._moves = self._improved(scouts, self._moves)
+
+    def _next_start(self) -> Climb | None:
+        state, starts = self.state, self._starts
+        x = starts.make(self.started, soften=self.stages.hard)
+        if climb := state.begin(x, 0):
+            return climb
+        state.unusable = x
+        if (gone := vanished_scales(self.stages.space, starts.rough.x, x)).any():
+            state.blame(gone)
+        if starts.direct:
+            starts.look_around()
+            return self._next_start()
+        return None if self.scouts.ranked or self.started % 8 != 3 else state.begin(starts.rough.x, 0)
+
+    def _try_move(self, scouts: Scouts, x: Array | None, counts: bool = False) -> None:
+        best, work = scouts.best, self.stages.meter.work
+        climb = scouts.try_from(x)
+        if scouts.best > best + TUNING.worthwhile_move:
+            self._refund += self.stages.meter.work - work
+        if scouts is self.scouts and scouts.best > best + TUNING.same_optimum:
+            self._returns = 0
+        elif counts and climb and climb.value > best - TUNING.same_optimum:
+            self._returns += 1
+
+    def _improved(self, scouts: Scouts, moves: Moves | None) -> Moves:
+        """Make the moves that the data suggest, until none gains. Returns those from the last leader."""
+        while moves is None or scouts.best > moves.value + TUNING.worthwhile_move:
+            work, general = self.stages.meter.work, self.stages.probe(scouts.stage)
+            starts = self._starts.on(scouts.ranked[0].objective.engine) if scouts.stage else self._starts
+            moves = Moves(starts, general.engine, scouts.ranked[0].point)
+            for x in moves.directed(states_only=scouts.stage > 0):
+                self._try_move(scouts, x)
+                if scouts.best > moves.value + TUNING.worthwhile_move:
+                    break
+                if self.stages.meter.work - work > max(TUNING.search_work, 100 * general.cost):
+                    break
+        return moves
+
+    def _solve_apart(self) -> None:
+        """Where each label of a dimension is a problem of its own, search each, and start from the best of all."""
+        stages, x, confirmed = self.stages, self.scouts.ranked[0].point.x.copy(), []
+        for dataset, space, elements in subproblems(stages.dataset, stages.space, x):
+            part = Stages(dataset.spec, dataset, space, stages.threads, stages.hard, stages.seed)
+            search = Search(FitState(part, replace(self.state.options, restarts=None, tol=TUNING.scout_tol)))
+            if outcome := search.run(space, False):
+                x[elements] = outcome.climb.point.x
+            confirmed.append(search.confirmed)
+        if confirmed and (climb := self.state.begin(x, stages.last)):
+            self._solved, self._each_confirmed = climb, all(confirmed)
+
+    def _settle(self) -> None:
+        """Scouts that were cut short on their way to the leader's optimum have yet to show it."""
+        scouts = self.scouts
+        scouts.ranked = scouts.ranked or sorted(scouts.doubtful, key=lambda scout: -scout.value)
+        if self.stages.last:
+            scouts.complete(scouts.finalists())
+        alone = self.state.options.restarts == 1 or self._each_confirmed or not self.state.max_iter
+        if self.hits < 2 and not alone:
+            scouts.complete(scouts.ranked[: TUNING.most_finalists])
+        self.confirmed, self.starts_at_best = alone or self.hits > 1, min(scouts.at_best, self.started)
+
+    def _conclude(self) -> Outcome | None:
+        """Carry the best scouts to convergence. If they collapse, the next best get a turn."""
+        scouts, solved = self.scouts, [self._solved] if self._solved else []
+        while scouts.ranked:
+            finalists = scouts.finalists()
+            if outcome := self._carried(finalists, solved):
+                return outcome
+            floor, solved = finalists[-1].value - TUNING.same_optimum, []
+            scouts.ranked = [scout for scout in scouts.ranked if scout.value < floor]
         return None
 
-    def _prepare_for_all_data(self, climb: Climb) -> None:
-        """Where EM is slow, measure the curvature on the last sample, if that costs less than the passes it saves."""
-        size, objective = climb.chart.size, climb.objective
-        if climb.accelerate and size <= min(MOST_NEWTON_VALUES, objective.n / _ROWS_PER_MEASURED_VALUE):
-            saved = (climb.iterations - 3) * self.stages.objective().cost
-            if size * objective.cost < saved:
-                climb.use(Curvature(objective, climb.chart, climb.point))
+    def _carried(self, climbs: list[Climb], rivals: list[Climb], moves: bool = True) -> Outcome | None:
+        """Through the larger samples to all the data, where `rivals` join."""
+        stages, convergence = self.stages, Convergence(self.state)
+        spare = moves and self._moves is not None and self._moves.has_spare_state
+        if stages.last:
+            convergence.preview(climbs[0])
+        for stage in range(1 if stages.last else 0, stages.last + 1):
+            scouts, last = Scouts(self.state, stage), stage == stages.last
+            promoted = (promote(stages, climb, stage) if stage else climb for climb in climbs)
+            scouts.rank(*[climb for climb in promoted if climb.point.valid], *(rivals if last else ()))
+            # A state that fitted only the noise of a sample may be of use elsewhere, where more data show more.
+            spare = spare and stage > 0 and bool(scouts.ranked) and not stages.data(stage).in_parts
+            for climb in scouts.ranked if stage and (not last or spare or len(scouts.ranked) > 1) else rivals * last:
+                self.state.current = climb
+                scouts.run(climb, np.inf)  # a few iterations rank them
+            scouts.rank()
+            spare = spare and self._improved(scouts, None).has_spare_state
+            climbs = scouts.finalists()
+        return _best(*map(convergence.finish, climbs))
 
-    def _may_creep(self, climb: Climb) -> bool:
-        """EM's steps may be so short as to pass for convergence. Only the curvature can tell."""
-        return climb.objective.has_continuous_latents and climb.chart.size <= _MOST_ALWAYS_INSPECTED
+    def finite_maximum(self, below: float) -> Outcome | None:
+        """The best maximum with no element at infinity, among the other optima that the scouts found."""
+        ends = [scout for scout in self.scouts.ranked if scout.value < self.scouts.best - TUNING.same_optimum]
+        distinct = {round(scout.value, 1): scout for scout in ends if scout.predicted_gain < 1}
+        for scout in list(distinct.values())[: TUNING.most_finalists]:
+            outcome = self._carried([scout], [], moves=False)
+            finite = outcome and outcome.stop is Stop.CONVERGED and not outcome.infinite.any()
+            if outcome and finite and outcome.climb.value < below - TUNING.same_optimum:
+                return outcome
+        return None
 
-    def _may_be_unidentified(self, climb: Climb) -> bool:
-        """Judged on the first sample, where it is cheap."""
-        costly = climb.chart.size * climb.objective.cost > _INSPECTION_BUDGET / 10
-        if not climb.accelerate or costly and not self._may_creep(climb):
-            return False
-        climb.advance(1e-6, min(climb.iterations + 30, self.settings.max_iter))
-        self._sample_runaway = runaway_direction(climb)
-        if self._sample_runaway is not None:
-            return True
-        curvature = Curvature(climb.objective, climb.chart, climb.point)
-        if self._may_creep(climb):
-            climb.reserve = curvature.newton_factor()
-        return bool(curvature.directions[1].size or len(curvature.dead) or curvature.on_edge[~climb.chart.share].any())
 
-    def runaway_elements(self, climb: Climb) -> Array | None:
-        """The elements of the winner that have no finite best value. On large data, only given a reason to look."""
-        change = self._sample_runaway
-        if change is None or not runs_away(climb, change):
-            looks = climb.iterations > _RUNAWAY_ITERATIONS or not self.stages.last or abs(climb.point.loglik) < 1
-            change = runaway_direction(climb) if looks and not climb.objective.hard else None
-        if change is None and self.curvature:  # one long stride may have gone to where all is level
-            u, chart = self.curvature.u, climb.chart
-            level = np.where(np.isnan(chart.edges(u)) & (u**2 * abs(self.curvature.diagonal) < 0.1), u / 5, 0.0)
-            level[chart.unitless] = 0.0
-            change = level if level.any() and runs_away(climb, level) else None
-        return None if change is None else climb.chart.elements(change != 0)
+def _best(*outcomes: Outcome | None) -> Outcome | None:
+    return max(filter(None, outcomes), key=lambda outcome: outcome.climb.value, default=None)
 
-    def vanished_elements(self, climb: Climb) -> Array:
-        """The winner's scales that could as well be 0. All the data are asked only if a sample says so."""
-        chart, found = climb.chart, np.zeros(climb.chart.size, bool)
-        if climb.objective.has_continuous_latents and not climb.objective.hard:
-            sample = self.stages.in_same_form(climb.objective, 0)
-            if vanishing_scales(sample, chart, sample.at(climb.point.x)).any():
-                found = vanishing_scales(climb.objective, chart, climb.point)
-        return chart.elements(found)
 
-    def from_given(self, x: Array) -> Climb | None:
-        self.stages.space.admit(x)
-        self.started, climb = 1, self._begin(x, self.stages.last)
-        if climb is None:
-            self.unusable = x
-        elif climb.accelerate and self.stages.last and self.settings.tol and self.settings.max_iter:
-            self._measure_reserve(climb)
-        return climb and self.finish(climb)
-
-    def _measure_reserve(self, climb: Climb) -> None:
-        """A start near the maximum has taken no steps that would show the directions in which EM is slow."""
-        sample = self.stages.in_same_form(climb.objective, 0)
-        if 0 < climb.chart.size <= _MOST_ALWAYS_INSPECTED and (point := sample.at(climb.point.x)).valid:
-            climb.reserve = (
-                Curvature(sample, climb.chart, point).newton_factor() * (sample.n / climb.objective.n) ** 0.5
-            )
-
-    def _needs_more_nodes(self, climb: Climb) -> bool:
-        """Raise the level of quadrature until a further rise leaves the log-likelihood as it is."""
-        stages, objective, height = self.stages, climb.objective, climb.value
-        stages.level = objective.level
-        if stages.spec.has_quadrature and stages.last:
-            sample = stages.in_same_form(objective, 0)
-            if sample.value(climb.point.x) == replace(sample, level=stages.level + 1).value(climb.point.x):
-                return False  # this form has no nodes
-        while stages.spec.has_quadrature and stages.level < _HIGHEST_LEVEL:
-            finer = replace(objective, level=stages.level + 1).value(climb.point.x)
-            objective.passes += 1
-            self.level_settled = abs(finer - height) < 1e-3 + 1e-8 * objective.n
-            if abs(finer - height) < 1e-6 + 1e-9 * objective.n or finer == -np.inf:
-                break
-            stages.level, height = stages.level + 1, finer
-        return stages.level > objective.level
-
-    def finish(self, climb: Climb, inspect: bool = False) -> Climb | None:
-        def go_on(climb: Climb) -> None:
-            self._converge(climb, inspect)
-
-        self.current = climb
-        if self.stages.spec.has_quadrature and self.settings.tol:
-            climb.advance(SCOUT_TOL, min(SCOUT_ITERATIONS, self.settings.max_iter))
-        for attempt in range(_HIGHEST_LEVEL + 1):
-            if self._needs_more_nodes(climb):
-                earlier, climb = climb.trace[:-1], climb.moved(replace(climb.objective, level=self.stages.level))
-                climb.trace[:0] = np.minimum(earlier, climb.value).tolist()
-            elif attempt:
-                break
-            checked_at = climb.value
-            go_on(climb)
-            if climb.value < checked_at + SAME_OPTIMUM:  # the nodes were checked all but here
-                break
-        return self._sound(climb, self.stages.last, go_on)
-
-    def _converge(self, climb: Climb, inspect: bool) -> None:
-        """Climb until no direction rises: not by the slope, not off an edge, and not by the curvature."""
-        settings, objective = self.settings, climb.objective
-        self.current, self.converged, self.curvature = climb, False, None
-        size = climb.chart.size
-        cheap = (size * objective.cost < _INSPECTION_BUDGET or self._may_creep(climb)) and not self.stages.last
-        inspect = size <= MOST_NEWTON_VALUES and (inspect or cheap)
-        tol = settings.tol and max(settings.tol, 10 * climb.point.rounding)
-
-        def advance() -> None:
-            climb.advance(tol, settings.max_iter, True, lambda climb: self._report("converging", climb))
-
-        while climb.iterations < settings.max_iter:
-            advance()
-            if climb.stalled and (self.stages.is_fast(objective) or collapsed_elements(climb) is not None):
-                return
-            if not (climb.predicted_gain < tol or climb.stalled):
-                return
-            if objective.hard:
-                self.converged = not climb.stalled
-                return
-            if inspect or (climb.stalled or climb.misled) and self._may_creep(climb):
-                self.curvature, before = Curvature(objective, climb.chart, climb.point), climb.value
-                if climb.accelerate:
-                    climb.use(self.curvature)
-                    advance()
-                    if climb.value > before + 100 * tol:
-                        continue
-            higher = release_edges(climb, self.curvature)
-            if higher is None and self.curvature and climb.accelerate:
-                higher = shrink_scales(climb, self.curvature)
-            if higher is None and self.curvature and climb.accelerate and self.curvature.directions[2].size:
-                higher = higher_along(
-                    climb, self.curvature.u, self.curvature.directions[2][:, 0], (0.03, 0.3, 1, 3, 10)
-                )
-            if higher is None and climb.stalled and self.curvature:  # the slope misleads, so ask the objective itself
-                here = climb.chart.coordinates(climb.point.x)
-                found = (higher_along(climb, here, way, (1e-3, 1e-2, 0.1, 1)) for way in self.curvature.compass())
-                higher = next(filter(None, found), None)
-                climb.predicted_gain = 0.0 if higher is None and climb.rejected is None else climb.predicted_gain
-            if higher is None or not climb.accelerate or climb.iterations >= settings.max_iter:
-                self.converged = higher is None and climb.predicted_gain < tol
-                break
-            climb.jump(higher)
-        may_snap = self.converged and climb.accelerate and climb.iterations < settings.max_iter
-        if may_snap and (snapped := snap_to_edges(climb)):
-            climb.accept(snapped)
+def promote(stages: Stages, climb: Climb, stage: int) -> Climb:
+    """On more data. A probability of 0 in the sample need not be 0 there."""
+    size, sample = climb.chart.size, climb.objective
+    # Where EM is slow, measure the curvature on the last sample, if that costs less than the passes it saves.
+    affordable = size <= min(TUNING.most_newton_values, sample.n / TUNING.rows_per_value)
+    slow = stage == stages.last and size * sample.cost < (climb.iterations - 3) * stages.objective().cost
+    if slow and climb.accelerate and affordable:
+        climb.use(Curvature(sample, climb.chart, climb.point))
+    shares, least = stages.space.mask("simplex", "unit"), 0.1 / max(sample.n, stages.space.size)
+    x = stages.space.settle(np.where(shares, np.clip(climb.point.x, least, 1 - least), climb.point.x))
+    return climb.moved(stages.in_same_form(sample, stage), x)

@@ -13,21 +13,20 @@ from emdsl.runtime.base.threads import one_blas_thread
 from emdsl.runtime.dataset.dataset import Dataset
 from emdsl.runtime.objective.constraints import Space
 from emdsl.runtime.objective.engine import Engine, engine_for
-from emdsl.runtime.objective.function import Objective
+from emdsl.runtime.objective.function import Meter, Objective
 from emdsl.runtime.optimise.left_to_right import left_to_right_orders
+from emdsl.runtime.optimise.settings import TUNING
 
-_FIRST_SAMPLE_ROWS = 2000
-_FEWEST_SAMPLED_UNITS = 200
-_ROWS_PER_VALUE = 20  # of the parameters, in the first sample
 _SMALL_MATRIX = 25  # BLAS starts no threads for one of this order
-_SAMPLE_GROWTH = 8
-_LARGEST_SAMPLE_SHARE = 0.25
 
 
 @contextmanager
 def fitting_environment(dataset: Dataset, space: Space) -> Iterator[None]:
     """Trial points overflow as a matter of course, so NumPy's warnings are off."""
-    with np.errstate(all="ignore"), one_blas_thread(dataset.rows > _FIRST_SAMPLE_ROWS or space.size > _SMALL_MATRIX):
+    with (
+        np.errstate(all="ignore"),
+        one_blas_thread(dataset.rows > TUNING.first_sample_rows or space.size > _SMALL_MATRIX),
+    ):
         yield
 
 
@@ -42,15 +41,9 @@ class Stages:
     def __init__(
         self, spec: Spec, dataset: Dataset, space: Space, threads: int | None, hard: bool = False, seed: int = 0
     ) -> None:
-        self.spec, self.dataset, self.space, self.threads, self.hard, self.seed = (
-            spec,
-            dataset,
-            space,
-            threads,
-            hard,
-            seed,
-        )
-        self.level = 0
+        self.spec, self.dataset, self.space = spec, dataset, space
+        self.threads, self.hard, self.seed = threads, hard, seed
+        self.level, self.meter = 0, Meter()
         self.has_fast = spec.fast is not spec.general and not dataset.has_gaps and suits_fast_form(space)
         # A summary of columns that are almost collinear would lose what sets them apart.
         collinear = any(frame.basis is not None for frame in dataset.givens.frames.values())
@@ -69,17 +62,17 @@ class Stages:
         if not spec.plates or not spec.divisible:
             return []
         values = self.space.free.sum() - self.space.mask("covariance").sum() / 2
-        size = max(_FIRST_SAMPLE_ROWS, _ROWS_PER_VALUE * values / max(data.width**0.5, data.width / 3, 1))
+        size = max(TUNING.first_sample_rows, TUNING.rows_per_value * values / max(data.width**0.5, data.width / 3, 1))
         total = data.rows if spec.sequence else data.units
         if spec.sequence:
             whole = self.left_to_right or data.units > 1 and self._owned
             size = max(2 * size, min(data.units, 30) * data.rows / data.units if whole else 0)
         else:
-            size = max(_FEWEST_SAMPLED_UNITS, size * data.units / max(data.rows, 1))
+            size = max(TUNING.fewest_sampled_units, size * data.units / max(data.rows, 1))
         sizes = []
-        while size <= _LARGEST_SAMPLE_SHARE * total:
+        while size <= TUNING.largest_sample_share * total:
             sizes.append(int(size))
-            size *= _SAMPLE_GROWTH
+            size *= TUNING.sample_growth
         return data.affordable(sizes)
 
     @property
@@ -104,7 +97,9 @@ class Stages:
         if (stage, general) not in self._engines:
             form = self.spec.fast if self.has_fast and not general else self.spec.general
             self._engines[stage, general] = engine_for(self.spec, self.data(stage, general), form, self.threads)
-        return Objective(self._engines[stage, general], self.space, self.hard, self.level, plans=self._plans)
+        return Objective(
+            self._engines[stage, general], self.space, self.hard, self.level, plans=self._plans, meter=self.meter
+        )
 
     def in_same_form(self, objective: Objective, stage: int) -> Objective:
         return self.objective(stage, general=not self.is_fast(objective))
@@ -112,10 +107,14 @@ class Stages:
     def is_fast(self, objective: Objective) -> bool:
         return self.has_fast and objective.engine.form is self.spec.fast
 
-    def probe(self) -> Objective:
-        """The general form on little data."""
-        if self.last or self.dataset.rows <= _FIRST_SAMPLE_ROWS / _LARGEST_SAMPLE_SHARE or not self.spec.quadratic_in:
-            return self.objective(0, general=True)
+    def probe(self, stage: int = 0) -> Objective:
+        """The general form on a stage's data, or on their summary."""
+        if (
+            self.last
+            or self.dataset.rows <= TUNING.first_sample_rows / TUNING.largest_sample_share
+            or not self.spec.quadratic_in
+        ):
+            return self.objective(stage, general=True)
         if (-1, True) not in self._engines:  # the data are large, but their summaries are small
             self._engines[-1, True] = Engine(self.spec, self.merged, self.spec.general, self.threads)
         return Objective(self._engines[-1, True], self.space, self.hard, self.level)
@@ -125,7 +124,7 @@ class Stages:
         if not self.has_fast:
             return True
         objective = self.objective(0)
-        height, allowed = objective.value(x), strictness * objective.n * (1e-10 + 1e-7 / self.dataset.n)
+        value, allowed = objective.value(x), strictness * objective.n * (1e-10 + 1e-7 / self.dataset.n)
         if self.spec.has_quadrature:  # the general form has errors of its own, so look for rounding noise directly
-            return all(abs(objective.value(x * (1 + nudge)) - height) < allowed for nudge in (1e-15, -3e-15))
-        return abs(self.probe().value(x) - height) < allowed
+            return objective.noise(x, value) < allowed
+        return abs(self.probe().value(x) - value) < allowed

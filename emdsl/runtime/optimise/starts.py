@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable
 from copy import copy
 from dataclasses import replace
-from itertools import pairwise
 
 import numpy as np
 
@@ -13,20 +13,19 @@ from emdsl.runtime.base.spec import Array, Latent
 from emdsl.runtime.dataset.dataset import block_profile
 from emdsl.runtime.objective.engine import Engine
 from emdsl.runtime.objective.function import Objective
+from emdsl.runtime.optimise.climb import Climb
 from emdsl.runtime.optimise.left_to_right import (
     in_order_of_time,
     left_to_right_orders,
     progress_in_sequence,
     stretches_in_turn,
 )
-from emdsl.runtime.optimise.magnitudes import RoughPoint
-from emdsl.runtime.optimise.partitions import PARTITION_LEAK, running_mean, seeded_partition, tightest_partition
-from emdsl.runtime.optimise.relocation import Relocation
+from emdsl.runtime.optimise.magnitudes import RoughPoint, neutral_point
+from emdsl.runtime.optimise.partitions import running_mean, seeded_partition, tightest_partition
+from emdsl.runtime.optimise.scans import Scans
+from emdsl.runtime.optimise.settings import TUNING
 
 Inventor = Callable[[int], Callable[[str, tuple[int, ...]], Array | None]]  # by block, latent and shape
-
-_INPUT_TRIALS = 48
-_INPUT_STARTS = 4
 
 
 class Starts:
@@ -35,26 +34,30 @@ class Starts:
     def __init__(self, objective: Objective, seed: int, given: bool) -> None:
         self.objective, self.seed, self.given = replace(objective, hard=False), seed, given
         spec, data = objective.engine.spec, objective.engine.dataset
+        self._observed = {column.name for column in spec.columns if column.observed}
         self.finite = {latent.name: latent for latent in spec.latents if latent.labels is not None}
-        observed = {column.name for column in spec.columns if column.observed}
-        self.finite = {name: latent for name, latent in self.finite.items() if name not in observed or data.has_gaps}
+        self.finite = {name: each for name, each in self.finite.items() if name not in self._observed or data.has_gaps}
         continuous = objective.has_continuous_latents
         numeric = any(parameter.update != "closed" for parameter in spec.parameters)
+        self.scans = Scans(self.objective, neutral_point(objective.space))
+        self.rugged = bool(self.finite or self.scans.elements)  # many optima are to be expected
         # Where the posterior is all that an M-step depends on, the point that it starts from hardly matters.
         self.direct = bool(self.finite) and not (continuous or numeric or data.has_gaps or given)
         self.m_steps = 4 if numeric or continuous else 2
-        self.rough = RoughPoint(self.objective)
-        self._orders = left_to_right_orders(objective.space)
-        self.swaps = sum(len(order) - 1 for order in self._orders.values())  # among the `relocations`
-        self._relocating = np.random.default_rng([seed, 4])
-        self._profiles: dict[str, Array] = {}
+        self.rough = RoughPoint(self.scans.objective)
+        self.orders = left_to_right_orders(objective.space)
+        self.rng = np.random.default_rng([seed, 4])  # of moves
+        self._profiles: dict[str, tuple[Array, Array]] = {}
         if not self.direct:
             self.look_around()
 
+    def use(self, engine: Engine) -> None:
+        self.objective, self._profiles = replace(self.objective, engine=engine), {}
+
     def on(self, engine: Engine) -> Starts:
-        """For `relocations` on other data."""
+        """For moves on other data."""
         other = copy(self)
-        other.objective, other._profiles = replace(self.objective, engine=engine), {}
+        other.use(engine)
         return other
 
     def look_around(self) -> None:
@@ -62,81 +65,78 @@ class Starts:
         self.rough.search()
         self.rough.measure_spread(np.random.default_rng([self.seed, 1]))
 
-    def make(self, number: int) -> Array:
+    def make(self, number: int, soften: bool = False) -> Array:
+        """`soften` is for hard assignments, which hardly leave their start: half then climb the likelihood first."""
         # Draws come in opposite pairs, so that both sides of a stationary point are tried.
         rng = np.random.default_rng([self.seed, 2, number // 2])
         x = self.rough.draw(rng, (0.5, 1.0, 2.0)[number // 2 % 3] * (-1) ** number)
-        if not self.finite or self.given and number % 2 == 0:
-            return x
-        return self._from_invented(x, self._inventor(number, {}))
+        if self.scans.elements:
+            x = self.scans.start(x, number % 2 == 0, np.random.default_rng([self.seed, 5, number]))
+        if self.finite and not (self.given and number % 2 == 0):
+            x = self._from_invented(x, self._inventor(number))
+        soften &= number % 2 == 0 and not (self.given or self.objective.has_continuous_latents)
+        if soften and (point := self.objective.at(x)).valid:
+            climb = Climb(self.objective, point, True)
+            climb.advance(0.1, TUNING.scout_iterations[0])
+            return climb.point.x
+        return x
 
-    def among_inputs(self) -> list[Array]:
-        """The best few of some starts at which a parameter has a value of an input, as a knot or a threshold must."""
-        objective, rough, rng = self.objective, self.rough, np.random.default_rng([self.seed, 5])
-        spec, data = objective.engine.spec, objective.engine.dataset.whole.data
-        inputs = [c for c in spec.columns if not (c.observed or c.only_bound or c.labels) and c.name in data]
-        scalars = [c.name for c in inputs if len(c.dims) == 1 and c.support != "binary"]
-        lines = [data[name] for name in scalars if not self._has_only_slopes(name)]
-        slots = [s for s in rough.reals + rough.scales if s.parameter.update != "closed" and s.domain != "covariance"]
-        if not lines or not slots or self.direct:
-            return []
-        points = []
-        for number in range(_INPUT_TRIALS):
-            x, line, place = rough.draw(rng, 0.5), lines[rng.integers(len(lines))], slots[number % len(slots)]
-            place.of(x)[...] = rng.choice(line, place.shape)
-            if widths := [slot for slot in slots if slot.domain == "positive" and slot is not place]:
-                width = widths[rng.integers(len(widths))]
-                width.of(x)[...] = line.std() * rng.choice([0.1, 0.3]) if rng.random() < 0.7 else width.of(x)
-            point = objective.at(objective.space.settle(x))
-            if point.value > rough.height - 2 * rough.units:
-                points.append(objective.em_step(point))
-        return [point.x for point in sorted(points, key=lambda point: -point.value)[:_INPUT_STARTS]]
+    def plate_of(self, latent: Latent) -> str | None:
+        return next((plate for plate in self.objective.engine.spec.plates if plate in latent.loops), None)
 
-    def _has_only_slopes(self, name: str) -> bool:
-        """Then, with the slopes at 0, no parameter has to follow a shift of the input, as a knot would."""
-        space, gains = self.objective.space, self.objective.engine.spec.movable.get(name)
-        level = space.values(np.where(space.mask("real"), 0.0, self.rough.x))
-        return gains is not None and not any(gain.any() for gain in gains(level, space.givens, np.ones(())).values())
+    def _cells(self, latent: Latent) -> Array | None:
+        """Of a latent for each cell of a table of numbers: those numbers."""
+        spec, whole = self.objective.engine.spec, self.objective.engine.dataset.whole
+        tables = [c for c in spec.columns if c.observed and c.dims == latent.loops and c.name in whole.data]
+        usable = len(latent.loops) == 2 and len(tables) == 1 and tables[0].support not in ("binary", "label")
+        return whole.data[tables[0].name] if usable else None
 
-    def movable_latent(self) -> Latent | None:
-        """The model's one finite latent, if it has enough interchangeable states for `relocations`."""
-        spec, size = self.objective.engine.spec, self.objective.space.givens.size
-        latent = next(iter(self.finite.values())) if len(self.finite) == 1 and not self.given else None
-        if latent is None or len(latent.loops) > 1 or size[str(latent.labels)] < 3:
-            return None
-        exchangeable = any(dim.exchangeable and dim.name == latent.labels for dim in spec.dims)
-        return latent if exchangeable or latent.name in self._orders else None
+    def movable_latents(self) -> list[Latent]:
+        """The finite latents whose elements have a profile."""
+        size = self.objective.space.givens.size
+        return [
+            latent
+            for latent in self.finite.values()
+            if (plate := self.plate_of(latent)) and latent.name not in self._observed and not latent.shape
+            if size.get(str(latent.labels), 2) > 1
+            if all(size.get(dim) == 1 for dim in latent.loops if dim != plate) or self._cells(latent) is not None
+        ]
 
-    def relocations(self, x: Array, general: Engine) -> Iterator[Array]:
-        """Starts that are one move from `x`."""
-        latent = self.movable_latent()
-        assert latent is not None
-        plate, parts = latent.loops[0], general.posteriors(self.objective.space.values(x), general.spec.marginals)
-        r = np.zeros((len(parts[0][latent.name]), general.dataset.whole.size[plate]))
-        for part, block in zip(parts, general.raw):
-            r[:, block.origin[plate]] = part[latent.name]
-        order = self._orders.get(latent.name, ())
-        for pair in map(list, pairwise(order)):  # in a left-to-right chain, neighbours may have each other's places
-            swapped = r + PARTITION_LEAK**2
-            swapped[pair] = swapped[pair[::-1]]
-            yield self._from_invented(x, self._inventor(0, {(latent.name, len(r)): swapped}))
-        moves = Relocation(r, *self._profile(plate), latent.chain, self._relocating)
-        while True:
-            posterior = self._in_order(latent, moves.next_posterior())
-            yield self._from_invented(x, self._inventor(0, {(latent.name, len(r)): posterior}))
+    def profile(self, latent: Latent) -> tuple[Array, Array]:
+        """The latent's elements as standardised points, and their weights."""
+        if latent.name not in self._profiles:
+            spec, whole = self.objective.engine.spec, self.objective.engine.dataset.whole
+            plate, cells = str(self.plate_of(latent)), self._cells(latent)
+            weight = whole.weight if plate == spec.plates[0] else np.ones(whole.size[plate])
+            if cells is None:
+                self._profiles[latent.name] = block_profile(spec, whole, plate), weight
+            else:
+                line = (cells - cells.mean()).reshape(1, -1)
+                self._profiles[latent.name] = line / (line.std() or 1.0), np.tile(weight, len(cells))
+        return self._profiles[latent.name]
 
-    def _in_order(self, latent: Latent, posterior: Array) -> Array:
-        order, first = self._orders.get(latent.name), self.objective.engine.dataset.whole.first
-        if order is None or first is None or len(order) != len(posterior):
+    def in_order(self, latent: Latent, posterior: Array) -> Array:
+        order, first = self.orders.get(latent.name), self.objective.engine.dataset.whole.first
+        if order is None or first is None or posterior.shape != (len(order), len(first)):
             return posterior
         return in_order_of_time(posterior, progress_in_sequence(first), order)
 
-    def _profile(self, plate: str) -> tuple[Array, Array]:
-        """The plate's elements as standardised points, and their weights."""
-        spec, whole = self.objective.engine.spec, self.objective.engine.dataset.whole
-        if plate not in self._profiles:
-            self._profiles[plate] = block_profile(spec, whole, plate)
-        return self._profiles[plate], whole.weight if plate == spec.plates[0] else np.ones(whole.size[plate])
+    def from_posterior(self, x: Array, latent: Latent, posterior: Array) -> Array:
+        """M-steps from `x`, with this posterior [state, element] for one latent."""
+        posterior = posterior + TUNING.leak / posterior.shape[1]
+
+        def invented(block: int, name: str, shape: tuple[int, ...]) -> Array | None:
+            own = name == latent.name and shape[0] == len(posterior)
+            return self._of_block(latent, posterior, block, shape) if own else None
+
+        return self._from_invented(x, lambda block: lambda name, shape: invented(block, name, shape))
+
+    def _of_block(self, latent: Latent, posterior: Array, block: int, shape: tuple[int, ...]) -> Array | None:
+        """A block's part of a posterior; None if the block has more elements than that."""
+        engine, plate = self.objective.engine, str(self.plate_of(latent))
+        part = posterior.reshape(len(posterior), -1, engine.dataset.whole.size[plate])
+        part = part[..., engine.raw[block].origin[plate]]
+        return part.reshape(shape).copy() if part.size == math.prod(shape) else None
 
     def _from_invented(self, x: Array, invent: Inventor) -> Array:
         objective = replace(self.objective, invent=invent)
@@ -150,26 +150,25 @@ class Starts:
             point = reached
         return objective.em_step(point).x if objective.numeric else objective.m_step(point)
 
-    def _inventor(self, number: int, made: dict[tuple[str, int], Array]) -> Inventor:
+    def _inventor(self, number: int) -> Inventor:
         """One posterior for each latent over all the data, of which each block takes its part."""
-        engine = self.objective.engine
+        engine, made = self.objective.engine, dict[tuple[str, int], Array]()
 
         def invented(block: int, name: str, shape: tuple[int, ...]) -> Array | None:
             if name not in self.finite:
                 return None
-            latent = self.finite[name]
+            latent, plate = self.finite[name], self.plate_of(self.finite[name])
             rng = np.random.default_rng([self.seed, 3, number, list(self.finite).index(name)])
-            plate = next((plate for plate in engine.spec.plates if plate in latent.loops), None)
             if plate is None or len(shape) < 2 or engine.raw[block].size[plate] != shape[-1]:
                 return rng.exponential(size=shape) ** 2
-            if len(order := self._orders.get(name, ())) == shape[0] and not engine.spec.sequence:  # steps are columns
+            if len(order := self.orders.get(name, ())) == shape[0] and not engine.spec.sequence:  # steps are columns
                 turns = stretches_in_turn((np.arange(shape[1]) + 0.5) / shape[1], len(order), rng, even=number == 0)
                 return np.expand_dims(turns[np.argsort(order)], tuple(range(2, len(shape)))) * np.ones(shape)
             if (name, shape[0]) not in made:
-                made[name, shape[0]] = self._in_order(latent, self._posterior(latent, plate, shape[0], number, rng))
+                made[name, shape[0]] = self.in_order(latent, self._posterior(latent, plate, shape[0], number, rng))
+            if (part := self._of_block(latent, made[name, shape[0]], block, shape)) is not None:
+                return part
             part = made[name, shape[0]][:, engine.raw[block].origin[plate]]
-            if len(shape) == 2:
-                return part.copy()
             return (np.expand_dims(part, tuple(range(1, len(shape) - 1))) + 0.1) * rng.exponential(size=shape)
 
         return lambda block: lambda name, shape: invented(block, name, shape)
@@ -177,14 +176,15 @@ class Starts:
     def _posterior(self, latent: Latent, plate: str, states: int, number: int, rng: np.random.Generator) -> Array:
         spec, kind = self.objective.engine.spec, number % 4
         first = self.objective.engine.dataset.whole.first
-        if latent.name in self._orders and first is not None and kind % 2:
+        in_turn = latent.name in self.orders and self._cells(latent) is None
+        if in_turn and first is not None and kind % 2:
             return stretches_in_turn(progress_in_sequence(first), states, rng, even=number == 1)
         if kind == 1:
             return self._random_posterior(latent, plate, states, rng)
-        profile, weight = self._profile(plate)
+        profile, weight = self.profile(latent)
         if number and len(profile) > 1 and kind != 2:  # a random emphasis lets weaker structure show
             profile = profile * rng.exponential(size=(len(profile), 1))
-        if latent.name in self._orders and first is not None:
+        if in_turn and first is not None:
             lasting = len(first) / np.count_nonzero(first) / states
             profile = running_mean(profile, max(int(lasting / rng.uniform(5, 30)), 1))
             profile = np.vstack([profile, progress_in_sequence(first) * profile.std() * rng.uniform(1, 6)])
@@ -208,4 +208,4 @@ class Starts:
         if groupings:
             group = groupings[rng.integers(len(groupings))]
             posterior = posterior**0.25 * (rng.exponential(size=(states, group.max() + 1)) ** 2)[:, group]
-        return posterior / posterior.sum(0) + PARTITION_LEAK
+        return posterior / posterior.sum(0) + TUNING.leak

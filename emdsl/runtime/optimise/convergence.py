@@ -1,0 +1,205 @@
+"""The last climb, on all the data: until nothing rises by the slope, by the curvature, or to or from an edge."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from enum import Enum
+from itertools import chain
+
+import numpy as np
+
+from emdsl.runtime.base.spec import Array
+from emdsl.runtime.objective.curvature import Curvature
+from emdsl.runtime.objective.function import Point
+from emdsl.runtime.optimise.climb import Climb
+from emdsl.runtime.optimise.degeneracy import collapsed_elements
+from emdsl.runtime.optimise.edges import (
+    Edges,
+    find_edges,
+    higher_along,
+    lifted_point,
+    limit_point,
+    nearer_to_zero,
+    off_edges,
+    outward_direction,
+    outward_directions,
+    snap_to_edges,
+)
+from emdsl.runtime.optimise.settings import TUNING
+from emdsl.runtime.optimise.state import FitState
+
+
+class Stop(Enum):
+    """Why the winning climb ended."""
+
+    CONVERGED = "converged"
+    DIVERGING = "diverging"  # real parameters are on their way to infinity
+    STALLED = "stalled"
+    MAX_ITER = "max_iter"
+    INTERRUPTED = "interrupted"
+
+
+@dataclass
+class Outcome:
+    climb: Climb
+    stop: Stop
+    zero: Array  # of the parameters' elements, as is the next: see `Edges`
+    infinite: Array
+    curvature: Curvature | None = None  # where it was measured
+    nodes_settled: bool = True
+
+
+class Convergence:
+    def __init__(self, state: FitState) -> None:
+        self.state, self.stages = state, state.stages
+        self._suspect = False  # a sample shows an edge or a level direction, so the curvature of the whole is measured
+        self._outward: list[Array] = []  # how the climb on a sample went to infinity
+        self._stop, self._nodes_settled = Stop.MAX_ITER, True
+        self._curvature: Curvature | None = None
+        self._edges: Edges | None = None
+
+    def preview(self, climb: Climb) -> None:
+        """Learn from a climb on the first sample, where it is cheap, what to look for on all the data."""
+        costly = climb.chart.size * climb.objective.cost > TUNING.inspection_work / 10
+        if not climb.accelerate or costly and not climb.may_creep:
+            return
+        climb.advance(1e-6, min(climb.iterations + 30, self.state.max_iter))
+        if (outward := outward_direction(climb, outward_directions(climb))) is not None:
+            self._suspect, self._outward = True, [outward]
+            return
+        curvature = Curvature(climb.objective, climb.chart, climb.point)
+        if climb.may_creep:
+            climb.reserve = curvature.newton_factor()
+        level = curvature.directions[1].size or len(curvature.dead)
+        self._suspect = bool(level or curvature.on_edge[~climb.chart.share].any())
+
+    def finish(self, climb: Climb) -> Outcome | None:
+        """None if the climb collapses. Positive elements that tend to infinity are held at their limit."""
+        state, space = self.state, self.stages.space
+        state.current, infinite = climb, np.zeros(space.size, bool)
+        if self.stages.spec.has_quadrature and state.tol:
+            climb.advance(TUNING.scout_tol, min(TUNING.scout_iterations[1], state.max_iter))
+        climb = self._with_enough_nodes(climb)
+        if (sound := state.sound(climb, self.stages.last, self._converge)) is None:
+            return None
+        climb = sound
+        while self._edges and self._is_limit(climb, self._edges):
+            x, held = limit_point(climb, self._edges.infinite), climb.chart.elements(self._edges.infinite)
+            climb, infinite, self._outward = climb.restarted(climb.objective.holding(held, x), x), infinite | held, []
+            self._converge(climb)
+        edges = self._edges or Edges(*np.zeros((2, climb.chart.size), bool))
+        infinite |= climb.chart.elements(edges.infinite)
+        stop = Stop.DIVERGING if (edges.infinite & ~climb.chart.half_line).any() else self._stop
+        zero = edges.zero | (self._curvature.on_edge & ~climb.chart.share if self._curvature else False)
+        return Outcome(climb, stop, climb.chart.elements(zero), infinite, self._curvature, self._nodes_settled)
+
+    def _is_limit(self, climb: Climb, edges: Edges) -> bool:
+        """A positive parameter's limit is a model too, such as the normal that a Student's t tends to."""
+        return bool(climb.accelerate and edges.infinite.any() and climb.chart.half_line[edges.infinite].all())
+
+    def _with_enough_nodes(self, climb: Climb) -> Climb:
+        for attempt in range(TUNING.highest_level + 1):
+            if self._needs_more_nodes(climb):
+                earlier, climb = climb.trace[:-1], climb.moved(replace(climb.objective, level=self.stages.level))
+                climb.trace[:0] = np.minimum(earlier, climb.value).tolist()
+            elif attempt:
+                break
+            checked_at = climb.value
+            self._converge(climb)
+            if climb.value < checked_at + TUNING.same_optimum:  # the nodes were checked all but here
+                break
+        return climb
+
+    def _needs_more_nodes(self, climb: Climb) -> bool:
+        """Raise the level of quadrature until a further rise leaves the log-likelihood as it is."""
+        stages, objective, value = self.stages, climb.objective, climb.value
+        stages.level = objective.level
+        if stages.spec.has_quadrature and stages.last:
+            sample = stages.in_same_form(objective, 0)
+            if sample.value(climb.point.x) == replace(sample, level=stages.level + 1).value(climb.point.x):
+                return False  # this form has no nodes
+        while stages.spec.has_quadrature and stages.level < TUNING.highest_level:
+            finer = replace(objective, level=stages.level + 1).value(climb.point.x)
+            objective.passes += 1
+            self._nodes_settled = abs(finer - value) < 1e-3 + 1e-8 * objective.n
+            if abs(finer - value) < 1e-6 + 1e-9 * objective.n or finer == -np.inf:
+                break
+            stages.level, value = stages.level + 1, finer
+        return stages.level > objective.level
+
+    def _find_edges(self, climb: Climb) -> Edges:
+        # On large data, strides are followed only given a reason.
+        looks = not self.stages.last or self._suspect or climb.iterations > 8 or abs(climb.point.loglik) < 1
+        directions = chain(self._outward, outward_directions(climb, self._curvature) if looks else ())
+        return find_edges(climb, self.stages.in_same_form(climb.objective, 0), directions)
+
+    def _converge(self, climb: Climb) -> None:
+        state, objective, size = self.state, climb.objective, climb.chart.size
+        state.current, self._stop, self._curvature, self._edges = climb, Stop.MAX_ITER, None, None
+        cheap = (size * objective.cost < TUNING.inspection_work or climb.may_creep) and not self.stages.last
+        inspect = size <= TUNING.most_newton_values and (self._suspect or cheap)
+        tol = state.tol and max(state.tol, 10 * climb.point.rounding)
+
+        def advance() -> bool:
+            """Says whether the climb came to an end. A slow one pauses, ever more seldom."""
+            most = min(2 * climb.iterations + size + TUNING.patience, state.max_iter)
+            climb.advance(tol, most, True, lambda climb: state.report("converging", climb))
+            return climb.predicted_gain < tol or climb.stalled
+
+        while climb.iterations < state.max_iter:
+            ended = advance()
+            if climb.stalled and (self.stages.is_fast(objective) or collapsed_elements(climb) is not None):
+                self._stop = Stop.STALLED
+                return
+            if not tol or not ended and (not climb.accelerate or climb.iterations >= state.max_iter):
+                if ended:
+                    return
+                continue
+            if objective.hard:
+                self._stop = Stop.STALLED if climb.stalled else Stop.CONVERGED
+                return
+            if ended and (inspect or (climb.stalled or climb.misled) and climb.may_creep):
+                self._curvature, before = Curvature(objective, climb.chart, climb.point), climb.value
+                if climb.accelerate:
+                    climb.use(self._curvature)
+                    if (ended := advance()) and climb.value > before + 100 * tol:
+                        continue
+            self._edges = self._find_edges(climb)
+            if self._is_limit(climb, self._edges):
+                return
+            higher = next(filter(None, self._escapes(climb, self._edges, ended)), None)
+            if higher and climb.accelerate and climb.iterations < state.max_iter:
+                climb.jump(higher)
+                self._edges = None
+            elif ended:
+                # Where the slope misleads and the compass finds nothing higher, the objective has a kink.
+                kink = self._curvature and climb.rejected is None
+                self._stop = Stop.CONVERGED if not higher and (climb.predicted_gain < tol or kink) else Stop.STALLED
+                break
+        may_snap = self._stop is Stop.CONVERGED and climb.accelerate and climb.iterations < state.max_iter
+        if may_snap and (snapped := snap_to_edges(climb)):
+            climb.accept(snapped)
+
+    def _escapes(self, climb: Climb, edges: Edges, ended: bool) -> Iterator[Point | None]:
+        """Attempts at a higher point that the slope does not lead to."""
+        curvature = self._curvature if ended else None
+        yield off_edges(climb, edges.zero)
+        if climb.accelerate and edges.zero.any():
+            if not ended or climb.stalled:
+                yield self._from_inside(climb, edges.zero)
+            yield nearer_to_zero(climb, edges.zero)
+        if curvature and climb.accelerate and curvature.directions[2].size:  # a saddle
+            yield higher_along(climb, curvature.u, curvature.directions[2][:, 0], (0.03, 0.3, 1, 3, 10))
+        if curvature and climb.stalled:  # compass search
+            u = climb.chart.coordinates(climb.point.x)
+            yield from (higher_along(climb, u, way, (1e-3, 1e-2, 0.1, 1)) for way in curvature.compass())
+
+    def _from_inside(self, climb: Climb, zero: Array) -> Point | None:
+        """A latent's tiny variance pins its mean, for EM and for the score alike. So climb again with it lifted."""
+        point = climb.objective.at(lifted_point(climb, zero))
+        if not point.valid:
+            return None
+        detour = Climb(climb.objective, point, True)
+        detour.advance(TUNING.level / 10, TUNING.patience + climb.chart.size, newton=True)
+        return detour.point if detour.value > climb.value + TUNING.level else None

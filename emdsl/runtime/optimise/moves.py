@@ -1,0 +1,140 @@
+"""Starts that are one move from a fit: those that its misfit suggests, and random ones."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import cached_property
+from itertools import pairwise
+
+import numpy as np
+
+from emdsl.runtime.base.spec import Array, Latent
+from emdsl.runtime.objective.engine import Engine
+from emdsl.runtime.objective.function import Point
+from emdsl.runtime.optimise.misfit import Proposal, clumps, runs, worst_predicted
+from emdsl.runtime.optimise.relocation import Relocation
+from emdsl.runtime.optimise.settings import TUNING
+from emdsl.runtime.optimise.starts import Starts
+
+_MOST_BIRTHS = 4
+_MOST_LINES = 6  # of a profile, in which runs are looked for
+_MOST_EDGE_TRIALS = 8
+
+
+class Moves:
+    def __init__(self, starts: Starts, general: Engine, point: Point) -> None:
+        """`general` holds the data of `starts` in the general form."""
+        self.starts, self.general, self.x, self.value = starts, general, point.x, point.value
+        self.objective, self.rng = starts.objective, starts.rng
+        self.has_spare_state = False  # known once the directed moves have been made
+        same = general.dataset is starts.objective.engine.dataset
+        self.latents = [latent for latent in starts.movable_latents() if same]
+
+    @cached_property
+    def _posterior(self) -> tuple[dict[str, Array], dict[str, Array]]:
+        """The probabilities of each latent [state, element], and by plate the log-likelihood of each element."""
+        spec, engine, whole = self.general.spec, self.general, self.general.dataset.whole
+        p = self.objective.space.values(self.x)
+        parts = engine.posteriors(p, lambda *state: (spec.marginals(*state), spec.unit_loglik(*state)))
+        self.objective.meter.work += 10 * self.objective.cost  # about what finding moves takes
+        r, loglik = {}, {plate: np.zeros(size) for plate, size in whole.size.items()}
+        for (marginals, terms), block in zip(parts, engine.raw):
+            for latent in self.latents:
+                plate, part = str(self.starts.plate_of(latent)), marginals[latent.name]
+                r.setdefault(latent.name, np.zeros((*part.shape[:-1], whole.size[plate])))[..., block.origin[plate]] = (
+                    part
+                )
+            for plate, term in terms:
+                if plate in loglik:
+                    loglik[plate][block.origin[plate]] += term
+        return {name: each.reshape(len(each), -1) for name, each in r.items()}, loglik
+
+    @cached_property
+    def _relocations(self) -> dict[str, Relocation]:
+        return {
+            latent.name: Relocation(
+                self._posterior[0][latent.name], *self.starts.profile(latent), latent.chain, self.rng
+            )
+            for latent in self.latents
+        }
+
+    def directed(self, states_only: bool = False) -> Iterator[Array]:
+        for latent in self.latents:
+            yield from (self.starts.from_posterior(self.x, latent, r) for r in self._posteriors(latent))
+        if not states_only:
+            yield from self.starts.scans.other_peaks(self.x, self.rng)
+            yield from self._from_edges()
+            yield from self._smoothed(np.ones(len(self.x)))
+
+    def random(self) -> Array | None:
+        kinds = [*self.latents, *([None] if self.starts.scans.elements else [])]
+        if not kinds:
+            return None
+        if (latent := kinds[self.rng.integers(len(kinds))]) is None:
+            return self.starts.scans.random_move(self.x, self.rng)
+        for x in self._smoothed(self.rng.exponential(size=len(self.x))) if self.rng.random() < 0.25 else ():
+            return x
+        r = self.starts.in_order(latent, self._relocations[latent.name].random_split() + 1e-12)
+        return self.starts.from_posterior(self.x, latent, r)
+
+    def _posteriors(self, latent: Latent) -> Iterator[Array]:
+        relocation, starts = self._relocations[latent.name], self.starts
+        for r in relocation.promising_splits():
+            yield starts.in_order(latent, r + 1e-12)
+        for pair in map(list, pairwise(starts.orders.get(latent.name, ()))):
+            swapped = relocation.r.copy()  # in a left-to-right chain, neighbours may have each other's places
+            swapped[pair] = swapped[pair[::-1]]
+            yield swapped
+        worth, freed = min((self._worth(latent, state), state) for state in relocation.least_needed())
+        spare = worth < TUNING.spare_state + self.objective.space.free.sum() / len(relocation.r)
+        self.has_spare_state |= bool(spare)
+        chosen: list[Array] = []
+        for gain, members in sorted(self._misfits(latent, bool(spare)), key=lambda proposal: -proposal[0]):
+            if gain < max(TUNING.significant, worth / 4) or len(chosen) == _MOST_BIRTHS:
+                break
+            # The same set at another bandwidth is worth one more trial at most.
+            if sum(members @ other > 0.5 * np.linalg.norm(members) * np.linalg.norm(other) for other in chosen) < 1:
+                chosen.append(members)
+                r = relocation.without(freed) * (1 - members)
+                r[freed] = members
+                yield starts.in_order(latent, r + 1e-12)
+
+    def _worth(self, latent: Latent, state: int) -> float:
+        """What the objective loses without a state, once the others have had a step to make up for it."""
+        point = self.objective.at(
+            self.starts.from_posterior(self.x, latent, self._relocations[latent.name].without(state))
+        )
+        return self.value - self.objective.em_step(point).value if point.valid else np.inf
+
+    def _misfits(self, latent: Latent, thorough: bool) -> Iterator[Proposal]:
+        r, (profile, weight) = self._relocations[latent.name].r, self.starts.profile(latent)
+        plate, whole = str(self.starts.plate_of(latent)), self.general.dataset.whole
+        for membership in r:
+            centres = min(TUNING.clump_centres[thorough], max(4000 // len(r), TUNING.clump_centres[0]))
+            yield from clumps(profile, membership, weight, centres, self.rng)
+        loglik = self._posterior[1][plate] / (whole.weight if plate == self.general.spec.plates[0] else 1.0)
+        lines = profile[:_MOST_LINES]
+        if len(loglik) == len(weight) and np.isfinite(loglik).all() and loglik.any():
+            yield from worst_predicted(loglik, weight)
+            lines = np.vstack([lines, loglik])
+        if latent.chain:
+            yield from runs(lines, r)
+
+    def _smoothed(self, counts: Array) -> Iterator[Array]:
+        """Probabilities of 0 hold each other in place, so that none gains alone. All are lifted at once."""
+        space = self.objective.space
+        shares = space.mask("simplex", "unit")
+        if self.latents and (shares & (self.x * self.objective.n < 0.1)).sum() > 1:
+            sizes = space.join({name: s.shape[-1] if s.domain == "simplex" else 4 for name, s in space.slots.items()})
+            floor = np.minimum(counts / sizes / 4, 0.5)
+            yield space.settle(np.where(shares, np.clip(self.x, floor, 1 - floor), self.x))
+
+    def _from_edges(self) -> Iterator[Array]:
+        """A variance that the data hold only weakly may have a higher peak at 0, and a shape one at infinity."""
+        objective, space = self.objective, self.objective.space
+        shapes = space.join({name: slot.parameter.update != "closed" for name, slot in space.slots.items()}) > 0
+        scales = space.mask("positive") & ~self.starts.scans.mask & (shapes | objective.has_continuous_latents)
+        for at in self.rng.permutation(np.flatnonzero(scales))[:_MOST_EDGE_TRIALS]:
+            trials = (np.where(np.arange(space.size) == at, factor * self.x, self.x) for factor in (0.5, 1e-2, 1e3))
+            if TUNING.harmless < self.value - objective.value(next(trials)) < TUNING.weakly_held:
+                yield from (x for x, wanted in zip(trials, (True, shapes[at])) if wanted)

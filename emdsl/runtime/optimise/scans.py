@@ -1,0 +1,193 @@
+"""Profile scans of the parameters that enter nonlinearly: knots, peaks, rates and frequencies.
+
+Each is tried across the range that its input gives it, and the other parameters take an M-step to suit each trial, as
+in variable projection.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from emdsl.runtime.base.spec import Array, Units
+from emdsl.runtime.dataset.dataset import Dataset, block_profile
+from emdsl.runtime.objective.constraints import Slot
+from emdsl.runtime.objective.function import Objective
+from emdsl.runtime.optimise.settings import TUNING
+
+Element = tuple[Slot, int]  # with its place in the flat vector
+
+_LONGEST_TRANSFORM = 1 << 19
+_STRONGEST_FREQUENCIES = 8
+
+
+def input_values(dataset: Dataset, name: str | None) -> Array:
+    """As the model sees them. A pure number has the range of an input from 0 to 4."""
+    givens = dataset.givens
+    if name is None:
+        return np.arange(0.0, 5.0)
+    if name in givens.labels:
+        return givens.numbers(name)
+    return givens.moved(name, dataset.whole.data[name] if name in dataset.whole.data else givens.data[name])
+
+
+def _in_units(lengths: Array, units: Units) -> Array:
+    values = lengths ** (units.power or 1.0)
+    return np.log(values) if units.logged else values
+
+
+def typical_value(dataset: Dataset, units: Units) -> float:
+    line = input_values(dataset, units.input)
+    line = line[np.isfinite(line)]
+    size = np.median(line) if units.position and line.size else np.ptp(line) / 4 if line.size else 1.0
+    return float(np.nan_to_num(_in_units(np.float64(size or 1.0), units), nan=1.0))
+
+
+def strongest_frequencies(time: Array, signal: Array) -> Array:
+    """In radians: the highest peak of the periodogram, again and again as each is fitted and removed (prewhitening)."""
+    time, gaps = time - time.min(), np.diff(np.unique(time))
+    step = np.median(gaps) / 4 if len(gaps) else 1.0
+    step = max(step, 6 * time.max() / _LONGEST_TRANSFORM)
+    length = 1 << int(np.ceil(np.log2(6 * time.max() / step + 8)))
+    cell, basis, found = np.rint(time / step).astype(np.intp), [np.ones(len(time)), time / (time.max() or 1.0)], []
+    for _ in range(_STRONGEST_FREQUENCIES):
+        design = np.array(basis).T
+        residual = signal - design @ np.linalg.lstsq(design, signal)[0]
+        power = abs(np.fft.rfft(np.bincount(cell, residual, length)))[: length // 8 + 2]
+        peak = 1 + int(power[1:-1].argmax())
+        before, top, after = power[peak - 1 : peak + 2]
+        shift = np.clip(np.nan_to_num((before - after) / (2 * (before - 2 * top + after))), -0.5, 0.5)
+        found.append(2 * np.pi * (peak + shift) / (length * step))
+        basis += [np.sin(found[-1] * time), np.cos(found[-1] * time)]
+    return np.array(found)
+
+
+class Scans:
+    def __init__(self, objective: Objective, x: Array) -> None:
+        """`x` gains a typical value for each element that is scanned."""
+        space, self.dataset = objective.space, objective.engine.dataset
+        slots = [slot for slot in space.slots.values() if slot.free.any() and not slot.parameter.angle]
+        slots = [slot for slot in slots if slot.domain not in ("simplex", "covariance")]
+        self.units = {slot.name: units for slot in slots if (units := slot.parameter.units) and units.nonlinear}
+        if not any(units.input for units in self.units.values()):
+            self.units = {}
+        self.space, self._grids = space, dict[str, Array]()
+        self.mask = space.free & (space.join(dict.fromkeys(self.units, 1.0)) > 0)
+        self.elements = [(slot, at) for slot in slots for at in range(slot.span.start, slot.span.stop) if self.mask[at]]
+        for name, units in self.units.items():
+            slot, grid = space.slots[name], self.grid(space.slots[name])
+            slot.of(x)[...] = slot.settle(
+                np.full(slot.shape, grid[abs(grid - typical_value(self.dataset, units)).argmin()])
+            )
+        self.objective = objective.holding(self.mask, x) if self.units else objective  # of the other parameters
+
+    def grid(self, slot: Slot) -> Array:
+        """Rising values for a parameter. Those of a position are all the gaps between the values of its input."""
+        if slot.name not in self._grids:
+            units = self.units[slot.name]
+            line = np.unique(input_values(self.dataset, units.input))
+            line = line[np.isfinite(line)] if np.isfinite(line).sum() > 1 else np.arange(2.0)
+            span = np.ptp(line)
+            if units.position:
+                outside = span * np.array([0.1, 1.0])
+                values = _in_units(np.r_[line[0] - outside, (line[1:] + line[:-1]) / 2, line[-1] + outside], units)
+                values = values * (units.position if slot.low < 0 else 1)
+            elif units.radians and (frequencies := self._frequencies(units)).size:
+                values = _in_units(units.radians / frequencies, units)
+            else:
+                shortest = min(span / 128, line[1 + len(line) // 10] - line[0] if len(line) > 2 else span)
+                values = _in_units(np.geomspace(shortest, 8 * span, 16), units)
+                values = values if units.logged else np.r_[-values, values]
+            values = values[np.isfinite(values) & (values > slot.low) & (values < slot.high)]
+            if slot.high - slot.low < np.inf and len(values) < 8:
+                values = np.r_[values, np.linspace(slot.low, slot.high, 10)[1:-1]]
+            self._grids[slot.name] = np.unique(values) if len(values) else np.clip([1.0], slot.low + 1, slot.high - 1)
+        return self._grids[slot.name]
+
+    def _frequencies(self, units: Units) -> Array:
+        """Those that the observations show, and the halves and thirds of the strongest, which may be harmonics."""
+        spec, time = self.dataset.spec, input_values(self.dataset, units.input)
+        if not spec.plates or time.shape != self.dataset.whole.weight.shape or not np.isfinite(time).all():
+            return np.zeros(0)
+        found = [
+            strongest_frequencies(time, line) for line in block_profile(spec, self.dataset.whole, spec.plates[0])[:3]
+        ]
+        return np.concatenate([np.r_[each, each[:2] / 2, each[:1] / 3] for each in found])
+
+    def is_position(self, slot: Slot) -> bool:
+        """Whether the objective may have many narrow peaks along it."""
+        return bool(self.units[slot.name].position or self.units[slot.name].radians)
+
+    def profile(self, x: Array) -> tuple[float, Array]:
+        """The other parameters after an M-step, and the objective there."""
+        for name in self.units:
+            self.space.slots[name].of(x)[...] = self.space.slots[name].settle(self.space.slots[name].of(x))
+            self.objective.space.slots[name].held[...] = self.space.slots[name].of(x)
+        if not (point := self.objective.at(x)).valid:
+            return -np.inf, x
+        moved = np.where(self.mask, x, self.objective.m_step(point))
+        value = self.objective.value(moved)
+        return (value, moved) if value > point.value else (point.value, x)
+
+    def _scan(self, x: Array, at: int, values: Array) -> list[tuple[float, Array]]:
+        return [self.profile(np.where(np.arange(len(x)) == at, value, x)) for value in values]
+
+    def _coarse(self, slot: Slot, count: int, rng: np.random.Generator) -> Array:
+        grid = self.grid(slot)
+        return grid[np.unique(((np.arange(count) + rng.random()) * len(grid) / count).astype(np.intp))]
+
+    def some_elements(self, rng: np.random.Generator) -> list[Element]:
+        """Positions first, since a width means little in the wrong place."""
+        chosen = [self.elements[at] for at in rng.permutation(len(self.elements))[: TUNING.scanned_elements]]
+        return sorted(chosen, key=lambda element: not self.is_position(element[0]))
+
+    def redrawn(self, x: Array, elements: list[Element], rng: np.random.Generator) -> Array:
+        """With random values for some elements; for a length, about that of a feature of the data."""
+        x = x.copy()
+        for slot, at in elements:
+            grid, units = self.grid(slot), self.units[slot.name]
+            if self.is_position(slot) or not units.input:
+                x[at] = rng.choice(grid if units.input else grid[np.argsort(abs(abs(grid) - 1))[:8]])
+            else:
+                length = np.ptp(np.nan_to_num(input_values(self.dataset, units.input), posinf=0, neginf=0)) or 1.0
+                value = _in_units(length * 2 ** rng.uniform(-6.5, 0), units)
+                sign = rng.choice([1, -1]) if slot.low < 0 and not units.logged else 1
+                x[at] = np.clip(sign * value, grid[0], grid[-1])
+        return x
+
+    def greedy(self, x: Array, elements: list[Element], rng: np.random.Generator) -> Array:
+        """Each element in turn goes to the best of a coarse scan."""
+        best = self.profile(x)
+        for slot, at in elements:
+            values = self._coarse(slot, TUNING.scanned_positions // 2 if self.is_position(slot) else 8, rng)
+            best = max([best, *self._scan(best[1], at, values)], key=lambda trial: trial[0])
+        return best[1]
+
+    def start(self, x: Array, thorough: bool, rng: np.random.Generator) -> Array:
+        x = self.profile(self.redrawn(x, self.elements, rng))[1]
+        return self.greedy(x, [each for each in self.some_elements(rng) if thorough or self.is_position(each[0])], rng)
+
+    def other_peaks(self, x: Array, rng: np.random.Generator) -> Iterator[Array]:
+        """For each element, the highest two peaks of its profile apart from the one that it is on."""
+        for slot, at in self.some_elements(rng):
+            grid, values = self.grid(slot), self._coarse(slot, TUNING.scanned_positions, rng)
+            # A threshold has an optimum in every gap, so look closely near by too.
+            for stride in {1, len(grid) // (6 * len(values)) or 1} if len(grid) > len(values) else ():
+                values = np.r_[values, grid.take(np.searchsorted(grid, x[at]) + stride * np.arange(-6, 6), mode="clip")]
+            values = np.unique(np.r_[values, x[at]])
+            trials = self._scan(x, at, values)
+            profile = np.array([-np.inf, *(value for value, _ in trials), -np.inf])
+            peaks = (profile[1:-1] > profile[:-2]) & (profile[1:-1] >= profile[2:]) | bool(
+                self.units[slot.name].radians
+            )
+            peaks = np.flatnonzero(peaks & (values != x[at]))
+            yield from (trials[peak][1] for peak in peaks[np.argsort(-profile[1:-1][peaks])[:2]])
+
+    def random_move(self, x: Array, rng: np.random.Generator) -> Array:
+        """One element is redrawn, with a length that may belong to it. If it is a position, it is then scanned."""
+        slot, at = self.elements[rng.integers(len(self.elements))]
+        lengths = [(other, place) for other, place in self.elements if not self.is_position(other)]
+        alike = [(o, p) for o, p in lengths if o.shape != slot.shape or p - o.span.start == at - slot.span.start]
+        chosen = [(slot, at), *(alike[pick] for pick in rng.permutation(len(alike))[:1])]
+        return self.greedy(self.redrawn(x, chosen, rng), chosen[:1] * self.is_position(slot), rng)

@@ -1,0 +1,50 @@
+"""What the climbs of one fit share: the data, the options, and why any of them failed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from emdsl.runtime.base.spec import Array
+from emdsl.runtime.optimise.climb import Climb
+from emdsl.runtime.optimise.degeneracy import collapsed_elements, vanished_scales
+from emdsl.runtime.optimise.settings import TUNING, Options
+from emdsl.runtime.optimise.stages import Stages
+
+
+class FitState:
+    def __init__(self, stages: Stages, options: Options) -> None:
+        self.stages, self.options = stages, options
+        large = stages.last > 0 or stages.merged.rows * max(stages.merged.width, 1) > TUNING.large_cells
+        self.tol = (TUNING.large_tol if large else TUNING.small_tol) if options.tol is None else float(options.tol)
+        self.max_iter = TUNING.max_iter if options.max_iter is None else int(options.max_iter)
+        self.current: Climb | None = None  # the climb to report if the user interrupts
+        self.collapse: Array | None = None  # the elements to blame for the failed starts
+        self.unusable: Array | None = None  # a start at which the objective is not finite
+
+    def report(self, stage: str, climb: Climb) -> None:
+        if self.options.progress:
+            self.options.progress(stage, climb.iterations, climb.value)
+
+    def blame(self, elements: Array) -> None:
+        self.collapse = elements if self.collapse is None else self.collapse | elements
+
+    def begin(self, x: Array, stage: int) -> Climb | None:
+        for general in (False, True)[: 1 + self.stages.has_fast]:
+            objective = self.stages.objective(stage, general)
+            if (point := objective.at(x)).valid:
+                return Climb(objective, point, self.options.accelerate)
+        return None
+
+    def sound(self, climb: Climb, stage: int, go_on: Callable[[Climb], object]) -> Climb | None:
+        """The climb, carried on in the general form if the fast one has lost its digits; None if it has collapsed."""
+        stages, x = self.stages, climb.point.x
+        if stages.is_fast(climb.objective) and (climb.stalled or not stages.fast_is_accurate(x)):
+            careful = climb.restarted(stages.objective(stage, general=True), x, climb.chart)
+            if not careful.point.valid:
+                self.blame(vanished_scales(stages.space, climb.chart.origin, x))
+                return None
+            go_on(climb := careful)
+        blamed = collapsed_elements(climb, thorough=stage == 0 or climb.stalled) if self.max_iter else None
+        if blamed is not None:
+            self.blame(blamed)
+        return climb if blamed is None else None
