@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from .formulas import Formulas, Known
 from .parts import Choice, Scope, states
-from .recipes import ANY_LOSSES, REAL_LOSSES, groups, lagged, put_between, rows, steps
+from .recipes.layouts import groups, lagged, rows, steps
+from .recipes.restricted import ANY_LOSSES, REAL_LOSSES, put_between
 from .sketch import LOOP_DIMS, Prior, indexed
 
 FINITE = "BKO"
@@ -70,7 +71,7 @@ class Composer:
         # A chain of hidden values is finite here; the recipes draw normal ones.
         chain = level.loops[-1:] == "t" and model.chance(0.7 if role == "latent" else 0.3)
         chain &= kind in "BK" or (role == "observed" and kind in "RPUN")
-        law = self.formulas(level, axis, [("SELF", (kind, dim))] * chain).law(model.choose(0, 1, 1, 2), kind)
+        law = self.formulas(level, axis, [("SELF", (kind, dim))] * chain).law(model.choose(0, 0, 1, 1, 1, 2), kind)
         if "SELF" in law:
             details |= {"initially": self.formulas(level, axis).law(0, kind, 1), "gaps": kind in FINITE}
         details |= {"gaps": False} if kind == "M" else {}
@@ -126,7 +127,7 @@ class Composer:
 
 def composed(model):
     model.twisted, composer = True, Composer(model)
-    for _ in range(model.choose(0, 1, 1, 1, 1, 2, 2, 3)):
+    for _ in range(model.choose(0, 0, 1, 1, 1, 1, 1, 2, 2, 3)):
         composer.latent()
     if model.chance(0.3):
         composer.function_of_finite()

@@ -20,7 +20,7 @@ FORMS = {
         "exp(R + R * X)", "P * (1 + N) / 2", "W @ Q", "2^R", "P * AXIS / 2", "LINE",
     ],
     "U": [
-        "1 - U", "U * U", "sigmoid(R)", "normal_cdf(R)", "P / (P + 3)", "1 - exp(-P)", "exp(-P)", "U^2", "sqrt(U)",
+        "1 - U", "U * U", "sigmoid(R)", "normal_cdf(R)", "P1 / (P1 + 3)", "1 - exp(-P)", "exp(-P)", "U^2", "sqrt(U)",
         "U if C else U", "0.1 + 0.8 * U", "1 - (1 - U) * (1 - U)", "(U + U) / 2", "U^P", "U1 * U + (1 - U1) * U",
         "LINE / 2.2",
     ],

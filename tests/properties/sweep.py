@@ -20,7 +20,7 @@ import pytest
 
 from .verdicts import checks_for, judge, numbered_trial, settle
 
-MOST_SECONDS = 10  # of CPU, for one model
+MOST_SECONDS = 6  # of CPU, for one model
 
 
 class TooSlow(BaseException):

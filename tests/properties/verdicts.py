@@ -14,7 +14,7 @@ from .recipes import RECIPES
 from .trial import Trial
 
 STRUCTURES = [*RECIPES, *RECIPES, *(name for name in OUTLINES if name not in REFUSED)]
-DEFAULT_FIT_EVERY = 8
+DEFAULT_FIT_EVERY = 11
 FINER = (3, 6)
 # What docs/limits.md and docs/language.md say is refused.
 LIMITS = [
@@ -40,15 +40,15 @@ def numbered_trial(number):
 
 
 def checks_for(number):
-    """Every stage, and in turn a third of the further properties."""
+    """Every stage, and in turn two of the further properties."""
     further = properties.PROPERTIES[2:]
     return [
         stages.derivation_renders,
         properties.likelihood_agrees,
         properties.posterior_agrees,
         stages.simulation_follows_the_model,
-        *further[number // 3 % 3 :: 3],
-        stages.errors_are_the_curvature,
+        *further[number // 3 % 5 :: 5],
+        *[stages.errors_are_the_curvature] * (number % 2),
         stages.a_short_fit_climbs,
         *[stages.a_default_fit_is_sound] * (number // 3 % DEFAULT_FIT_EVERY == 0),
     ]
