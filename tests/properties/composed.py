@@ -53,7 +53,7 @@ class Composer:
             if loops != level.loops and loops not in level.reaches:
                 continue
             text = indexed(name, loops) if loops == level.loops else indexed(name, [level.reaches[loops]] * bool(loops))
-            text = lagged(text) if name == "SELF" else text
+            text = lagged(text, model.choose(1, 1, 1, 2)) if name == "SELF" else text
             wanted = name == "SELF" or model.chance(0.95 if name in self.childless else 0.4)
             labels = dim if kind == "K" else None
             if kind in "BK" and (model.chance(0.8) or isinstance(model.labels[dim][0], str)):
@@ -144,7 +144,11 @@ def add_fixes(model):
         if parameter.held or set(dims) & {"N", "T"} or len(model.parameters) < 2 or not model.chance(0.1):
             continue
         place = [model.choose(None, 0, 1) for _ in dims]
-        if domain in ("simplex", "ordered"):
+        if domain in ("correlation", "orthogonal"):
+            continue
+        if domain == "generator":
+            model.fix(name, [*place[:-2], 0, 1], model.choose(0, 0.5))
+        elif domain in ("simplex", "ordered"):
             model.fix(name, [*place[:-1], 0], -0.7 if domain == "ordered" else model.choose(0.25, 0.25, 0))
         elif domain == "covariance":
             model.fix(name, [*place[:-2], 0, 0], 1.9)
@@ -171,7 +175,9 @@ class Hyperparameters(Formulas):
         if kind in "VQW":
             size = model.sizes[self.dim()]
             return str([1 / size] * size if kind == "W" else [1 + place / 2 for place in range(size)])
-        if kind in "TM":
+        if kind == "G":
+            return f"generator(eye({self.dim()}) + 0.5)"
+        if kind in "TMYL":
             return f"eye({self.dim()})"
         domain = {"R": "real", "P": "positive", "U": "unit"}.get(kind)
         alike = [name for name, each in self.earlier.items() if each.domain == domain and not each.dims]
@@ -187,11 +193,15 @@ def add_any_priors(model):
         dims, domain = parameter.dims, parameter.domain
         if name in model.priors or not model.chance(0.85 if {model.rows, "G"} & set(dims) else share):
             continue
+        if domain in ("correlation", "orthogonal") or (domain == "generator" and parameter.held):
+            continue
         vector = domain == "real" and dims and dims[-1] not in LOOP_DIMS.values() and model.chance(0.3)
-        kinds = {"positive": "PPPPR", "unit": "UUUPR", "simplex": "W", "covariance": "M"}.get(domain, "R")
+        kinds = {"positive": "PPPPR", "unit": "UUUPR", "simplex": "W", "covariance": "M", "generator": "P"}.get(
+            domain, "R"
+        )
         kind = "V" if vector else model.choose(*kinds)
         prior = model.priors[name] = Prior("")
-        if len(dims) > {"V": 1, "W": 1, "M": 2}.get(kind, 0) and model.chance(0.5):
+        if len(dims) > {"V": 1, "W": 1, "M": 2}.get(kind, 2 * (domain == "generator")) and model.chance(0.5):
             if dims[0] in LOOP_DIMS.values() or model.chance(0.6):
                 prior.loop = {dim: loop for loop, dim in LOOP_DIMS.items()}.get(dims[0], "k")
             else:

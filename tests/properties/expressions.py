@@ -8,7 +8,7 @@ from itertools import combinations, pairwise, takewhile
 import numpy as np
 from scipy import special
 
-from .laws import LAWS, Law, either, pick
+from .laws import LAWS, Law, either, expm, pick
 
 
 def contract(a, b):
@@ -55,6 +55,9 @@ FUNCTIONS = {
     "diag": lambda v: np.eye(len(v))[..., None] * v,
     "eye": lambda size: np.eye(int(size.item()))[..., None],
     "stationary": stationary,
+    "transpose": lambda matrix: matrix.swapaxes(0, 1),
+    "expm": expm,
+    "generator": lambda rates: rates - np.eye(len(rates))[..., None] * rates.sum(1, keepdims=True),
     **LAWS,
 }
 # From its arguments, values that change sign wherever a function bends or jumps.
@@ -117,6 +120,8 @@ class Evaluator:
             case ast.Call(ast.Name("sum"), [ast.GeneratorExp(term, [loop])]):
                 places = range(self.model.sizes[loop.iter.id])
                 return sum(self.inside({loop.target.id: place}).value(term) for place in places)
+            case ast.Call(ast.Name("Jump"), [rates, state, time]):
+                return LAWS["Jump"](self.value(rates), self.position(state), self.value(time))
             case ast.Call(ast.Name(name), arguments):
                 values = list(map(self.value, arguments))
                 self.switches += SWITCHES[name](*values) if name in SWITCHES else []
@@ -125,8 +130,8 @@ class Evaluator:
 
     def position(self, node):
         match node:
-            case ast.BinOp(ast.Name("t"), ast.Sub(), ast.Constant(1)):
-                return number(self.model.previous(self.loops["t"]))
+            case ast.BinOp(ast.Name("t"), ast.Sub(), ast.Constant(lag)):
+                return number(self.model.previous(self.loops["t"], lag))
             case ast.Name() | ast.Subscript():
                 return self.reference(node, as_position=True)
         return self.value(node)

@@ -4,8 +4,10 @@ A capital letter stands for any expression of its kind, and two that have the sa
 
     R real    P positive    U in (0, 1)    C a condition    N a count    X a real that holds no parameter
     V a real vector    Q a positive vector    W a simplex    T a transition matrix    M a covariance
+    G a generator    Y an orthogonal matrix    L a correlation matrix
 
-`AXIS` is the dimension of the vectors, `[R...]` a list of that length, and `CUTS` an ordered parameter.
+`AXIS` is the dimension of the vectors, `[R...]` a list of that length, `STATE` one of its labels, `CUTS` an
+ordered parameter, and `LINE` a linear predictor that is positive for the values drawn but not for all.
 """
 
 FORMS = {
@@ -13,6 +15,7 @@ FORMS = {
         "R + R", "R + R", "R - R", "R * R", "R * P", "R / P", "-R", "log(P)", "sin(R)", "cos(R)", "R^2", "P - 1",
         "U * R", "(R + R) / 2", "R if C else R", "C * R", "0.5 * R - 0.25", "R + R * X", "R**3 / 4", "lgamma(1 + P)",
         "R + N / 4", "V @ V", "sum(V[e] * (e + 1) for e in AXIS)", "[R, R][C]", "sin(pi * U)", "R1 + R * R1^2",
+        "R * round(2 * X + 0.001)", "R * floor(X + 0.001)",
     ],
     "P": [
         "P + P", "P * P", "P / P", "1 / P", "sqrt(P)", "exp(R / 2)", "P^2", "P^-0.5", "P^U", "P + R^2", "P + U",
@@ -30,10 +33,12 @@ FORMS = {
     "X": ["X * X", "abs(X)", "X + X", "max(X, 0)", "N / 2"],
     "V": ["V + V", "R * V", "V + R", "M @ V", "[R...]", "V if C else V", "log(Q)", "V * V"],
     "Q": ["exp(V / 2)", "P * Q", "[P...]", "Q + Q", "Q^2", "W + P"],
-    "W": ["softmax(V)", "softmax(V + V * R)", "U1 * W + (1 - U1) * W", "stationary(T)", "W @ T", "W if C else W",
-          "[U...]"],
-    "T": ["T @ T", "U1 * T + (1 - U1) * eye(AXIS)"],
-    "M": ["diag(Q)", "diag(Q)", "P * eye(AXIS)", "M + M", "P * M", "M / P", "M if C else M"],
+    "W": ["softmax(V)", "softmax(V + V * R)", "U1 * W + (1 - U1) * W", "stationary(T)", "W @ T", "W @ T",
+          "W if C else W", "[U...]"],
+    "T": ["T @ T", "U1 * T + (1 - U1) * eye(AXIS)", "expm(G * P)", "expm(G)"],
+    "G": ["G * P", "G + G", "generator(T)", "generator(G * exp(R / 2))"],
+    "M": ["diag(Q)", "diag(Q)", "P * eye(AXIS)", "M + M", "P * M", "M / P", "M if C else M",
+          "Y1 @ diag(Q) @ transpose(Y1)", "diag(Q1) @ L @ diag(Q1)", "L"],
 }  # fmt: skip
 # These bend or jump as a parameter or a continuous latent moves.
 KINKED_FORMS = {
@@ -99,7 +104,7 @@ LAW_FORMS = {
         "Planck(P)", "Tally(P)",
     ],
     "B": ["Bernoulli(U)"],
-    "K": ["Categorical(W)"],
+    "K": ["Categorical(W)", "Categorical(W)", "Categorical(W)", "Jump(G, STATE, P)"],
     "O": ["OrderedLogistic(R, CUTS)", "OrderedProbit(R, CUTS)"],
     "V": ["MvNormal(V, M)", "MvNormal(V, M)", "MvNormal(R, M)"],
     "W": ["Dirichlet(1 + Q)"],

@@ -8,8 +8,9 @@ from .parts import Scope
 
 DOMAINS = {"R": "real", "P": "positive", "U": "unit", "X": "real", "N": "count", "C": "binary"}
 ARRAYS = {"V": ("real", 1), "Q": ("positive", 1), "W": ("simplex", 1), "T": ("simplex", 2), "M": ("covariance", 2)}
+ARRAYS |= {"G": ("generator", 2), "Y": ("orthogonal", 2), "L": ("correlation", 2)}
 NUMBERS = {"R": (0, 0.3, -0.5), "P": (1, 0.8, 1.5), "U": (0.4, 0.5), "X": (0.3,), "N": (1, 2), "C": (0, 1)}
-SLOT = re.compile(r"\b(?:[RPUCNXVQWTM]\d?|LINE|CUTS|AXIS)\b")
+SLOT = re.compile(r"\b(?:[RPUCNXVQWTMGYL]\d?|STATE|LINE|CUTS|AXIS)\b")
 
 
 @dataclass(frozen=True)
@@ -51,13 +52,17 @@ class Formulas:
             return self.dim()
         if kind == "CUTS":
             return self.scope.table("cut", "ordered", [model.dim("Cut", 2)])
-        if kind == "LINE":  # positive for all that is drawn, but not for all values of its parameter
+        if kind == "STATE":
+            states = [each for each in self.scope.optional if each.labels == self.dim()]
+            self.unused = [each for each in self.unused if each not in states[-1:]]
+            return states[-1].text if states else self.scope.column(self.dim())
+        if kind == "LINE":
             return f"(1.05 + {self.scope.table('a', 'real')} * {self.leaf('X')})"
         if depth < 0:
             return self.leaf(kind)
         if used := self.variable(kind):
             return used
-        if depth and model.chance(0.2 if kind in "CNX" else 0.45):
+        if depth and kind in FORMS and model.chance(0.25 if kind in "CNX" else 0.45):
             kinked = self.kinks and kind in KINKED_FORMS and model.chance(0.15)
             forms = [form for form in (KINKED_FORMS if kinked else FORMS)[kind] if not (self.axis and "..." in form)]
             return self.named(self.fill(model.choose(*forms), depth - 1))
@@ -65,7 +70,7 @@ class Formulas:
 
     def named(self, text):
         """An expression as an operand: in brackets, or through a `let`."""
-        if "-1]" in text or self.scope.plain or not self.model.twist(0.12):
+        if "t-" in text or self.scope.plain or not self.model.twist(0.12):
             return f"({text})"
         varies = re.search(rf"\b[{self.scope.loops}]\b", text)
         return self.model.let(text, self.scope.loops if varies else "")
@@ -114,4 +119,5 @@ class Formulas:
             condition, other = self.draw("C", 1), model.choose(*NARROWER.get(kind, kind))
             return f"({self.law(depth - 1, kind, nesting - 1)} if {condition} else {self.law(depth - 1, other, 0)})"
         forms = [form for form in LAW_FORMS[kind] if self.kinks or not (self.known and "Laplace" in form)]
+        forms = [form for form in forms if not (self.scope.plain and "STATE" in form)]
         return self.fill(model.choose(*forms), max(depth, 0))

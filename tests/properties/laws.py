@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 import numpy as np
-from scipy import special, stats
+from scipy import linalg, special, stats
 
 REAL, POSITIVE, UNIT = (-np.inf, np.inf), (0.0, np.inf), (0.0, 1.0)
 MOST_REJECTIONS = 100
@@ -71,6 +71,10 @@ def categorical(p):
         return np.where((p >= 0).all(0), (p * ((values >= low) & (values <= high))).sum(0), np.nan)
 
     return Law(lambda x: np.log(mass(x, x)), lambda rng: rng.choice(len(p), 1, p=p[:, 0]), "finite", len(p), mass=mass)
+
+
+def expm(matrix):
+    return np.moveaxis(linalg.expm(np.moveaxis(matrix, -1, 0).clip(-1e30, 1e30)), 0, -1).clip(0)
 
 
 def ordered(cdf, eta, cuts):
@@ -214,6 +218,7 @@ LAWS = {
     "VonMises": lambda mean, kappa: scalar(stats.vonmises, (-np.pi, np.pi), kappa, mean),
     "OrderedLogistic": lambda eta, cuts: ordered(special.expit, eta, cuts),
     "OrderedProbit": lambda eta, cuts: ordered(special.ndtr, eta, cuts),
+    "Jump": lambda rates, state, time: categorical(pick(expm(rates * time), state)),
     "Truncated": truncated,
     "Rayleigh": lambda s: scalar(stats.rayleigh, POSITIVE, scale=s),
     "Wald": lambda m, k: scalar(stats.invgauss, POSITIVE, m / k, scale=k),

@@ -269,6 +269,8 @@ def log_prior(model, params):
         for loops, part in parts if prior.only is None else [({}, values[prior.only])]:
             with np.errstate(all="ignore"):
                 law = Evaluator(model, params, loops, None)(prior.law)
+                if model.parameters[name].domain == "generator":
+                    part = part[..., ~np.eye(part.shape[-1], dtype=bool)]
                 own = part.shape[part.ndim - (2 if law.kind == "matrix" else bool(law.rank)) :]
                 total += np.sum(law.logp(np.moveaxis(part.reshape(-1, *own), 0, -1)))
     return float(total)

@@ -150,12 +150,12 @@ def score_is_the_slope(trial):
         agree(trial, found.loglik, trial.oracle.loglik, f"loglik of the {title} form")
         with np.errstate(all="ignore"):
             score = form.score(values, found.sums, engine.givens)
-        for name, value in trial.params.items():
+        for name in trial.params:
+            ends = [trial.between(trial.params, share, [name]) for share in (step, -step)]
             up, down = (
-                engine.loglik(named_values(spec, params), level=level) + log_prior(trial.model, params)
-                for params in (trial.between(trial.params, share, [name]) for share in (step, -step))
+                engine.loglik(named_values(spec, end), level=level) + log_prior(trial.model, end) for end in ends
             )
-            direction = trial.other[name] - value
+            direction = (ends[0][name] - ends[1][name]) / (2 * step)
             slope = np.sum(score[name] * direction, where=direction != 0)
             limit = max(1e-5, 10 * trial.tolerance)
             assert_allclose(slope, (up - down) / (2 * step), limit, limit, err_msg=f"{title} score of {name}")

@@ -166,9 +166,9 @@ class Sketch:
         own, low, high = (indexed(each, variable.loops) for each in (name, *variable.bounds))
         self.body.append((variable.loops, f"observed {own} between {low} and {high}"))
 
-    def previous(self, step):
+    def previous(self, step, lag=1):
         earlier = [row for row in range(step) if not self.by or self.inputs[self.by][row] == self.inputs[self.by][step]]
-        return earlier[-1] if earlier else None
+        return earlier[-lag] if len(earlier) >= lag else None
 
     def shape(self, name):
         return tuple(self.sizes[LOOP_DIMS[loop]] for loop in self.variables[name].loops)
@@ -176,9 +176,10 @@ class Sketch:
     def cells(self):
         """Each element of each variable, in order: its name and place, its loops' values, and its right-hand side."""
         for name, variable in self.variables.items():
+            lag = max(map(int, re.findall(r"\bt-(\d)", variable.text)), default=1)
             for place in product(*map(range, self.shape(name))):
                 loops = dict(zip(variable.loops, place))
-                first = variable.initially and self.previous(loops["t"]) is None
+                first = variable.initially and self.previous(loops["t"], lag) is None
                 yield (name, place), loops, variable.initially if first else variable.text
 
     def text(self):
@@ -205,6 +206,7 @@ class Sketch:
     def draw_param(self, parameter):
         rng, shape = self.rng, [self.sizes[dim] for dim in parameter.dims]
         spans = {"positive": (0.7, 1.6), "unit": (0.2, 0.8), "simplex": (0.3, 1), "ordered": (0.5, 1.2)}
+        spans["generator"] = 0.5, 1.2
         values = np.array(rng.uniform(*(parameter.span or spans.get(parameter.domain, (-0.9, 0.9))), shape))
         held = np.full(shape, np.nan)
         for place, value in parameter.held.items():
@@ -212,8 +214,15 @@ class Sketch:
         if parameter.domain == "simplex":
             values *= np.isnan(held)
             values = values / values.sum(-1, keepdims=True) * (1 - np.nansum(held, -1, keepdims=True))
-        elif parameter.domain == "covariance":
+        elif parameter.domain in ("covariance", "correlation"):
             values = values @ values.swapaxes(-1, -2) / 2 + 0.6 * np.eye(shape[-1])
+            scale = np.sqrt(values.diagonal(0, -2, -1))[..., None] if parameter.domain == "correlation" else None
+            values = values if scale is None else values / scale / scale.swapaxes(-1, -2)
+        elif parameter.domain == "orthogonal":
+            values = np.linalg.qr(values)[0]
+        elif parameter.domain == "generator":
+            values = np.where(np.isnan(held), values, held)
+            values -= np.eye(shape[-1]) * values.sum(-1, keepdims=True)
         elif parameter.domain == "ordered":
             values = values.cumsum(-1) - 1.2
         return np.where(np.isnan(held), values, held)

@@ -95,7 +95,8 @@ def errors_are_the_curvature(trial):
     """
     afford(trial, passes=200)
     model, rng = trial.model, np.random.default_rng(len(trial.text))
-    names = sorted(trial.params, key=lambda name: np.size(trial.params[name]) + 4 * rng.random())[:2]
+    convex = [name for name, parameter in model.parameters.items() if parameter.domain != "orthogonal"]
+    names = sorted(convex, key=lambda name: np.size(trial.params[name]) + 4 * rng.random())[:2]
     fixed = {name: value for name, value in trial.params.items() if name not in names}
     fit = trial.module.fit(trial.data, init=trial.params, fixed=fixed, max_iter=20, **trial.options)
     covariance, owners = fit.vcov(), np.array([row["name"] for row in fit.table()])

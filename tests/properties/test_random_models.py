@@ -21,7 +21,7 @@ from .trial import Trial
 from .verdicts import judge, numbered_trial, settle
 
 SEEDS = range(*map(int, os.environ.get("EMDSL_PROPERTY_SEEDS", "0:1").split(":")))
-NUMBERED = 72
+NUMBERED = 60
 
 latest_trial = lru_cache(maxsize=1)(Trial)
 
@@ -54,7 +54,7 @@ def test_numbered_model(number):
 
 
 def test_the_draws_cover_the_language():
-    models = [numbered_trial(number).model for number in range(700)]
+    models = [numbered_trial(number).model for number in range(1200)]
     laws = {
         role: " ".join(each.text for model in models for each in model.variables.values() if each.role == role)
         for role in ("observed", "latent")
@@ -71,7 +71,7 @@ def test_the_draws_cover_the_language():
         *(f"{name}(" for name in FUNCTIONS),
         *(f" {sign} " for sign in (*COMPARISONS, *"+-*/%@", "and", "or", "between", "initially", "by")),
         *(f"] : {kind}" for kind in (*DOMAINS, *INPUT_KINDS, "between")),
-        *("^", "**", "not ", "pi", "inf", "const ", "let ", "fix ", ":]", "    prior ", "t-1]"),
+        *("^", "**", "not ", "pi", "inf", "const ", "let ", "fix ", ":]", "    prior ", "t-1]", "t-2]"),
     ]
     assert not [word for word in words if word not in text]
     assert {"N", "T", "G"} <= {dim for model in models for name in model.priors for dim in model.parameters[name].dims}

@@ -132,5 +132,10 @@ class Trial:
         return (fitter or self.module).fit(self.data, **options)
 
     def between(self, start, share, names=None):
-        """Part of the way from `start` to the trial's other parameters. Every domain is convex."""
-        return start | {name: start[name] + share * (self.other[name] - start[name]) for name in names or start}
+        """Part of the way from `start` to the trial's other parameters. Every domain but one is convex."""
+        moved = {name: start[name] + share * (self.other[name] - start[name]) for name in names or start}
+        for name in moved:
+            if self.model.parameters[name].domain == "orthogonal":
+                left, _, right = np.linalg.svd(moved[name])
+                moved[name] = left @ right
+        return start | moved

@@ -60,5 +60,5 @@ def steps(model, count, above=0.0):
     return scope
 
 
-def lagged(text):
-    return text.replace("t]", "t-1]")
+def lagged(text, lag=1):
+    return text.replace("t]", f"t-{lag}]")
