@@ -121,7 +121,8 @@ def updates_maximise_q(trial):
     for parameter in trial.module.SPEC.parameters:
         name = parameter.name
         fit = trial.steps(1, fixed={other: value for other, value in trial.params.items() if other != name})
-        if parameter.update != "closed":
+        # The update of a generator maximises a bound on Q, in which the path between visits is hidden too.
+        if parameter.update != "closed" or parameter.domain == "generator":
             assert fit.trace[-1] >= fit.trace[0] - trial.tolerance, name
             continue
         new = dict(fit.params)
