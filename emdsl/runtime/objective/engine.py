@@ -141,7 +141,7 @@ class Engine:
             inference = replace(infer, invented=invent(number)) if invent else infer
             if not form.integrals:
                 return function(d, c, form.e_step(d, c, g, inference), g)
-            memory = NodeMemory(_KEPT_NODE_BYTES // len(self.blocks))
+            memory = NodeMemory(_KEPT_NODE_BYTES // len(self.blocks), infer.level)
             if not (invent or infer.hard or infer.in_full):
                 memory = self._node_memories.setdefault((number, infer.level), memory)
             return function(d, c, memory.e_step(partial(form.e_step, d, c, g, replace(inference, memory=memory))), g)

@@ -7,12 +7,14 @@ import numpy as np
 from emdsl.runtime.base.spec import IMPOSSIBLE, LOG_ZERO, Array
 from emdsl.runtime.kernels.inference import Inference
 from emdsl.runtime.kernels.quadrature.peaks import (
+    COVERED_DEPTH,
     Integrand,
     covered_depth,
     down_first_axis,
     first_where,
     pick_along_first,
 )
+from emdsl.runtime.kernels.quadrature.reuse import Rule
 from emdsl.runtime.kernels.quadrature.survey import missed_peaks, scan_points, summits, widened
 
 _STEEPEST_SPACED = 0.5  # nats from a peak to the next node, where integers between them are left out
@@ -90,7 +92,7 @@ def _bisected(integrand: Integrand, points: Array, heights: Array, depth: float)
     return np.take_along_axis(points, order, 0), np.where(wanted, log_weight, LOG_ZERO)
 
 
-def count_nodes(infer: Inference, integrand: Integrand, low: Array, high: Array) -> tuple[Array, Array]:
+def count_rule(infer: Inference, integrand: Integrand, low: Array, high: Array) -> Rule:
     """Integers in [low, high] that hold all but a negligible part of each unit's mass, and their log weights."""
     depth = covered_depth(infer) + 6
     first, last, mode = _count_window(integrand, low, high, depth)
@@ -111,8 +113,13 @@ def count_nodes(infer: Inference, integrand: Integrand, low: Array, high: Array)
     gaps = np.diff(points, axis=0, prepend=points[:1], append=points[-1:])
     sharp = (summits(heights)[1] > _STEEPEST_SPACED) & (np.maximum(gaps[1:], gaps[:-1]) > 1)
     missed = missed_peaks(heights, slice(0), depth) & (sharp | (points < first) | (points > last))
-    if (missed & (heights.max(0) > IMPOSSIBLE)).any() or (infer.hard and needed > most):
+    irregular = bool((missed & (heights.max(0) > IMPOSSIBLE)).any())
+    if irregular or (infer.hard and needed > most):
         x, log_weight = _bisected(integrand, points, heights, 0.0 if infer.hard else depth)
     if infer.hard:
-        return pick_along_first(x, integrand(x).argmax(0))[None], np.zeros((1, *mode.shape))
-    return integrand.without_faults(x, log_weight, mode)
+        return Rule(pick_along_first(x, integrand(x).argmax(0))[None], np.zeros((1, *mode.shape)))
+    rule = Rule(*integrand.without_faults(x, log_weight, mode), irregular=irregular)
+    if needed <= most and not irregular and not integrand.faulty:  # the sum is exact, if its open ends hold no mass
+        at_end = ((x == first) & (first > low)) | ((x == last) & (last < high))
+        rule.misfit = lambda shares: shares.sum(0, where=at_end) * np.exp(COVERED_DEPTH[infer.level])
+    return rule

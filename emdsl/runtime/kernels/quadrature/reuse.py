@@ -35,8 +35,9 @@ class _Kept:
 class NodeMemory:
     """The rules of one block at one level, by latent. Inner nodes depend on outer ones, so all are kept, or none."""
 
-    def __init__(self, most_bytes: int) -> None:
-        self.most_bytes = most_bytes
+    def __init__(self, most_bytes: int, level: int) -> None:
+        self.most_bytes, self.level = most_bytes, level
+        self.surveys = True
         self.kept: dict[str, _Kept] = {}
         self.depth = 1  # how many placements are under way, one inside another; 1 too between E-steps
         self.reusing = self.failed = False
@@ -58,6 +59,9 @@ class NodeMemory:
             arrays = [each for kept in self.kept.values() for each in (kept.rule.nodes, kept.rule.log_weight)]
             size = sum(each.nbytes for each in arrays if each.strides[-1])
             unchecked = any(kept.allowed is None for kept in self.kept.values())
+            # A survey multiplies the cost of nested integrals. At level 0, which the fit checks against level 1, only
+            # the first E-step has one.
+            self.surveys = self.surveys and (again or self.level > 0 or len(self.kept) < 2)
             if again or self.failed or unchecked or size > self.most_bytes:
                 self.kept = {}
             if not again:
@@ -72,7 +76,7 @@ class NodeMemory:
                 self.failed, self.most_bytes = True, -1
             return self.kept[name].rule
         self.failed |= name in self.kept  # two integrals over one latent cannot be told apart
-        rule = self._placed(place, True)
+        rule = self._placed(place, self.surveys or name in self.irregular)
         self.kept[name] = _Kept(rule, bounds)
         if rule.irregular:
             self.irregular.add(name)

@@ -12,7 +12,8 @@ import numpy as np
 
 from emdsl.runtime.base.spec import IMPOSSIBLE, LOG_ZERO, Array
 from emdsl.runtime.kernels.inference import Inference
-from emdsl.runtime.kernels.quadrature.counts import COUNT_NODES, count_nodes
+from emdsl.runtime.kernels.quadrature.counts import COUNT_NODES, count_rule
+from emdsl.runtime.kernels.quadrature.hermite import drift, hermite_rule, nodes_if_nearly_normal
 from emdsl.runtime.kernels.quadrature.panels import panel_rule
 from emdsl.runtime.kernels.quadrature.peaks import (
     AXIS_NODES,
@@ -47,7 +48,8 @@ _FIRST_PANELS = 16
 _MOST_PANELS = (128, 256, 512, 512, 1024)  # by level, for each unit
 _SEARCH_PANELS = 24  # in the search for an outer latent's nodes, which tries absurd values too
 _MOST_SCANNED_PEAKS = 32  # that get panels of their own at first; bisection finds the others
-_ALLOWED_CHANGE = (1e-4, 1e-6, 1e-8, 1e-9, 1e-10)  # by level, of a log integral with several times the nodes
+_FINER_RULE = (3, 3, 2, 1, 1)  # by level: times as many nodes, for a check where the density is not log-concave
+_ALLOWED_CHANGE = (1e-4, 1e-6, 1e-8, 1e-9, 1e-10)  # by level, of a log integral in that check
 
 
 def most_nodes(integral: str, size: Mapping[str, int]) -> int:
@@ -87,15 +89,22 @@ def _interval_rule(infer: Inference, support: Support, survey: bool, narrowed: b
     peak = find_peak(height, np.zeros(support.integrand.shape))
     tails = find_tails(height, peak, depth)
     count = AXIS_NODES[1][level] + _MOMENT_NODES * infer.in_full
-    u, log_weight = sinh_rule(peak, tails, count)
+    if not (survey or level) and (few := nodes_if_nearly_normal(peak, tails, depth)):
+        standard, log_weight = (down_first_axis(part, peak.spread.ndim) for part in hermite_rule(few))
+        u, log_weight = standard * peak.spread, log_weight + np.log(peak.spread)
+        misfit = partial(drift, coordinates=standard.reshape(1, -1))
+    else:
+        (u, log_weight), misfit = sinh_rule(peak, tails, count), partial(roughness, level=level)
     u += peak.position
     irregular = np.zeros(peak.position.shape, bool)
     if survey:
         seen = scan(height, peak.position, tails, u, level)
         shares, log_integral = shares_of(seen.heights[seen.inner] + log_weight)
         irregular = (roughness(shares, level) > 1) | missed_peaks(seen.heights, seen.inner, COVERED_DEPTH[level]).any(0)
-        if seen.dense and not irregular.all():  # nodes lie far apart in a heavy tail, which may hold another peak
-            offsets, finer_weight = sinh_rule(peak, tails, count * max(3, spare_density(irregular.size, level)))
+        # Nodes lie far apart in a heavy tail, which may hold another peak.
+        factor = max(_FINER_RULE[level], spare_density(irregular.size, level))
+        if seen.dense and factor > 1 and not irregular.all():
+            offsets, finer_weight = sinh_rule(peak, tails, count * factor)
             heights = height(peak.position + offsets)
             irregular |= abs(shares_of(heights + finer_weight)[1] - log_integral) > _ALLOWED_CHANGE[level]
             seen = seen.with_inner(peak.position + offsets, heights)
@@ -113,7 +122,7 @@ def _interval_rule(infer: Inference, support: Support, survey: bool, narrowed: b
     safe = support.place(peak.position, jacobian=False)[0]
     x, log_weight = support.integrand.without_faults(x, np.maximum(log_weight + log_slope, LOG_ZERO), safe)
     if not irregular.any():
-        return Rule(x, log_weight, partial(roughness, level=level))
+        return Rule(x, log_weight, misfit)
     return Rule(x, log_weight, irregular=bool((irregular & (summits(seen.heights)[0].sum(0) > 1)).any()))
 
 
@@ -132,7 +141,7 @@ def _rule_for_all(infer: Inference, integrand: Integrand, low: Array, high: Arra
 
 def _open_rule(infer: Inference, integrand: Integrand, low: Array, high: Array, discrete: bool, survey: bool) -> Rule:
     if discrete:
-        return Rule(*count_nodes(infer, integrand, low, high))
+        return count_rule(infer, integrand, low, high)
     support = Support(integrand, low, high)
     if infer.hard:
         return Rule(_interval_mode(infer, support), np.zeros((1, *integrand.shape)))
@@ -163,12 +172,14 @@ def _rule_beside_points(
 
     rest = np.flatnonzero(~(low < high))
     order = np.argsort(np.concatenate([units, rest]), kind="stable")
-    rule = Rule(np.zeros((1, 0)), np.zeros((1, 0)), lambda shares: shares[0] * 0)
+    rule = Rule(np.zeros((1, 0)), np.zeros((1, 0)), lambda shares: shares[0])
     if len(units):
         rule = _open_rule(infer, Integrand(searched_density, units.shape), low[units], high[units], discrete, survey)
     x, log_weight = among(point, rule.nodes), among(np.full(len(low), LOG_ZERO), rule.log_weight)
     log_weight[0, exact] = 0.0
-    return replace(rule, nodes=x.reshape(len(x), *shape), log_weight=log_weight.reshape(len(x), *shape))
+    searched = rule.misfit
+    misfit = searched and (lambda shares: searched(shares.reshape(len(x), -1).take(units, 1)))
+    return Rule(x.reshape(len(x), *shape), log_weight.reshape(len(x), *shape), misfit, rule.irregular)
 
 
 def quadrature_nodes(

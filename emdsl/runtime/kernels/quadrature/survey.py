@@ -13,7 +13,7 @@ import numpy as np
 from emdsl.runtime.base.spec import IMPOSSIBLE, Array
 from emdsl.runtime.kernels.quadrature.peaks import COVERED_DEPTH, LogDensity, down_first_axis
 
-_SCAN_POINTS = (9, 14, 24, 48, 96)  # by level, on each side
+_SCAN_POINTS = (9, 14, 18, 20, 32)  # by level, on each side
 _SCAN_REACH = (100.0, 300.0, 1e3, 3e3, 1e4)  # by level, in multiples of the distance that the nodes cover
 _SPARE_POINTS = (0, 0, 0, 4096, 4096)  # by level, for all units together
 _SECOND_SCAN = 4  # times as many points, where the first scan is not concave

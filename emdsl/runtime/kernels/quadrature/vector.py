@@ -11,6 +11,7 @@ import numpy as np
 from emdsl.runtime.base.faults import InputError
 from emdsl.runtime.base.spec import LOG_ZERO, Array
 from emdsl.runtime.kernels.inference import Inference
+from emdsl.runtime.kernels.quadrature.hermite import drift, hermite_rule
 from emdsl.runtime.kernels.quadrature.modes import Mode, all_modes, along_line, in_frame, vector_peak
 from emdsl.runtime.kernels.quadrature.peaks import (
     AXIS_NODES,
@@ -27,7 +28,6 @@ from emdsl.runtime.kernels.quadrature.scalar import quadrature_nodes
 from emdsl.runtime.kernels.quadrature.survey import shares_of
 
 MAX_QUADRATURE_LENGTH = 3
-_TOLERATED_DRIFT = 0.2  # of a mean or a variance, in units of the frame
 
 
 @functools.cache
@@ -37,20 +37,8 @@ def _ball_of_nodes(count: int, length: int) -> Array:
     return indices[:, (((indices + 0.5) * 2 / count - 1) ** 2).sum(0) <= 1.3]
 
 
-@functools.cache
-def _hermite_rule(count: int) -> tuple[Array, Array]:
-    nodes, weights = np.polynomial.hermite_e.hermegauss(count)
-    return nodes, np.log(weights) + nodes * nodes / 2
-
-
 def _log_volume(frame: Array) -> Array:
     return np.linalg.slogdet(np.moveaxis(frame, (0, 1), (-2, -1)))[1]
-
-
-def _drift(shares: Array, coordinates: Array) -> Array:
-    """Above 1 where the posterior has left the standard normal for which a Gauss-Hermite rule was placed."""
-    means, squares = np.tensordot([coordinates, coordinates**2], shares, 1)
-    return np.maximum(abs(means), abs(squares - 1)).max(0) / _TOLERATED_DRIFT
 
 
 def _product_rule(integrand: Integrand, mode: Mode, infer: Inference) -> Rule:
@@ -58,8 +46,8 @@ def _product_rule(integrand: Integrand, mode: Mode, infer: Inference) -> Rule:
     count = AXIS_NODES[length][level]
     indices, misfit = _ball_of_nodes(count, length), None
     if level < 3:  # with few nodes, nothing matches Gauss-Hermite on a posterior that is nearly normal
-        rules: list[Any] = [[down_first_axis(part, len(shape)) for part in _hermite_rule(count)]] * length
-        misfit = partial(_drift, coordinates=_hermite_rule(count)[0][indices])
+        rules: list[Any] = [[down_first_axis(part, len(shape)) for part in hermite_rule(count)]] * length
+        misfit = partial(drift, coordinates=hermite_rule(count)[0][indices])
     else:
         peak = Peak(np.zeros(shape), mode.height, np.ones(shape))
         lines = [along_line(integrand, mode.centre, mode.frame[:, j]) for j in range(length)]
