@@ -151,3 +151,31 @@ def test_a_moment_is_a_number_only_if_it_is_finite(draws, k, mean, sd):
     fit = at(UNSEEN % draws, data, k=k)
     for found, truth in ((fit.posterior(data)["t"], mean), (fit.posterior_sd(data)["t"], sd)):
         assert_allclose(np.where(np.isfinite(found), found, np.inf), truth, rtol=1e-4)
+
+
+def truncated_counts(size, mean):
+    masses = stats.nbinom.pmf(np.arange(5)[:, None], size, size / (size + mean))
+    return np.log([masses[0] / masses.sum(0), masses[1] / masses[1:].sum(0)])
+
+
+@pytest.mark.parametrize(
+    ("prior", "law", "arguments", "log_likelihood"),
+    [
+        ("Normal(a, 2.8)", stats.norm(-0.8, 2.8), "2^u[i], 1", lambda u: truncated_counts(2**u, 1)),
+        (
+            "Laplace(a, 1)",
+            stats.laplace(-0.8),
+            "2, log(1 + exp(u[i] + a))",
+            lambda u: truncated_counts(2, np.logaddexp(1e-14, u - 0.8)),
+        ),
+    ],
+)
+def test_rounding_noise_far_out_is_no_peak(prior, law, arguments, log_likelihood):
+    text = (
+        f"dim N\ninput x[N] : count\nparam a : real\nfor i in N:\n    latent u[i] ~ {prior}\n"
+        f"    observed y[i] ~ Truncated(NegativeBinomial({arguments}), x[i], 4)\n"
+    )
+    data, (u, step) = {"x": [0, 1], "y": [0, 1]}, np.linspace(-22.8, 21.2, 8801, retstep=True)
+    joint, fit = log_likelihood(u) + law.logpdf(u) + np.log(step), at(text, data, a=-0.8)
+    assert_allclose(fit.loglik, special.logsumexp(joint, 1).sum(), atol=2e-5)
+    assert_allclose(fit.posterior(data)["u"], special.softmax(joint, 1) @ u, atol=2e-4)

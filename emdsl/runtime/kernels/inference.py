@@ -10,7 +10,7 @@ import numpy as np
 
 from emdsl.runtime.base.spec import IMPOSSIBLE, LOG_ZERO, Array
 from emdsl.runtime.kernels.functions import log
-from emdsl.runtime.kernels.quadrature.reuse import NodeMemory
+from emdsl.runtime.kernels.node_memory import NodeMemory
 
 # A state this far below the best has probability 0. Smaller numbers would slow down exp and every later product.
 _NEGLIGIBLE_LOG = -500.0
@@ -25,6 +25,7 @@ class Inference:
     # (name, shape) -> positive weights that replace a finite latent's posterior to make a start, or None to keep it
     invented: Callable[[str, tuple[int, ...]], Array | None] | None = None
     in_full: bool = False  # also make the parts of the posterior that only questions about a fit need
+    moments: bool = False  # posterior moments will be asked for, which need nodes farther out in the tails
     memory: NodeMemory | None = None  # the block's quadrature nodes, from earlier passes
 
     def integrating(self) -> Inference:

@@ -15,7 +15,7 @@ from emdsl.runtime.base.threads import available_cores, map_on_threads, one_blas
 from emdsl.runtime.dataset.blocks import Block
 from emdsl.runtime.dataset.dataset import Dataset
 from emdsl.runtime.kernels.inference import Inference
-from emdsl.runtime.kernels.quadrature.reuse import NodeMemory
+from emdsl.runtime.kernels.node_memory import NodeMemory
 from emdsl.runtime.kernels.quadrature.scalar import most_nodes
 from emdsl.runtime.objective.constraints import LEAST_POSITIVE, fitted_domain
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from emdsl.runtime.base.spec import IMPOSSIBLE, LOG_ZERO, Array
 from emdsl.runtime.kernels.inference import Inference
+from emdsl.runtime.kernels.node_memory import Rule
 from emdsl.runtime.kernels.quadrature.peaks import (
     COVERED_DEPTH,
     Integrand,
@@ -14,8 +15,7 @@ from emdsl.runtime.kernels.quadrature.peaks import (
     first_where,
     pick_along_first,
 )
-from emdsl.runtime.kernels.quadrature.reuse import Rule
-from emdsl.runtime.kernels.quadrature.survey import missed_peaks, scan_points, summits, widened
+from emdsl.runtime.kernels.quadrature.survey import Scan, completed, missed_peaks, scan_points, summits
 
 _STEEPEST_SPACED = 0.5  # nats from a peak to the next node, where integers between them are left out
 COUNT_NODES = (256, 512, 1024, 4096, 16384)  # by level: the most integers that are listed one by one
@@ -108,8 +108,10 @@ def count_rule(infer: Inference, integrand: Integrand, low: Array, high: Array) 
         return np.clip(np.round(points), low, high)
 
     points = nearest(np.concatenate([left, x, right]))
-    points, heights = widened(lambda each: integrand(nearest(each)), mode, points, integrand(points))
-    points, heights = _distinct(nearest(points), heights)
+    seen = Scan(points, integrand(points), slice(len(left), len(left) + len(x)), False)
+    if missed_peaks(seen.heights, seen.inner, depth).any():
+        seen = completed(lambda each: integrand(nearest(each)), mode, seen, discrete=True)
+    points, heights = _distinct(nearest(seen.points), seen.heights)
     gaps = np.diff(points, axis=0, prepend=points[:1], append=points[-1:])
     sharp = (summits(heights)[1] > _STEEPEST_SPACED) & (np.maximum(gaps[1:], gaps[:-1]) > 1)
     missed = missed_peaks(heights, slice(0), depth) & (sharp | (points < first) | (points > last))

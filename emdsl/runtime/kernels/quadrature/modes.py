@@ -20,7 +20,7 @@ from emdsl.runtime.kernels.quadrature.peaks import (
     first_where,
     pick_along_first,
 )
-from emdsl.runtime.kernels.quadrature.survey import scan, summits
+from emdsl.runtime.kernels.quadrature.survey import completed, scan, summits
 
 _PLAIN_NEWTON_ROUNDS = 12
 _MOST_MODES = 64
@@ -161,6 +161,8 @@ def _other_hills(integrand: Integrand, mode: Mode, level: int) -> list[tuple[Arr
         origin = np.sqrt((mode.centre**2).sum(0) / (line**2).sum(0))
         height = along_line(integrand, mode.centre - origin * line, line)
         seen = scan(height, origin, np.full((2, *shape), 1.5), origin[None], level)
+        if summits(seen.heights)[0].sum(0).max() > 1:
+            seen = completed(height, origin, seen)
         found = summits(seen.heights)[0] & (mode.height > IMPOSSIBLE)
         found[seen.inner] = False
         order, wanted = first_where(found, seen.heights)

@@ -29,7 +29,7 @@ _FARTHEST = 1e100  # squares and cubes of anything nearer are finite
 
 
 def covered_depth(infer: Inference) -> float:
-    return MOMENT_DEPTH if infer.in_full else COVERED_DEPTH[infer.level]
+    return MOMENT_DEPTH if infer.moments else COVERED_DEPTH[infer.level]
 
 
 class Integrand:
@@ -44,7 +44,7 @@ class Integrand:
         shape = (x.shape[-len(self.shape) - 1], *self.shape)
         if np.shape(heights) != shape:
             heights = np.broadcast_to(heights, shape)
-        usable = np.abs(heights) < -UNUSABLE_HEIGHT
+        usable = (heights > UNUSABLE_HEIGHT) & (heights < -IMPOSSIBLE)  # beyond that, it has been divided by 0
         if usable.all():
             return heights
         self.faulty = True

@@ -12,6 +12,7 @@ import numpy as np
 
 from emdsl.runtime.base.spec import IMPOSSIBLE, LOG_ZERO, Array
 from emdsl.runtime.kernels.inference import Inference
+from emdsl.runtime.kernels.node_memory import Rule
 from emdsl.runtime.kernels.quadrature.counts import COUNT_NODES, count_rule
 from emdsl.runtime.kernels.quadrature.hermite import drift, hermite_rule, nodes_if_nearly_normal
 from emdsl.runtime.kernels.quadrature.panels import panel_rule
@@ -19,9 +20,11 @@ from emdsl.runtime.kernels.quadrature.peaks import (
     AXIS_NODES,
     COVERED_DEPTH,
     MODE_SHARPNESS,
+    MOMENT_DEPTH,
     UNUSABLE_HEIGHT,
     Integrand,
     LogDensity,
+    Peak,
     covered_depth,
     down_first_axis,
     find_peak,
@@ -30,17 +33,18 @@ from emdsl.runtime.kernels.quadrature.peaks import (
     pick_along_first,
     sinh_rule,
 )
-from emdsl.runtime.kernels.quadrature.reuse import Rule
 from emdsl.runtime.kernels.quadrature.shared_nodes import FEWEST_SHARING_UNITS, grid_misfit, shared_grid
 from emdsl.runtime.kernels.quadrature.support import Support
 from emdsl.runtime.kernels.quadrature.survey import (
+    Scan,
+    completed,
     missed_peaks,
     roughness,
     scan,
     shares_of,
     spare_density,
     summits,
-    widened,
+    trusted,
 )
 
 _MOMENT_NODES = 24  # more, for the longer tails of a moment
@@ -83,47 +87,67 @@ def _padded(nodes: Array, log_weight: Array, count: int) -> list[Array]:
     return [np.pad(nodes, more, mode="edge"), np.pad(log_weight, more, constant_values=LOG_ZERO)]
 
 
+def _tails(height: LogDensity, peak: Peak, infer: Inference) -> Array:
+    tails = find_tails(height, peak, COVERED_DEPTH[infer.level])
+    if infer.moments:
+        ladder = np.geomspace(tails, np.maximum(find_tails(height, peak, MOMENT_DEPTH), tails), _MOMENT_NODES)
+        for side, sign in enumerate((-1, 1)):
+            points = peak.position + sign * ladder[:, side]
+            last = trusted(height, points, height(points), peak.height)[0][-1]
+            tails[side] = np.maximum(abs(last - peak.position), tails[side])
+    return tails
+
+
+def _surveyed(height: LogDensity, peak: Peak, tails: Array, rule: Rule, level: int) -> tuple[Scan, Array]:
+    """A scan around the `sinh_rule`, and the units for which that rule will not do."""
+    seen = scan(height, peak.position, tails, rule.nodes, level)
+    shares, log_integral = shares_of(seen.heights[seen.inner] + rule.log_weight)
+    rough = roughness(shares, level) > 1
+    # Nodes lie far apart in a heavy tail, which may hold another peak.
+    factor = max(_FINER_RULE[level], spare_density(rough.size, level))
+    if seen.dense and factor > 1 and not rough.all():
+        offsets, log_weight = sinh_rule(peak, tails, len(rule.nodes) * factor)
+        heights = height(peak.position + offsets)
+        rough |= abs(shares_of(heights + log_weight)[1] - log_integral) > _ALLOWED_CHANGE[level]
+        seen = seen.with_inner(peak.position + offsets, heights)
+    if rough.any() or missed_peaks(seen.heights, seen.inner, COVERED_DEPTH[level]).any():
+        seen = completed(height, peak.position, seen)
+        rough |= missed_peaks(seen.heights, seen.inner, COVERED_DEPTH[level]).any(0)
+    return seen, rough & (seen.heights.max(0) > IMPOSSIBLE)
+
+
+def _one_peak_rule(peak: Peak, tails: Array, infer: Inference, survey: bool) -> Rule:
+    few = not (survey or infer.level or infer.moments) and nodes_if_nearly_normal(peak, tails, COVERED_DEPTH[0])
+    if few:
+        standard, log_weight = (down_first_axis(part, peak.spread.ndim) for part in hermite_rule(few))
+        misfit = partial(drift, coordinates=standard.reshape(1, -1))
+        return Rule(peak.position + standard * peak.spread, log_weight + np.log(peak.spread), misfit)
+    offsets, log_weight = sinh_rule(peak, tails, AXIS_NODES[1][infer.level] + _MOMENT_NODES * infer.moments)
+    return Rule(peak.position + offsets, log_weight, partial(roughness, level=infer.level))
+
+
 def _interval_rule(infer: Inference, support: Support, survey: bool, narrowed: bool = False) -> Rule:
     """A rule around one peak; and for the units where a survey shows that this will not do, adaptive panels."""
-    height, level, depth = support.mass_height, infer.level, covered_depth(infer)
+    height, level = support.mass_height, infer.level
     peak = find_peak(height, np.zeros(support.integrand.shape))
-    tails = find_tails(height, peak, depth)
-    count = AXIS_NODES[1][level] + _MOMENT_NODES * infer.in_full
-    if not (survey or level) and (few := nodes_if_nearly_normal(peak, tails, depth)):
-        standard, log_weight = (down_first_axis(part, peak.spread.ndim) for part in hermite_rule(few))
-        u, log_weight = standard * peak.spread, log_weight + np.log(peak.spread)
-        misfit = partial(drift, coordinates=standard.reshape(1, -1))
-    else:
-        (u, log_weight), misfit = sinh_rule(peak, tails, count), partial(roughness, level=level)
-    u += peak.position
-    irregular = np.zeros(peak.position.shape, bool)
-    if survey:
-        seen = scan(height, peak.position, tails, u, level)
-        shares, log_integral = shares_of(seen.heights[seen.inner] + log_weight)
-        irregular = (roughness(shares, level) > 1) | missed_peaks(seen.heights, seen.inner, COVERED_DEPTH[level]).any(0)
-        # Nodes lie far apart in a heavy tail, which may hold another peak.
-        factor = max(_FINER_RULE[level], spare_density(irregular.size, level))
-        if seen.dense and factor > 1 and not irregular.all():
-            offsets, finer_weight = sinh_rule(peak, tails, count * factor)
-            heights = height(peak.position + offsets)
-            irregular |= abs(shares_of(heights + finer_weight)[1] - log_integral) > _ALLOWED_CHANGE[level]
-            seen = seen.with_inner(peak.position + offsets, heights)
-        irregular &= seen.heights.max(0) > IMPOSSIBLE
-    if irregular.any():
-        near = irregular & (seen.points >= peak.position - tails[0]) & (seen.points <= peak.position + tails[1])
+    tails = _tails(height, peak, infer)
+    rule = _one_peak_rule(peak, tails, infer, survey)
+    seen, failed = _surveyed(height, peak, tails, rule, level) if survey else (None, np.False_)
+    if seen and failed.any():
+        near = failed & (seen.points >= peak.position - tails[0]) & (seen.points <= peak.position + tails[1])
         if not narrowed and (within := support.narrowed(seen.points, seen.heights, near)):
             return replace(_interval_rule(infer, within, True, True), misfit=None, irregular=True)
-        edges = _first_edges(*widened(height, peak.position, seen.points, seen.heights), level)
+        edges = np.where(failed, _first_edges(seen.points, seen.heights, level), peak.position)
         most = _SEARCH_PANELS if infer.memory and infer.memory.depth > 1 else _MOST_PANELS[level]
-        panels = panel_rule(height, np.where(irregular, edges, peak.position), level, depth, most)
-        count = max(len(u), len(panels[0]))
-        u, log_weight = np.where(irregular, _padded(*panels, count), _padded(u, log_weight, count))
-    x, log_slope = support.place(u)
+        panels = panel_rule(height, edges, level, covered_depth(infer), most)
+        count = max(len(rule.nodes), len(panels[0]))
+        u, log_weight = np.where(failed, _padded(*panels, count), _padded(rule.nodes, rule.log_weight, count))
+        rule = Rule(u, log_weight, irregular=bool((failed & (summits(seen.heights)[0].sum(0) > 1)).any()))
+    x, log_slope = support.place(rule.nodes)
     safe = support.place(peak.position, jacobian=False)[0]
-    x, log_weight = support.integrand.without_faults(x, np.maximum(log_weight + log_slope, LOG_ZERO), safe)
-    if not irregular.any():
-        return Rule(x, log_weight, misfit)
-    return Rule(x, log_weight, irregular=bool((irregular & (summits(seen.heights)[0].sum(0) > 1)).any()))
+    log_weight = np.maximum(rule.log_weight + log_slope, LOG_ZERO)
+    rule.nodes, rule.log_weight = support.integrand.without_faults(x, log_weight, safe)
+    return rule
 
 
 def _rule_for_all(infer: Inference, integrand: Integrand, low: Array, high: Array, survey: bool) -> Rule | None:
@@ -136,7 +160,7 @@ def _rule_for_all(infer: Inference, integrand: Integrand, low: Array, high: Arra
         return None
     x, log_slope = support.place(down_first_axis(grid[0], len(shape)))
     log_weight = np.broadcast_to(log_slope + math.log(grid[1]), (len(x), *shape))
-    return Rule(x, log_weight, partial(grid_misfit, level=infer.level))
+    return Rule(x, log_weight, partial(grid_misfit, level=infer.level, survey=survey))
 
 
 def _open_rule(infer: Inference, integrand: Integrand, low: Array, high: Array, discrete: bool, survey: bool) -> Rule:

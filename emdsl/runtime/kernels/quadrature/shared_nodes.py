@@ -14,20 +14,22 @@ from emdsl.runtime.base.spec import IMPOSSIBLE, Array
 from emdsl.runtime.kernels.inference import Inference
 from emdsl.runtime.kernels.quadrature.peaks import COVERED_DEPTH, LogDensity, covered_depth, down_first_axis
 from emdsl.runtime.kernels.quadrature.support import Support
-from emdsl.runtime.kernels.quadrature.survey import missed_peaks, scan
+from emdsl.runtime.kernels.quadrature.survey import missed_peaks, scan_points
 
 FEWEST_SHARING_UNITS = 256
 # By level. Halving the spacing squares the error at least, and for a normal density takes its fourth power.
 _HALF_GRID_ERROR = (3e-4, 1e-5)
+_UNSURVEYED_ERROR = 1e-2  # in nested integrals, where the fit's check at the next level stands in for a survey
 _MOST_SHARED_NODES = (160, 256)
+_FEWEST_NODES_WITH_MASS = 2.3  # a unit's total, in multiples of its greatest node
 _SURVEY_POINTS = 17
 _SURVEY_ROUNDS = 5
 _SPACINGS_PER_OCTAVE = 8
 
 
-def _falls(height: LogDensity, points: Array, ndim: int) -> Array | None:
+def _falls(heights: Array) -> Array | None:
     """Heights [point, unit], from each unit's highest. None if some unit has no mass there."""
-    heights = height(down_first_axis(points, ndim)).reshape(len(points), -1)
+    heights = heights.reshape(len(heights), -1)
     top = heights.max(0)
     return heights - top if top.min() > IMPOSSIBLE else None
 
@@ -37,7 +39,7 @@ def _bounds(height: LogDensity, ndim: int, depth: float) -> tuple[float, float, 
     low, high = -8.0, 8.0
     for _ in range(_SURVEY_ROUNDS):
         points, spacing = np.linspace(low, high, _SURVEY_POINTS, retstep=True)
-        if (falls := _falls(height, points, ndim)) is None:
+        if (falls := _falls(height(down_first_axis(points, ndim)))) is None:
             return None
         first, last = np.flatnonzero(falls.max(1) > -depth)[[0, -1]]
         if first == 0 or last == _SURVEY_POINTS - 1:
@@ -50,15 +52,19 @@ def _bounds(height: LogDensity, ndim: int, depth: float) -> tuple[float, float, 
     return None
 
 
-def grid_misfit(shares: Array, level: int) -> Array:
+def _allowed(level: int, survey: bool) -> float:
+    return _HALF_GRID_ERROR[level] if survey else _UNSURVEYED_ERROR
+
+
+def grid_misfit(shares: Array, level: int, survey: bool) -> Array:
     """Above 1 where every second node gives another integral, or the grid's ends hold mass."""
     index = np.arange(len(shares))
     signs, ends = (-1.0) ** index, np.isin(index, index[[0, -1]])
     difference, at_ends = np.tensordot(
-        [signs / _HALF_GRID_ERROR[level], ends * math.exp(COVERED_DEPTH[level])], shares, 1
+        [signs / _allowed(level, survey), ends * math.exp(COVERED_DEPTH[level])], shares, 1
     )
     # A peak midway between two nodes gives equal sums however narrow it is, but then they hold all the mass.
-    return np.maximum(np.maximum(abs(difference), at_ends), 3 * shares.max(0))
+    return np.maximum(np.maximum(abs(difference), at_ends), _FEWEST_NODES_WITH_MASS * shares.max(0))
 
 
 def shared_grid(support: Support, infer: Inference, survey: bool) -> tuple[Array, float] | None:
@@ -67,7 +73,7 @@ def shared_grid(support: Support, infer: Inference, survey: bool) -> tuple[Array
     if level >= len(_HALF_GRID_ERROR):
         return None
     # The margins let the grid serve later passes too.
-    depth, allowed = covered_depth(infer) + 2, _HALF_GRID_ERROR[level] / 2
+    depth, allowed = covered_depth(infer) + 2, _allowed(level, survey) / 2
     if (bounds := _bounds(height, ndim, depth)) is None:
         return None
     low, high, spread = bounds
@@ -75,10 +81,11 @@ def shared_grid(support: Support, infer: Inference, survey: bool) -> tuple[Array
     while True:
         # Rounded, so that a small change of the parameters seldom moves the nodes.
         spacing = 2 ** (math.floor(math.log2(spacing) * _SPACINGS_PER_OCTAVE) / _SPACINGS_PER_OCTAVE)
-        if high - low > _MOST_SHARED_NODES[level] * (1 + infer.in_full) * spacing:
+        if high - low > _MOST_SHARED_NODES[level] * (1 + infer.moments) * spacing:
             return None
         points = spacing * np.arange(math.floor(low / spacing), math.ceil(high / spacing) + 1)
-        if (falls := _falls(height, points, ndim)) is None or support.integrand.faulty:
+        heights = height(down_first_axis(points, ndim))
+        if (falls := _falls(heights)) is None or support.integrand.faulty:
             return None
         first, last = np.flatnonzero(falls.max(1) > -depth)[[0, -1]]
         if first == 0 or last == len(points) - 1:
@@ -86,14 +93,17 @@ def shared_grid(support: Support, infer: Inference, survey: bool) -> tuple[Array
         mass = np.exp(np.maximum(falls[first : last + 1], np.full(falls.shape[1], -2 * depth)))
         even, odd = mass[::2].sum(0), mass[1::2].sum(0)
         error = float(np.max(abs(even - odd) / (even + odd)))
-        if error < allowed and (even + odd).min() > 3:
+        if error < allowed and (even + odd).min() > _FEWEST_NODES_WITH_MASS:
             kept = slice(first - 1, last + 2)
-            return None if survey and _misses_peak(height, ndim, points[kept], level) else (points[kept], spacing)
+            return (
+                None if survey and _misses_peak(height, points[kept], heights[kept], level) else (points[kept], spacing)
+            )
         low, high = points[first - 1], points[last + 1]
         spacing *= min(max(math.log(2 / max(error, allowed)) / math.log(2 / allowed), 0.5), 0.85)
 
 
-def _misses_peak(height: LogDensity, ndim: int, points: Array, level: int) -> bool:
-    centre, tails = np.full((1,) * ndim, points.mean()), np.full((2,) + (1,) * ndim, np.ptp(points) * 0.55)
-    seen = scan(height, centre, tails, down_first_axis(points, ndim), level)
-    return bool(missed_peaks(seen.heights, seen.inner, COVERED_DEPTH[level]).any())
+def _misses_peak(height: LogDensity, points: Array, heights: Array, level: int) -> bool:
+    axes = (1,) * (heights.ndim - 1)
+    left, right = scan_points(np.full(axes, points.mean()), np.full((2, *axes), np.ptp(points) * 0.55), level, 2)
+    nodes = slice(len(left), len(left) + len(points))
+    return bool(missed_peaks(np.concatenate([height(left), heights, height(right)]), nodes, COVERED_DEPTH[level]).any())

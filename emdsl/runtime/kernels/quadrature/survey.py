@@ -18,7 +18,9 @@ _SCAN_REACH = (100.0, 300.0, 1e3, 3e3, 1e4)  # by level, in multiples of the dis
 _SPARE_POINTS = (0, 0, 0, 4096, 4096)  # by level, for all units together
 _SECOND_SCAN = 4  # times as many points, where the first scan is not concave
 _SAG = 0.2  # nats below the chord of its neighbours, from which a point shows that a scan is not concave
-_WIDENINGS = 4
+_DOUBLINGS = 12
+_NUDGE = 1e-8  # relative; a smooth log density changes by a little, and rounding noise by much or not at all
+_JUMP_BISECTIONS = 24
 _ALLOWED_RIPPLE = (5e-2, 1e-2, 1e-3, 1e-5, 1e-7)  # by level; the error of a smooth integral is below its cube
 _END_MARGIN = 8.0  # nats by which the last node may lie above the depth that it should cover
 UNRESOLVED_DROP = 3.0  # nats from a peak to the next point
@@ -51,7 +53,7 @@ class Scan:
         start, stop = self.inner.start, self.inner.stop
         pairs = (self.points, points), (self.heights, heights)
         points, heights = (np.concatenate([old[:start], new, old[stop:]]) for old, new in pairs)
-        return Scan(points, heights, slice(start, len(points) - start), self.dense)
+        return Scan(points, heights, slice(start, len(points) - len(self.points) + stop), self.dense)
 
 
 def spare_density(units: int, level: int) -> int:
@@ -69,15 +71,53 @@ def scan(height: LogDensity, centre: Array, tails: Array, nodes: Array, level: i
     return Scan(points, heights, slice(len(left), len(left) + len(nodes)), density > 1)
 
 
-def widened(height: LogDensity, centre: Array, points: Array, heights: Array) -> tuple[Array, Array]:
-    """Carry a scan on, in steps that double, until the density falls at both of its ends."""
-    for _ in range(_WIDENINGS):
-        if not missed_peaks(heights, slice(0), 0.0)[[0, -1]].any():
-            break
-        factors = down_first_axis(2.0 ** np.arange(1, 9), centre.ndim)
-        left, right = centre + factors[::-1] * (points[0] - centre), centre + factors * (points[-1] - centre)
-        points, heights = np.concatenate([left, points, right]), np.concatenate([height(left), heights, height(right)])
-    return points, heights
+def _is_jump(height: LogDensity, points: Array, heights: Array) -> Array:
+    """Whether the rise from points[0] to points[1] is a discontinuity, by bisection."""
+    (near, far), (low, high) = points, heights
+    for _ in range(_JUMP_BISECTIONS):
+        middle = (near + far) / 2
+        value = height(middle[None])[0]
+        above = value > heights.mean(0)
+        near, low = np.where(above, near, middle), np.where(above, low, value)
+        far, high = np.where(above, middle, far), np.where(above, value, high)
+    return high - low > (heights[1] - heights[0]) / 4
+
+
+def trusted(height: LogDensity, points: Array, heights: Array, top: Array, discrete: bool = False) -> list[Array]:
+    """Points that lead outwards and their heights, with the last sound one repeated in place of all beyond it.
+
+    Far out, the terms of a log density may be huge and cancel. That leaves noise, a plateau or a jump, not a peak.
+    """
+    points, fall = np.broadcast_to(points, heights.shape), abs(top - heights)
+    nudge = np.sign(points[0] - points[-1]) if discrete else _NUDGE * (abs(points) + abs(points - points[0]))
+    change = abs(height(points + nudge) - heights)
+    noisy = change > (fall / 2 + COVERED_DEPTH[0] if discrete else 1e-3 * fall + 0.1)
+    unsound = (noisy | (change == 0)) & (heights > IMPOSSIBLE)
+    unsound[0] = False
+    rises = (heights[1:] > heights[:-1] + UNRESOLVED_DROP) & (heights[:-1] > IMPOSSIBLE)
+    rises &= ~np.logical_or.accumulate(unsound[1:])
+    index = down_first_axis(np.arange(len(points)), top.ndim).astype(np.intp)
+    if rises.any() and not discrete:
+        pair = rises.argmax(0) + index[:2]
+        jump = _is_jump(height, *(np.take_along_axis(each, pair, 0) for each in (points, heights)))
+        unsound |= jump & rises.any(0) & (index == pair[1])
+    index = np.minimum(index, (~np.logical_or.accumulate(unsound)).sum(0) - 1)
+    return [np.take_along_axis(each, index, 0) for each in (points, heights)]
+
+
+def completed(height: LogDensity, centre: Array, seen: Scan, discrete: bool = False) -> Scan:
+    """The scan, carried on in steps that double where the density still rises, and cut where it is not `trusted`."""
+    top, sides = seen.heights[seen.inner].max(0), []
+    for side in (slice(seen.inner.start - 1, None, -1), slice(seen.inner.stop, None)):
+        points, heights = seen.points[side], seen.heights[side]
+        if (heights[-1] > heights[-2]).any():
+            farther = centre + down_first_axis(2.0 ** np.arange(1, _DOUBLINGS + 1), centre.ndim) * (points[-1] - centre)
+            points, heights = np.concatenate([points, farther]), np.concatenate([heights, height(farther)])
+        sides.append(trusted(height, points, heights, top, discrete))
+    left, right = sides
+    middle = seen.points[seen.inner], seen.heights[seen.inner]
+    points, heights = (np.concatenate([a[::-1], b, c]) for a, b, c in zip(left, middle, right))
+    return Scan(points, heights, slice(len(left[0]), len(points) - len(right[0])), seen.dense)
 
 
 def summits(heights: Array) -> tuple[Array, Array]:

@@ -11,6 +11,7 @@ import numpy as np
 from emdsl.runtime.base.faults import InputError
 from emdsl.runtime.base.spec import LOG_ZERO, Array
 from emdsl.runtime.kernels.inference import Inference
+from emdsl.runtime.kernels.node_memory import Rule
 from emdsl.runtime.kernels.quadrature.hermite import drift, hermite_rule
 from emdsl.runtime.kernels.quadrature.modes import Mode, all_modes, along_line, in_frame, vector_peak
 from emdsl.runtime.kernels.quadrature.peaks import (
@@ -23,7 +24,6 @@ from emdsl.runtime.kernels.quadrature.peaks import (
     find_tails,
     sinh_rule,
 )
-from emdsl.runtime.kernels.quadrature.reuse import Rule
 from emdsl.runtime.kernels.quadrature.scalar import quadrature_nodes
 from emdsl.runtime.kernels.quadrature.survey import shares_of
 
