@@ -135,7 +135,8 @@ for i in N:
 @pytest.mark.parametrize(("name", "noise"), [("OrderedLogistic", stats.logistic), ("OrderedProbit", stats.norm)])
 def test_ordered_categories(name, noise):
     model = emdsl.loads(
-        f"dim N\ndim C = 2\nparam cuts[C] : ordered\nfor i in N:\n    observed y[i] ~ {name}(0.5, cuts)"
+        "dim N\ndim C = 2\ndim Level = [\"a\", \"b\", \"c\"]\nparam cuts[C] : ordered\n"
+        f"for i in N:\n    observed y[i] : Level ~ {name}(0.5, cuts)"
     )
     fitted = model.fit({"y": ["a", "b", "c"]}, init={"cuts": [-1, 1]}, max_iter=0)
     y = fitted.simulate(N=ROWS)["y"]

@@ -8,6 +8,7 @@ from emdsl.algebra.build import base_and_exponent, const, mul, total
 from emdsl.algebra.expr import Expr, Index, Output, Ref, Sum, call_of, factors_of, free_in, symbol_of
 from emdsl.codegen.moves import move_totals
 from emdsl.codegen.program import ATOM, literal
+from emdsl.codegen.separate import is_node_posterior
 from emdsl.codegen.tables import Workspace, by_label
 from emdsl.codegen.values import Tensor, aligned, letters_for, slots, tuple_slots
 
@@ -45,9 +46,35 @@ def _spans_rows(factor: Expr, row: Index) -> bool:
     return bool(symbol and symbol.role in ("data", "weight", "first") and row in factor.args)
 
 
+def _by_node_weights(lower: Workspace, factors: Sequence[Expr], output: tuple[Index, ...]) -> Tensor | None:
+    """A sum over units of posteriors on nodes, times data, times functions of nodes that the units may share."""
+    posteriors = [f for f in factors if is_node_posterior(f) and isinstance(f, Ref) and not f.array.place]
+    rows = lower.separator.rows_in(free_in(factors))
+    if not posteriors or len(rows) != 1 or rows[0] in output or not all(f.args[-1] is rows[0] for f in posteriors):
+        return None
+    data = [factor for factor in factors if rows[0] in factor.free and lower.separator.is_data(factor)]
+    terms = [factor for factor in factors if factor not in posteriors + data]
+    if not any(rows[0] in term.free for term in terms) or any(map(lower.separator.differs_by_unit, terms)):
+        return None
+    weights = [lower(factor) for factor in (*sorted(posteriors, key=lambda f: len(f.free)), *[mul(*data)] * bool(data))]
+    ops = [weight.op for weight in weights]
+    shared = lower.once(lower.scope, tuple(ops), f"NodeWeights({slots(ops)})", *ops)
+    values = [lower(term) for term in terms]
+    call = f"{{0}}.contract({literal(_subscripts(weights + values, output))}, {slots(values, 1)})"
+    return Tensor(lower.scope.add(call, shared, *[value.op for value in values]), output)
+
+
+def _subscripts(values: Sequence[Tensor], output: Sequence[Index]) -> str:
+    letters = letters_for([index for value in values for index in value.axes])
+    inputs = ",".join("".join(letters[index] for index in value.axes) for value in values)
+    return inputs + "->" + "".join(letters[index] for index in output)
+
+
 def _contracted(lower: Workspace, factors: Sequence[Expr], output: tuple[Index, ...], bound: Sequence[Index]) -> Tensor:
     if not bound:
         return lower(mul(*factors))
+    if weighted := _by_node_weights(lower, factors, output):
+        return weighted
     values = []
     weights = [factor for factor in factors if (symbol := symbol_of(factor)) and symbol.role == "weight"]
     full = [f for f in factors if weights and call_of(f) and _spans_rows(f, weights[0].free[0])]
@@ -69,7 +96,5 @@ def _contracted(lower: Workspace, factors: Sequence[Expr], output: tuple[Index, 
         return Tensor(
             lower.scope.add(f"{{0}}.sum({which})", value.op, needs=ATOM), tuple(i for i in value.axes if i not in bound)
         )
-    letters = letters_for([index for value in values for index in value.axes])
-    subscripts = ",".join("".join(letters[index] for index in value.axes) for value in values)
-    subscripts += "->" + "".join(letters[index] for index in output)
+    subscripts = _subscripts(values, output)
     return Tensor(lower.scope.add(f"contract({literal(subscripts)}, {slots(values)})", *[v.op for v in values]), output)

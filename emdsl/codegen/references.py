@@ -28,6 +28,7 @@ from emdsl.algebra.expr import (
 )
 from emdsl.codegen.naming import shape_note
 from emdsl.codegen.program import ATOM, Op, Scope, literal
+from emdsl.codegen.separate import is_node_posterior
 from emdsl.codegen.tables import Workspace
 from emdsl.codegen.values import FORMED, Tensor, aligned, slots, tuple_slots, view
 from emdsl.notation.arrays import axes_of
@@ -223,23 +224,15 @@ def nested_function(lower: Workspace, name: str, hole: Symbol, body: Expr, axes:
 
 def _is_separable(lower: Workspace, body: Expr, hole: Symbol, axes: Sequence[Index]) -> bool:
     """Whether the data only multiply functions of `hole`, or meet it in a power that is taken once for each unit."""
-
-    def of_units(node: Expr) -> bool:
-        """Whether it differs between units even where the nodes of every integral are shared."""
-        if (call := call_of(node)) and call.function == "quadrature_nodes":
-            return False
-        own = isinstance(node, Ref) and any(s.role == "soft" or lower.separator.in_block(s) for s in node.array.sources)
-        return own or any(map(of_units, node.args))
-
     for node in walk(body):
         if hole not in node.sources or isinstance(node, Add | Mul | Sum):
             continue
         if call := call_of(node):  # an inner integral is quicker too, if it can share its nodes in turn
-            inner = call.function == "quadrature_nodes" or "(nodes)" in str(dict(call.options).get("infer"))
+            inner = call.function == "quadrature_nodes" or is_node_posterior(node)
             if not inner or not all(_is_separable(lower, each.body, hole, call.batch) for each in call.operands):
                 return False
         square = isinstance(node, Pow) and whole_number(node.args[1]) == 2 and set(node.free) <= set(axes)
-        if not (call or square) and of_units(node):
+        if not (call or square) and lower.separator.differs_by_unit(node):
             return False
     return True
 

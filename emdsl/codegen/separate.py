@@ -20,6 +20,7 @@ from emdsl.algebra.expr import (
     Role,
     Sum,
     Symbol,
+    call_of,
     factors_of,
     is_apply,
     symbol_of,
@@ -48,6 +49,12 @@ def _parts_of(node: Sum) -> tuple[tuple[Index, ...], Expr]:
 
 class _Inseparable(Exception):
     """A function holds both the rows and what was to be taken out of the sum."""
+
+
+def is_node_posterior(expr: Expr) -> bool:
+    """Whether it is a result of the posterior on the nodes of a quadrature."""
+    call = call_of(expr)
+    return call is not None and call.function == "finite_posterior" and call.operands[0].core[0].dim == "#nodes"
 
 
 class Separator:
@@ -81,6 +88,13 @@ class Separator:
 
     def reads_block(self, expr: Expr) -> bool:
         return any(map(self.in_block, expr.sources))
+
+    def differs_by_unit(self, expr: Expr) -> bool:
+        """Whether it does so even where the units share the nodes of every quadrature."""
+        if (call := call_of(expr)) and call.function == "quadrature_nodes":
+            return False
+        own = isinstance(expr, Ref) and any(each.role == "soft" or self.in_block(each) for each in expr.array.sources)
+        return own or any(map(self.differs_by_unit, expr.args))
 
     def rows_in(self, indices: Iterable[Index]) -> list[Index]:
         return [index for index in indices if index.dim in self.plates.order]

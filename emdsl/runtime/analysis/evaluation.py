@@ -118,8 +118,8 @@ class Evaluation:
         """Equal rows may be one weighted row in its blocks."""
         return engine_for(self.spec, self._distinct[0], self.spec.general, self.threads)
 
-    def _visit(self, function: Callable[..., Any], hard: bool = False) -> list[Any]:
-        return self.engine.posteriors(self.values, function, hard, self.level)
+    def _visit(self, function: Callable[..., Any]) -> list[Any]:
+        return self.engine.posteriors(self.values, function, level=self.level)
 
     def loglik(self) -> float:
         loglik = _with_true_zeros(self.engine.loglik(self.values, level=self.level))
@@ -169,7 +169,7 @@ class Evaluation:
             impossible = not state[2].loglik >= IMPOSSIBLE
             return [*(function(*state) for function in functions), self.spec.unit_loglik(*state) if impossible else []]
 
-        *found, flagged = zip(*self._visit(summarise, hard))
+        *found, flagged = zip(*self.engine.posteriors(self.values, summarise, hard, self.level, moments=True))
         terms = self._unit_terms() if self._further else flagged
         return [{name: self._joined(name, [own[name] for own in each], terms) for name in each[0]} for each in found]
 

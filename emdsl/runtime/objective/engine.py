@@ -142,17 +142,22 @@ class Engine:
             if not form.integrals:
                 return function(d, c, form.e_step(d, c, g, inference), g)
             memory = NodeMemory(_KEPT_NODE_BYTES // len(self.blocks), infer.level)
-            if not (invent or infer.hard or infer.in_full):
+            if not (invent or infer.hard or infer.moments):
                 memory = self._node_memories.setdefault((number, infer.level), memory)
             return function(d, c, memory.e_step(partial(form.e_step, d, c, g, replace(inference, memory=memory))), g)
 
         return self._each(visit, list(range(len(self.blocks))))
 
     def posteriors(
-        self, p: Values, function: Callable[..., _BlockResult], hard: bool = False, level: int = 0
+        self,
+        p: Values,
+        function: Callable[..., _BlockResult],
+        hard: bool = False,
+        level: int = 0,
+        moments: bool = False,
     ) -> list[_BlockResult]:
-        """`function(d, c, post, g)` for each block, after an E-step at `p`."""
-        return list(self._visit(p, function, Inference(hard, level, in_full=True)))
+        """`function(d, c, post, g)` for each block, after an E-step at `p`. See `Inference` for `moments`."""
+        return list(self._visit(p, function, Inference(hard, level, in_full=True, moments=moments)))
 
     def loglik(self, p: Values, hard: bool = False, level: int = 0) -> float:
         return sum(self._visit(p, lambda d, c, post, g: float(post.loglik), Inference(hard, level)))

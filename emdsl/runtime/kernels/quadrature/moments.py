@@ -1,10 +1,11 @@
-"""A posterior moment from quadrature nodes, which may be infinite."""
+"""Expectations on quadrature nodes."""
 
 from __future__ import annotations
 
 import numpy as np
 
 from emdsl.runtime.base.spec import Array
+from emdsl.runtime.kernels.contraction import contract
 from emdsl.runtime.kernels.quadrature.peaks import MOMENT_DEPTH
 
 _FAR_TAIL = np.exp(-0.6 * MOMENT_DEPTH)  # the probability of a node in the last 40% of the depth that nodes cover
@@ -19,3 +20,26 @@ def mean_on_nodes(shares: Array, values: Array) -> Array:
     rising, falling = (np.maximum(sign * terms, 0.0).sum(0, where=far) for sign in (1, -1))
     limit = _DIVERGENT_SHARE * abs(terms).sum(0)
     return terms.sum(0) + np.where(rising > limit, np.inf, 0.0) - np.where(falling > limit, np.inf, 0.0)
+
+
+class NodeWeights:
+    """Posteriors on nodes, and data, by which several statistics weight their terms before they sum over the units.
+
+    Where the units share their nodes, the terms are the same for all. The weights are then summed first, and once.
+    """
+
+    def __init__(self, *weights: Array) -> None:
+        self.weights = weights
+        self._summed: dict[tuple[int, ...], Array] = {}  # by the pattern of the weights' subscripts
+
+    def contract(self, subscripts: str, *terms: Array) -> Array:
+        """`contract`, of the weights and then `terms`. The first weight's last axis is the units."""
+        inputs, out = subscripts.split("->")
+        own, others = inputs.split(",")[: len(self.weights)], inputs.split(",")[len(self.weights) :]
+        unit, letters = own[0][-1], "".join(own)
+        if any(term.shape[axes.index(unit)] > 1 for term, axes in zip(terms, others) if unit in axes):
+            return contract(subscripts, *self.weights, *terms)
+        kept, pattern = "".join(dict.fromkeys(letters.replace(unit, ""))), tuple(map(letters.index, letters))
+        if pattern not in self._summed:
+            self._summed[pattern] = contract(f"{','.join(own)}->{kept}", *self.weights)
+        return contract(f"{','.join([kept, *others])}->{out}", self._summed[pattern], *terms)

@@ -104,6 +104,9 @@ def shared_grid(support: Support, infer: Inference, survey: bool) -> tuple[Array
 
 def _misses_peak(height: LogDensity, points: Array, heights: Array, level: int) -> bool:
     axes = (1,) * (heights.ndim - 1)
-    left, right = scan_points(np.full(axes, points.mean()), np.full((2, *axes), np.ptp(points) * 0.55), level, 2)
+    left, right = scan_points(np.full(axes, points.mean()), np.full((2, *axes), np.ptp(points) * 0.55), level)
+    heights = np.concatenate([height(left), heights, height(right)])
+    rising = heights[1:] > heights[:-1]
+    has_valley = (rising[1:] & ~rising[:-1]).any() or rising[-1].any() or not rising[0].all()
     nodes = slice(len(left), len(left) + len(points))
-    return bool(missed_peaks(np.concatenate([height(left), heights, height(right)]), nodes, COVERED_DEPTH[level]).any())
+    return bool(has_valley and missed_peaks(heights, nodes, COVERED_DEPTH[level]).any())

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from emdsl.runtime.base.spec import IMPOSSIBLE, Array
-from emdsl.runtime.kernels.quadrature.peaks import COVERED_DEPTH, LogDensity, down_first_axis
+from emdsl.runtime.kernels.quadrature.peaks import COVERED_DEPTH, MOMENT_DEPTH, LogDensity, down_first_axis
 
 _SCAN_POINTS = (9, 14, 18, 20, 32)  # by level, on each side
 _SCAN_REACH = (100.0, 300.0, 1e3, 3e3, 1e4)  # by level, in multiples of the distance that the nodes cover
@@ -91,8 +91,9 @@ def trusted(height: LogDensity, points: Array, heights: Array, top: Array, discr
     points, fall = np.broadcast_to(points, heights.shape), abs(top - heights)
     nudge = np.sign(points[0] - points[-1]) if discrete else _NUDGE * (abs(points) + abs(points - points[0]))
     change = abs(height(points + nudge) - heights)
-    noisy = change > (fall / 2 + COVERED_DEPTH[0] if discrete else 1e-3 * fall + 0.1)
-    unsound = (noisy | (change == 0)) & (heights > IMPOSSIBLE)
+    noisy = change > (fall / 2 + COVERED_DEPTH[0] if discrete else 1e-2 * fall + 0.1)
+    # A logarithm of a number about to underflow is level in places too, but lies far down.
+    unsound = (noisy | ((change == 0) & (fall < 2 * MOMENT_DEPTH))) & (heights > IMPOSSIBLE)
     unsound[0] = False
     rises = (heights[1:] > heights[:-1] + UNRESOLVED_DROP) & (heights[:-1] > IMPOSSIBLE)
     rises &= ~np.logical_or.accumulate(unsound[1:])
