@@ -135,7 +135,7 @@ for i in N:
 @pytest.mark.parametrize(("name", "noise"), [("OrderedLogistic", stats.logistic), ("OrderedProbit", stats.norm)])
 def test_ordered_categories(name, noise):
     model = emdsl.loads(
-        "dim N\ndim C = 2\ndim Level = [\"a\", \"b\", \"c\"]\nparam cuts[C] : ordered\n"
+        'dim N\ndim C = 2\ndim Level = ["a", "b", "c"]\nparam cuts[C] : ordered\n'
         f"for i in N:\n    observed y[i] : Level ~ {name}(0.5, cuts)"
     )
     fitted = model.fit({"y": ["a", "b", "c"]}, init={"cuts": [-1, 1]}, max_iter=0)
@@ -291,3 +291,13 @@ def test_a_long_finite_chain_that_never_forgets_its_start(steps_taken):
 def test_a_chaotic_chain_is_drawn_step_by_step():
     x = long_chain(["observed x[t] ~ Normal(9 * sin(x[t-1]), 0.01) initially Normal(0, 1)"], steps=2500)["x"]
     assert abs(x[1:] - 9 * np.sin(x[:-1])).max() < 0.055
+
+
+def test_a_fit_remembers_the_totals_of_a_multinomial(tmp_path):
+    model = emdsl.loads("dim N, D\nparam p[D] : simplex\nfor i in N:\n    observed y[i] ~ Multinomial(p)\n")
+    totals = [3, 3, 3, 8, 8, 21]
+    fit = model.fit({"y": np.random.default_rng(0).multinomial(totals, [0.4, 0.3, 0.3])})
+    fit.save(tmp_path / "fit.json")
+    for each in (fit, model.load_fit(tmp_path / "fit.json")):
+        assert sorted(each.simulate(N=12)["y"].sum(1)) == sorted(2 * totals)
+    assert set(model.simulate({"p": [0.5, 0.5]}, N=3)["y"].sum(1)) == {100}

@@ -14,6 +14,7 @@ import numpy as np
 from emdsl.runtime.analysis.evaluation import Evaluation
 from emdsl.runtime.analysis.information import Uncertainty
 from emdsl.runtime.analysis.resampling import observed_sums
+from emdsl.runtime.analysis.simulation import row_totals
 from emdsl.runtime.api.keywords import DATA_KEYWORDS, SCALE_KEYWORDS, check_keywords
 from emdsl.runtime.api.quantities import Axes, labelled_axes, space_of
 from emdsl.runtime.api.questions import ParameterQuestions
@@ -35,6 +36,7 @@ class FittedValues(dict[str, Array]):
     labels: dict[str, list[LabelText]]
     settings: dict[str, Any]
     bind: dict[str, list[str]]
+    totals: dict[str, list[list[float]]]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (dict(self),)
@@ -58,6 +60,7 @@ def fit_record(spec: Spec, dataset: Dataset, found: Estimate, options: Options) 
         "bind": {name: list(columns) for name, columns in dataset.bind.items()},
         "fixed": {name: np.where(found.free[name], np.nan, found.params[name]) for name in options.fixed or {}},
         "gaps": dict(dataset.gaps),
+        "totals": row_totals(spec, dataset),
         "loglik": float(found.loglik),
         "objective": float(found.objective),
         "n": int(n) if n.is_integer() else n,
@@ -94,6 +97,7 @@ class Fit(ParameterQuestions):
     fixed: dict[str, Array]
     reading: dict[str, Any]
     gaps: dict[str, int]
+    totals: dict[str, list[list[float]]]  # of each Multinomial: its rows' totals, and how many rows had each
     loglik: float
     objective: float
     n: float
@@ -122,6 +126,7 @@ class Fit(ParameterQuestions):
         self.spec: Spec = fitter.spec
         self.params = FittedValues(self.params)
         self.params.labels, self.params.bind = {**self.labels, **self.dims, **self.codings}, self.bind
+        self.params.totals = self.totals
         from_data = {dim.name for dim in self.spec.dims if dim.labels is None}  # later data have their own sizes
         self.params.settings = {name: value for name, value in self.set.items() if name not in from_data}
         self.errors: dict[str, Array] | None = record.get("stderr")  # None until they are asked for

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from emdsl.runtime.base.faults import InputError
-from emdsl.runtime.base.spec import LOG_ZERO, Array
+from emdsl.runtime.base.spec import IMPOSSIBLE, LOG_ZERO, Array
 from emdsl.runtime.kernels.functions import inverse_and_logdet, lgamma, stack
 from emdsl.runtime.kernels.inference import Inference
 from emdsl.runtime.kernels.quadrature.peaks import down_first_axis
@@ -75,9 +75,9 @@ def gap_slots(seen: Array) -> tuple[Array, Array, Array]:
 
 
 def log_sum_exp(values: Array) -> Array:
-    """Over the first axis."""
+    """A normaliser, over the first axis. It is 0 where there is no mass, so what it divides stays impossible."""
     top = values.max(0)
-    return top + np.log(np.exp(values - top).sum(0))
+    return np.where(top < IMPOSSIBLE, 0.0, top + np.log(np.exp(values - top).sum(0)))
 
 
 def log_softmax(values: Array) -> Array:
