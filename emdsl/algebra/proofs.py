@@ -94,3 +94,21 @@ def linear_solve_is_stationary() -> bool:
     objective = (_matrix("b", 1).T * x + x.T * _matrix("a") * x)[0]
     gradient = objective.diff(x).xreplace(dict(zip(x, start)))
     return _vanishes_at(objective, x, start - _inverse(sympy.hessian(objective, list(x))) * gradient)
+
+
+def _rotation(t: sympy.Symbol) -> sympy.Matrix:
+    """By the tangent of half the angle, which keeps it rational."""
+    return sympy.Matrix([[1 - t**2, -2 * t], [2 * t, 1 - t**2]]) / (1 + t**2)
+
+
+@cache
+def axes_are_stationary(quadratic: bool) -> bool:
+    """No turn raises tr(O' U S V') from O = U V', or tr(W O' U S U' O) from O = U, for diagonal S and W."""
+    turn, u, v = sympy.symbols("turn u v", real=True)
+    left, right = _rotation(u), _rotation(v)
+    values, weights = (sympy.diag(*_matrix(name, 1)) for name in "sw")
+    axes = left * _rotation(turn)
+    product = (
+        weights * axes.T * left * values * left.T * axes if quadratic else right * axes.T * left * values * right.T
+    )
+    return is_root(product.trace().diff(turn), turn, sympy.S.Zero)

@@ -159,7 +159,16 @@ class Converter:
         if output.call.function == "finite_chain" and output.result in ("before", "after"):
             return sympy.S.One  # the messages on either side of a move are part of its probability
         is_normaliser = output.call.function == "finite_posterior" and output.result == "log_norm" and not self.in_q
-        return self._defined(node, output) if _is_inferred(output) and not is_normaliser else self.formula(node, output)
+        return (
+            self._defined(node, output)
+            if self._is_of_e_step(node, output) and not is_normaliser
+            else self.formula(node, output)
+        )
+
+    def _is_of_e_step(self, node: Ref, output: Output) -> bool:
+        is_opaque = self.in_q and node.has("old") and output.call.function not in FORMULAS
+        roles = {symbol.role for symbol in output.sources}
+        return ("soft" in roles or is_opaque) and roles.isdisjoint(("new", "latent"))
 
     def abbreviated(self, name: str, expr: Expr) -> sympy.Expr:
         """Under a name of its own, where it is long and can be defined."""
@@ -196,8 +205,3 @@ class Converter:
     def as_matrix(self, body: Expr, row: Index, column: Index) -> tuple[sympy.Expr, sympy.Lambda]:
         inner = self.over([row, column])
         return self.table.size(row.dim), sympy.Lambda((inner.indices[row], inner.indices[column]), inner(body))
-
-
-def _is_inferred(output: Output) -> bool:
-    roles = {symbol.role for symbol in output.sources}
-    return "soft" in roles and roles.isdisjoint(("new", "latent"))

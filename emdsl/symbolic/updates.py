@@ -56,7 +56,12 @@ def _closed(update: Closed, algorithm: Algorithm, convert: Converter) -> sympy.E
         return None  # the fitter iterates for a covariance that is partly fixed
     inner = convert.over(at)
     value = _BY_KIND[update.kind](update, algorithm, inner)
-    return where(inner.truth(free), value, inner(element_of(algorithm, update.name)))
+    value = where(inner.truth(free), value, inner(element_of(algorithm, update.name)))
+    if algorithm.joint.model.variables[update.name].domain != "generator":
+        return value
+    (row, column), other = map(inner, at[-2:]), sympy.Dummy("other", integer=True)  # each row sums to 0
+    rate = where(sympy.Eq(row, other), 0, value.xreplace({column: other}))
+    return where(sympy.Eq(row, column), -sympy.Sum(rate, (other, 0, convert.table.size(at[-1].dim) - 1)), value)
 
 
 def _covariance(update: Closed, algorithm: Algorithm, convert: Converter) -> sympy.Expr:

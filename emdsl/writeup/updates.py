@@ -144,6 +144,9 @@ def proof_of(update: Closed | System) -> str | None:
         return "SymPy proved that this update makes the derivative 0, with the total count as the multiplier."
     if update.kind == "covariance" and proofs.scatter_is_stationary():
         return f"SymPy proved, for general {size} by {size} matrices, that this update makes every derivative 0."
+    quadratic = update.kind.endswith("eigenvectors")
+    if (quadratic or update.kind == "procrustes") and proofs.axes_are_stationary(quadratic):
+        return f"SymPy proved, for general {size} by {size} rotations, that the derivative by the angle is 0 there."
     if not (isinstance(update, Closed) and update.proved):
         return None
     roots = "this update makes" if len(update.values) == 1 else "each root makes"

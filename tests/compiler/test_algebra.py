@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 import sympy
 
+from emdsl.algebra import proofs
 from emdsl.algebra.build import ONE, add, apply, const, delta, exp, log, mul, power, ref, replace, square, sub, total
 from emdsl.algebra.calculus import degree, derivative
 from emdsl.algebra.calls import define, substitute
 from emdsl.algebra.collect import collect
 from emdsl.algebra.expr import Add, Apply, Const, Index, Mul, Pow, Sum, Symbol
 from emdsl.algebra.matrices import inverse_and_logdet
-from emdsl.algebra.proofs import is_root
 from emdsl.algebra.solving import Unsolved, stationary_points
 
 SIZE = 3
@@ -174,14 +174,19 @@ def test_a_squared_root_holds_for_one_sign_only():
     assert roots.proved and roots.one_sign  # -a - 4 sqrt(a) falls throughout, yet the formula gives 4
 
 
+def test_the_updates_of_whole_arrays_are_proved():
+    assert proofs.shares_are_stationary() and proofs.scatter_is_stationary() and proofs.linear_solve_is_stationary()
+    assert proofs.axes_are_stationary(quadratic=True) and proofs.axes_are_stationary(quadratic=False)
+
+
 def test_a_wrong_root_is_not_proved():
     x, k = sympy.symbols("x k", positive=True)
     a, b = sympy.symbols("a b")
-    assert is_root(a / x + b * x ** (k - 1), x, (-a / b) ** (1 / k))
-    assert not is_root(a / x + b * x ** (k - 1), x, (-b / a) ** (1 / k))
-    assert not is_root(a / x + b * x ** (k - 1), x, (-a / b) ** (2 / k))
-    assert not is_root(a + b * sympy.exp(x), x, sympy.log(a / b))
-    assert not is_root(a / x + b, x, a / b)
+    assert proofs.is_root(a / x + b * x ** (k - 1), x, (-a / b) ** (1 / k))
+    assert not proofs.is_root(a / x + b * x ** (k - 1), x, (-b / a) ** (1 / k))
+    assert not proofs.is_root(a / x + b * x ** (k - 1), x, (-a / b) ** (2 / k))
+    assert not proofs.is_root(a + b * sympy.exp(x), x, sympy.log(a / b))
+    assert not proofs.is_root(a / x + b, x, a / b)
 
 
 def test_a_high_power_of_a_sum_is_not_multiplied_out():

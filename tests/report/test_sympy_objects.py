@@ -148,6 +148,21 @@ def test_q_keeps_the_current_parameters_in_the_definitions():
     assert substituted("censored regression", q) == pytest.approx(fitted("censored regression").q(other, data))
 
 
+def test_the_rows_of_a_generators_update_sum_to_zero():
+    text = """dim T
+dim S = 2
+input gap[T] : positive
+param rates[S, S] : generator
+for t in T:
+    observed state[t] ~ Jump(rates, state[t-1], gap[t]) initially given
+"""
+    found = emdsl.loads(text).derivation().sympy()
+    (row, column), value = found.updates["rates"].lhs.indices, found.updates["rates"].rhs.subs(found.symbols["S"], 2)
+    stay, leave = (value.subs({row: 0, column: place}).doit() for place in range(2))
+    assert leave != 0 and stay + leave == 0
+    assert not leave.has(found.symbols["rates"])  # the current rates enter through the definitions
+
+
 @pytest.mark.parametrize("example", ["earthquakes", "irises", "law-exam", "lung-cancer", "nile"])
 def test_recursions_and_quadratures_print(example):
     found = emdsl.load(EXAMPLES / example / "model.em").derivation().sympy()
