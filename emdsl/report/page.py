@@ -23,6 +23,7 @@ from emdsl.report.figures.replicas import Replicas
 from emdsl.runtime.api.listing import cell_text, html_grid, printable
 from emdsl.runtime.api.summary import order_lines, settings_text
 from emdsl.runtime.base.files import FilePath, write_atomically
+from emdsl.services import require_own_runtime
 from emdsl.writeup import print_html
 from emdsl.writeup.document import write_up
 
@@ -172,4 +173,5 @@ def report_html(fit: Any, data: Any, **data_options: Any) -> str:
 
 
 def write_report(fit: Any, data: Any, path: FilePath, **data_options: Any) -> None:
+    require_own_runtime(fit.spec)
     write_atomically(path, report_html(fit, data, **data_options))

@@ -14,14 +14,17 @@ from emdsl.report.figures.estimates import estimate_panels, estimates_of, trace_
 from emdsl.report.figures.hidden import posterior_panels
 from emdsl.report.figures.replicas import Replicas
 from emdsl.runtime.api.summary import settings_text
+from emdsl.runtime.base.faults import InputError
+from emdsl.services import require_own_runtime
 
 KINDS = ("fit", "posterior", "estimates", "trace")
 CRITERIA = {"bic": "BIC (lower is better)", "aic": "AIC (lower is better)", "loglik": "Log-likelihood"}
 
 
 def plot_fit(fit: Any, data: Any = None, kind: str = "fit", **data_options: Any) -> Figure:
+    require_own_runtime(fit.spec)
     if kind not in KINDS:
-        raise ValueError(f"unknown kind of plot {kind!r}. The choices are: {', '.join(KINDS)}")
+        raise InputError(f"unknown kind of plot {kind!r}. The choices are: {', '.join(KINDS)}")
     if kind == "trace":
         return canvas.grid_of(trace_panels(fit))
     if kind == "estimates":

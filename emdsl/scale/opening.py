@@ -16,6 +16,7 @@ from emdsl.runtime.dataset.design.matrix import likely_width
 from emdsl.runtime.dataset.design.predictors import Predictors
 from emdsl.runtime.objective.engine import pass_width
 from emdsl.scale.budget import Budget, machine_memory, parse_memory
+from emdsl.services import require_own_runtime
 
 if TYPE_CHECKING:
     from emdsl.scale.dataset import PartedDataset
@@ -79,6 +80,7 @@ def open_data(
 
     With `keep`, there must be room for posteriors too, and parts carry those columns.
     """
+    require_own_runtime(spec)
     allowed = machine_memory() // 2 if memory is None else parse_memory(memory)
     dask = is_dask_frame(data) and options.get("cells") is None
     binding = Binding(spec, data._meta if dask else data, **options)
