@@ -298,6 +298,6 @@ def test_a_fit_remembers_the_totals_of_a_multinomial(tmp_path):
     totals = [3, 3, 3, 8, 8, 21]
     fit = model.fit({"y": np.random.default_rng(0).multinomial(totals, [0.4, 0.3, 0.3])})
     fit.save(tmp_path / "fit.json")
-    for each in (fit, model.load_fit(tmp_path / "fit.json")):
+    for each in (fit, model.load(tmp_path / "fit.json")):
         assert sorted(each.simulate(N=12)["y"].sum(1)) == sorted(2 * totals)
     assert set(model.simulate({"p": [0.5, 0.5]}, N=3)["y"].sum(1)) == {100}
