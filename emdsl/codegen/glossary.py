@@ -31,6 +31,7 @@ class CodeArrays(Arrays):
     def __init__(self, derivation: Derivation) -> None:
         super().__init__(Names(derivation.model, greek=False), derivation.complete)
         self.variables: dict[Hashable, str] = {}  # by symbol, or by the form of an expression or of a call's result
+        self.orders: dict[int, list[int]] = {}  # by form: where in `free` the subscripts of its variable are
 
     def subscripted(self, name: str, dims: Sequence[str], at: Sequence[Math]) -> Math:
         """In the derivation's order: groups, then rows, then the rest."""
@@ -58,7 +59,7 @@ class CodeNotation(Notation):
             return self.arrays.subscripted(name, symbol.dims, list(map(self.position, expr.args, symbol.dims)))
         known = isinstance(expr, Add | Apply | Sum) and expr.form in variables
         if known and next(islice(walk(expr), MOST_NODES_REPEATED, None), None):
-            return self.variable(variables[expr.form], expr.free)
+            return self.variable(variables[expr.form], [expr.free[n] for n in self.arrays.orders[expr.form]])
         return super().show(expr)
 
 
@@ -123,20 +124,22 @@ class Glossary:
 
     def variable(self, op: Op, in_use: Collection[str]) -> tuple[str, Sequence[str]]:
         name, variables, expr = op.scope.exports.get(op) or self.christen(op, in_use), self.arrays.variables, op.expr
+        at = op.at or (expr.free if expr else ())
         lines, explained = list(op.formula), bool(op.formula) and name == identifier(op.hint)
         if (
             expr
             and not explained
             and (op.gloss or isinstance(expr, Sum) or name != self.short_name(expr, _marks_old(op)))
         ):
-            at = expr.free if op.at is None else op.at
             notation = CodeNotation(self.arrays, _marks_old(op)).over([*self.arrays.in_order(at), *expr.free])
             assert isinstance(notation, CodeNotation)
             variables.pop(expr.form, None)
             lines += comment_lines(
                 related("=", notation.variable(name, at), Word(op.gloss) if op.gloss else notation.show(expr))
             )
-        variables.update(dict.fromkeys([*op.stands_for, *([expr.form] if expr else [])], name))
+        variables.update(dict.fromkeys(op.stands_for, name))
+        if expr and set(at) == set(expr.free):
+            variables[expr.form], self.arrays.orders[expr.form] = name, list(map(expr.free.index, at))
         return name, lines
 
 

@@ -27,7 +27,8 @@ sizes and constants, `c` the coefficients, `post` a block's posterior and `s` th
 S1, S2, ... and the quantities of the E-step have the names that `emdsl derive` gives them. Any other name spells its
 formula or stands under it, and has that one meaning throughout. Formulas give subscripts in the derivation's order, and
 the note at the end of a line gives the axes as they are stored. After the E-step, `_old` marks the parameters that it
-used. Sums and counts of rows are weighted. `soft` is 1, but 0 in hard EM.
+used. Sums and counts of rows are weighted. `soft` is 1, but 0 in hard EM. `g.moved` measures an input from the origin
+that the driver chose.
 """'''
 GENERAL = """\
 # The same algorithm in its general form, for data with empty cells, and for data in which tight groups lie so far

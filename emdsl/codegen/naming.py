@@ -10,6 +10,7 @@ from emdsl.algebra.expr import Add, Apply, Expr, Index, Mul, Pow, Ref, Sum, fact
 LONGEST = 36
 BY_ROLE = {"seen": "{}_seen", "extent": "n_{}", "size": "size_of_{}", "numbers": "labels_of_{}"}
 BY_EXPONENT = {1: "{}", 2: "{}_squared", -1: "one_over_{}", -2: "one_over_{}_squared"}
+OPERATORS = ("E_", "Var_", "Cov_", "log_", "exp_")  # E_u_squared would be read as the mean of the square
 SPELLED_FUNCTIONS = ("log", "exp", "sin", "cos", "abs", "sigmoid", "softplus", "lgamma")
 
 ArrayName = Callable[[Ref], str | None]
@@ -29,21 +30,27 @@ def short_name(expr: Expr, array_name: ArrayName = given_name, rows: Collection[
     """Empty where no short name would say all of the formula. A sum in a name is always over one of `rows`."""
 
     def whole(node: Expr) -> str | None:
-        return array_name(node) if isinstance(node, Ref) and node.args == node.free else None
+        name = array_name(node) if isinstance(node, Ref) and node.args == node.free else None
+        return None if name and node is not expr and name.startswith("sum_") else name
 
     def simple(node: Expr) -> str | None:
         if isinstance(node, Apply) and node.name in SPELLED_FUNCTIONS:
             return (name := whole(node.args[0])) and f"{node.name}_{name}"
         base, exponent = base_and_exponent(node)
         pattern = BY_EXPONENT.get(whole_number(exponent) or 0)
-        return pattern and (name := whole(base)) and pattern.format(name)
+        name = whole(base)
+        if not (pattern and name) or (exponent != ONE and name.startswith(OPERATORS)):
+            return None
+        return pattern.format(name)
 
     def spell(node: Expr) -> str | None:
         if isinstance(node, Mul):  # only the last factor may be a power, or the name could be read in two ways
             *first, last = sorted(node.args, key=lambda f: (not isinstance(f, Ref), not f.has("soft"), simple(f) or ""))
+            if len(first) == 1 and whole(last) and whole(last) == whole(first[0]):
+                return None if str(whole(last)).startswith(OPERATORS) else f"{whole(last)}_outer"
             names = [*map(whole, first), simple(last) if first and not isinstance(last, Pow) else None]
             return "_times_".join(filter(None, names)) if all(names) else None
-        if isinstance(node, Add) and len(node.args) == 2:
+        if isinstance(node, Add) and len(node.args) == 2 and node is expr:
             left, right = node.args if whole(node.args[0]) else node.args[::-1]
             sign, right = ("plus", right) if whole(right) else ("minus", neg(right))
             return f"{whole(left)}_{sign}_{whole(right)}" if whole(left) and whole(right) else None

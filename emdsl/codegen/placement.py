@@ -168,7 +168,7 @@ class Placement(ABC):
             value = self._lower(expr)
         self.done.setdefault(home, {})[expr.form] = value.op, tuple(map(expr.free.index, value.axes)), expr.sources
         if value.op.expr is None:
-            value.op.expr, value.op.note = expr, shape_note(value.axes)
+            value.op.expr, value.op.at, value.op.note = expr, value.axes, shape_note(value.axes)
         if stage in (None, "e_step") and self.hoists and not value.op.cheap and self.separator.rows_in(value.axes):
             self.widths.append(tuple(index.dim for index in value.axes if not self.separator.rows_in([index])))
         return value

@@ -287,8 +287,10 @@ def _operand(
     formula = () if call.results in lower.headed else quantity.formula
     # Where the code has it for each value of another latent, its own formula follows the derivation's.
     traits = {"formula" if dims == quantity.dims and not exp_of else "heading": formula}
-    note = shape_note(tuple(index for index in axes if index in body.free))
-    return lower.titled(op, "exp_" * bool(exp_of) + quantity.name, meaning, expr=exp_of or body, note=note, **traits)
+    at = tuple(index for index in axes if index in body.free)
+    return lower.titled(
+        op, "exp_" * bool(exp_of) + quantity.name, meaning, expr=exp_of or body, at=at, note=shape_note(at), **traits
+    )
 
 
 def _call(lower: Workspace, call: Call, batch: tuple[Index, ...]) -> Op:

@@ -13,13 +13,17 @@ import pytest
 from scipy import stats
 
 import emdsl
+from emdsl.algebra.build import mul, ref, square, sub, total
+from emdsl.algebra.expr import Index, Symbol
 from emdsl.codegen.module import module_text
+from emdsl.codegen.naming import short_name
 from emdsl.compiler import derive_source
 from emdsl.writeup.render import render
 
 ROOT = Path(__file__).parents[2]
 MODELS = [*sorted(ROOT.glob("examples/*/*.em")), *[ROOT / f"tests/report/models/{n}.em" for n in ("folded", "nested")]]
 each_model = pytest.mark.parametrize("path", MODELS, ids=lambda path: f"{path.parent.name}-{path.stem}")
+ROW = Index("N")
 NEUTRAL = re.compile(r"(data|coef|term|sum)_\d+")
 
 
@@ -116,3 +120,11 @@ def test_a_users_name_keeps_its_meaning():
     )
     for _, name, value, _ in bindings(model.python(slim=True)):
         assert name not in ("log_s", "coef_1", "S1") or f"data['{name}']" in ast.unparse(value)
+
+
+def test_no_name_can_be_read_as_another_formula():
+    u, x = (ref(Symbol(name, "data", ("N",)), ROW) for name in ("E_u", "x"))
+    whole = ref(Symbol("sum_x", "statistic"))
+    assert short_name(total([ROW], square(x)), rows=["N"]) == "sum_x_squared"
+    for ambiguous in (square(whole), square(u), total([ROW], mul(x, sub(u, x))), mul(whole, x), mul(2, x)):
+        assert short_name(ambiguous, rows=["N"]) == ""
