@@ -1,5 +1,6 @@
 """The shape of the source: its layers, its folders, and the names of its classes."""
 
+import ast
 import inspect
 import tomllib
 from collections import Counter
@@ -19,6 +20,12 @@ MOST_FILES = 22
 
 def test_imports_keep_to_the_layers_and_make_no_circle():
     assert lint_imports(str(ROOT / "pyproject.toml"), no_cache=True) == 0
+
+
+def test_no_two_classes_share_a_name():
+    nodes = (node for path in FILES for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))))
+    counts = Counter(node.name for node in nodes if isinstance(node, ast.ClassDef))
+    assert [name for name, count in counts.items() if count > 1] == []
 
 
 def test_no_folder_is_crowded():

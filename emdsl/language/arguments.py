@@ -8,7 +8,7 @@ from emdsl.language.catalog import Need
 from emdsl.language.constants import constant
 from emdsl.language.errors import ModelError
 from emdsl.language.model import Choice, ListOf, Node, Operation, Pick, Use, UserDistribution, Variable
-from emdsl.language.scope import Scope
+from emdsl.language.scope import Namespace
 from emdsl.language.shapes import shape_words
 from emdsl.language.trees import nodes_in, uses_in
 
@@ -37,7 +37,7 @@ def domain_range(variable: Variable) -> tuple[float, float]:
     return _DOMAIN_RANGES.get(variable.domain, variable.bounds)
 
 
-def refuse_parameters(scope: Scope, node: Node, place: str, hint: str = "") -> None:
+def refuse_parameters(scope: Namespace, node: Node, place: str, hint: str = "") -> None:
     if parameter := scope.first_use(("param",), node):
         message = f"the parameter '{parameter.name}' cannot be in {place}: EM cannot move the edge of a support"
         known = f"If it is known, declare it as a const:  const {parameter.name} = ..."
@@ -56,7 +56,7 @@ def edge_arguments(distribution: UserDistribution) -> set[str]:
     return found
 
 
-def check_argument(scope: Scope, node: Node, need: Need, what: str) -> None:
+def check_argument(scope: Namespace, node: Node, need: Need, what: str) -> None:
     """`what` names the argument, as in "the sd of Normal"."""
     ranks = _RANKS.get(need, (0,))
     if len(node.shape) not in ranks:
@@ -70,7 +70,7 @@ def check_argument(scope: Scope, node: Node, need: Need, what: str) -> None:
     check_values(scope, node, need, what)
 
 
-def check_values(scope: Scope, node: Node, need: Need, what: str) -> None:
+def check_values(scope: Namespace, node: Node, need: Need, what: str) -> None:
     if isinstance(node, Choice):
         check_values(scope, node.then, need, what)
         check_values(scope, node.otherwise, need, what)
@@ -99,7 +99,7 @@ def _check_number(node: Node, value: float, need: Need, what: str) -> None:
             raise ModelError(node.span, f"{what} must {words}, but this is {value:g}")
 
 
-def _check_list(scope: Scope, node: ListOf, need: Need, what: str) -> None:
+def _check_list(scope: Namespace, node: ListOf, need: Need, what: str) -> None:
     if need == "covariance":
         rows = [row.items for row in node.items if isinstance(row, ListOf)]
         for line, column in zip(rows, zip(*rows)) if len(rows) == len(node.items) else ():

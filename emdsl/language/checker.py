@@ -27,7 +27,7 @@ from emdsl.language.model import (
     Variable,
 )
 from emdsl.language.parser import Syntax, parse
-from emdsl.language.scope import Scope
+from emdsl.language.scope import Namespace
 from emdsl.language.shapes import is_implicit
 from emdsl.language.trees import expressions_of, nodes_in, uses_in
 
@@ -42,7 +42,7 @@ _TOP_LEVEL = {
     "design": formulas.design,
     "distribution": declarations.distribution,
 }
-_ANYWHERE: dict[str, Callable[[Scope, Syntax], Statement | None]] = {
+_ANYWHERE: dict[str, Callable[[Namespace, Syntax], Statement | None]] = {
     "let": declarations.let,
     "prior": constraints.prior,
     "fix": constraints.fix,
@@ -66,13 +66,13 @@ def check_source(text: str, filename: str) -> Model:
 
 def _check(program: Sequence[Syntax], source: str, filename: str) -> Model:
     later = {name.text: name.span for syntax in reversed(list(_flat(program))) for name in _names_declared(syntax)}
-    scope = Scope(later=later)
+    scope = Namespace(later=later)
     foreseen = _foresee(scope, program) if any(map(_has_initially, _flat(program))) else {}
     # Later steps may widen a chain's support or give it labels; the model is then checked once more with those.
     for _ in range(2):
         needed = {dim for v in foreseen.values() if isinstance(v, Variable) for dim in (*v.dims, v.labels)}
         implicit = {name: d for name, d in scope.dimensions.items() if name in needed and is_implicit(name)}
-        scope = Scope(later=later, foreseen=foreseen, dimensions=implicit)
+        scope = Namespace(later=later, foreseen=foreseen, dimensions=implicit)
         checked = [found for syntax in _in_scope(scope, program) if (found := _statement(scope, syntax))]
         if all(scope.variables.get(name) == variable for name, variable in foreseen.items()):
             break
@@ -96,7 +96,7 @@ def _check(program: Sequence[Syntax], source: str, filename: str) -> Model:
     )
 
 
-def _joined(scope: Scope, givens: Sequence[Given], statements: Sequence[Draw | Equals | Between]) -> Given | None:
+def _joined(scope: Namespace, givens: Sequence[Given], statements: Sequence[Draw | Equals | Between]) -> Given | None:
     """Several conditions are one, that all of them hold."""
     bounded = {statement.name for statement in statements if isinstance(statement, Between)}
     for each in givens:
@@ -125,7 +125,7 @@ def _names_declared(syntax: Syntax) -> Sequence[Syntax]:
     return syntax.parts if syntax.kind == "data_dims" else first.parts[:1] or (first,)
 
 
-def _in_scope(scope: Scope, program: Sequence[Syntax]) -> Iterator[Syntax]:
+def _in_scope(scope: Namespace, program: Sequence[Syntax]) -> Iterator[Syntax]:
     """Each simple statement, while `scope` holds the loops around it."""
     for syntax in program:
         if syntax.kind != "for_block":
@@ -141,7 +141,7 @@ def _in_scope(scope: Scope, program: Sequence[Syntax]) -> Iterator[Syntax]:
         scope.loops, scope.indices, scope.blocks = outer
 
 
-def _loop(scope: Scope, header: Syntax) -> Loop:
+def _loop(scope: Namespace, header: Syntax) -> Loop:
     name, over, *grouping = header.parts
     scope.require_unused(name)
     if len(scope.loops) == MAX_AXES:
@@ -161,7 +161,7 @@ def _loop(scope: Scope, header: Syntax) -> Loop:
     return Loop(index, by.text)
 
 
-def _statement(scope: Scope, syntax: Syntax) -> Statement | None:
+def _statement(scope: Namespace, syntax: Syntax) -> Statement | None:
     if syntax.kind in _ANYWHERE:
         return _ANYWHERE[syntax.kind](scope, syntax)
     if scope.loops:
@@ -170,7 +170,7 @@ def _statement(scope: Scope, syntax: Syntax) -> Statement | None:
     return None
 
 
-def _foresee(scope: Scope, program: Sequence[Syntax]) -> dict[str, Variable | ModelError]:
+def _foresee(scope: Namespace, program: Sequence[Syntax]) -> dict[str, Variable | ModelError]:
     """Type each latent and observation from the first step alone, so that `[t-1]` can come before its declaration."""
     try:
         for syntax in _in_scope(scope, program):
@@ -185,7 +185,7 @@ def _foresee(scope: Scope, program: Sequence[Syntax]) -> dict[str, Variable | Mo
     }
 
 
-def _sketch(scope: Scope, syntax: Syntax) -> None:
+def _sketch(scope: Namespace, syntax: Syntax) -> None:
     try:
         if _has_initially(syntax):
             draws.declare_from_first_step(scope, syntax)
@@ -216,7 +216,7 @@ def _expressions(statement: Draw | Equals | Between | Prior) -> tuple[Node, ...]
 
 
 def _require_complete(
-    scope: Scope, statements: Sequence[Draw | Equals | Between], priors: Sequence[Prior], end: Span
+    scope: Namespace, statements: Sequence[Draw | Equals | Between], priors: Sequence[Prior], end: Span
 ) -> None:
     if all(isinstance(s, Draw) and scope.variables[s.name].role == "latent" for s in statements):
         hint = "Say what the data are:  observed y[i] ~ Normal(mu, sigma)"
@@ -246,7 +246,7 @@ def _require_same_sequences(statements: Sequence[Draw | Equals | Between]) -> No
                 raise ModelError(loop.index.span, f"{message} into different sequences", "Give both the same 'by'.")
 
 
-def _derived(scope: Scope) -> Iterator[Derived]:
+def _derived(scope: Namespace) -> Iterator[Derived]:
     of_parameters = {dim for variable in scope.variables.values() if variable.role == "param" for dim in variable.dims}
     for name, let in scope.lets.items():
         roles = {scope.variables[use.name].role for use in uses_in(let.value)}

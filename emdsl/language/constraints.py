@@ -9,20 +9,20 @@ from typing import Any
 
 from emdsl.language.arguments import SUM_TOLERANCE, domain_range
 from emdsl.language.catalog import DISCRETE_SUPPORTS
-from emdsl.language.distributions import UNSIZED, Outcome, check_distribution, conform
+from emdsl.language.distributions import UNSIZED, Variate, check_distribution, conform
 from emdsl.language.draws import refuse_steps
 from emdsl.language.errors import ModelError
 from emdsl.language.expressions import expression, literal
 from emdsl.language.model import Fix, Label, LoopIndex, Node, Prior, Span, Use, Variable
 from emdsl.language.parser import Syntax
-from emdsl.language.scope import Scope
+from emdsl.language.scope import Namespace
 from emdsl.language.shapes import meet, meet_shapes, shape_words
 from emdsl.language.trees import expressions_of, free_indices, uses_in
 
 _SUPPORT_RANGES = {"positive": (0, math.inf), "nonnegative": (0, math.inf), "open_unit": (0, 1)}
 
 
-def _target(scope: Scope, syntax: Syntax, statement: str) -> tuple[Use, Variable]:
+def _target(scope: Namespace, syntax: Syntax, statement: str) -> tuple[Use, Variable]:
     name = syntax
     while name.kind == "index":
         name = name.parts[0]
@@ -37,7 +37,7 @@ def _target(scope: Scope, syntax: Syntax, statement: str) -> tuple[Use, Variable
     return target, parameters[name.text]
 
 
-def prior(scope: Scope, syntax: Syntax) -> Prior:
+def prior(scope: Namespace, syntax: Syntax) -> Prior:
     target, variable = _target(scope, syntax.parts[0], "prior")
     distribution, outcome = check_distribution(scope, syntax.parts[1], variable.name)
     if random := scope.first_use(("latent", "observed"), target, *expressions_of(distribution)):
@@ -77,7 +77,7 @@ def require_one_each(priors: Sequence[Prior]) -> None:
         earlier[part] = found
 
 
-def _require_applicable(target: Use, variable: Variable, outcome: Outcome, span: Span) -> None:
+def _require_applicable(target: Use, variable: Variable, outcome: Variate, span: Span) -> None:
     name, domain, rank = variable.name, variable.domain, len(outcome.shape)
     if outcome.support in DISCRETE_SUPPORTS:
         raise ModelError(span, "a prior must be continuous, but this distribution is discrete")
@@ -100,7 +100,7 @@ def _require_applicable(target: Use, variable: Variable, outcome: Outcome, span:
         raise ModelError(span, message, f"Declare it '{wanted}' on line {variable.span.line}, or choose another prior.")
 
 
-def fix(scope: Scope, syntax: Syntax) -> Fix:
+def fix(scope: Namespace, syntax: Syntax) -> Fix:
     """Inside a loop, the loop's variable stands for the whole axis."""
     target, variable = _target(scope, syntax.parts[0], "fix")
     whole = [loop.index for loop in scope.loops if target.indices.count(loop.index) == 1]
@@ -123,7 +123,7 @@ def _list_depth(syntax: Syntax) -> int:
     return 1 + _list_depth(syntax.parts[0]) if syntax.kind == "list" and syntax.parts else 0
 
 
-def _values(scope: Scope, syntax: Syntax, shape: tuple[str, ...], variable: Variable) -> Any:
+def _values(scope: Namespace, syntax: Syntax, shape: tuple[str, ...], variable: Variable) -> Any:
     depth = _list_depth(syntax)
     if syntax.kind == "list" and not 0 < depth <= len(shape):
         raise ModelError(syntax.span, f"this list does not fit: what it fixes is {shape_words(shape)}")
@@ -156,7 +156,7 @@ def _innermost(values: Any, depth: int) -> Iterator[Any]:
             yield from _innermost(part, depth)
 
 
-def _check_rows(scope: Scope, values: Any, variable: Variable, span: Span) -> None:
+def _check_rows(scope: Namespace, values: Any, variable: Variable, span: Span) -> None:
     if not isinstance(values, tuple):
         values = (values,) * len(scope.labels(variable.dims[-1]) or ())
     for row in _innermost(values, 1) if values else ():

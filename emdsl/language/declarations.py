@@ -13,21 +13,23 @@ from emdsl.language.labels import label_words
 from emdsl.language.limits import MAX_AXES, MAX_LABELS
 from emdsl.language.model import Dimension, Domain, LabelText, LoopIndex, UserDistribution, Variable
 from emdsl.language.parser import Syntax
-from emdsl.language.scope import ROLE_WORDS, Let, Scope
+from emdsl.language.scope import ROLE_WORDS, Let, Namespace
 from emdsl.language.shapes import is_implicit
 from emdsl.language.trees import free_indices, uses_in
 
 
-def _add_dimension(scope: Scope, name: Syntax, labels: tuple[LabelText, ...] | None, settable: bool = False) -> None:
+def _add_dimension(
+    scope: Namespace, name: Syntax, labels: tuple[LabelText, ...] | None, settable: bool = False
+) -> None:
     scope.dimensions[name.text] = Dimension(scope.declare(name), labels, settable, name.span)
 
 
-def data_dims(scope: Scope, syntax: Syntax) -> None:
+def data_dims(scope: Namespace, syntax: Syntax) -> None:
     for name in syntax.parts:
         _add_dimension(scope, name, None)
 
 
-def _integer(scope: Scope, syntax: Syntax, what: str) -> int:
+def _integer(scope: Namespace, syntax: Syntax, what: str) -> int:
     value = literal(scope, syntax, what)
     if not float(value).is_integer():
         raise ModelError(syntax.span, f"{what} must be a whole number, but this is {value:g}")
@@ -36,7 +38,7 @@ def _integer(scope: Scope, syntax: Syntax, what: str) -> int:
     return int(value)
 
 
-def _consecutive(scope: Scope, first: int, last: int, syntax: Syntax) -> tuple[int, ...]:
+def _consecutive(scope: Namespace, first: int, last: int, syntax: Syntax) -> tuple[int, ...]:
     if last < first:
         raise ModelError(syntax.span, "a dimension needs at least one label")
     if last - first + sum(len(dimension.labels or ()) for dimension in scope.dimensions.values()) >= MAX_LABELS:
@@ -45,7 +47,7 @@ def _consecutive(scope: Scope, first: int, last: int, syntax: Syntax) -> tuple[i
     return tuple(range(first, last + 1))
 
 
-def sized_dim(scope: Scope, syntax: Syntax) -> None:
+def sized_dim(scope: Namespace, syntax: Syntax) -> None:
     name, value = syntax.parts
     if value.kind != "list":
         _add_dimension(scope, name, _consecutive(scope, 0, _integer(scope, value, "a size") - 1, value), settable=True)
@@ -64,13 +66,13 @@ def sized_dim(scope: Scope, syntax: Syntax) -> None:
     _add_dimension(scope, name, tuple(labels))
 
 
-def range_dim(scope: Scope, syntax: Syntax) -> None:
+def range_dim(scope: Namespace, syntax: Syntax) -> None:
     name, *ends = syntax.parts
     first, last = (_integer(scope, end, "the end of a range") for end in ends)
     _add_dimension(scope, name, _consecutive(scope, first, last, ends[1]))
 
 
-def const(scope: Scope, syntax: Syntax) -> None:
+def const(scope: Namespace, syntax: Syntax) -> None:
     name, value = syntax.parts
     try:
         number = literal(scope, value, "a const")
@@ -80,7 +82,7 @@ def const(scope: Scope, syntax: Syntax) -> None:
     scope.variables[name.text] = Variable(scope.declare(name), "const", (), name.span, value=number)
 
 
-def _heads(scope: Scope, heads: Syntax) -> Iterator[tuple[Syntax, tuple[str, ...]]]:
+def _heads(scope: Namespace, heads: Syntax) -> Iterator[tuple[Syntax, tuple[str, ...]]]:
     """Declare each name of a list, and give it with its dimensions."""
     for head in heads.parts:
         name, *axes = head.parts
@@ -91,7 +93,7 @@ def _heads(scope: Scope, heads: Syntax) -> Iterator[tuple[Syntax, tuple[str, ...
         yield head, dims
 
 
-def param(scope: Scope, syntax: Syntax) -> None:
+def param(scope: Namespace, syntax: Syntax) -> None:
     heads, kind = syntax.parts
     domain, bounds = kind.text, (-math.inf, math.inf)
     if kind.kind == "interval":
@@ -114,7 +116,7 @@ def param(scope: Scope, syntax: Syntax) -> None:
         scope.variables[name.text] = Variable(name.text, "param", dims, name.span, cast(Domain, domain), bounds)
 
 
-def inputs(scope: Scope, syntax: Syntax) -> None:
+def inputs(scope: Namespace, syntax: Syntax) -> None:
     heads, kind = syntax.parts
     labels = kind.text if kind.text in scope.dimensions else None
     if labels is None and kind.text not in INPUT_KINDS:
@@ -130,7 +132,7 @@ def inputs(scope: Scope, syntax: Syntax) -> None:
         scope.variables[name.text] = Variable(name.text, "input", dims, name.span, support=support, labels=labels)
 
 
-def let(scope: Scope, syntax: Syntax) -> None:
+def let(scope: Namespace, syntax: Syntax) -> None:
     head, body = syntax.parts
     name, *formals = head.parts
     outer, indices = scope.indices, {}
@@ -147,7 +149,7 @@ def let(scope: Scope, syntax: Syntax) -> None:
     scope.lets[scope.declare(name)] = Let(tuple(indices.values()), value, captured)
 
 
-def _implied_index(scope: Scope, formal: Syntax, body: Syntax) -> LoopIndex:
+def _implied_index(scope: Namespace, formal: Syntax, body: Syntax) -> LoopIndex:
     """An index of a `let` that no loop binds runs over the first axis that it indexes."""
     pending = [body] if formal.text not in scope.dimensions else []
     while pending:
@@ -161,13 +163,13 @@ def _implied_index(scope: Scope, formal: Syntax, body: Syntax) -> LoopIndex:
     raise ModelError(formal.span, f"cannot tell which dimension the index '{formal.text}' runs over", hint)
 
 
-def _axes(scope: Scope, name: str) -> tuple[str, ...]:
+def _axes(scope: Namespace, name: str) -> tuple[str, ...]:
     if name in scope.lets:
         return (*(index.labels or "" for index in scope.lets[name].indices), *scope.lets[name].value.shape)
     return scope.variables[name].dims if name in scope.variables else ()
 
 
-def distribution(scope: Scope, syntax: Syntax) -> None:
+def distribution(scope: Namespace, syntax: Syntax) -> None:
     name, variable, *listed, word, support, body = syntax.parts
     formals = (variable, *(listed[0].parts if listed else ()))
     names = tuple(formal.text for formal in formals)

@@ -26,7 +26,7 @@ from emdsl.language.model import (
     Truncated,
 )
 from emdsl.language.parser import Syntax
-from emdsl.language.scope import Scope
+from emdsl.language.scope import Namespace
 from emdsl.language.shapes import adopt, dim_words, is_implicit, meet, meet_shapes, require_size, shape_words
 from emdsl.language.trees import named_parts
 
@@ -36,7 +36,7 @@ _WIDER: tuple[Support, ...] = ("open_unit", "positive", "nonnegative", "real")
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Variate:
     """One value of a distribution."""
 
     support: Support
@@ -46,8 +46,8 @@ class Outcome:
 
 
 def check_distribution(
-    scope: Scope, syntax: Syntax, subject: str, levels: str | None = None
-) -> tuple[Distribution, Outcome]:
+    scope: Namespace, syntax: Syntax, subject: str, levels: str | None = None
+) -> tuple[Distribution, Variate]:
     """`subject` is the variable, which may give its name to a dimension. `levels` is the one declared for it."""
     if syntax.kind == "choice":
         first, test, second = syntax.parts
@@ -67,7 +67,7 @@ def check_distribution(
         require_count(syntax, "Exactly(value)", 1)
         value = expression(scope, syntax.parts[1])
         labels = levels or (value.labels if value.labels and has_text_labels(scope, value.labels) else None)
-        return Named(EXACTLY, (value,), syntax.span), Outcome("label" if labels else "real", value.shape, labels, True)
+        return Named(EXACTLY, (value,), syntax.span), Variate("label" if labels else "real", value.shape, labels, True)
     family = _family(scope, name)
     if "generator" in family.arguments.values():
         return _jump(scope, syntax, family, levels)
@@ -78,10 +78,10 @@ def check_distribution(
     named = Named(name.text, tuple(arguments), syntax.span)
     if levels is None or "ordered" in family.arguments.values():
         return named, _outcome(scope, named, family, levels or f"#{subject}", subject)
-    return _on_levels(scope, named, family, levels), Outcome("label", labels=levels)
+    return _on_levels(scope, named, family, levels), Variate("label", labels=levels)
 
 
-def _jump(scope: Scope, syntax: Syntax, family: Family, levels: str | None) -> tuple[Distribution, Outcome]:
+def _jump(scope: Namespace, syntax: Syntax, family: Family, levels: str | None) -> tuple[Distribution, Variate]:
     """Its states are labels of the generator's dimension; a list takes that of the state it starts from."""
     if len(syntax.parts) != 1 + len(family.arguments):
         require_count(syntax, "Jump(Q, from, time)", 3)
@@ -98,10 +98,10 @@ def _jump(scope: Scope, syntax: Syntax, family: Family, levels: str | None) -> t
     if dead and (unknown := scope.first_use(("param",), time)):
         message = f"with 'dead' the result is a density in time, so the time cannot hold '{unknown.name}'"
         raise ModelError(unknown.span, message, "Multiply the generator by it instead.")
-    return Named("Jump", (adopt(matrix, (dim, dim)), start, time, *dead), syntax.span), Outcome("label", labels=dim)
+    return Named("Jump", (adopt(matrix, (dim, dim)), start, time, *dead), syntax.span), Variate("label", labels=dim)
 
 
-def _on_levels(scope: Scope, named: Named, family: Family, levels: str) -> Named:
+def _on_levels(scope: Namespace, named: Named, family: Family, levels: str) -> Named:
     """A Bernoulli over two labels is the categorical distribution that gives the second its probability."""
     span, first = named.span, named.arguments[0]
     if family.support == "label":
@@ -115,12 +115,12 @@ def _on_levels(scope: Scope, named: Named, family: Family, levels: str) -> Named
     return Named("Categorical", (ListOf((rest, first), span=span, shape=(levels,)),), span)
 
 
-def _ordered(scope: Scope, dim: str) -> str:
+def _ordered(scope: Namespace, dim: str) -> str:
     scope.dimensions[dim] = replace(scope.dimensions[dim], ordered=True)
     return dim
 
 
-def _families(scope: Scope) -> dict[str, Family]:
+def _families(scope: Namespace) -> dict[str, Family]:
     own = {
         name: Family({formal: "limit" if formal in edge_arguments(d) else "real" for formal in d.parameters}, d.support)
         for name, d in scope.distributions.items()
@@ -128,7 +128,7 @@ def _families(scope: Scope) -> dict[str, Family]:
     return {name: family for name, family in FAMILIES.items() if not scope.knows(name)} | own
 
 
-def _family(scope: Scope, name: Syntax) -> Family:
+def _family(scope: Namespace, name: Syntax) -> Family:
     families = _families(scope)
     if name.text in families:
         return families[name.text]
@@ -139,24 +139,24 @@ def _family(scope: Scope, name: Syntax) -> Family:
     raise scope.unknown(name, "distribution", (), hint)
 
 
-def _outcome(scope: Scope, named: Named, family: Family, categories: str, subject: str) -> Outcome:
+def _outcome(scope: Namespace, named: Named, family: Family, categories: str, subject: str) -> Variate:
     needs = tuple(family.arguments.values())
     span = named.span
     axes = [dim for argument in named.arguments for dim in argument.shape]
     if needs == ("limit", "limit") and named.name not in scope.distributions:
         require_rising(named.arguments[0], named.arguments[1], strictly=True)
     if family.support == "binary":
-        return Outcome("binary", labels=scope.positions(2, span))
+        return Variate("binary", labels=scope.positions(2, span))
     if "ordered" in needs:
         _ordered(scope, scope.implicit(categories, None, span))
         require_size(scope, axes[0], categories, span, f"'{subject}' must have one more category than its cuts", -1)
-        return Outcome("label", labels=categories)
+        return Variate("label", labels=categories)
     if family.support == "label":
-        return Outcome("label", labels=axes[0])
+        return Variate("label", labels=axes[0])
     dim = axes[0] if axes else UNSIZED
     for other in axes[1:]:
         dim = meet(scope, dim, other, span)
-    return Outcome(family.support, (dim,) * family.rank)
+    return Variate(family.support, (dim,) * family.rank)
 
 
 def require_rising(low: Node, high: Node, strictly: bool) -> None:
@@ -165,7 +165,7 @@ def require_rising(low: Node, high: Node, strictly: bool) -> None:
         raise ModelError(low.span, f"the lower bound, {first:g}, must be below the upper bound, {second:g}")
 
 
-def _truncated(scope: Scope, syntax: Syntax, subject: str, levels: str | None) -> tuple[Distribution, Outcome]:
+def _truncated(scope: Namespace, syntax: Syntax, subject: str, levels: str | None) -> tuple[Distribution, Variate]:
     require_count(syntax, TRUNCATED, 3)
     inner, outcome = check_distribution(scope, syntax.parts[1], subject, levels)
     require_orderable(scope, outcome, syntax.parts[1].span, "truncated")
@@ -178,14 +178,14 @@ def _truncated(scope: Scope, syntax: Syntax, subject: str, levels: str | None) -
     return Truncated(inner, low, high, syntax.span), outcome
 
 
-def require_orderable(scope: Scope, outcome: Outcome, span: Span, verb: str) -> None:
+def require_orderable(scope: Namespace, outcome: Variate, span: Span, verb: str) -> None:
     if outcome.shape:
         raise ModelError(span, f"only a single number can be {verb}, but this is {shape_words(outcome.shape)}")
     if outcome.labels and has_text_labels(scope, outcome.labels):
         raise ModelError(span, f"only a number can be {verb}, but this is a label of {dim_words(outcome.labels)}")
 
 
-def unite(scope: Scope, one: Outcome, other: Outcome, span: Span) -> Outcome:
+def unite(scope: Namespace, one: Variate, other: Variate, span: Span) -> Variate:
     """The values of a variable that has one distribution or the other."""
     if one.point or other.point:
         point, rest = (one, other) if one.point else (other, one)
@@ -203,18 +203,18 @@ def unite(scope: Scope, one: Outcome, other: Outcome, span: Span) -> Outcome:
     shape = meet_shapes(scope, [o.shape for o in (one, other) if UNSIZED not in o.shape], span) or one.shape
     if one.labels and other.labels:
         support = one.support if one.support == other.support else "label"
-        return Outcome(support, shape, meet(scope, one.labels, other.labels, span))
+        return Variate(support, shape, meet(scope, one.labels, other.labels, span))
     if one.support in DISCRETE_SUPPORTS:
         dim = one.labels or other.labels
         if dim and (has_text_labels(scope, dim) or any(int(label) < 0 for label in scope.labels(dim) or ())):
             raise ModelError(span, f"one of these distributions gives counts, and the other labels of {dim_words(dim)}")
-        return Outcome("count", shape)
+        return Variate("count", shape)
     if one.support == other.support:
-        return Outcome(one.support, shape)
-    return Outcome(max(one.support, other.support, key=_WIDER.index), shape)
+        return Variate(one.support, shape)
+    return Variate(max(one.support, other.support, key=_WIDER.index), shape)
 
 
-def conform(scope: Scope, distribution: Distribution, outcome: Outcome) -> Distribution:
+def conform(scope: Namespace, distribution: Distribution, outcome: Variate) -> Distribution:
     """Give the literal lists among the arguments the dimension of the variable."""
     if isinstance(distribution, Either):
         then, otherwise = (conform(scope, branch, outcome) for branch in (distribution.then, distribution.otherwise))

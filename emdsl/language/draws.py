@@ -13,7 +13,7 @@ from emdsl.language.catalog import DISCRETE_SUPPORTS
 from emdsl.language.constants import constant
 from emdsl.language.distributions import (
     UNSIZED,
-    Outcome,
+    Variate,
     check_distribution,
     conform,
     require_orderable,
@@ -40,7 +40,7 @@ from emdsl.language.model import (
 )
 from emdsl.language.parser import Syntax
 from emdsl.language.references import no_first_step
-from emdsl.language.scope import Scope
+from emdsl.language.scope import Namespace
 from emdsl.language.shapes import is_implicit, is_positions
 from emdsl.language.trees import children, expressions_of, named_parts, nodes_in, uses_in
 
@@ -52,7 +52,7 @@ _CLOSURES: dict[Support, tuple[Support, float]] = {
 }
 
 
-def _subject(scope: Scope, head: Syntax) -> Syntax:
+def _subject(scope: Namespace, head: Syntax) -> Syntax:
     """The name in `y[i, j]`, whose indices must be those of the loops around it."""
     name, *indices = head.parts[:-1] if head.kind == "labelled_head" else head.parts
     wanted = [loop.index.name for loop in scope.loops]
@@ -65,7 +65,7 @@ def _subject(scope: Scope, head: Syntax) -> Syntax:
     raise ModelError(head.span, f"'{name.text}' must be indexed by exactly the loops around it", hint)
 
 
-def _new_subject(scope: Scope, syntax: Syntax) -> Syntax:
+def _new_subject(scope: Namespace, syntax: Syntax) -> Syntax:
     name = _subject(scope, syntax.parts[0])
     if syntax.kind != "latent" and not scope.loops:
         hint = f"Write  for i in N:  and under it  observed {name.text}[i] ..."
@@ -74,13 +74,13 @@ def _new_subject(scope: Scope, syntax: Syntax) -> Syntax:
     return name
 
 
-def _levels(scope: Scope, syntax: Syntax) -> str | None:
+def _levels(scope: Namespace, syntax: Syntax) -> str | None:
     """The dimension in `observed y[i] : Level`."""
     head = syntax.parts[0]
     return scope.dimension(head.parts[-1]) if head.kind == "labelled_head" else None
 
 
-def _sized(scope: Scope, name: Syntax, outcome: Outcome) -> Outcome:
+def _sized(scope: Namespace, name: Syntax, outcome: Variate) -> Variate:
     if UNSIZED in outcome.shape:
         return replace(outcome, shape=(scope.implicit(f"#{name.text}", None, name.span),))
     return outcome
@@ -95,7 +95,7 @@ def _starts_as_given(syntax: Syntax) -> bool:
     return True
 
 
-def _with_points(scope: Scope, outcome: Outcome, points: list[Node]) -> Outcome:
+def _with_points(scope: Namespace, outcome: Variate, points: list[Node]) -> Variate:
     """The values that the data of an observation may hold, with those of its point masses."""
     for point in points:
         refuse_parameters(scope, point, "the value of Exactly for an observation")
@@ -113,7 +113,7 @@ def _with_points(scope: Scope, outcome: Outcome, points: list[Node]) -> Outcome:
     return replace(outcome, support=support if all(v is not None and 0 <= v <= high for v in values) else "real")
 
 
-def _declare(scope: Scope, syntax: Syntax, outcome: Outcome) -> Outcome:
+def _declare(scope: Namespace, syntax: Syntax, outcome: Variate) -> Variate:
     name = syntax.parts[0].parts[0]
     outcome = _sized(scope, name, outcome)
     role: Literal["latent", "observed"] = "latent" if syntax.kind == "latent" else "observed"
@@ -124,7 +124,7 @@ def _declare(scope: Scope, syntax: Syntax, outcome: Outcome) -> Outcome:
     return outcome
 
 
-def draw(scope: Scope, syntax: Syntax) -> Draw:
+def draw(scope: Namespace, syntax: Syntax) -> Draw:
     name = _new_subject(scope, syntax)
     parts = syntax.parts[1:2] if _starts_as_given(syntax) else syntax.parts[1:]
     checked = [check_distribution(scope, part, name.text, _levels(scope, syntax)) for part in parts]
@@ -150,7 +150,7 @@ def draw(scope: Scope, syntax: Syntax) -> Draw:
     return Draw(name.text, scope.loops, distribution, initially, syntax.span)
 
 
-def declare_from_first_step(scope: Scope, syntax: Syntax) -> None:
+def declare_from_first_step(scope: Namespace, syntax: Syntax) -> None:
     """Type a chain's variable without checking the distribution of its later steps, which may refer to itself."""
     name = _new_subject(scope, syntax)
     if _starts_as_given(syntax) or syntax.parts[2].parts[:1] and syntax.parts[2].parts[0].text == "Exactly":
@@ -159,19 +159,19 @@ def declare_from_first_step(scope: Scope, syntax: Syntax) -> None:
     outcome = check_distribution(scope, syntax.parts[2], name.text, _levels(scope, syntax))[1]
     dim = _evident_dimension(scope, syntax.parts[1])
     if dim and outcome.labels and is_positions(outcome.labels):
-        outcome = Outcome("label", labels=dim)
+        outcome = Variate("label", labels=dim)
     elif dim and len(outcome.shape) == 1 and is_implicit(outcome.shape[0]):
         outcome = replace(outcome, shape=(dim,))
     _declare(scope, syntax, outcome)
 
 
-def _self_consistent_outcome(scope: Scope, syntax: Syntax, name: Syntax) -> Outcome:
+def _self_consistent_outcome(scope: Namespace, syntax: Syntax, name: Syntax) -> Variate:
     """For a first step that does not tell: the first kind of value that, read at earlier steps, gives its own kind."""
     dims = [dim for dim in scope.dimensions if not is_implicit(dim)]
     guesses = [
-        Outcome("real"),
-        *[Outcome("label", labels=dim) for dim in dims],
-        *[Outcome("real", (dim,)) for dim in dims],
+        Variate("real"),
+        *[Variate("label", labels=dim) for dim in dims],
+        *[Variate("real", (dim,)) for dim in dims],
     ]
     for guess in guesses:
         trial = copy(scope)
@@ -185,10 +185,10 @@ def _self_consistent_outcome(scope: Scope, syntax: Syntax, name: Syntax) -> Outc
     # It may use a variable that is declared further down. The full check finds any mistake, and mends the guess.
     dim = _levels(scope, syntax) or _evident_dimension(scope, syntax.parts[1])
     is_vector = "MvNormal" in [part.text for part in syntax.parts[1].parts[:1]]
-    return Outcome("real", (dim,) if dim else ()) if is_vector or not dim else Outcome("label", labels=dim)
+    return Variate("real", (dim,) if dim else ()) if is_vector or not dim else Variate("label", labels=dim)
 
 
-def _evident_dimension(scope: Scope, syntax: Syntax) -> str | None:
+def _evident_dimension(scope: Namespace, syntax: Syntax) -> str | None:
     """The last axis of a simplex or covariance that is given whole, or by rows, as a distribution's argument."""
     if syntax.kind == "choice":
         return _evident_dimension(scope, syntax.parts[0]) or _evident_dimension(scope, syntax.parts[2])
@@ -205,7 +205,7 @@ def _evident_dimension(scope: Scope, syntax: Syntax) -> str | None:
     return _dimension_of_rates(scope, syntax.parts[1]) if is_jump and len(syntax.parts) > 1 else None
 
 
-def _dimension_of_rates(scope: Scope, syntax: Syntax) -> str | None:
+def _dimension_of_rates(scope: Namespace, syntax: Syntax) -> str | None:
     """That of the first square matrix which an expression uses whole."""
     name, *indices = syntax.parts if syntax.kind == "index" else (syntax,)
     variable, named = scope.variables.get(name.text), scope.lets.get(name.text)
@@ -224,7 +224,7 @@ def refuse_steps(nodes: tuple[Node, ...], message: str = _NO_FIRST_STEP) -> None
         raise ModelError(step.span, message)
 
 
-def _check_steps(scope: Scope, nodes: tuple[Node, ...], initially: Span) -> None:
+def _check_steps(scope: Namespace, nodes: tuple[Node, ...], initially: Span) -> None:
     steps = [(node, child) for node in nodes_in(*nodes) for child in children(node) if isinstance(child, Previous)]
     if not steps:
         raise ModelError(
@@ -240,7 +240,7 @@ def _check_steps(scope: Scope, nodes: tuple[Node, ...], initially: Span) -> None
             raise ModelError(step.span, f"{message} '{step.of.name}'")
 
 
-def equals(scope: Scope, syntax: Syntax) -> Equals:
+def equals(scope: Namespace, syntax: Syntax) -> Equals:
     name = _new_subject(scope, syntax)
     value = expression(scope, syntax.parts[1])
     hint = "Move it into the latent's distribution: for x[i] > c, give x the mean mu - c and observe x[i] > 0."
@@ -251,12 +251,12 @@ def equals(scope: Scope, syntax: Syntax) -> Equals:
         raise ModelError(value.span, f"'{name.text}' depends on no latent, so it has no probability", hint)
     if value.labels == LOOSE:
         value = settle(scope, value, scope.implicit(f"#{name.text}", loose_strings(value), name.span))
-    outcome = Outcome("label" if value.labels else "binary" if is_condition(scope, value) else "real")
+    outcome = Variate("label" if value.labels else "binary" if is_condition(scope, value) else "real")
     _declare(scope, syntax, replace(outcome, shape=value.shape, labels=value.labels))
     return Equals(name.text, scope.loops, value, syntax.span)
 
 
-def between(scope: Scope, syntax: Syntax) -> Between:
+def between(scope: Namespace, syntax: Syntax) -> Between:
     head, interval = syntax.parts
     name = _subject(scope, head)
     latents = {known: variable for known, variable in scope.variables.items() if variable.role == "latent"}
@@ -268,7 +268,7 @@ def between(scope: Scope, syntax: Syntax) -> Between:
             head.span, f"'{name.text}' is {_declared_over(variable)}, so its bounds go in loops over the same"
         )
     require_orderable(
-        scope, Outcome(variable.support, variable.dims[len(loops) :], variable.labels), head.span, "bounded"
+        scope, Variate(variable.support, variable.dims[len(loops) :], variable.labels), head.span, "bounded"
     )
     low, high = (scalar(scope, part, "a bound") for part in interval.parts)
     hint = "Move it into the latent's distribution, or use OrderedProbit(eta, cuts) for unknown thresholds."
@@ -279,7 +279,7 @@ def between(scope: Scope, syntax: Syntax) -> Between:
     return Between(name.text, scope.loops, low, high, syntax.span)
 
 
-def given(scope: Scope, syntax: Syntax) -> Given:
+def given(scope: Namespace, syntax: Syntax) -> Given:
     if not scope.loops:
         raise ModelError(syntax.span, "'given' must be inside the loop over the units that it selects")
     condition = require_scalar(as_condition(scope, expression(scope, syntax.parts[0])), "the condition of 'given'")

@@ -14,21 +14,21 @@ from emdsl.language.labels import LOOSE, alike, as_condition, as_number, compara
 from emdsl.language.model import Choice, Label, ListOf, LoopIndex, Node, Number, Operation, Previous, Size, Span, Total
 from emdsl.language.parser import Syntax
 from emdsl.language.references import earlier_step, fresh_name, inline, no_first_step, pick, step_of, taken_names, use
-from emdsl.language.scope import Scope
+from emdsl.language.scope import Namespace
 from emdsl.language.shapes import adopt, contract, meet, meet_shapes, shape_words
 
 _NUMBERS = {"inf": math.inf, "pi": math.pi}
 _SUM_FORM = "The form is:  sum(x[k] for k in K)"
 
 
-def expression(scope: Scope, syntax: Syntax) -> Node:
+def expression(scope: Namespace, syntax: Syntax) -> Node:
     """A whole expression of a statement."""
     node = _check(scope, syntax)
     scope.spend(node, syntax.span)
     return node
 
 
-def scalar(scope: Scope, syntax: Syntax, what: str) -> Node:
+def scalar(scope: Namespace, syntax: Syntax, what: str) -> Node:
     return require_scalar(as_number(scope, expression(scope, syntax)), what)
 
 
@@ -38,7 +38,7 @@ def require_scalar(node: Node, what: str, hint: str = "") -> Node:
     return node
 
 
-def literal(scope: Scope, syntax: Syntax, what: str) -> float:
+def literal(scope: Namespace, syntax: Syntax, what: str) -> float:
     """A number that the text alone gives."""
     node = scalar(scope, syntax, what)
     value = constant(node)
@@ -47,17 +47,17 @@ def literal(scope: Scope, syntax: Syntax, what: str) -> float:
     return node.value if isinstance(node, Number) else value
 
 
-def _check(scope: Scope, syntax: Syntax) -> Node:
+def _check(scope: Namespace, syntax: Syntax) -> Node:
     node = _RULES[syntax.kind](scope, syntax)
     scope.require_within_limits(node, syntax.span)
     return node
 
 
-def _number(scope: Scope, syntax: Syntax) -> Node:
+def _number(scope: Namespace, syntax: Syntax) -> Node:
     return as_number(scope, _check(scope, syntax))
 
 
-def _elementwise(scope: Scope, operator: str, operands: Sequence[Node], span: Span) -> Node:
+def _elementwise(scope: Namespace, operator: str, operands: Sequence[Node], span: Span) -> Node:
     shape = meet_shapes(scope, [operand.shape for operand in operands], span)
     node = Operation(operator, tuple(adopt(operand, shape) for operand in operands), span=span, shape=shape)
     scope.require_within_limits(node, span)
@@ -65,7 +65,7 @@ def _elementwise(scope: Scope, operator: str, operands: Sequence[Node], span: Sp
     return node
 
 
-def _reference(scope: Scope, name: Syntax, indices: Sequence[Node | None], span: Span) -> Node:
+def _reference(scope: Namespace, name: Syntax, indices: Sequence[Node | None], span: Span) -> Node:
     text = name.text
     if text in scope.indices:
         node: Node = replace(scope.indices[text], span=name.span)
@@ -88,7 +88,7 @@ def _reference(scope: Scope, name: Syntax, indices: Sequence[Node | None], span:
     return pick(scope, node, indices, f"'{text}'", span)
 
 
-def _ahead(scope: Scope, name: Syntax, indices: Sequence[Node | None], step: Node, span: Span) -> Node:
+def _ahead(scope: Namespace, name: Syntax, indices: Sequence[Node | None], step: Node, span: Span) -> Node:
     """The previous step of a variable that this statement, or a later one in the same loop, declares."""
     if not any(name.text in names for names in scope.blocks.values()):
         raise scope.unknown(name, "name", ())
@@ -101,7 +101,7 @@ def _ahead(scope: Scope, name: Syntax, indices: Sequence[Node | None], step: Nod
     return ahead
 
 
-def _index(scope: Scope, syntax: Syntax) -> Node:
+def _index(scope: Namespace, syntax: Syntax) -> Node:
     base, *parts = syntax.parts
     indices = [None if part.kind == "whole" else _index_value(scope, part) for part in parts]
     if base.kind == "name":
@@ -109,7 +109,7 @@ def _index(scope: Scope, syntax: Syntax) -> Node:
     return pick(scope, _check(scope, base), indices, "this", syntax.span)
 
 
-def _index_value(scope: Scope, syntax: Syntax) -> Node:
+def _index_value(scope: Namespace, syntax: Syntax) -> Node:
     """As `_check`, but `t-1` is allowed over labels that are text: it counts steps."""
     if [part.kind for part in syntax.parts] == ["name", "sign", "number"]:
         name, sign, number = syntax.parts
@@ -119,7 +119,7 @@ def _index_value(scope: Scope, syntax: Syntax) -> Node:
     return _check(scope, syntax)
 
 
-def _list(scope: Scope, syntax: Syntax) -> Node:
+def _list(scope: Namespace, syntax: Syntax) -> Node:
     if not syntax.parts:
         raise ModelError(syntax.span, "a list cannot be empty")
     items = alike(scope, [_check(scope, part) for part in syntax.parts])
@@ -132,7 +132,7 @@ def _list(scope: Scope, syntax: Syntax) -> Node:
     return ListOf(tuple(adopt(item, inner) for item in items), span=syntax.span, shape=shape, labels=items[0].labels)
 
 
-def _choice(scope: Scope, syntax: Syntax) -> Node:
+def _choice(scope: Namespace, syntax: Syntax) -> Node:
     first, test, second = (_check(scope, part) for part in syntax.parts)
     parts = (as_condition(scope, test), *alike(scope, (first, second)))
     shape = meet_shapes(scope, [part.shape for part in parts], syntax.span)
@@ -140,14 +140,14 @@ def _choice(scope: Scope, syntax: Syntax) -> Node:
     return Choice(condition, then, otherwise, span=syntax.span, shape=shape, labels=then.labels)
 
 
-def _logic(scope: Scope, syntax: Syntax) -> Node:
+def _logic(scope: Namespace, syntax: Syntax) -> Node:
     operands = [as_condition(scope, _check(scope, part)) for part in syntax.parts]
     if syntax.kind == "negation":
         return _elementwise(scope, "not", operands, syntax.span)
     return _paired(scope, "or" if syntax.kind == "any_of" else "and", operands, syntax.span)
 
 
-def _paired(scope: Scope, operator: str, operands: Sequence[Node], span: Span) -> Node:
+def _paired(scope: Namespace, operator: str, operands: Sequence[Node], span: Span) -> Node:
     """A balanced tree of two-sided operations, so that a long chain stays shallow."""
     if len(operands) == 1:
         return operands[0]
@@ -156,7 +156,7 @@ def _paired(scope: Scope, operator: str, operands: Sequence[Node], span: Span) -
     return _elementwise(scope, operator, sides, span)
 
 
-def _comparison(scope: Scope, syntax: Syntax) -> Node:
+def _comparison(scope: Namespace, syntax: Syntax) -> Node:
     values = [_check(scope, part) for part in syntax.parts[::2]]
     tests = []
     for left, comparator, right in zip(values, syntax.parts[1::2], values[1:]):
@@ -177,12 +177,12 @@ def _with_sign(sign: Syntax, node: Node) -> Node:
     return Operation("neg", (node,), span=span, shape=node.shape)
 
 
-def _terms(scope: Scope, syntax: Syntax) -> Node:
+def _terms(scope: Namespace, syntax: Syntax) -> Node:
     first, *others = (_number(scope, part) for part in syntax.parts[::2])
     return _elementwise(scope, "+", [first, *map(_with_sign, syntax.parts[1::2], others)], syntax.span)
 
 
-def _factors(scope: Scope, syntax: Syntax) -> Node:
+def _factors(scope: Namespace, syntax: Syntax) -> Node:
     run = [_number(scope, syntax.parts[0])]
     span = syntax.parts[0].span
 
@@ -203,7 +203,7 @@ def _factors(scope: Scope, syntax: Syntax) -> Node:
     return product()
 
 
-def _call(scope: Scope, syntax: Syntax) -> Node:
+def _call(scope: Namespace, syntax: Syntax) -> Node:
     name, *parts = syntax.parts
     function, span = name.text, syntax.span
     if function in scope.distributions or (not scope.knows(function) and function in (*FAMILIES, "Truncated")):
@@ -228,7 +228,7 @@ def _call(scope: Scope, syntax: Syntax) -> Node:
     return (_matrix_function if function in MATRIX_FUNCTIONS else _array_function)(scope, function, operand, span)
 
 
-def _matrix_function(scope: Scope, function: str, operand: Node, span: Span) -> Node:
+def _matrix_function(scope: Namespace, function: str, operand: Node, span: Span) -> Node:
     """Of the last two axes."""
     if len(operand.shape) < 2:
         raise ModelError(operand.span, f"'{function}' needs a matrix, but this is {shape_words(operand.shape)}")
@@ -239,7 +239,7 @@ def _matrix_function(scope: Scope, function: str, operand: Node, span: Span) -> 
     return Operation(function, (adopt(operand, shape),), span=span, shape=shape)
 
 
-def _identity_dimension(scope: Scope, syntax: Syntax) -> str:
+def _identity_dimension(scope: Namespace, syntax: Syntax) -> str:
     size = _check(scope, syntax)
     if isinstance(size, Size):
         return size.dim
@@ -248,7 +248,7 @@ def _identity_dimension(scope: Scope, syntax: Syntax) -> str:
     raise ModelError(syntax.span, "'eye' takes a dimension, as in eye(D), or a whole number from 1 to 1000")
 
 
-def _array_function(scope: Scope, function: str, operand: Node, span: Span) -> Node:
+def _array_function(scope: Namespace, function: str, operand: Node, span: Span) -> Node:
     rank = len(operand.shape)
     if not (rank >= 1 if function == "softmax" else rank == (2 if function == "stationary" else 1)):
         needs = {
@@ -266,7 +266,7 @@ def _array_function(scope: Scope, function: str, operand: Node, span: Span) -> N
     return Operation(function, (operand,), span=span, shape=shape)
 
 
-def _total(scope: Scope, syntax: Syntax) -> Node:
+def _total(scope: Namespace, syntax: Syntax) -> Node:
     name, body, *loops = syntax.parts
     if name.text != "sum" or scope.knows("sum"):
         hint = "Your own 'sum' hides the built-in; give it another name." if name.text == "sum" else _SUM_FORM

@@ -9,7 +9,7 @@ from itertools import product
 from emdsl.language.errors import ModelError, did_you_mean
 from emdsl.language.model import Variable
 from emdsl.language.parser import Syntax
-from emdsl.language.scope import Scope
+from emdsl.language.scope import Namespace
 from emdsl.runtime.base.formulas import FORMULA_FUNCTIONS, Formula, FormulaTree
 
 MOST_TERMS = 5000
@@ -22,7 +22,7 @@ _BINDING = ("choice", "any_of", "all_of", "negation", "comparison", "terms", "fa
 _Terms = list[frozenset[str]]  # each is a set of predictors, by label; the empty set is the intercept
 
 
-def design(scope: Scope, syntax: Syntax) -> None:
+def design(scope: Namespace, syntax: Syntax) -> None:
     head, word, formula = syntax.parts
     name, *axes = head.parts
     if word.text != "design":

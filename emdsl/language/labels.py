@@ -23,7 +23,7 @@ from emdsl.language.model import (
     Span,
     Use,
 )
-from emdsl.language.scope import Scope
+from emdsl.language.scope import Namespace
 from emdsl.language.shapes import dim_words, is_implicit, is_positions, require_size, shape_words
 from emdsl.language.trees import nodes_in
 
@@ -36,11 +36,11 @@ def label_words(value: LabelText) -> str:
     return f'"{value}"' if isinstance(value, str) else str(value)
 
 
-def has_text_labels(scope: Scope, dim: str) -> bool:
+def has_text_labels(scope: Namespace, dim: str) -> bool:
     return dim == LOOSE or isinstance((scope.labels(dim) or (0,))[0], str)
 
 
-def literal_label(scope: Scope, value: LabelText, dim: str, span: Span) -> Label:
+def literal_label(scope: Namespace, value: LabelText, dim: str, span: Span) -> Label:
     labels = scope.labels(dim)
     if labels is not None and value not in scope.label_set(dim):
         shown = [label_words(label) for label in (labels if len(labels) <= 8 else (*labels[:3], labels[-1]))]
@@ -57,7 +57,7 @@ def loose_strings(*nodes: Node) -> tuple[LabelText, ...]:
     return tuple(dict.fromkeys(n.value for n in nodes_in(*nodes) if isinstance(n, Label) and n.labels == LOOSE))
 
 
-def settle(scope: Scope, node: Node, dim: str) -> Node:
+def settle(scope: Namespace, node: Node, dim: str) -> Node:
     """Make loose strings, and literal numbers beside them, labels of `dim`."""
     match node:
         case Label() if node.labels == LOOSE:
@@ -74,7 +74,7 @@ def settle(scope: Scope, node: Node, dim: str) -> Node:
     return node
 
 
-def look_up(scope: Scope, node: Node, values: Sequence[LabelText], dim: str) -> Node:
+def look_up(scope: Namespace, node: Node, values: Sequence[LabelText], dim: str) -> Node:
     """The label of `dim` that stands in `values` at the position of the label `node`."""
     items = tuple(Label(value, span=node.span, labels=dim) for value in values)
     table = ListOf(items, span=node.span, shape=(node.labels or "",), labels=dim)
@@ -82,7 +82,7 @@ def look_up(scope: Scope, node: Node, values: Sequence[LabelText], dim: str) -> 
     return Pick(table, (node,), span=node.span, labels=dim)
 
 
-def as_number(scope: Scope, node: Node) -> Node:
+def as_number(scope: Namespace, node: Node) -> Node:
     if node.labels is None:
         return node
     if has_text_labels(scope, node.labels):
@@ -95,7 +95,7 @@ def as_number(scope: Scope, node: Node) -> Node:
     return LabelValue(node, span=node.span, shape=node.shape)
 
 
-def alike(scope: Scope, nodes: Sequence[Node]) -> list[Node]:
+def alike(scope: Namespace, nodes: Sequence[Node]) -> list[Node]:
     """The items of a list or the branches of a choice: all numbers, or all labels of one dimension."""
     kinds = list(dict.fromkeys(node.labels for node in nodes))
     if len(kinds) == 1:
@@ -112,7 +112,7 @@ def alike(scope: Scope, nodes: Sequence[Node]) -> list[Node]:
     return [_loosened(scope, node) for node in nodes]
 
 
-def _loosened(scope: Scope, node: Node) -> Node:
+def _loosened(scope: Namespace, node: Node) -> Node:
     if node.labels == LOOSE:
         return node
     dim = node.labels or ""
@@ -121,7 +121,7 @@ def _loosened(scope: Scope, node: Node) -> Node:
     return look_up(scope, node, scope.labels(dim) or (), LOOSE)
 
 
-def comparable(scope: Scope, left: Node, right: Node) -> list[Node]:
+def comparable(scope: Namespace, left: Node, right: Node) -> list[Node]:
     """The two sides of `==` or `!=`."""
     for one, other, order in ((left, right, 1), (right, left, -1)):
         if one.labels is None or one.labels == LOOSE:
@@ -141,7 +141,7 @@ def comparable(scope: Scope, left: Node, right: Node) -> list[Node]:
     return [settle(scope, side, dim) for side in sides]
 
 
-def as_index(scope: Scope, node: Node, dim: str, owner: str) -> Node:
+def as_index(scope: Namespace, node: Node, dim: str, owner: str) -> Node:
     """A label that picks along an axis over `dim`. `owner` names the array, for messages."""
     if node.shape:
         raise ModelError(node.span, f"an index must be a single label, but this is {shape_words(node.shape)}")
@@ -167,7 +167,7 @@ def as_index(scope: Scope, node: Node, dim: str, owner: str) -> Node:
     return LabelOf(as_number(scope, node), span=node.span, labels=dim)
 
 
-def _computed_index(scope: Scope, node: Node, dim: str, owner: str) -> Node:
+def _computed_index(scope: Namespace, node: Node, dim: str, owner: str) -> Node:
     if (value := whole_number(node)) is not None:
         return literal_label(scope, value, dim, node.span)
     if constant(node) is not None:
@@ -185,7 +185,7 @@ def _computed_index(scope: Scope, node: Node, dim: str, owner: str) -> Node:
     return LabelOf(node, span=node.span, labels=dim)
 
 
-def is_condition(scope: Scope, node: Node) -> bool:
+def is_condition(scope: Namespace, node: Node) -> bool:
     """Whether a number is 0 or 1 whatever the data and settings."""
     match node:
         case Number():
@@ -204,7 +204,7 @@ def is_condition(scope: Scope, node: Node) -> bool:
     return isinstance(node, Operation) and node.operator in (*COMPARISONS, "and", "or", "not")
 
 
-def as_condition(scope: Scope, node: Node) -> Node:
+def as_condition(scope: Namespace, node: Node) -> Node:
     """A number that is 0 or 1. What the data or settings could make anything else is compared with 0."""
     number = as_number(scope, node)
     if is_condition(scope, number):

@@ -10,7 +10,7 @@ from emdsl.language.errors import ModelError, counted
 from emdsl.language.labels import LOOSE, as_index, look_up
 from emdsl.language.limits import MAX_LAG
 from emdsl.language.model import LabelValue, LoopIndex, Node, Operation, Pick, Previous, Span, Total, Use, Variable
-from emdsl.language.scope import Scope
+from emdsl.language.scope import Namespace
 from emdsl.language.shapes import adopt, is_positions, meet, shape_words
 from emdsl.language.trees import map_children, nodes_in, uses_in
 
@@ -23,7 +23,7 @@ def fresh_name(name: str, taken: Collection[str]) -> str:
     return next(candidate for candidate in candidates if candidate not in taken)
 
 
-def taken_names(scope: Scope) -> set[str]:
+def taken_names(scope: Namespace) -> set[str]:
     return {index.name for index in scope.indices.values()} | set(scope.later) | set(scope.arguments)
 
 
@@ -41,7 +41,7 @@ def no_first_step(span: Span) -> ModelError:
     return ModelError(span, "this refers to the previous step, which the first step lacks", hint)
 
 
-def _data_index(scope: Scope, node: Node, dim: str, owner: str) -> Node:
+def _data_index(scope: Namespace, node: Node, dim: str, owner: str) -> Node:
     """An index of data or of a latent, where `t-1` means the step before and not arithmetic on labels."""
     if isinstance(node, Previous) and node.labels == dim:
         return node
@@ -72,7 +72,7 @@ def _kept(indices: Indices, shape: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(dim for index, dim in zip(indices, shape) if index is None)
 
 
-def use(scope: Scope, variable: Variable, indices: Indices, span: Span) -> Use:
+def use(scope: Namespace, variable: Variable, indices: Indices, span: Span) -> Use:
     owner = f"'{variable.name}'"
     convert = _data_index if variable.role in _DATA_ROLES else as_index
     padded = _padded(indices, variable.dims, owner, span)
@@ -80,7 +80,7 @@ def use(scope: Scope, variable: Variable, indices: Indices, span: Span) -> Use:
     return Use(variable.name, checked, span=span, shape=_kept(checked, variable.dims), labels=variable.labels)
 
 
-def pick(scope: Scope, array: Node, indices: Indices, owner: str, span: Span) -> Node:
+def pick(scope: Namespace, array: Node, indices: Indices, owner: str, span: Span) -> Node:
     if not indices:
         return array
     padded = _padded(indices, array.shape, owner, span)
@@ -100,7 +100,7 @@ def pick(scope: Scope, array: Node, indices: Indices, owner: str, span: Span) ->
     return Pick(adopt(array, shape), checked, span=span, shape=_kept(checked, shape), labels=array.labels)
 
 
-def inline(scope: Scope, name: str, indices: Indices, span: Span) -> Node:
+def inline(scope: Namespace, name: str, indices: Indices, span: Span) -> Node:
     """The value of a `let` at the given indices. Any beyond its own pick from that value."""
     let, owner = scope.lets[name], f"'{name}'"
     scope.spend(let.value, span)

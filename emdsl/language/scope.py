@@ -39,7 +39,7 @@ class Let:
 
 
 @dataclass
-class Scope:
+class Namespace:
     dimensions: dict[str, Dimension] = field(default_factory=dict)
     variables: dict[str, Variable] = field(default_factory=dict)
     lets: dict[str, Let] = field(default_factory=dict)

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from emdsl.language.errors import ModelError, counted
 from emdsl.language.model import Choice, LabelValue, ListOf, Node, Operation, Pick, SizeRule, Span, Total
-from emdsl.language.scope import Scope
+from emdsl.language.scope import Namespace
 
 
 def is_implicit(dim: str) -> bool:
@@ -32,7 +32,7 @@ def shape_words(shape: Sequence[str]) -> str:
     return f"{noun} over [{', '.join(dim.removeprefix('#') for dim in shape)}]"
 
 
-def require_size(scope: Scope, dim: str, other: str, span: Span, reason: str, offset: int = 0) -> None:
+def require_size(scope: Namespace, dim: str, other: str, span: Span, reason: str, offset: int = 0) -> None:
     """size(dim) is size(other) + offset: tested now if the text gives both, and kept if either can change."""
     if dim == other:
         return
@@ -47,7 +47,7 @@ def require_size(scope: Scope, dim: str, other: str, span: Span, reason: str, of
     scope.size_rules.setdefault((dim, other, offset), SizeRule(dim, other, offset, f"on line {span.line}, {reason}"))
 
 
-def meet(scope: Scope, first: str, second: str, span: Span) -> str:
+def meet(scope: Namespace, first: str, second: str, span: Span) -> str:
     """The one dimension of two axes that run side by side."""
     if first == second:
         return first
@@ -61,7 +61,7 @@ def meet(scope: Scope, first: str, second: str, span: Span) -> str:
     return first
 
 
-def meet_shapes(scope: Scope, shapes: Sequence[tuple[str, ...]], span: Span) -> tuple[str, ...]:
+def meet_shapes(scope: Namespace, shapes: Sequence[tuple[str, ...]], span: Span) -> tuple[str, ...]:
     """The shape of an element-by-element result. Scalars broadcast."""
     result: tuple[str, ...] = ()
     for shape in filter(None, shapes):
@@ -105,7 +105,7 @@ def adopt(node: Node, shape: tuple[str, ...]) -> Node:
     return node
 
 
-def contract(scope: Scope, left: Node, right: Node, span: Span) -> Node:
+def contract(scope: Namespace, left: Node, right: Node, span: Span) -> Node:
     """`left @ right`."""
     for side in (left, right):
         if not side.shape:

@@ -20,7 +20,7 @@ from emdsl.derive.m_step.closed import (
     orthogonal_update,
     simplex_update,
 )
-from emdsl.derive.m_step.objective import Curvature, gradient
+from emdsl.derive.m_step.objective import HessianBlock, gradient
 from emdsl.derive.m_step.stacks import Stack, second_derivatives
 
 BY_DOMAIN: dict[str, Callable[..., Closed]] = {
@@ -37,7 +37,7 @@ class System:
 
     kind: str
     names: tuple[str, ...]
-    curvature: tuple[Curvature, ...]
+    curvature: tuple[HessianBlock, ...]
     stacks: tuple[Stack, ...] = ()
 
 

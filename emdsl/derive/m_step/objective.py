@@ -162,7 +162,7 @@ def gradient(q: Sequence[Expr], parameter: Symbol, at: tuple[Index, ...]) -> Exp
 
 
 @dataclass(frozen=True)
-class Curvature:
+class HessianBlock:
     """Part of minus the Hessian of Q. An index that occurs twice in `left` and `right` stands for a diagonal."""
 
     first: str | tuple[str, ...]  # a parameter, or several along a new first axis
@@ -172,7 +172,7 @@ class Curvature:
     value: Expr
 
 
-def curvature(slope: Expr, first: Symbol, left: tuple[Index, ...], second: Symbol) -> list[Curvature]:
+def curvature(slope: Expr, first: Symbol, left: tuple[Index, ...], second: Symbol) -> list[HessianBlock]:
     """From `slope`, the gradient by the element `left` of `first`."""
     right = tuple(Index(dim) for dim in second.dims)
     both = left + right
@@ -186,7 +186,7 @@ def curvature(slope: Expr, first: Symbol, left: tuple[Index, ...], second: Symbo
             term, pattern = replace(term, {drop: keep}), tuple(keep if index is drop else index for index in pattern)
         by_pattern.setdefault(pattern, []).append(mul(-1, term))
     return [
-        Curvature(first.name, second.name, pattern[: len(left)], pattern[len(left) :], add(*terms))
+        HessianBlock(first.name, second.name, pattern[: len(left)], pattern[len(left) :], add(*terms))
         for pattern, terms in by_pattern.items()
         if add(*terms) != ZERO
     ]

@@ -14,7 +14,7 @@ from functools import partial
 from emdsl.algebra.build import ZERO, add, apply, const, mul, ref, total
 from emdsl.algebra.calls import Element, rewriting, substitution
 from emdsl.algebra.expr import Add, Expr, Index, Symbol, factors_of, symbol_of, walk
-from emdsl.derive.m_step.objective import Curvature, curvature, gradient
+from emdsl.derive.m_step.objective import HessianBlock, curvature, gradient
 
 MOST_APART = 6  # parameters in one system whose derivatives are still written out one by one
 
@@ -79,7 +79,7 @@ def _moved(q: Sequence[Expr], members: Sequence[Symbol], change: Symbol) -> list
 
 def second_derivatives(
     q: Sequence[Expr], at: dict[Symbol, tuple[Index, ...]], slopes: dict[Symbol, Expr]
-) -> tuple[list[Curvature], list[Stack]]:
+) -> tuple[list[HessianBlock], list[Stack]]:
     """Minus the Hessian of Q by the parameters in `at`, whose gradients are `slopes`; and the stacks that it names."""
     at, names = dict(at), dict[str, tuple[str, ...]]()
     q = [term for term in q if not term.sources.isdisjoint(at)]
