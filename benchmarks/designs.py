@@ -1,14 +1,15 @@
-"""Building a design of 300 columns on a million rows, beside reading its file and beside patsy. Needs about 12 GB."""
+"""Building 300 columns on a million rows, beside reading its file and beside patsy. In CPU time; needs 12 GB."""
 
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import patsy
 import polars as pl
-from timing import heading, row, seconds
+from timing import heading, row
 
 import emdsl
 from emdsl.runtime.dataset.binding import Binding
@@ -36,6 +37,11 @@ def factors(rng, rows):
         formula + "spline(u8, 6) + poly(u9, 2) + u10 + u11",
         formula + "bs(u8, 6) + u9 + I(u9**2) + u10 + u11",
     )
+
+
+def seconds(run):
+    began, result = time.process_time(), run()
+    return time.process_time() - began, result
 
 
 def main(folder, rows):

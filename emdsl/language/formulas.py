@@ -168,10 +168,8 @@ def _tree(syntax: Syntax) -> FormulaTree:
 
 
 def _folded(operators: Sequence[str], operands: Sequence[FormulaTree]) -> FormulaTree:
-    tree = operands[0]
-    for operator, operand in zip(operators, operands[1:]):
-        tree = (operator, tree, operand)
-    return tree
+    """Flat, so that a long sum is no deep tree."""
+    return ("fold", " ".join(operators[: len(operands) - 1]), *operands) if len(operands) > 1 else operands[0]
 
 
 def _compared(left: Syntax, operator: Syntax, right: Syntax) -> FormulaTree:

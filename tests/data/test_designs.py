@@ -104,6 +104,23 @@ def test_random_formulas_span_what_patsy_gives(seed):
     assert_same_span(ours, theirs)
 
 
+@pytest.mark.parametrize(
+    ("text", "function"),
+    [
+        ("I(u - v - 2 / w * -u^2)", lambda d: d.u - d.v + 2 / d.w * d.u**2),
+        ("I(" + " + ".join(["u"] * 1500) + ")", lambda d: 1500 * d.u),
+        ('I(-1 < u <= 0 or not v > 0 and a != "p")', lambda d: d.u.between(-1, 0) | (d.v <= 0) & (d.a == "q")),
+        (
+            "sin(2 * pi * (u if v > 0 else max(w, 3) % 2))",
+            lambda d: np.sin(2 * np.pi * d.u.where(d.v > 0, d.w.clip(3))),
+        ),
+    ],
+    ids=["precedence", "a long sum", "conditions", "functions"],
+)
+def test_arithmetic(text, function):
+    assert_allclose(matrix(text, table()).iloc[:, 1], function(table()), atol=1e-9)
+
+
 def test_bases_are_those_of_r():
     heights = {"t": np.arange(58, 73), "y": np.zeros(15)}  # R's `women`
     assert_allclose(
@@ -224,6 +241,12 @@ def test_the_command_line_simulates_what_it_can_fit_and_reports(tmp_path, monkey
         assert main(command.split()) == 0
     assert "a[q]:u" in (tmp_path / "fit.html").read_text(encoding="utf-8")
     assert_array_equal(pd.read_csv("new.csv").a, table().a)
+
+
+def test_inputs_of_a_simulation_are_read_as_the_data_were(tmp_path):
+    table()[["u", "y"]].to_csv(tmp_path / "data.csv", index=False, header=False, encoding="utf-16")
+    fit = emdsl.loads(LINEAR % "u").fit(tmp_path / "data.csv", columns=["u", "y"], encoding="utf-16")
+    assert_allclose(fit.simulate(inputs=tmp_path / "data.csv")["u"], table().u)
 
 
 def test_parts_have_the_columns_of_the_whole(tmp_path):

@@ -139,3 +139,5 @@ def test_n_leaves_out_rows_in_which_nothing_is_seen(tmp_path):
     for memory in (None, "200kB"):
         fit = model.fit(tmp_path / "data.csv", weights="w", memory=memory)
         assert fit.n == 3000 and fit.bic == pytest.approx(-2 * fit.loglik + np.log(3000))
+    with pytest.raises(InputError, match="nothing to fit"):
+        model.fit(dict.fromkeys(["y", "low", "high"], [np.nan] * 3))

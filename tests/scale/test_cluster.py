@@ -3,9 +3,11 @@ import os
 import signal
 
 import numpy as np
+import pandas as pd
 import pytest
 from scale_cases import MODELS, assert_same_fit, fit_in_memory, frame, model, write_files
 
+import emdsl
 from emdsl.cli.main import main
 
 dd = pytest.importorskip("dask.dataframe")
@@ -32,6 +34,14 @@ def test_a_dask_frame_without_a_cluster_is_streamed():
     data, expected = partitioned(frame("groups")), fit_in_memory("groups")
     assert_same_fit(model("groups").fit(data), expected)
     np.testing.assert_allclose(expected.posterior(data)["u"], expected.posterior(frame("groups"))["u"])
+
+
+def test_workers_build_the_same_design(client):
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame({"site": np.repeat([*"dcba"], 100), "t": np.arange(400.0) ** 2, "y": rng.normal(size=400)})
+    text = "dim N, P\ninput x[N, P] = design(site + spline(t, 3))\nparam b[P] : real\n"
+    line = emdsl.loads(text + "for i in N:\n    observed y[i] ~ Normal(x[i] @ b, 1)\n")
+    np.testing.assert_allclose(line.fit(partitioned(data)).params["b"], line.fit(data).params["b"], atol=1e-7)
 
 
 def test_a_cluster_gives_the_fit_in_memory(client):

@@ -67,6 +67,8 @@ class Fitter:
     ) -> tuple[Fit, Dataset]:
         options = Options(**{name: given[name] for name in DRIVER_KEYWORDS if given.get(name) is not None})
         with closing(read or self.read(data, settings, given, in_parts=True)) as dataset:
+            if dataset.unseen >= dataset.n and options.max_iter != 0 and not self.spec.has_prior:
+                raise InputError("every observation in the data is empty, so there is nothing to fit.")
             record = fit_record(self.spec, dataset, estimate_in_frames(self.spec, dataset, options), options)
         # JSON has no infinity, but a setting may be spelled as text.
         record["set"] = {
@@ -140,6 +142,8 @@ class Fitter:
             inputs = inputs_only(spec)
             bound = getattr(values, "bind", {})
             known = {each.name: bound[each.name] for each in table_variables(inputs) if each.name in bound}
+            reading = {name: value for name, value in getattr(values, "reading", {}).items() if name != "cells"}
+            given = reading | {name: value for name, value in given.items() if value is not None}
             given["bind"] = {**known, **(given.get("bind") or {})}
             design = replace(self.read(given["inputs"], settings, given, inputs, labels), spec=spec)
         return draw_data(spec, design, values, given.get("seed")), design

@@ -35,6 +35,7 @@ class FittedValues(dict[str, Array]):
 
     labels: dict[str, list[LabelText]]
     settings: dict[str, Any]
+    reading: dict[str, Any]
     bind: dict[str, list[str]]
     totals: dict[str, list[list[float]]]
 
@@ -127,6 +128,7 @@ class Fit(ParameterQuestions):
         self.params = FittedValues(self.params)
         self.params.labels, self.params.bind = {**self.labels, **self.dims, **self.codings}, self.bind
         self.params.totals = self.totals
+        self.params.reading = self.reading
         from_data = {dim.name for dim in self.spec.dims if dim.labels is None}  # later data have their own sizes
         self.params.settings = {name: value for name, value in self.set.items() if name not in from_data}
         self.errors: dict[str, Array] | None = record.get("stderr")  # None until they are asked for

@@ -4,6 +4,7 @@ A formula is a tuple of terms in R's order. A term is a tuple of predictors, and
 predictor is a label and a tree, which is one of:
 
     ("column", name)    ("number", value)    (function or operator, tree, ...)    ("is", column, label)
+    ("fold", "+ -", tree, tree, tree), whose operators stand between the trees and apply from the left
 
 or, at the root only, ("factor", tree), ("factor", tree, reference), ("poly", tree, degree) and ("spline", tree, df).
 """

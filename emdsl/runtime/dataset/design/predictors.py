@@ -27,7 +27,7 @@ _OPERATIONS: dict[str, Any] = {
 
 
 def is_condition(tree: FormulaTree) -> bool:
-    return tree[0] == "is" or tree[0] in _CONDITIONS
+    return (tree[1].split()[0] if tree[0] == "fold" else tree[0]) in ("is", *_CONDITIONS)
 
 
 def is_word(label: LabelText) -> bool:
@@ -81,6 +81,11 @@ class Predictors:
             return parts[0]
         if kind == "column":
             return self._reading(parts[0], False).values
+        if kind == "fold":
+            values = self._evaluated(parts[1])
+            for operator, operand in zip(parts[0].split(), parts[2:]):
+                values = np.asarray(_OPERATIONS[operator](values, self._evaluated(operand)), float)
+            return values
         if kind == "is":
             reading = self._reading(parts[0][1], True)
             return (np.array(label_positions(reading.found, parts[1:])) == 0)[reading.values].astype(float)
