@@ -40,7 +40,7 @@ FUNCTIONS = {
 
 
 class NoFormula(Exception):
-    """The expression holds a recursion or a quadrature."""
+    """The expression holds a recursion, a quadrature or a matrix exponential."""
 
 
 class Singular(Exception):

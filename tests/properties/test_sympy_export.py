@@ -46,7 +46,7 @@ def test_sympy_objects_have_the_values_of_the_fitter(recipe, seed):
     assert set(trial.params) <= set(exported.symbols)
     assert not set(exported.updates) & set(algorithm.m_step.numeric)
     exact = all(each.rule not in ("chain", "quadrature", "split") for each in algorithm.e_step.conditionals)
-    exact &= not trial.module.SPEC.fast.integrals
+    exact &= not trial.module.SPEC.fast.integrals and "Jump(" not in trial.text and "expm(" not in trial.text
     current = Values(exported, given | trial.params)
 
     with suppress(*[NoFormula] * (not exact)):
