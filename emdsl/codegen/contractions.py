@@ -11,6 +11,7 @@ from emdsl.codegen.program import ATOM, literal
 from emdsl.codegen.separate import is_node_posterior
 from emdsl.codegen.tables import Workspace, by_label
 from emdsl.codegen.values import Tensor, aligned, letters_for, slots, tuple_slots
+from emdsl.notation.tidy import result_of
 
 
 def lower_sum(lower: Workspace, expr: Sum) -> Tensor:
@@ -48,7 +49,7 @@ def _spans_rows(factor: Expr, row: Index) -> bool:
 
 def _by_node_weights(lower: Workspace, factors: Sequence[Expr], output: tuple[Index, ...]) -> Tensor | None:
     """A sum over units of posteriors on nodes, times data, times functions of nodes that the units may share."""
-    posteriors = [f for f in factors if is_node_posterior(f) and isinstance(f, Ref) and not f.array.place]
+    posteriors = [f for f in factors if is_node_posterior(f) and result_of(f) == ("finite_posterior", "probability")]
     rows = lower.separator.rows_in(free_in(factors))
     if not posteriors or len(rows) != 1 or rows[0] in output or not all(f.args[-1] is rows[0] for f in posteriors):
         return None
@@ -59,6 +60,8 @@ def _by_node_weights(lower: Workspace, factors: Sequence[Expr], output: tuple[In
     weights = [lower(factor) for factor in (*sorted(posteriors, key=lambda f: len(f.free)), *[mul(*data)] * bool(data))]
     ops = [weight.op for weight in weights]
     shared = lower.once(lower.scope, tuple(ops), f"NodeWeights({slots(ops)})", *ops)
+    shared.expr, shared.meaning = mul(*posteriors, *data), ("node weights", mul(*posteriors, *data).form)
+    shared.hint = "node_weights"
     values = [lower(term) for term in terms]
     call = f"{{0}}.contract({literal(_subscripts(weights + values, output))}, {slots(values, 1)})"
     return Tensor(lower.scope.add(call, shared, *[value.op for value in values]), output)
