@@ -107,7 +107,7 @@ def test_an_infinite_coefficient_leaves_the_other_errors(reference):
     rest = model.fit({name: values[g < 2] for name, values in data.items()}, fixed={"d": [0, None]})
     assert fit.stderr()["b"] == pytest.approx(rest.stderr()["b"], rel=1e-3)
     assert np.isnan(fit.stderr()["d"][2 - reference : 3]).all()
-    assert reference or (fit.infinite["d"].tolist() == [False, False, True] and fit.identified)
+    assert fit.infinite["d"].tolist() == [bool(reference)] * 2 + [not reference] and fit.identified
 
 
 @pytest.mark.parametrize("name", ["A", "Z"])

@@ -96,7 +96,7 @@ def uncertainty(
         stages.level = level
         objective = stages.objective(general=not stages.fast_is_accurate(x, 1e-2))
         if (held := _held_at_infinity(objective, x, infinite)).any():
-            space = Space(space.spec, space.givens, space.named(np.where(space.free & ~held, np.nan, x)))
+            space = space.holding(held, x)
         if not (point := objective.at(x)).valid:
             raise FitError("there are no standard errors, as the likelihood is 0 or infinite at these parameters")
         curvature = Curvature(objective, Chart(space, x), point, central=True)

@@ -47,7 +47,8 @@ def wald_test(asked: Sequence[Quantities], found: Any) -> Hypothesis:
     values, roots, inside = list[Array](), list[Array](), True
     for each in asked:
         value, root, (low, high) = each.function(each.x), each.root(found), each.bounds()
-        held = (value == 0) & (each.function(each.space.settle(1.1 * each.x + 0.1)) == 0)
+        if (held := value == 0).any():  # those that are 0 at any point
+            held &= each.function(each.space.settle(1.1 * each.x + 0.1)) == 0
         values.append(value[~held])
         roots.append(root[~held])
         inside &= bool(((low < 0) & (high > 0))[~held].all())
@@ -128,6 +129,8 @@ def _null_distribution(small: Any, large: Any, df: int, dataset: Dataset | None)
     (classes, latents), (more_classes, more_latents) = _latent_sizes(small), _latent_sizes(large)
     if small.spec.has_prior or large.spec.has_prior or small.hard or large.hard:
         return (), "a fit with a prior, or by hard EM, does not maximise the likelihood" + advice
+    if not all(fit.converged or fit.infinite for fit in (small, large)):
+        return (), "a fit has not converged"
     if classes != more_classes:
         return (), "chi-square does not hold between numbers of classes" + advice
     if df < 1:

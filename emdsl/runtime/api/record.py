@@ -25,7 +25,13 @@ _SAVED_TYPES: dict[str, Any] = {
     **dict.fromkeys(["trace", "warnings"], list),
 }
 # Keys that a fit of format 1 may lack, with what that means.
-OPTIONAL_KEYS: dict[str, Any] = {"identified": None, "infinite": {}, "totals": {}, "codings": {ANY_SPELLING: []}}
+OPTIONAL_KEYS: dict[str, Any] = {
+    "stop": None,
+    "identified": None,
+    "infinite": {},
+    "totals": {},
+    "codings": {ANY_SPELLING: []},
+}
 FIT_KEYS = ("format", "model", *_SAVED_TYPES, *OPTIONAL_KEYS)
 
 

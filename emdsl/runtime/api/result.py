@@ -21,7 +21,7 @@ from emdsl.runtime.api.questions import ParameterQuestions
 from emdsl.runtime.api.record import FIT_FORMAT, FIT_KEYS, OPTIONAL_KEYS, json_ready, json_text
 from emdsl.runtime.api.summary import summary_html, summary_text
 from emdsl.runtime.base.extras import service
-from emdsl.runtime.base.faults import InputError, entry_point
+from emdsl.runtime.base.faults import InputError, entry_point, option
 from emdsl.runtime.base.files import FilePath, write_atomically
 from emdsl.runtime.base.spec import Array, LabelText, Spec
 from emdsl.runtime.dataset.blocks import rows_are_units
@@ -72,6 +72,7 @@ def fit_record(spec: Spec, dataset: Dataset, found: Estimate, options: Options) 
         "converged": bool(found.converged),
         "hard": bool(options.hard),
         "interrupted": bool(found.interrupted),
+        "stop": found.stop.name.lower(),
         "identified": bool(found.identified),
         "infinite": {name: np.asarray(mask, bool) for name, mask in found.infinite.items() if mask.any()},
         "trace": [float(value) for value in found.trace],
@@ -113,6 +114,7 @@ class Fit(ParameterQuestions):
     converged: bool
     hard: bool
     interrupted: bool
+    stop: str | None  # why the iteration ended
     identified: bool | None  # false once the objective has been found flat in some direction at the maximum
     infinite: dict[str, Array]  # marks the elements whose best value is at infinity
     trace: list[float]
@@ -218,7 +220,9 @@ class Fit(ParameterQuestions):
         """The data that are given, or else those that were fitted."""
         if data is not None:
             return self.evaluate(data, in_parts=in_parts, **keywords).dataset
-        check_keywords(keywords, ["threads"])
+        if given := [name for name, value in keywords.items() if value is not None and name != "threads"]:
+            check_keywords(keywords, [*DATA_KEYWORDS, *SCALE_KEYWORDS, "threads"])
+            raise InputError(f"{option(given[0])} says how to read data, so give the data too")
         if self._dataset is None or (self._dataset.in_parts and not in_parts):
             raise InputError("a fit that was saved or streamed does not hold its data; pass the data again")
         return self._dataset

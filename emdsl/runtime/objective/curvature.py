@@ -17,7 +17,6 @@ _USABLE_PROBE_SIZES = (1e-9, 1e-4)
 _LARGEST_PROBE_SIZE, _ABOVE_NOISE = 1e-2, 1e3  # a probe grows until its effect is this many times the rounding
 _NO_INFORMATION = 1e-14
 _LONGEST_UNITLESS_PROBE = 1e-2
-_MOST_LIFTED_SCALES = 20
 _HARMLESS_LOSS = 1e-3  # of the objective, in stepping off an edge
 _DECADES_LIFTED = (1, 2, 4, 8, 16, 32, 64)
 _ON_THE_EDGE = 1e-4  # the objective's change on the way to an edge, if that is to count as no way at all
@@ -29,23 +28,6 @@ _FLAT_CURVATURE = 1e-11
 _LEAST_NEWTON_CURVATURE = 1e-7
 _RESCALINGS = 3  # of directions that seem flat
 _ROUNDED_CURVATURE = 1e-12  # sums of squares that were rounded once can give a steady curvature below this
-
-
-def vanishing_scales(objective: Objective, chart: Chart, point: Point) -> Array:
-    """The coordinates of the positive elements that could as well be 0, though not anything at all.
-
-    Their score is mostly rounding, so the objective itself is asked.
-    """
-
-    def loses(at: int, factor: float) -> bool:
-        x = point.x.copy()
-        x[chart.element[at]] *= factor
-        return not objective.value(x) > point.value - _ON_THE_EDGE
-
-    found, scales = np.zeros(chart.size, bool), np.flatnonzero(objective.space.positive[chart.element])
-    for at in scales.tolist() if objective.has_continuous_latents and len(scales) <= _MOST_LIFTED_SCALES else ():
-        found[at] = not loses(at, 0.1) and loses(at, 1e6)
-    return found
 
 
 class Curvature:
@@ -142,10 +124,9 @@ class Curvature:
         """By bisection of the exponent. None unless the scale may grow tenfold, and the objective then falls."""
 
         def grown(decades: float) -> Array:
-            u, factor = self.u.copy(), 10 ** (decades / 2)
-            u[at] = max(abs(u[at]), 1e-8)
-            u[at] = np.arcsinh(np.sinh(u[at]) * factor) if self.chart.half_line[at] else u[at] * factor
-            return self.chart.point(u)
+            chosen = np.arange(self.chart.size) == at
+            u = np.where(chosen, np.maximum(abs(self.u), 1e-8), self.u)
+            return self.chart.point(self.chart.scaled(u, chosen, 10.0**decades))
 
         def harms(decades: float) -> bool:
             return not abs(self.objective.value(grown(decades)) - self.point.value) < _HARMLESS_LOSS

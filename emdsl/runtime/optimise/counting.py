@@ -31,9 +31,7 @@ def count_parameters(objective: Objective, sample: Objective, point: Point, data
     count = _count_free(objective, point)
     if flat == 0 or not count:
         return count
-    redundant = _count_symmetries(sample, point.x)
-    if redundant and sample.engine is not objective.engine:  # a sample may lack the rows that break them
-        redundant = _count_symmetries(objective, point.x)
+    redundant = _count_symmetries(sample, objective, point.x)
     suspect = _has_dependent_inputs(sample.engine.dataset) if flat is None else flat > redundant
     if suspect and count <= _MOST_RANKED_VALUES and not objective.space.spec.has_prior:
         redundant = max(redundant, min(_rank_deficiency(objective, point.x, dataset), flat or count))
@@ -128,7 +126,7 @@ def _families(space: Space) -> Iterator[list[Field]]:
                 yield [(np.ravel(each[a]), np.ravel(each[b])) for each in axes for a, b in (pair, pair[::-1])]
 
 
-def _count_symmetries(objective: Objective, x: Array) -> int:
+def _count_symmetries(sample: Objective, objective: Objective, x: Array) -> int:
     """The dimension of the fields that are at right angles to the gradient at every one of a few generic points.
 
     These are shifts, scalings and rotations. The number of passes does not grow with the sizes of the parameters.
@@ -140,8 +138,8 @@ def _count_symmetries(objective: Objective, x: Array) -> int:
     count, reach = max(map(len, families)) + _SPARE_POINTS, np.full(space.size, 0.1)
     points, gradients = np.zeros((0, space.size)), np.zeros((0, space.size))
     for _ in range(2):
-        tried = (objective.at(_generic_point(space, x, rng, reach)) for _ in range(count))
-        found = [(point.x, objective.score(point)) for point in tried if point.valid]
+        tried = (sample.at(_generic_point(space, x, rng, reach)) for _ in range(count))
+        found = [(point.x, sample.score(point)) for point in tried if point.valid]
         if len(found) < count - 1 or not np.isfinite(found).all():
             return 0
         points, gradients = (np.vstack([old, *new]) for old, new in zip((points, gradients), zip(*found)))
@@ -153,6 +151,11 @@ def _count_symmetries(objective: Objective, x: Array) -> int:
         effects = [np.linalg.norm(slot.of(x)) * np.linalg.norm(gradients[:, slot.span]) for slot in real]
         for slot, effect in zip(real, effects):
             reach[slot.span] *= min(filter(None, effects)) / effect if effect else 1.0
+    if sample.engine is not objective.engine:  # a sample may lack the rows that break a symmetry
+        point = objective.at(points[0])
+        terms = fields * (objective.score(point) if point.valid else np.nan)
+        if not (abs(terms.sum(1)) <= 10 * _NEGLIGIBLE * abs(terms).sum(1)).all():
+            return _count_symmetries(objective, objective, x)
     # A field does not count for what has no gradient at all, and must leave the held elements alone.
     fields = fields * (gradients.any(0) | ~space.free) / np.sqrt(np.mean(points**2, 0) + 1e-300)
     for slot in space.slots.values():
