@@ -12,7 +12,7 @@ from emdsl.codegen.separability import connected_parts, is_separable
 from emdsl.derive.derivation import Derivation
 from emdsl.language import model as tree
 from emdsl.language.constants import constant
-from emdsl.language.trees import nodes_in, uses_in
+from emdsl.language.trees import named_parts, nodes_in, uses_in
 from emdsl.runtime.base.spec import Column, Dim, Latent, Parameter
 
 
@@ -197,6 +197,12 @@ def intervals(derivation: Derivation) -> list[tuple[str, ...]]:
         return tuple(dict.fromkeys(name for each in names for name in each)) if all(names) else ()
 
     return [bounds(each) for each in derivation.model.statements if isinstance(each, tree.Between)]
+
+
+def has_outcomes_in_inputs(model: tree.Model) -> bool:
+    laws = [part for each in model.statements if isinstance(each, tree.Draw) for part in named_parts(each.distribution)]
+    timed = any(law.name == "Jump" and len(law.arguments) > 3 for law in laws)
+    return timed or any(isinstance(each, tree.Between) for each in model.statements)
 
 
 def _slopes(model: tree.Model, name: str) -> tuple[str, ...]:

@@ -118,6 +118,7 @@ def _spec(
         "sequence_by": plates.sequence_by,
         "interior": forms[2:] and _form(forms[2]),
         "notes": derivation.notes,
+        "outcomes_in_inputs": facts.has_outcomes_in_inputs(model),
         "has_prior": bool(model.priors),
         "has_quadrature": any(conditional.rule == "quadrature" for conditional in conditionals),
         "movable": movable,

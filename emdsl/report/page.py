@@ -22,8 +22,8 @@ from emdsl.report.figures.hidden import posterior_panels
 from emdsl.report.figures.replicas import Replicas
 from emdsl.runtime.api.listing import cell_text, html_grid, printable
 from emdsl.runtime.api.summary import order_lines, settings_text
+from emdsl.runtime.base.extras import require_own_runtime
 from emdsl.runtime.base.files import FilePath, write_atomically
-from emdsl.services import require_own_runtime
 from emdsl.writeup import print_html
 from emdsl.writeup.document import write_up
 

@@ -14,8 +14,8 @@ from emdsl.report.figures.estimates import estimate_panels, estimates_of, trace_
 from emdsl.report.figures.hidden import posterior_panels
 from emdsl.report.figures.replicas import Replicas
 from emdsl.runtime.api.summary import settings_text
+from emdsl.runtime.base.extras import require_own_runtime
 from emdsl.runtime.base.faults import InputError
-from emdsl.services import require_own_runtime
 
 KINDS = ("fit", "posterior", "estimates", "trace")
 CRITERIA = {"bic": "BIC (lower is better)", "aic": "AIC (lower is better)", "loglik": "Log-likelihood"}

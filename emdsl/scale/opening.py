@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from emdsl.runtime.base.extras import require_own_runtime
 from emdsl.runtime.base.faults import InputError, option
 from emdsl.runtime.base.formulas import formula_columns
 from emdsl.runtime.base.spec import Spec
@@ -16,7 +17,6 @@ from emdsl.runtime.dataset.design.matrix import likely_width
 from emdsl.runtime.dataset.design.predictors import Predictors
 from emdsl.runtime.objective.engine import pass_width
 from emdsl.scale.budget import Budget, machine_memory, parse_memory
-from emdsl.services import require_own_runtime
 
 if TYPE_CHECKING:
     from emdsl.scale.dataset import PartedDataset

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice, product
 from typing import Any
 
 import numpy as np
 
 from emdsl.runtime.analysis.evaluation import as_one_block
+from emdsl.runtime.analysis.simulation import recorded_sample
 from emdsl.runtime.base.spec import Array, Column
 from emdsl.runtime.dataset.blocks import cut_block, rows_are_units
 
@@ -108,7 +109,9 @@ class Replicas:
         rng, values = np.random.default_rng(0), self.everything.values
         with np.errstate(all="ignore"):
             count = int(np.clip(affordable, fewest, REPLICAS[1]))
-            return [self.spec.simulate(values, self.givens, self.block, rng) for _ in range(count)]
+            return [
+                recorded_sample(partial(self.spec.simulate, values, self.givens), self.block, rng) for _ in range(count)
+            ]
 
     @cached_property
     def ages(self) -> Array:

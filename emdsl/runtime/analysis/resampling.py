@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from emdsl.runtime.analysis.evaluation import as_one_block
+from emdsl.runtime.analysis.simulation import recorded_sample
 from emdsl.runtime.base.faults import InputError
 from emdsl.runtime.base.grouping import concatenated_ranges
 from emdsl.runtime.base.spec import Array, Column
@@ -72,7 +74,9 @@ def written_out(dataset: Dataset) -> Dataset:
 def resampled(dataset: Dataset, rng: np.random.Generator) -> Dataset:
     """As many units, drawn with replacement."""
     if not dataset.spec.divisible or dataset.units < 2:
-        raise InputError("the model does not say how its bounds arose, and the data have no units to draw instead")
+        raise InputError(
+            "the model does not say how its bounds or times arose, and the data have no units to draw instead"
+        )
     return _of_units(dataset, np.sort(rng.integers(0, dataset.units, dataset.units)))
 
 
@@ -92,7 +96,9 @@ def simulated(dataset: Dataset, params: Mapping[str, Array], rng: np.random.Gene
     if spec.simulate is None or any(column.name not in dataset.whole.data for column in _observations(dataset)):
         raise InputError("this model's observations cannot be simulated row by row, so it has no bootstrap")
     with np.errstate(all="ignore"):
-        drawn = spec.simulate(named_values(spec, params), dataset.givens, as_one_block(dataset), rng)
+        drawn = recorded_sample(
+            partial(spec.simulate, named_values(spec, params), dataset.givens), as_one_block(dataset), rng
+        )
     return _with_observations(dataset, {column.name: drawn[column.name] for column in _observations(dataset)})
 
 

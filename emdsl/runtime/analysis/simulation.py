@@ -90,7 +90,7 @@ def row_totals(spec: Spec, dataset: FitData) -> dict[str, list[list[float]]]:
     return tables
 
 
-def _recorded_sample(draw: Callable[..., dict[str, Array]], block: Block, rng: np.random.Generator) -> dict[str, Array]:
+def recorded_sample(draw: Callable[..., dict[str, Array]], block: Block, rng: np.random.Generator) -> dict[str, Array]:
     """By rejection, where the model has a `given`."""
     drawn = draw(block, rng)
     for _ in range(_MOST_ATTEMPTS):
@@ -119,7 +119,7 @@ def draw_data(spec: Spec, design: Dataset, params: Mapping[str, Any], seed: Any)
     totals = {name + FITTED_TOTALS: table for name, table in getattr(params, "totals", {}).items()}
     givens = replace(givens, data={**givens.data, **totals})
     with np.errstate(all="ignore"):
-        drawn = _recorded_sample(
+        drawn = recorded_sample(
             partial(spec.simulate, named_values(spec, checked_params(spec, givens, params)), givens), block, rng
         )
     found = {}

@@ -160,8 +160,8 @@ def _simulated_statistics(
     fits: Sequence[Any], datasets: Sequence[Dataset], count: int, seed: int, *running: Any
 ) -> Array:
     """Each data set is drawn from the smaller fit, and gets a full search under both models."""
-    if fits[0].spec.intervals:
-        raise InputError("the model does not say how its bounds arose, so no data can be drawn for a bootstrap test")
+    if fits[0].spec.outcomes_in_inputs:
+        raise InputError("the model does not say how its bounds or times arose, so it has no bootstrap test")
     first, second = map(written_out, datasets)
 
     def statistic(number: int) -> float | None:

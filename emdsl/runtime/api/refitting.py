@@ -194,8 +194,11 @@ def bootstrap_draws(
 ) -> BootstrapDraws:
     """Each refit starts at the fit, and so keeps its signs."""
     draws, seed, dataset = whole_number("draws", draws, 1), whole_number("seed", seed, 0), written_out(dataset)
-    if censored := bool(fit.spec.intervals):
-        warn("the model does not say how its bounds arose, so the bootstrap draws units of the data", stacklevel=4)
+    if censored := fit.spec.outcomes_in_inputs:
+        warn(
+            "the model does not say how its bounds or times arose, so the bootstrap draws units of the data",
+            stacklevel=4,
+        )
 
     def refitted(number: int) -> dict[str, Array] | None:
         rng = np.random.default_rng([seed, number])

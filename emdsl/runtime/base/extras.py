@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
-from emdsl.runtime.base.faults import Fault
+from emdsl.runtime.base.faults import Fault, InputError
 
 IS_EMBEDDED = not __name__.startswith("emdsl.")  # in a standalone fitter, with no matching emdsl installed
 
@@ -47,3 +47,9 @@ def service(name: str, purpose: str) -> Callable[..., Any]:
         )
     with needing_extras(purpose):
         return getattr(import_module(import_module("emdsl.services").SERVICES[name]), name)
+
+
+def require_own_runtime(given: object) -> None:
+    """A fitter of another version may call a service directly, with objects of its own classes."""
+    if not type(given).__module__.startswith("emdsl."):
+        raise InputError("this fitter is from another version of emdsl; compile it again, or load it with emdsl.load")

@@ -203,6 +203,7 @@ class Spec:
     # Where the parameters can take a distribution's argument out of its domain: the general form, with barriers.
     interior: Form | None = None
     notes: tuple[str, ...] = ()  # for `emdsl check`
+    outcomes_in_inputs: bool = False  # bounds or times of death, which `simulate` cannot draw anew
     has_prior: bool = False
     has_quadrature: bool = False
     # Columns in which a row's log-likelihood, statistics and score are jointly of degree 2 at most, in the fast form.
