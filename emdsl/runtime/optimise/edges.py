@@ -76,6 +76,10 @@ def outward_directions(climb: Climb, curvature: Curvature | None = None) -> Iter
             yield change * 3 / max(1.0, 3 * change[chart.half_line].max(initial=0.0))
     if curvature:
         yield np.where(real & (u**2 * abs(curvature.diagonal) < 0.1), u / 5, 0.0)
+        # Several may have gone together, as an intercept and the effects that offset it.
+        if (flat := curvature.directions[1]).size:
+            change = flat @ np.linalg.lstsq(flat, real * u / 5)[0]
+            yield np.where(real & (abs(change) > 0.02 * abs(u)), change, 0.0)
 
 
 def outward_direction(climb: Climb, directions: Iterable[Array]) -> Array | None:
