@@ -183,3 +183,17 @@ def test_a_truncated_count_with_a_rate_for_each_row():
     law = stats.poisson(rate)
     expected = law.logpmf(y) - np.log(law.cdf(4) - law.cdf(0))
     assert_allclose(model.fit({"y": y}, init={"r": rate}, max_iter=0).loglik, expected.sum())
+
+
+def test_a_latent_can_choose_between_supports():
+    model = emdsl.loads("""
+dim N
+input x[N] : binary
+param s : positive
+for i in N:
+    latent u[i] ~ Normal(-1, s) if x[i] else Weibull(1.5, s)
+    observed y[i] ~ Bernoulli(sigmoid(u[i]))
+""")
+    fit = model.fit({"x": [0, 1], "y": [1, 1]}, init={"s": 1}, max_iter=0)
+    expected = [law.expect(stats.logistic.cdf) for law in (stats.weibull_min(1.5), stats.norm(-1))]
+    assert_allclose(fit.loglik, np.log(expected).sum(), atol=1e-4)

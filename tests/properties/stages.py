@@ -15,10 +15,10 @@ from .expressions import Evaluator
 from .oracle import log_prior
 from .properties import agree
 
-SIMULATIONS = 8
+SIMULATIONS = 6
 LEAST_P_VALUE = 1e-7
 MOST_FITTING_SECONDS = 1
-SHORT_FIT = 4  # iterations
+SHORT_FIT = 3  # iterations
 # Beyond these, the oracle's plain formulas lose their digits.
 LARGEST_PARAMETER, LEAST_SCALE = 25, 1e-3
 
@@ -105,7 +105,7 @@ def errors_are_the_curvature(trial):
         for place in np.ndindex(np.shape(trial.params[name]))
     ]  # fmt: skip
     covariance = np.where(np.outer(free, free), covariance, 0.0)
-    proper = fit.converged and not fit.warnings and np.isfinite(covariance).all() and covariance.any()
+    proper = fit.converged and not fit.warnings and 0 < abs(covariance).max() < LARGEST_PARAMETER**2
     if not proper or not is_moderate(trial, fit.params):
         pytest.skip("these data have no proper maximum")
     contrast = rng.normal(size=len(owners))

@@ -15,6 +15,7 @@ from .trial import Trial
 
 STRUCTURES = [*RECIPES, *RECIPES, *(name for name in OUTLINES if name not in REFUSED)]
 DEFAULT_FIT_EVERY = 11
+FURTHER = properties.PROPERTIES[2:]
 FINER = (3, 6)
 # What docs/limits.md and docs/language.md say is refused.
 LIMITS = [
@@ -41,13 +42,12 @@ def numbered_trial(number):
 
 def checks_for(number):
     """Every stage, and in turn two of the further properties."""
-    further = properties.PROPERTIES[2:]
     return [
         stages.derivation_renders,
         properties.likelihood_agrees,
         properties.posterior_agrees,
         stages.simulation_follows_the_model,
-        *further[number // 3 % 5 :: 5],
+        *FURTHER[number // 3 % 5 :: 5],
         *[stages.errors_are_the_curvature] * (number % 2),
         stages.a_short_fit_climbs,
         *[stages.a_default_fit_is_sound] * (number // 3 % DEFAULT_FIT_EVERY == 0),
@@ -96,6 +96,8 @@ def judge(number):
     trial = numbered_trial(number)
     for check in checks_for(number):
         try:
+            if check in FURTHER:
+                stages.afford(trial, passes=150)
             settle(trial, check)
             yield Verdict("passed", check.__name__)
         except pytest.skip.Exception as reason:

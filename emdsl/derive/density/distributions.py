@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -186,10 +187,22 @@ class Densities:
         row, column = Index(dim), Index(dim)
         return diagonal_of(self.translate(normal.arguments[1], scope, row, column), row, column) is not None
 
+    def _shielded(self, x: Value, branch: tree.Distribution, holds: Expr) -> Value:
+        """Where the other branch holds, a latent may leave this one's support, and 0 times its formula is then NaN."""
+        supports = [scalar.support for part in named_parts(branch) if (scalar := self.scalar(part.name))]
+        if (
+            not x.hidden
+            or x.support == "count"
+            or all(support_limits(s) == support_limits(x.support) for s in supports)
+        ):
+            return x
+        return dataclasses.replace(x, at=lambda: where(holds, x.at(), HALF))
+
     def log_density(self, distribution: tree.Distribution, scope: Scope, x: Value) -> Expr:
         if isinstance(distribution, tree.Either):
-            branches = (self.log_density(branch, scope, x) for branch in (distribution.then, distribution.otherwise))
-            return either(self.translate(distribution.condition, scope), *branches)
+            condition = self.translate(distribution.condition, scope)
+            sides = (distribution.then, condition), (distribution.otherwise, apply("not", condition))
+            return either(condition, *(self.log_density(d, scope, self._shielded(x, d, holds)) for d, holds in sides))
         if isinstance(distribution, tree.Truncated):
             low, high = self._bounds(distribution, scope)
             inside = ZERO if x.hidden else _log_between(low, self._number(x), high)
