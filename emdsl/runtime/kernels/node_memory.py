@@ -41,13 +41,15 @@ class NodeMemory:
         self.kept: dict[str, _Kept] = {}
         self.depth = 1  # how many placements are under way, one inside another; 1 too between E-steps
         self.reusing = self.failed = False
+        self.inner: set[str] = set()  # latents that are integrated for each node of another
+        self.sharing = True  # no integral of this E-step has given each unit nodes of its own
         self.irregular: set[str] = set()  # latents that must be surveyed even during such a search
 
     def e_step(self, run: Callable[[], _Posterior]) -> _Posterior:
         """Run an E-step on the kept nodes, and again on new ones if they fail."""
         while True:
             self.reusing, self.failed, self.depth = bool(self.kept), False, 0
-            irregular = len(self.irregular)
+            self.sharing, irregular = True, len(self.irregular)
             try:
                 posterior = run()
             except BaseException:
@@ -70,6 +72,7 @@ class NodeMemory:
     def rule(self, name: str, bounds: tuple[Any, ...], place: Callable[[bool], Rule]) -> Rule:
         """The kept rule, or `place(survey)`. While an outer latent is searched, a rough inner integral will do."""
         if self.depth:
+            self.inner.add(name)
             return self._placed(place, name in self.irregular)
         if self.reusing:
             if not all(map(np.array_equal, bounds, self.kept[name].bounds)):  # they move with the parameters

@@ -231,12 +231,19 @@ def quadrature_nodes(
     if discrete:
         low, high = np.ceil(low), np.floor(high)
 
+    memory = infer.memory
+
     def place(survey: bool) -> Rule:
         if not (low < high).all() or 0 in shape:
             return _rule_beside_points(infer, Integrand(log_density, shape), low, high, discrete, survey)
-        sharing = separable and not infer.hard and low.size == high.size == 1
-        shared = sharing and _rule_for_all(infer, Integrand(log_density, shape), low, high, survey)
-        return shared or _open_rule(infer, Integrand(log_density, shape), low, high, discrete, survey)
+        # Nested integrals gain from shared nodes only if all of them have such.
+        apart = memory is not None and name in memory.inner and not memory.sharing
+        sharing = separable and not (infer.hard or apart) and low.size == high.size == 1
+        if sharing and (shared := _rule_for_all(infer, Integrand(log_density, shape), low, high, survey)):
+            return shared
+        if memory:
+            memory.sharing = False
+        return _open_rule(infer, Integrand(log_density, shape), low, high, discrete, survey)
 
-    rule = infer.memory.rule(name, (low, high), place) if infer.memory and name else place(True)
+    rule = memory.rule(name, (low, high), place) if memory and name else place(True)
     return rule.nodes, rule.log_weight

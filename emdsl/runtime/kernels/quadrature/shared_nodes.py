@@ -18,9 +18,9 @@ from emdsl.runtime.kernels.quadrature.survey import missed_peaks, scan_points
 
 FEWEST_SHARING_UNITS = 256
 # By level. Halving the spacing squares the error at least, and for a normal density takes its fourth power.
-_HALF_GRID_ERROR = (3e-4, 1e-5)
+_HALF_GRID_ERROR = (3e-4, 1e-5, 1e-6)
 _UNSURVEYED_ERROR = 1e-2  # in nested integrals, where the fit's check at the next level stands in for a survey
-_MOST_SHARED_NODES = (160, 256)
+_MOST_SHARED_NODES = (160, 256, 320)
 _FEWEST_NODES_WITH_MASS = 2.3  # a unit's total, in multiples of its greatest node
 _SURVEY_POINTS = 17
 _SURVEY_ROUNDS = 5
@@ -74,7 +74,9 @@ def shared_grid(support: Support, infer: Inference, survey: bool) -> tuple[Array
         return None
     # The margins let the grid serve later passes too.
     depth, allowed = covered_depth(infer) + 2, _allowed(level, survey) / 2
-    if (bounds := _bounds(height, ndim, depth)) is None:
+    was_sharing = infer.memory and infer.memory.sharing
+    bounds = _bounds(height, ndim, depth)
+    if bounds is None or (infer.memory and was_sharing and not infer.memory.sharing):  # an inner integral gave up
         return None
     low, high, spread = bounds
     spacing = 0.9 * spread * math.pi / math.sqrt(2 * math.log(2 / allowed))
