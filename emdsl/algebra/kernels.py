@@ -14,6 +14,7 @@ class Kernel:
     operands: tuple[str, ...]
     results: dict[str, str]  # each with its meaning
     symmetric: tuple[str, ...] = ()  # results whose first two axes may change places
+    broadcasts: bool = False  # it takes operands with a length of 1 on any axis that they lack
 
 
 _LOG_NORM = {"log_norm": "the log of the normalising constant"}
@@ -32,7 +33,33 @@ _CHAIN_MOMENTS = {
     "log_volume": "this step's share of half the log determinant of 2π times the whole chain's covariance",
 }
 
+
+_JOINT_NORMAL = {
+    "element_numbers": (("start", "size"), {"number": "each element's place among those of all the latents"}),
+    "PrecisionPattern": (("size", "elements"), {"pattern": "which elements share a term, and how to factorise that"}),
+    "pattern_entries": (("pattern", "first", "second"), {"entry": "the place of a pair of elements in the pattern"}),
+    "LinearTerms": (("elements", "slope"), {"terms": "terms that are linear in the latents"}),
+    "QuadraticTerms": (("entries", "precision"), {"terms": "terms that are quadratic in the latents"}),
+    "ElementsRead": (("pattern", "elements"), {"read": "the elements that a term holds"}),
+    "LinearForms": (("read", "slope"), {"forms": "the linear forms of the latents that a term depends on"}),
+    "Site": (("log_density", "forms"), {"site": "a term that is not quadratic, as a function of its linear forms"}),
+    "joint_normal": (
+        ("pattern", "terms"),
+        {
+            "field": "the joint normal q",
+            "means": "the mean of each element under q",
+            "covariances": "the covariance under q of each pair of elements that share a term",
+            "shares": "an element's share of the bound, less the quadratic terms at the means",
+        },
+    ),
+    "field_nodes": (
+        ("field", "forms"),
+        {"weight": "the weight of a Gauss–Hermite node under q", "nodes": "a value at a Gauss–Hermite node under q"},
+    ),
+}
+
 KERNELS = {
+    **{name: Kernel(operands, results, broadcasts=True) for name, (operands, results) in _JOINT_NORMAL.items()},
     "": Kernel(("value",), {"value": "its one operand"}),
     "any_from_here_on": Kernel(("values", "previous"), {"any": "1 where this step or a later one has a value above 0"}),
     "configurations": Kernel(("values", "length"), {"value": "the value of one element in each joint configuration"}),

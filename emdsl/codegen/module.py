@@ -120,7 +120,9 @@ def _spec(
         "notes": derivation.notes,
         "outcomes_in_inputs": facts.has_outcomes_in_inputs(model),
         "has_prior": bool(model.priors),
-        "has_quadrature": any(conditional.rule == "quadrature" for conditional in conditionals),
+        "has_quadrature": any(
+            conditional.rule == "quadrature" or not conditional.exact for conditional in conditionals
+        ),
         "movable": movable,
         "designs": derivation.designs,
         "quadratic_in": facts.quadratic_columns(derivation),

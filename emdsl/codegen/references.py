@@ -266,6 +266,15 @@ def _integrand(lower: Workspace, call: Call, batch: tuple[Index, ...], options: 
     return [function, *rest, shape] if event else [function, shape, *rest]
 
 
+def _as_it_is(lower: Workspace, call: Call, operand: Operand) -> Op:
+    """With no axis filled out. One that holds the call's integrand is a function of that."""
+    if not call.integrand or operand is not call.operands[0]:
+        return lower.at(operand.body, operand.core)
+    hole = Symbol(f"{call.integrand.name}#{len(lower.holes)}", "nodes", call.integrand.dims)
+    body = substitute(operand.body, {call.integrand: lambda *at: ref(hole, *at)})
+    return nested_function(lower, "log_density", hole, body, operand.core)
+
+
 def _as_product(lower: Workspace, operand: Operand) -> Expr | None:
     """exp of the operand, where that is a short product of parameters picked by labels, which is cheaper than exp."""
     terms = terms_of(operand.body)
@@ -305,7 +314,9 @@ def _call(lower: Workspace, call: Call, batch: tuple[Index, ...]) -> Op:
             lead.append(_sequences(lower, lower.stages["prepare"]))
         else:
             lead.append(scope.add("None", cheap=True))
-    if call.integrand:
+    if call.kernel.broadcasts:
+        operands = [_as_it_is(lower, call, operand) for operand in call.operands]
+    elif call.integrand:
         operands = _integrand(lower, call, batch, options)
     elif function in ("finite_posterior", "finite_chain"):
         first, axes = call.operands[0], call.operands[0].core + batch

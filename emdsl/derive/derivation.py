@@ -6,23 +6,22 @@ import dataclasses
 from dataclasses import dataclass
 from functools import cache, partial
 
-from emdsl.algebra.build import add, mul, ref, sub, total
-from emdsl.algebra.calls import substitution
+from emdsl.algebra.build import add, mul, sub, total
 from emdsl.algebra.collect import TooLarge
 from emdsl.algebra.expr import Expr, terms_of
 from emdsl.derive.density.joint import Joint
 from emdsl.derive.density.plates import Plates, find_plates
-from emdsl.derive.density.terms import Term
+from emdsl.derive.density.terms import CrossedColumns, Term
 from emdsl.derive.density.unseen import with_unseen_units
 from emdsl.derive.designs import Slopes, find_designs
-from emdsl.derive.e_step.eliminate import EStep, new_parameters
+from emdsl.derive.e_step.eliminate import EStep, new_parameters, old_parameters
 from emdsl.derive.e_step.strategy import e_step_of
 from emdsl.derive.m_step.maximise import MStep, maximise
 from emdsl.derive.m_step.objective import normal_form
 from emdsl.derive.m_step.paths import has_jumps, with_hidden_paths
 from emdsl.derive.shifts import Shift, find_shifts
 from emdsl.language.errors import ModelError
-from emdsl.language.model import Model
+from emdsl.language.model import Model, Span
 
 
 @dataclass(frozen=True)
@@ -35,6 +34,10 @@ class Algorithm:
     q: tuple[Expr, ...]  # the terms of Q and of the prior that hold a parameter, in normal form
     m_step: MStep
     paths: bool = False  # `q` also takes the expectation over the paths of a chain in continuous time
+
+    @property
+    def exact(self) -> bool:
+        return all(conditional.exact for conditional in self.e_step.conditionals)
 
 
 @dataclass(frozen=True)
@@ -77,9 +80,7 @@ def _algorithm(joint: Joint) -> Algorithm:
     objective = [expected, new_parameters(joint)(smooth_prior)]
     q = normal_form(objective, joint.translate.fixed_size)
     if paths := has_jumps(q):
-        olds = [symbol for symbol in joint.translate.symbols.values() if symbol.role == "old"]
-        as_old = substitution({dataclasses.replace(old, role="new"): partial(ref, old) for old in olds})
-        objective = with_hidden_paths(q, as_old)
+        objective = with_hidden_paths(q, old_parameters(joint))
         q = normal_form(objective, joint.translate.fixed_size)
     uncased = cache(partial(normal_form, objective, joint.translate.fixed_size, most_cases=0))
     domains = {
@@ -118,33 +119,67 @@ def _integrals(algorithm: Algorithm) -> int:
     return sum(conditional.rule == "quadrature" for conditional in algorithm.e_step.conditionals)
 
 
-def _with_gaps(model: Model, plates: Plates) -> Algorithm:
+def _by_exact_rules(model: Model, plates: Plates) -> Algorithm:
+    """A normal latent whose columns turn out to be coupled, as a factor couples them, is taken as one vector."""
+    joined: dict[str, Span] = {}
+    while True:
+        try:
+            algorithm = _complete(model, plates)
+            break
+        except CrossedColumns as crossed:
+            statement = next(each for each in model.statements if each.name == crossed.name.partition("#")[0])
+            joined[statement.name], axes = statement.span, set(map(plates.loops(statement.loops).index, crossed.loops))
+            if axes <= plates.joined[statement.name]:
+                raise ModelError(statement.span, f"'{statement.name}' is crossed with another latent") from None
+            plates.joined[statement.name] |= axes
+    for conditional in algorithm.e_step.conditionals:
+        if conditional.names[0] in joined and conditional.rule != "conjugate":
+            raise ModelError(joined[conditional.names[0]], f"'{conditional.names[0]}' is crossed with another latent")
+    return algorithm
+
+
+def _by_any_rule(model: Model) -> Algorithm:
+    """An exact rule is always preferred."""
+    try:
+        return _by_exact_rules(model, find_plates(model))
+    except ModelError:
+        try:
+            plates = dataclasses.replace(find_plates(model), coupled=True)
+        except ModelError:
+            plates = find_plates(model, nested=False)
+    return _complete(model, plates)
+
+
+def _with_gaps(complete: Algorithm) -> Algorithm:
     """Allow empty cells wherever the rules can integrate them out; elsewhere they are refused when data have them."""
+    model, plates = complete.joint.model, complete.joint.plates
     refused: dict[str, str] = {}
     reason = "together with the model's latents, no rule covers them"
     while True:
-        try:
-            joint = Joint(model, plates, refused)
-        except ModelError as fault:  # the complete form had none, so it lies in the gaps of that statement
-            blamed = {each.name for each in model.statements if each.span == fault.span} - set(refused)
-            if not blamed:
-                raise
-            refused |= dict.fromkeys(blamed, reason)
-            continue
-        try:
-            return _algorithm(joint)
-        except (ModelError, TooLarge):
-            hidden = [name for name in joint.values if model.variables[name].role == "observed"]
-            hidden = [name for name in hidden if not model.variables[name].labels] or hidden
-            hidden = [name for name in hidden if name in joint.parents] or hidden
-            if not hidden:
-                raise
-            refused |= dict.fromkeys(hidden, reason)
+        hidden: list[str] = []
+        for arranged in (plates, dataclasses.replace(plates, coupled=True))[: 2 - plates.coupled]:
+            joint = None
+            try:
+                joint = Joint(model, arranged, refused)
+                algorithm = _algorithm(joint)
+                if algorithm.exact or not complete.exact:
+                    return algorithm
+            except (ModelError, TooLarge, CrossedColumns) as caught:
+                fault = caught
+            if joint is None:  # the complete form had no fault, so it lies in the gaps of that statement
+                hidden = [each.name for each in model.statements if each.span == getattr(fault, "span", None)]
+            else:
+                hidden = [name for name in joint.values if model.variables[name].role == "observed"]
+                hidden = [name for name in hidden if not model.variables[name].labels] or hidden
+                hidden = [name for name in hidden if name in joint.parents] or hidden
+        if set(hidden) <= set(refused):
+            raise fault
+        refused |= dict.fromkeys(hidden, reason)
 
 
 def derive(model: Model) -> Derivation:
-    written, model = model, with_unseen_units(model)
-    plates = find_plates(model)
-    complete, general, joint = _complete(model, plates), _with_gaps(model, plates), Joint(model, plates)
-    interior = _algorithm(Joint(model, plates, general.joint.refused, interior=True)) if joint.has_walls else None
-    return Derivation(written, plates, complete, general, find_shifts(joint), find_designs(joint), interior)
+    complete = _by_any_rule(with_unseen_units(model))
+    general, joint = _with_gaps(complete), Joint(complete.joint.model, complete.joint.plates)
+    walled = Joint(joint.model, general.joint.plates, general.joint.refused, interior=True) if joint.has_walls else None
+    interior = walled and _algorithm(walled)
+    return Derivation(model, joint.plates, complete, general, find_shifts(joint), find_designs(joint), interior)

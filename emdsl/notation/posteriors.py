@@ -50,6 +50,14 @@ RULES = {
     "chain": "The terms link only neighbouring steps, so one pass forwards and one backwards give the exact posterior.",
     "quadrature": "No exact rule fits, and this distribution belongs to no named family. Its expectations are weighted "
     "sums over the nodes of an adaptive quadrature, placed for each unit.",
+    "joint normal": "These latents form no small units, so they share one normal distribution q, whose precision is as "
+    "sparse as the model. Terms that are quadratic in them give it their own precision and linear part.",
+}
+EXACTNESS = {
+    True: "All the terms are quadratic, so q is the exact posterior.",
+    False: "Each other term depends on the latents through a few linear forms, and adds minus its mean second "
+    "derivative on those to the precision; the mean of q makes the mean gradient 0. That q maximises Jensen's bound. "
+    "It is an approximation, which the fit corrects by importance sampling where the weights can be trusted.",
 }
 FAMILIES = {
     "Markov chain": "A path's probability is proportional to the exponential of the log weights of all its states and "
@@ -146,6 +154,10 @@ class PosteriorFormulas:
         if conditional.rule == "quadrature":
             density = call(Name("p"), given(values, self.conditions))
             return [related("∝", density, call("exp", call(next(iter(symbols.values())), values)))]
+        if conditional.rule == "joint normal":
+            law = call("MvNormal", self.names.fresh(*"mμ"), raised(self.names.fresh(*"ΛP"), Word("−1")))
+            whole = commas(self.names.element(name, []) for name in conditional.names)
+            return [related("∼" if conditional.exact else "≈", given(whole, self.conditions), law)]
         if conditional.rule in ("chain", "enumerate"):
             results = [result for title, result in conditional.results.items() if "probability" in title]
             return [related("=", self._event(result), self.show(result)) for result in results]
@@ -200,7 +212,9 @@ class PosteriorFormulas:
         shown = [self.show(result) for result in results if result]
         formulas: list[tuple[Expr | None, Math]] = []
         lines: list[Math] = []
-        if conditional.rule == "chain":
+        if conditional.rule == "joint normal":
+            lines = [noted(value, title) for value, title in zip(shown, conditional.results)]
+        if conditional.rule in ("chain", "joint normal"):
             self.arrays.settle(*conditional.results.values())
         elif conditional.rule == "quadrature":
             formulas = self._quadrature(list(conditional.results.values()), shown[-1], normaliser)
@@ -270,6 +284,7 @@ def conditional_blocks(conditional: Conditional, arrays: Arrays, data: Sequence[
     family = "no named family" if conditional.rule == "quadrature" else conditional.family
     latents = listed(arrays.names.element(name, []) for name in conditional.names)
     sentences = [RULES.get(conditional.rule), FAMILIES.get(conditional.family)]
+    sentences += [EXACTNESS[conditional.exact]] * (conditional.rule == "joint normal")
     if conditional.names[0].endswith("#piece"):
         sentences.insert(0, "This says which piece of the observation's preimage holds the hidden value.")
     return [

@@ -101,7 +101,10 @@ class Factors:
             name, symbol, tuple(loops[axis] for axis in unit_axes), dims[len(unit_axes) :], variable.support, draw.span
         )
         latent.low, latent.high = support_limits(latent.support)
-        if (axis := self.plates.lagged.get(draw.name)) is not None:
+        axis = self.plates.lagged.get(draw.name)
+        if axis is not None and self.plates.coupled and not latent.finite:
+            latent.time = loops[axis]  # the joint normal rule reads earlier steps as it reads any other element
+        elif axis is not None:
             if axis not in unit_axes:
                 raise ModelError(
                     draw.span,
@@ -113,8 +116,8 @@ class Factors:
             )
         self.hidden[name] = latent
 
-        if not latent.finite and self.plates.reach.get(draw.name, 0) > 1:
-            raise ModelError(draw.span, f"no rule covers a continuous latent, '{draw.name}', more than one step back")
+        if latent.before and not latent.finite and self.plates.reach[draw.name] > 1:
+            raise ModelError(draw.span, f"'{draw.name}' looks more than one step back, so it is no simple chain")
         memory = [latent]
         for steps in range(1, self.plates.reach.get(draw.name, 0) if latent.finite else 0):
             memory.append(self._remembering(memory[-1], f"{name}#lag{steps}"))

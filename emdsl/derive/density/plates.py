@@ -25,6 +25,7 @@ class Plates:
     sequence: bool  # the rows are steps in time
     sequence_by: str | None
     reach: dict[str, int]  # by variable, the most steps by which it is lagged
+    coupled: bool = False  # latents that form no small units may be integrated out together
     indices: dict[tuple[str, int], Index] = field(default_factory=dict)
 
     def loops(self, loops: Sequence[tree.Loop]) -> Loops:
@@ -64,7 +65,8 @@ class Plates:
         return total([index for index in loops if index not in unit], mul(expr, weight, *belongs))
 
 
-def find_plates(model: tree.Model) -> Plates:
+def find_plates(model: tree.Model, nested: bool = True) -> Plates:
+    """Unless they are `nested`, groups are no plates: their latents are then whole arrays, which any row may read."""
     edges: dict[str, tree.Use] = {}
     joined: dict[str, set[int]] = {name: set() for name in model.variables}
     lagged: dict[str, int] = {}
@@ -97,9 +99,9 @@ def find_plates(model: tree.Model) -> Plates:
                     times.append(str(index.of.labels))
                 elif axis < depth.get(use.name, 0):
                     path = _label_path(model, index, enclosing)
-                    if path is None or (path and axis > 0):
+                    if path is None or (path and (axis > 0 or not nested)):
                         joined[use.name].add(axis)
-                    for step in path if path and axis == 0 else ():
+                    for step in path if path and axis == 0 and nested else ():
                         link(step)
 
     order = _rows_and_groups(model, edges)
@@ -113,7 +115,7 @@ def find_plates(model: tree.Model) -> Plates:
     drawn = (statement for statement in model.statements if isinstance(statement, tree.Draw) and statement.initially)
     times += [str(statement.loops[-1].index.labels) for statement in drawn if statement.loops and not times]
     sequence = bool(by) or (bool(order) and order[0] in times)
-    return Plates(order, parents, joined, lagged, frozenset(times), sequence, by.by if by else None, reach)
+    return Plates(order, parents, joined, lagged, frozenset(times), sequence, by.by if by else None, reach, not nested)
 
 
 def _label_path(model: tree.Model, index: tree.Node | None, enclosing: set[str]) -> list[tree.Use] | None:

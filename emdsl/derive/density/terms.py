@@ -90,10 +90,18 @@ class Conditional:
     results: dict[str, Expr] = field(default_factory=dict)  # the arrays that Q refers to, by what they mean
     log_joint: Expr = ZERO  # the terms that hold the latents, for one unit
     log_normaliser: Expr = ZERO
+    exact: bool = True  # false where it is the best of a family, and not the posterior itself
 
 
 class Inapplicable(Exception):
     """A rule does not fit these terms."""
+
+
+class CrossedColumns(Exception):
+    """A term holds all of a latent's elements along these of its loops, so they are no independent units."""
+
+    def __init__(self, name: str, loops: Loops) -> None:
+        self.name, self.loops = name, loops
 
 
 Averaging = Callable[[Expr, dict[Index, Expr]], Expr]  # of an expression, given where it lies; may be `Inapplicable`

@@ -102,6 +102,11 @@ class Translator:
         time = lag.of if lag else draw.loops[-1].index
         return early_steps(scope[time.name], str(time.labels), lag.steps if lag else 1)
 
+    def usual_size(self, dim: str) -> int | None:
+        """As the text has it, though a setting may change it."""
+        dimension = self.model.dimensions.get(dim)
+        return len(dimension.labels) if dimension and dimension.labels else None
+
     def fixed_size(self, dim: str) -> int | None:
         dimension = self.model.dimensions.get(dim)
         return None if dimension is None or dimension.labels is None or dimension.settable else len(dimension.labels)

@@ -13,7 +13,7 @@ from emdsl.algebra.calls import define, substitute, substitution
 from emdsl.algebra.expr import Expr, Index, Symbol, terms_of
 from emdsl.derive.density.distributions import masked
 from emdsl.derive.density.joint import Joint
-from emdsl.derive.density.terms import Conditional, Hidden, Inapplicable, Step, Term
+from emdsl.derive.density.terms import Conditional, CrossedColumns, Hidden, Inapplicable, Step, Term
 from emdsl.derive.e_step.elements import elementwise, is_separable
 from emdsl.derive.e_step.families import conjugate_gamma, conjugate_inverse_gamma, conjugate_proportions, split
 from emdsl.derive.e_step.finite import enumerate_values, finite_chain
@@ -58,11 +58,12 @@ def new_parameters(joint: Joint) -> Callable[[Expr], Expr]:
     return substitution({old: partial(ref, dataclasses.replace(old, role="new")) for old in olds})
 
 
-def eliminate(joint: Joint, with_posteriors: bool) -> EStep:
-    return _Elimination(joint, with_posteriors).run()
+def old_parameters(joint: Joint) -> Callable[[Expr], Expr]:
+    olds = [symbol for symbol in joint.translate.symbols.values() if symbol.role == "old"]
+    return substitution({dataclasses.replace(old, role="new"): partial(ref, old) for old in olds})
 
 
-class _Elimination:
+class Elimination:
     def __init__(self, joint: Joint, with_posteriors: bool) -> None:
         self.joint, self.plates = joint, joint.plates
         self.left = dict(joint.hidden)
@@ -93,7 +94,7 @@ class _Elimination:
 
     def run(self) -> EStep:
         while self.left:
-            self._eliminate_one()
+            self.eliminate_next()
         posteriors = {}
         for name, axes in self.axes.items():
             mean, variance = self.wanted[self.moments[name, 0]].expr, None
@@ -116,7 +117,10 @@ class _Elimination:
         sources = frozenset().union(*[expr.sources for expr in exprs])
         return [x for x in self.left.values() if x not in latents and not sources.isdisjoint(x.symbols)]
 
-    def _eliminate_one(self) -> None:
+    def eliminate_next(self) -> None:
+        self._eliminate_one_of(list(self.left.values()))
+
+    def _eliminate_one_of(self, candidates: Sequence[Hidden]) -> None:
         """Take the deepest latents; of those, continuous before finite before chains, and the least entangled first."""
         bounding = frozenset().union(*[end.sources for x in self.left.values() for end in (x.low, x.high)])
 
@@ -130,8 +134,8 @@ class _Elimination:
                 tangled,
             )
 
-        ranks = {name: urgency(latent) for name, latent in self.left.items()}
-        tied = [latent for name, latent in reversed(self.left.items()) if ranks[name] == min(ranks.values())]
+        ranks = {latent.name: urgency(latent) for latent in candidates}
+        tied = [latent for latent in reversed(candidates) if ranks[latent.name] == min(ranks.values())]
         latent = tied[0]
         seen_sum = next((each for each in self.joint.sums if any(x in tied for x in each.members)), None)
         try:
@@ -150,7 +154,7 @@ class _Elimination:
                 self._apply([latent], lambda joint, own: enumerate_values(latent, joint))
             elif not any(self._tries(rule, each) for rule in EXACT_RULES for each in tied):
                 # A vector of independent elements goes first: another latent's integral would couple them.
-                peers = [x for name, x in self.left.items() if ranks[name][:-1] == ranks[latent.name][:-1]]
+                peers = [x for x in candidates if ranks[x.name][:-1] == ranks[latent.name][:-1]]
                 latent = max([latent, *peers], key=self._separable_axes)
                 rules = [partial(elementwise, rule, self.plates) for rule in (*EXACT_RULES, self._quadrature)]
                 if not (self._separable_axes(latent) and any(self._tries(rule, latent) for rule in rules[:-1])):
@@ -191,7 +195,7 @@ class _Elimination:
         return len(latent.event) * all(is_separable(latent, term.expr) for term in self._holding([latent]))
 
     def _quadrature(self, latent: Hidden, joint: Expr, own: Expr) -> Step:
-        length = math.prod(self.joint.translate.fixed_size(dim) or 1 for dim in latent.event)
+        length = math.prod(self.joint.translate.usual_size(dim) or 1 for dim in latent.event)
         dimensions = self.dimensions.get(latent.symbol, 0) + length
         if dimensions > MOST_QUADRATURE_DIMENSIONS:
             raise Inapplicable(
@@ -202,7 +206,9 @@ class _Elimination:
 
     def _apply(self, latents: Sequence[Hidden], rule: Callable[[Expr, Expr], Step]) -> None:
         unit, terms = latents[0].unit, self._holding(latents)
-        if any(not set(unit) <= set(self.plates.places(term.loops)) for term in terms):
+        if lacking := tuple(i for i in unit if any(i not in self.plates.places(term.loops) for term in terms)):
+            if not latents[0].time and all(index.dim not in self.plates.order for index in lacking):
+                raise CrossedColumns(latents[0].name, lacking)
             raise Inapplicable(
                 "it is crossed with another latent (as row and column effects are), so the hidden variables do not "
                 "fall into independent units"

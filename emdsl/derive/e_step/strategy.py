@@ -6,7 +6,8 @@ import dataclasses
 from copy import copy
 
 from emdsl.derive.density.joint import Joint
-from emdsl.derive.e_step.eliminate import EStep, _Elimination
+from emdsl.derive.e_step.coupled import CoupledElimination
+from emdsl.derive.e_step.eliminate import Elimination, EStep
 from emdsl.derive.e_step.truncation import is_unseen, truncate
 
 
@@ -18,9 +19,10 @@ def _part(joint: Joint, unseen: bool) -> Joint:
 
 
 def e_step_of(joint: Joint, with_posteriors: bool) -> EStep:
+    elimination = CoupledElimination if joint.plates.coupled else Elimination
     if not joint.model.given:
-        return _Elimination(joint, with_posteriors).run()
-    unseen, recorded = _Elimination(_part(joint, True), False).run(), _Elimination(_part(joint, False), with_posteriors)
+        return elimination(joint, with_posteriors).run()
+    unseen, recorded = Elimination(_part(joint, True), False).run(), elimination(_part(joint, False), with_posteriors)
     divisor, gained = truncate(joint, unseen.loglik, unseen.expected)
     recorded.pool.append(divisor)
     for key, term in enumerate(gained, len(joint.terms)):

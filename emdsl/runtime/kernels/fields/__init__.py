@@ -1,0 +1,1 @@
+"""One joint normal distribution over many latents, with a sparse precision."""

@@ -1,0 +1,153 @@
+"""The normal q that maximises Jensen's bound, by natural-gradient ascent (Opper and Archambeau, 2009).
+
+Its precision is that of the quadratic terms plus, for each site, a precision on the site's linear forms. A full step
+sets that to minus the mean Hessian of the site, and takes a Newton step for the mean. Each connected component has a
+step length of its own, which is halved until its bound does not fall.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from emdsl.runtime.base.spec import Array
+from emdsl.runtime.kernels.fields.cholesky import SparseFactor
+from emdsl.runtime.kernels.fields.pattern import PrecisionPattern
+from emdsl.runtime.kernels.fields.sites import Site, SiteMeans
+
+_GAIN_PER_TERM = 1e-14  # what may be left; the score's relative error is its square root
+_NEARLY_THERE = 1e-4  # below this predicted gain, that is a finer guide than the bound, whose sites are sums on nodes
+_MOST_STEPS = 400
+_SHORTEST_STEP = 1e-12
+_LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
+
+
+@dataclass
+class FieldTerms:
+    """linear' x - x' precision x / 2, and the sites. With a `temperature` near 0, q closes in on the mode."""
+
+    pattern: PrecisionPattern
+    precision: Array
+    linear: Array
+    sites: Sequence[Site]
+    level: int
+    temperature: float
+
+
+class NormalCandidate:
+    """The q with this mean and these precisions of the sites."""
+
+    def __init__(self, terms: FieldTerms, mean: Array | None, site_precisions: Sequence[Array]) -> None:
+        self.terms, self.site_precisions, pattern = terms, site_precisions, terms.pattern
+        added = np.zeros(pattern.entries)
+        for site, precision in zip(terms.sites, site_precisions):
+            site.forms.add_precision(added, precision)
+        added[pattern.size :] /= 2
+        self.precision = terms.precision + added
+        self.factor = SparseFactor(pattern.plan, self.precision)
+        self.mean = self.solve(terms.linear) if mean is None else mean
+
+    def solve(self, right: Array) -> Array:
+        return self.terms.pattern.solve(self.precision, self.factor, right)
+
+    @cached_property
+    def covariance(self) -> Array:
+        return self.factor.selected_inverse()[: self.terms.pattern.entries] * self.terms.temperature
+
+    @cached_property
+    def sites(self) -> list[SiteMeans]:
+        return [site.means(self.mean, self.covariance, self.terms.level) for site in self.terms.sites]
+
+    def over_sites(self, values: Sequence[Array]) -> Array:
+        """Totals by component, of one array over its loops for each site."""
+        pattern = self.terms.pattern
+        return sum(
+            (pattern.by_component(each, site.forms.read.numbers[0]) for site, each in zip(self.terms.sites, values)),
+            np.zeros(pattern.components),
+        )
+
+    @cached_property
+    def log_volume(self) -> Array:
+        return self.terms.pattern.by_component(_LOG_ROOT_TWO_PI - self.factor.log_pivots / 2)
+
+    @cached_property
+    def remainder(self) -> Array:
+        """By component, the bound less the quadratic terms at the mean."""
+        pairs = zip(self.sites, self.site_precisions)
+        means = [site.value + (precision * site.covariance).sum((0, 1)) / 2 for site, precision in pairs]
+        return self.over_sites(means) + self.terms.temperature * self.log_volume
+
+    @cached_property
+    def quadratic_slope(self) -> Array:
+        return self.terms.linear - self.terms.pattern.times(self.terms.precision, self.mean)
+
+    @cached_property
+    def gradient(self) -> Array:
+        gradient = self.quadratic_slope.copy()
+        for site, means in zip(self.terms.sites, self.sites):
+            site.forms.add_gradient(gradient, means.gradient)
+        return gradient
+
+    @cached_property
+    def predicted_gain(self) -> Array:
+        """By component: the squared length of the natural gradient."""
+        lengths = []
+        for site, means, precision in zip(self.terms.sites, self.sites, self.site_precisions):
+            change = site.forms.product("fg*,gh*->fh*", means.precision - precision, means.covariance)
+            lengths.append((change * change.swapaxes(0, 1)).sum((0, 1)) / 2)
+        by_mean = self.terms.pattern.by_component(self.gradient * self.factor.solve(self.gradient))
+        return by_mean + self.over_sites(lengths) / self.terms.temperature
+
+    def stepped(self, length: Array) -> NormalCandidate:
+        component, precisions = self.terms.pattern.component, []
+        for site, means, precision in zip(self.terms.sites, self.sites, self.site_precisions):
+            share = length[component[site.forms.read.numbers[0]]] if len(length) > 1 else length[0]
+            precisions.append(precision + share * (means.precision - precision))
+        moved = NormalCandidate(self.terms, self.mean, precisions)
+        moved.mean = self.mean + length[component] * moved.solve(self.gradient)
+        return moved
+
+    def rise_to(self, other: NormalCandidate) -> Array:
+        """The quadratic terms enter by their change, so that no large numbers cancel."""
+        along = (other.mean - self.mean) * (self.quadratic_slope + other.quadratic_slope) / 2
+        return self.terms.pattern.by_component(along) + other.remainder - self.remainder
+
+
+def _start(terms: FieldTerms) -> NormalCandidate:
+    if terms.pattern.remembered is not None:
+        warm = NormalCandidate(terms, *terms.pattern.remembered)
+        if np.isfinite(warm.remainder).all() and warm.predicted_gain.sum() < 1e3 * terms.pattern.size:
+            return warm
+    units = [np.eye(len(site.forms.slopes))[(..., *[None] * len(site.forms.read.loops))] for site in terms.sites]
+    shapes = [np.broadcast_shapes(s.forms.slopes.shape[2:], s.forms.read.numbers.shape[1:]) for s in terms.sites]
+    precisions = [np.broadcast_to(unit, unit.shape[:2] + shape) for unit, shape in zip(units, shapes)]
+    return NormalCandidate(terms, np.zeros(terms.pattern.size), precisions)
+
+
+def best_normal(terms: FieldTerms) -> NormalCandidate:
+    if not terms.sites:
+        exact = NormalCandidate(terms, None, [])
+        if terms.pattern.is_whole:  # one step of iterative refinement
+            exact.mean = exact.mean + exact.solve(terms.linear - terms.pattern.times(terms.precision, exact.mean))
+        return exact
+    q, length = _start(terms), np.ones(terms.pattern.components)
+    tolerance = _GAIN_PER_TERM * q.over_sites([1 + abs(site.value) for site in q.sites])
+    for _ in range(_MOST_STEPS):
+        open_ = (q.predicted_gain > tolerance) & (length > _SHORTEST_STEP)
+        if not open_.any() or not np.isfinite(q.predicted_gain).all():
+            break
+        moved = q.stepped(length * (length > _SHORTEST_STEP))
+        closer = moved.predicted_gain < np.maximum(q.predicted_gain, tolerance)
+        rises = (q.rise_to(moved) > 0) & np.isfinite(moved.predicted_gain)
+        good = np.where(q.predicted_gain < _NEARLY_THERE, closer, rises) | (length <= _SHORTEST_STEP)
+        if good.all():
+            q, length = moved, np.minimum(np.where(length > _SHORTEST_STEP, 1.5 * length, 0), 1)
+        else:
+            length = np.where(good, length, length / np.where(np.isfinite(moved.predicted_gain), 2, 4))
+    if np.isfinite(q.remainder).all():
+        terms.pattern.remembered = q.mean, q.site_precisions
+    return q
