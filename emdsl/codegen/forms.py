@@ -252,7 +252,7 @@ class FormBuilder:
         names = ", ".join(map(literal, update.names)) + "," * (len(slopes) == 1)
         return f"{update.kind}(({names}), {tuple_slots(slopes)}, [{', '.join(pieces)}])", operands
 
-    def build_queries(self) -> None:
+    def build_posterior_queries(self, prefix: str) -> None:
         """What a fit is asked afterwards. None of it adds work to a pass."""
         lower, plates, e_step = self.lower, self.derivation.plates, self.algorithm.e_step
 
@@ -260,7 +260,9 @@ class FormBuilder:
             return sorted(axes, key=lambda index: index.dim in plates.order)
 
         lower.begin(
-            self.query("unit_loglik", "", "The terms of the log-likelihood, each with its plate."), STAGES, False
+            self.query(prefix + "unit_loglik", "", "The terms of the log-likelihood, each with its plate."),
+            STAGES,
+            False,
         )
         pairs: list[str] = []
         operands: list[Op] = []
@@ -273,12 +275,16 @@ class FormBuilder:
             operands.append(in_full(lower, self.separator.regrouped(value), rows, always=True))
         lower.scope.returns = lower.scope.add(f"[{', '.join(pairs)}]", *operands)
 
-        lower.begin(self.query("marginals", "", "Each latent's posterior probabilities, or its mean."), STAGES, False)
+        lower.begin(
+            self.query(prefix + "marginals", "", "Each latent's posterior probabilities, or its mean."), STAGES, False
+        )
         self.return_mapping(
             {name: self._moment(each.mean, stored(each.axes)) for name, each in e_step.posteriors.items()}
         )
         lower.begin(
-            self.query("variances", "", "The posterior variance of each latent that is not finite."), STAGES, False
+            self.query(prefix + "variances", "", "The posterior variance of each latent that is not finite."),
+            STAGES,
+            False,
         )
         self.return_mapping(
             {
@@ -289,10 +295,14 @@ class FormBuilder:
         )
 
         lower.begin(
-            self.query("expected_loglik", ", p", "A block's share of Q at `p`, with every constant."), STAGES, False
+            self.query(prefix + "expected_loglik", ", p", "A block's share of Q at `p`, with every constant."),
+            STAGES,
+            False,
         )
         lower.scope.returns = lower.scope.add("float({0})", lower(self.separator.regrouped(self.algorithm.expected)).op)
 
+    def build_parameter_queries(self) -> None:
+        lower = self.lower
         self.scopes.append(Scope("log_prior", "p, g"))
         lower.begin(self.scopes[-1])
         lower.scope.returns = lower.scope.add("float({0})", lower(self.algorithm.log_prior).op)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Sequence
 
 from emdsl.codegen import facts
 from emdsl.codegen.forms import FormBuilder
@@ -36,6 +35,8 @@ GENERAL = """\
 INTERIOR = """\
 # The general form once more, with `p.barrier_` times the logarithm of each argument's distance from the edge of its
 # domain. The driver uses it only to find a valid start, or a maximum on such an edge."""
+LONG = """\
+# The general form under a joint normal q, which takes over where a latent vector is too long for quadrature."""
 SPECIFICATION = '''def specification():
     """All that the driver knows of the model: its dimensions, parameters, columns and functions."""'''
 ENTRY_POINTS = """SPEC = specification()
@@ -47,7 +48,9 @@ if __name__ == "__main__":
 """
 MODULE_NAMES = ("np", "emdsl", "SPEC", "FITTER", "draw_sample", "specification")
 FORM_FUNCTIONS = ("centres", "prepare", "coefficients", "e_step", "statistics", "m_step", "score")
-QUERIES = ("unit_loglik", "marginals", "variances", "expected_loglik", "log_prior", "derived")
+POSTERIOR_QUERIES = ("unit_loglik", "marginals", "variances", "expected_loglik")
+QUERIES = (*POSTERIOR_QUERIES, "log_prior", "derived")
+PREFIXES = ("", "general_", "interior_", "long_")
 
 
 class Code(str):
@@ -88,7 +91,7 @@ def _form(builder: FormBuilder) -> Code:
 
 
 def _spec(
-    derivation: Derivation, attributes: dict[str, str], forms: Sequence[FormBuilder], movable: dict[str, Code]
+    derivation: Derivation, attributes: dict[str, str], forms: dict[str, FormBuilder], movable: dict[str, Code]
 ) -> Code:
     model, plates = derivation.model, derivation.plates
     conditionals = derivation.complete.e_step.conditionals + derivation.general.e_step.conditionals
@@ -105,8 +108,8 @@ def _spec(
         "plates": plates.order,
         "parents": {dim: parent.name for dim, parent in plates.parents.items()},
         "divisible": facts.is_divisible(derivation),
-        "fast": _form(forms[0]),
-        "general": _form(forms[1]),
+        "fast": _form(forms[""]),
+        "general": _form(forms["general_"]),
         **{name: Code(name) for name in QUERIES},
         "simulate": Code("draw_sample"),
     }
@@ -116,7 +119,8 @@ def _spec(
         "intervals": facts.intervals(derivation),
         "sequence": plates.sequence,
         "sequence_by": plates.sequence_by,
-        "interior": forms[2:] and _form(forms[2]),
+        "interior": derivation.interior and _form(forms["interior_"]),
+        "approximation": derivation.approximation,
         "notes": derivation.notes,
         "outcomes_in_inputs": facts.has_outcomes_in_inputs(model),
         "has_prior": bool(model.priors),
@@ -127,31 +131,39 @@ def _spec(
         "designs": derivation.designs,
         "quadratic_in": facts.quadratic_columns(derivation),
     }
-    return _call("Spec", fields | {name: value for name, value in optional.items() if value})
+    spec = _call("Spec", fields | {name: value for name, value in optional.items() if value})
+    if not derivation.for_long:
+        return spec
+    queries = ", ".join(f"{name}=long_{name}" for name in POSTERIOR_QUERIES)
+    return Code(f"for_long_vectors({spec}, {python_text(derivation.long_dims)}, {_form(forms['long_'])}, {queries})")
 
 
 def module_text(derivation: Derivation) -> str:
     names = Identifiers()
     attributes = {name: names.new(name) for name, v in derivation.model.variables.items() if v.role == "param"}
     divisible = facts.is_divisible(derivation)
-    functions = [prefix + name for prefix in ("", "general_", "interior_") for name in FORM_FUNCTIONS]
-    sweeps = [f"{stem}{n}" for n in range(len(attributes) + 3) for stem in ("s", "statistics_", "general_statistics_")]
-    reserved = {*runtime_names(), *MODULE_NAMES, *functions, *QUERIES, *sweeps}
+    sweeps = [f"statistics_{n}" for n in range(len(attributes) + 3)]
+    functions = [prefix + name for prefix in PREFIXES for name in (*FORM_FUNCTIONS, *QUERIES, *sweeps)]
+    reserved = {*runtime_names(), *MODULE_NAMES, *functions, *(f"s{n}" for n in range(len(sweeps)))}
     glossary = Glossary(derivation, reserved)
-    fast = FormBuilder(derivation, derivation.complete, attributes, divisible, "", glossary)
-    general = FormBuilder(derivation, derivation.general, attributes, divisible, "general_", glossary)
-    fast.build()
-    general.build()
-    general.build_queries()
-    forms = [fast, general]
-    if derivation.interior:
-        with_barrier = attributes | {BARRIER_WEIGHT.name: BARRIER}
-        forms.append(FormBuilder(derivation, derivation.interior, with_barrier, divisible, "interior_", glossary))
-        forms[-1].build()
+    algorithms = derivation.complete, derivation.general, derivation.interior, derivation.for_long
+    forms = {}
+    for prefix, algorithm in zip(PREFIXES, algorithms):
+        if algorithm:
+            own = attributes | {BARRIER_WEIGHT.name: BARRIER} if algorithm.joint.interior else attributes
+            forms[prefix] = FormBuilder(derivation, algorithm, own, divisible, prefix, glossary)
+            forms[prefix].build()
+    fast, general = forms[""], forms["general_"]
+    general.build_posterior_queries("")
+    general.build_parameter_queries()
+    if derivation.for_long:
+        forms["long_"].build_posterior_queries("long_")
     movable = {name: Code(function) for name, function in general.build_shifts().items()}
     model = "\n".join(comment(f"    {line}") for line in derivation.model.source.splitlines())
-    body = [model, *Printer(fast.scopes, glossary).functions, GENERAL, *Printer(general.scopes, glossary).functions]
-    body += [text for form in forms[2:] for text in (INTERIOR, *Printer(form.scopes, glossary).functions)]
+    headings = dict(zip(PREFIXES, (model, GENERAL, INTERIOR, LONG)))
+    body = [
+        text for prefix, form in forms.items() for text in (headings[prefix], *Printer(form.scopes, glossary).functions)
+    ]
     body.append(simulation_text(derivation, attributes, glossary, fast.commentary))
     spec = wrapped("return " + _spec(derivation, attributes, forms, movable), "    ")
     body.append(f"{SPECIFICATION}\n{spec}")

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
 
 from emdsl.algebra.build import add, mul, sub, total
 from emdsl.algebra.collect import TooLarge
-from emdsl.algebra.expr import Expr, terms_of
+from emdsl.algebra.expr import Expr, Output, Ref, terms_of
 from emdsl.derive.density.joint import Joint
 from emdsl.derive.density.plates import Plates, find_plates
 from emdsl.derive.density.terms import CrossedColumns, Term
 from emdsl.derive.density.unseen import with_unseen_units
 from emdsl.derive.designs import Slopes, find_designs
 from emdsl.derive.e_step.eliminate import EStep, new_parameters, old_parameters
+from emdsl.derive.e_step.fields.joint_normal import JOINT_NORMAL
 from emdsl.derive.e_step.strategy import e_step_of
 from emdsl.derive.m_step.maximise import MStep, maximise
 from emdsl.derive.m_step.objective import normal_form
@@ -49,6 +51,15 @@ class Derivation:
     shifts: dict[str, Shift]  # by input
     designs: dict[str, Slopes]  # likewise
     interior: Algorithm | None = None  # the general one with barriers, where an argument can leave its domain
+    long_dims: tuple[str, ...] = ()  # of vectors under quadrature, which the data or a setting may make too long for it
+    for_long: Algorithm | None = None  # the general one, for when they do
+
+    @property
+    def approximation(self) -> str:
+        """The families over which Jensen's bound may be maximised, in words."""
+        algorithms = filter(None, (self.complete, self.general, self.for_long))
+        bounded = [c for each in algorithms for c in each.e_step.conditionals if not c.exact or c.rule == JOINT_NORMAL]
+        return f"a {bounded[-1].rule} q over {', '.join(bounded[-1].names)}" if bounded else ""
 
     @property
     def notes(self) -> tuple[str, ...]:
@@ -177,9 +188,28 @@ def _with_gaps(complete: Algorithm) -> Algorithm:
         refused |= dict.fromkeys(hidden, reason)
 
 
+def _for_long_vectors(general: Algorithm) -> tuple[tuple[str, ...], Algorithm | None]:
+    joint = general.joint
+    nodes = [each.results["node"] for each in general.e_step.conditionals if each.rule == "quadrature"]
+    axes = [
+        dim
+        for node in nodes
+        if isinstance(node, Ref) and isinstance(node.array, Output)
+        for dim in node.array.core[:-1]
+    ]
+    dims = tuple(
+        dim for dim in dict.fromkeys(axes) if dim in joint.model.dimensions and not joint.translate.fixed_size(dim)
+    )
+    with suppress(ModelError, TooLarge):
+        if dims and not joint.plates.coupled:
+            return dims, _algorithm(Joint(joint.model, dataclasses.replace(joint.plates, coupled=True), joint.refused))
+    return (), None
+
+
 def derive(model: Model) -> Derivation:
     complete = _by_any_rule(with_unseen_units(model))
     general, joint = _with_gaps(complete), Joint(complete.joint.model, complete.joint.plates)
     walled = Joint(joint.model, general.joint.plates, general.joint.refused, interior=True) if joint.has_walls else None
     interior = walled and _algorithm(walled)
-    return Derivation(model, joint.plates, complete, general, find_shifts(joint), find_designs(joint), interior)
+    shifts, designs = find_shifts(joint), find_designs(joint)
+    return Derivation(model, joint.plates, complete, general, shifts, designs, interior, *_for_long_vectors(general))

@@ -21,7 +21,7 @@ from emdsl.report.figures.estimates import MOST_MEASURED_VALUES, Estimates, esti
 from emdsl.report.figures.hidden import posterior_panels
 from emdsl.report.figures.replicas import Replicas
 from emdsl.runtime.api.listing import cell_text, html_grid, printable
-from emdsl.runtime.api.summary import order_lines, settings_text
+from emdsl.runtime.api.summary import approximation_text, loglik_text, order_lines, settings_text
 from emdsl.runtime.base.extras import require_own_runtime
 from emdsl.runtime.base.files import FilePath, write_atomically
 from emdsl.writeup import print_html
@@ -76,7 +76,8 @@ def _picture(panels: Iterable[Panel], description: str) -> str:
 def _overview(fit: Any) -> str:
     outcome = "yes" if fit.converged else "interrupted" if fit.interrupted else "no"
     facts = {
-        "log-likelihood": f"{fit.loglik:.3f}",
+        "log-likelihood": loglik_text(fit, 3),
+        **({} if fit.exact else {"method": approximation_text(fit)}),
         "with the prior": f"{fit.objective:.3f}" if fit.spec.has_prior else "",
         "AIC": f"{fit.aic:.2f}",
         "BIC": f"{fit.bic:.2f}",

@@ -125,7 +125,7 @@ class PartedEngine:
     def __init__(self, dataset: InParts, form: Form, threads: int | None) -> None:
         self.spec, self.form, self.dataset = dataset.spec, form, dataset
         self._parts = parts = dataset.parts
-        budget, name = dataset.budget, "general" if form is self.spec.general else "fast"
+        budget, name = dataset.budget, self.spec.name_of(form)
         self.cells = (pass_width(form, dataset.givens.size) + dataset.width) * dataset.rows
         rows = [each.rows for each in parts.stored]
         self.threads = min(threads or available_cores(), budget.parts_at_once(max(rows)))

@@ -58,11 +58,11 @@ class Recipe:
 
     def generated(self, name: str) -> Callable[..., Any]:
         """A function of the fitter. Those are sent to workers by name."""
-        return self.spec.general.e_step.__globals__[name]
+        return self.spec.log_prior.__globals__[name]
 
     def __getstate__(self) -> dict[str, Any]:
         """A worker runs the fitter's own text, and so needs no copy of the model."""
-        python = "".join(linecache.getlines(self.spec.general.e_step.__code__.co_filename))
+        python = "".join(linecache.getlines(self.spec.log_prior.__code__.co_filename))
         if not python:
             raise InputError("a cluster needs the fitter's text: import it from its file, or use emdsl.load")
         return {**vars(self), "spec": python}

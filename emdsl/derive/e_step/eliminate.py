@@ -20,8 +20,9 @@ from emdsl.derive.e_step.finite import enumerate_values, finite_chain
 from emdsl.derive.e_step.normal import conjugate_normal, log_normal, normal_chain, restricted_normal
 from emdsl.derive.e_step.quadrature import quadrature
 from emdsl.language.errors import ModelError
+from emdsl.runtime.base.spec import LONGEST_INTEGRATED_VECTOR
 
-MOST_QUADRATURE_DIMENSIONS = 3
+MOST_QUADRATURE_DIMENSIONS = LONGEST_INTEGRATED_VECTOR
 MOST_COUPLED_FINITE = 12  # finite latents of one unit whose values are enumerated together
 MOST_JOINT_VALUES = 100_000
 

@@ -116,7 +116,7 @@ class Evaluation:
     @cached_property
     def engine(self) -> Engine:
         """Equal rows may be one weighted row in its blocks."""
-        return engine_for(self.spec, self._distinct[0], self.spec.general, self.threads)
+        return engine_for(self.spec, self._distinct[0], self.spec.sampled, self.threads)
 
     def _visit(self, function: Callable[..., Any]) -> list[Any]:
         return self.engine.posteriors(self.values, function, level=self.level)
@@ -159,7 +159,12 @@ class Evaluation:
         def shares(*state: Any) -> list[float]:
             return [*(self.spec.expected_loglik(*state, p) for p in (other, self.values)), state[2].loglik]
 
-        there, here, loglik = _with_true_zeros(np.sum(self._visit(shares), axis=0)).tolist()
+        engine = self.engine
+        if self.spec.approximation:  # Q is under the best q, which sampling has not corrected
+            engine = engine_for(self.spec, engine.dataset, self.spec.general, self.threads)
+        there, here, loglik = _with_true_zeros(
+            np.sum(engine.posteriors(self.values, shares, level=self.level), 0)
+        ).tolist()
         return there, there - here + loglik if math.isfinite(loglik) else -math.inf
 
     def _by_latent(self, *functions: Callable[..., dict[str, Array]], hard: bool = False) -> list[dict[str, Array]]:

@@ -14,10 +14,12 @@ from emdsl.runtime.objective.constraints import Space
 from emdsl.runtime.objective.coordinates import Chart
 from emdsl.runtime.objective.curvature import Curvature
 from emdsl.runtime.objective.function import Objective
+from emdsl.runtime.optimise.correction import is_worth_correcting, report_at, sampled
 from emdsl.runtime.optimise.diagnosis import curvature_warnings, unidentified_elements
 from emdsl.runtime.optimise.stages import Stages, fitting_environment
 
 MOST_VALUES_WITH_ERRORS = 4000
+_AT_A_WALL = 1e-4  # of the objective
 _STEP = 1e-4  # of the delta method's differences, in standard errors
 
 
@@ -75,6 +77,20 @@ def _held_at_infinity(objective: Objective, x: Array, infinite: Array) -> Array:
     return held
 
 
+def _held_by_walls(objective: Objective, x: Array) -> Array:
+    """The elements that take an argument out of its domain before they have changed the objective noticeably."""
+    held, top = np.zeros(len(x), bool), objective.value(x)
+    chart = Chart(objective.space, x)
+    u = chart.coordinates(x)
+    for at, way in enumerate(np.eye(chart.size)):
+        for length in 10.0 ** np.arange(-14, 4) * (abs(u[at]) + 1e-3):
+            changes = [abs(objective.value(chart.point(u + side * length * way)) - top) for side in (1, -1)]
+            if max(changes) > _AT_A_WALL:
+                held[chart.element[at]] = max(changes) == np.inf and min(changes) < 10 * _AT_A_WALL
+                break
+    return held
+
+
 def uncertainty(
     dataset: Dataset,
     space: Space,
@@ -95,7 +111,10 @@ def uncertainty(
         stages = Stages(dataset.spec, dataset, space, threads)
         stages.level = level
         objective = stages.objective(general=not stages.fast_is_accurate(x, 1e-2))
-        if (held := _held_at_infinity(objective, x, infinite)).any():
+        if space.spec.approximation and is_worth_correcting(report_at((sampling := sampled(objective)).at(x))):
+            objective = sampling
+        walled = _held_by_walls(objective, x) if space.spec.interior else np.zeros(len(x), bool)
+        if (held := _held_at_infinity(objective, x, infinite) | walled).any():
             space = space.holding(held, x)
         if not (point := objective.at(x)).valid:
             raise FitError("there are no standard errors, as the likelihood is 0 or infinite at these parameters")
@@ -113,7 +132,7 @@ def uncertainty(
             flat=jacobian @ np.hstack([flat, rising]),
             unknown=np.hstack([jacobian[:, dead] * curvature.probes[dead], limits * x[:, None]]),
             inside=space.join(space.named(restated(curvature.point.x))),
-            without=infinite | curvature.chart.elements(curvature.on_edge),
+            without=infinite | walled | curvature.chart.elements(curvature.on_edge),
             identified=not (loose & ~infinite).any(),
             warnings=[] if loose.any() and infinite[loose].all() else list(map(str, curvature_warnings(curvature))),
         )

@@ -27,6 +27,9 @@ _SAVED_TYPES: dict[str, Any] = {
 # Keys that a fit of format 1 may lack, with what that means.
 OPTIONAL_KEYS: dict[str, Any] = {
     "stop": None,
+    "exact": True,
+    "bound": None,
+    "loglik_error": 0.0,
     "identified": None,
     "infinite": {},
     "totals": {},

@@ -64,6 +64,9 @@ def fit_record(spec: Spec, dataset: Dataset, found: Estimate, options: Options) 
         "totals": row_totals(spec, dataset),
         "loglik": float(found.loglik),
         "objective": float(found.objective),
+        "exact": found.exact,
+        "bound": float(found.bound),
+        "loglik_error": found.loglik_error,
         "n": int(n) if n.is_integer() else n,
         "aic": float(-2 * found.loglik + 2 * found.n_params),
         "bic": float(-2 * found.loglik + found.n_params * math.log(n if n > 0 else 1)),
@@ -102,6 +105,9 @@ class Fit(ParameterQuestions):
     totals: dict[str, list[list[float]]]  # of each Multinomial: its rows' totals, and how many rows had each
     loglik: float
     objective: float
+    exact: bool  # false where the posterior was approximated
+    bound: float  # Jensen's lower bound on the log-likelihood
+    loglik_error: float | None  # of importance sampling; None where `loglik` is only the bound
     n: float
     aic: float
     bic: float
@@ -124,6 +130,7 @@ class Fit(ParameterQuestions):
         self, fitter: Any, record: Mapping[str, Any], dataset: Dataset | None = None, threads: int | None = None
     ) -> None:
         record = {**OPTIONAL_KEYS, **record}
+        record["bound"] = record["loglik"] if record["exact"] or record["bound"] is None else record["bound"]
         vars(self).update({key: record[key] for key in FIT_KEYS})
         self.fitter, self.threads = fitter, threads
         self.spec: Spec = fitter.spec

@@ -19,6 +19,20 @@ _LARGEST_ENTRIES = 6
 SummaryGrid = list[list[str]]  # a heading, then rows that begin with a label
 
 
+def loglik_text(fitted: Any, digits: int) -> str:
+    if fitted.loglik_error is None:
+        return f"≥ {fitted.loglik:.{digits}f}"
+    return f"{fitted.loglik:.{digits}f}" + f" ± {fitted.loglik_error:.2g}" * (not fitted.exact)
+
+
+def approximation_text(fitted: Any) -> str:
+    if fitted.loglik_error is None:
+        outcome = "the log-likelihood shown is that bound"
+    else:
+        outcome = f"the bound is {fitted.bound:.4f}, and the log-likelihood is by importance sampling"
+    return f"approximate: {fitted.spec.approximation} maximises Jensen's bound; {outcome}"
+
+
 def summary_text(fitted: Any, warnings: bool) -> str:
     parts = [
         "\n".join(_summary_heading(fitted)),
@@ -59,7 +73,9 @@ def _summary_heading(fitted: Any) -> Iterator[str]:
     starts = f"; {fitted.starts_at_best} of {fitted.starts} starts reached this fit" if fitted.starts > 1 else ""
     yield f"{outcome} after {_counted(fitted.iterations, 'hard iteration' if fitted.hard else 'iteration')}{starts}."
     prior = f"  with the prior {fitted.objective:.4f}" if fitted.spec.has_prior else ""
-    yield f"log-likelihood {fitted.loglik:.4f}{prior}  AIC {fitted.aic:.2f}  BIC {fitted.bic:.2f}"
+    yield f"log-likelihood {loglik_text(fitted, 4)}{prior}  AIC {fitted.aic:.2f}  BIC {fitted.bic:.2f}"
+    if not fitted.exact:
+        yield approximation_text(fitted)
     counts = [f"n={fitted.n:.12g}", _counted(fitted.n_params, "free parameter"), settings_text(fitted.set)]
     yield ", ".join(filter(None, counts))
     yield from order_lines(fitted)

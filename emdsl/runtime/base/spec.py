@@ -21,9 +21,10 @@ inside a matrix product; anything below `IMPOSSIBLE` means minus infinity.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -36,6 +37,7 @@ LabelText = int | float | str
 
 LOG_ZERO = -1e100
 IMPOSSIBLE = -1e60
+LONGEST_INTEGRATED_VECTOR = 3  # by quadrature, for one unit
 OUTSIDE_DOMAIN = -1e110  # for an argument that is out of its domain; it outweighs any multiple of LOG_ZERO in a density
 BARRIER = "barrier_"  # in `p`: the weight of the barriers in `Spec.interior`
 GAPS = "#gaps in "  # before a vector's dimension: an axis as long as the most empty cells that one has in the block
@@ -169,6 +171,15 @@ class Form:
     whole_rows: tuple[str, ...] = ()  # updates that hold only where no row of the parameter is partly fixed
 
 
+class SamplingReport(NamedTuple):
+    """Of one approximation to a posterior. Those of several blocks add up."""
+
+    approximations: float = 1
+    untrusted: float = 0  # units whose bound could not be corrected by importance sampling
+    variance: float = 0  # of the estimate of the log-likelihood
+    log_weight_variance: float = 0
+
+
 @dataclass(frozen=True)
 class Spec:
     source: str
@@ -206,6 +217,7 @@ class Spec:
     outcomes_in_inputs: bool = False  # bounds or times of death, which `simulate` cannot draw anew
     has_prior: bool = False
     has_quadrature: bool = False
+    approximation: str = ""  # how the posterior is approximated, where the data or the settings may call for that
     # Columns in which a row's log-likelihood, statistics and score are jointly of degree 2 at most, in the fast form.
     # Rows that agree in all other columns then enter only through their count, mean and covariance.
     quadratic_in: tuple[str, ...] = ()
@@ -214,3 +226,20 @@ class Spec:
     # Vector inputs whose basis is arbitrary: the parameters that each is multiplied by, with the axis that is summed.
     designs: Mapping[str, tuple[tuple[str, int], ...]] = field(default_factory=dict)
     simulate: Callable[..., dict[str, Array]] | None = None
+
+    @cached_property
+    def sampled(self) -> Form:
+        """The general form, corrected by importance sampling. Its statistics have a `sampling` report."""
+        form = self.general
+
+        def e_step(d: Values, c: Values, g: Givens, infer: Any) -> Values:
+            infer = replace(infer, reports=[])
+            return Values(**vars(form.e_step(d, c, g, infer)), reports_=infer.reports)
+
+        def statistics(d: Values, c: Values, post: Values, g: Givens) -> dict[str, Array]:
+            return form.statistics(d, c, post, g) | {"sampling_": np.sum([SamplingReport(0), *post.reports_], 0)}
+
+        return replace(form, e_step=e_step, statistics=statistics) if self.approximation else form
+
+    def name_of(self, form: Form) -> str:
+        return next(name for name in ("general", "fast", "interior", "sampled") if getattr(self, name) is form)

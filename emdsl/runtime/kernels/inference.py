@@ -3,37 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
-from emdsl.runtime.base.spec import IMPOSSIBLE, LOG_ZERO, Array
+from emdsl.runtime.base.spec import IMPOSSIBLE, LOG_ZERO, Array, SamplingReport
 from emdsl.runtime.kernels.functions import log
 from emdsl.runtime.kernels.node_memory import NodeMemory
 
 # A state this far below the best has probability 0. Smaller numbers would slow down exp and every later product.
 _NEGLIGIBLE_LOG = -500.0
-
-
-class SamplingReport(NamedTuple):
-    """What importance sampling found of its own worth."""
-
-    variance: float  # of the estimate of the log-likelihood
-    log_weight_variance: float
-    worst_variance: float  # of any one independent unit's estimate
-
-
-NOT_SAMPLED = SamplingReport(np.inf, np.inf, np.inf)
-
-
-@dataclass
-class Sampling:
-    """Asks a rule that approximates to correct itself by importance sampling, and to add a report."""
-
-    draws: int
-    seed: int
-    reports: list[SamplingReport] = field(default_factory=list)
 
 
 @dataclass
@@ -47,7 +27,8 @@ class Inference:
     in_full: bool = False  # also make the parts of the posterior that only questions about a fit need
     moments: bool = False  # posterior moments will be asked for, which need nodes farther out in the tails
     memory: NodeMemory | None = None  # the block's quadrature nodes, from earlier passes
-    sampling: Sampling | None = None
+    # If given, a rule that approximates corrects itself by importance sampling where it can, and says here how it went.
+    reports: list[SamplingReport] | None = None
 
     def integrating(self) -> Inference:
         """For a probability that the model itself needs, which is neither maximised nor invented."""

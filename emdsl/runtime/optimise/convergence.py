@@ -48,6 +48,7 @@ class Outcome:
     infinite: Array
     curvature: Curvature | None = None  # where it was measured
     nodes_settled: bool = True
+    at_wall: bool = False
 
 
 class Convergence:

@@ -12,7 +12,8 @@ from emdsl.runtime.base.spec import Array, Spec
 from emdsl.runtime.dataset.dataset import Dataset
 from emdsl.runtime.objective.constraints import Space
 from emdsl.runtime.objective.engine import engine_for
-from emdsl.runtime.optimise.convergence import Outcome, Stop
+from emdsl.runtime.optimise.convergence import Convergence, Outcome, Stop
+from emdsl.runtime.optimise.correction import corrected
 from emdsl.runtime.optimise.counting import count_parameters
 from emdsl.runtime.optimise.diagnosis import (
     Finding,
@@ -29,6 +30,7 @@ from emdsl.runtime.optimise.search import Search, promote
 from emdsl.runtime.optimise.settings import Options
 from emdsl.runtime.optimise.stages import Stages, fitting_environment
 from emdsl.runtime.optimise.state import FitState
+from emdsl.runtime.optimise.walls import without_barrier
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,9 @@ class Estimate:
     infinite: dict[str, Array]  # True where an element's best value is at infinity, so that it has no standard error
     loglik: float
     objective: float
+    exact: bool  # false where the posterior was approximated
+    bound: float  # Jensen's, on the log-likelihood
+    loglik_error: float | None  # None where `loglik` is only the bound
     trace: list[float]
     passes: int
     n_params: int
@@ -90,6 +95,15 @@ def _best_outcome(search: Search) -> Outcome | None:
     return search.run(Space(stages.spec, stages.dataset.givens, held), bool(init))
 
 
+def _past_the_barrier(state: FitState, outcome: Outcome) -> Outcome:
+    climb, at_wall = without_barrier(state.stages, outcome.climb)
+    if at_wall:
+        stop = Stop.CONVERGED if outcome.stop is Stop.STALLED else outcome.stop
+        return replace(outcome, climb=climb, stop=stop, curvature=None, at_wall=True)
+    freed = climb.restarted(state.stages.objective(), climb.point.x)
+    return Convergence(state).finish(freed) or replace(outcome, climb=climb)
+
+
 def _failure(state: FitState) -> Exception:
     """Why no start gave a fit. A row that has no finite density is the likeliest cause."""
     stages, space = state.stages, state.stages.space
@@ -135,6 +149,9 @@ def _findings(search: Search, outcome: Outcome, x: Array, source: Array) -> list
         found += curvature_findings(outcome.curvature, source) if outcome.curvature else []
         found += edge_findings(space, outcome.zero[source])
         found += [] if stages.last else empty_state_findings(stages.probe(), x)
+    if outcome.at_wall:
+        text = "the maximum lies on the edge of an argument's domain, such as a rate of 0 or a probability of 1 in some"
+        found.append(Finding("edge", text + " row; the parameters that hold it there have no standard errors"))
     if not search.confirmed:
         text = f"the search ended after {search.started} starts without reaching its best value again"
         found.append(Finding("unconfirmed", text + ", so a higher maximum may exist; raise restarts"))
@@ -148,11 +165,14 @@ def _estimate_from(search: Search, outcome: Outcome) -> Estimate:
         trace += trace[-1:] * (state.max_iter + 1 - len(trace))
     objective = replace(climb.objective, space=space, hard=False, plans={})
     point = objective.at(point.x) if stages.hard else point
+    moves = state.options.searches and outcome.stop is Stop.CONVERGED and not (stages.hard or outcome.at_wall)
+    final = corrected(objective, point, climb if moves else None)
+    point = final.point
     sample = replace(stages.in_same_form(objective, 0), hard=False, level=objective.level)
     x, source = canonical_form(objective, sample, point.x, bool(state.options.init), state.options._restated)
     flat = outcome.curvature.directions[1].shape[1] if outcome.stop is Stop.CONVERGED and outcome.curvature else None
     findings = _findings(search, outcome, x, source)
-    if not outcome.nodes_settled:
+    if not outcome.nodes_settled and final.exact:
         text = "the log-likelihood is approximate: it still changes at the most quadrature nodes"
         findings.append(Finding("approximate", text))
     return Estimate(
@@ -161,6 +181,9 @@ def _estimate_from(search: Search, outcome: Outcome) -> Estimate:
         infinite=space.named(outcome.infinite[source]),
         loglik=point.loglik,
         objective=point.value,
+        exact=final.exact,
+        bound=final.bound,
+        loglik_error=final.error,
         trace=trace,
         passes=passes,
         n_params=count_parameters(objective, sample, point, stages.dataset, flat),
@@ -177,7 +200,7 @@ def estimate(spec: Spec, dataset: Dataset, options: Options) -> Estimate:
     options.check()
     space = Space(spec, dataset.givens, options.fixed)
     with fitting_environment(dataset, space):
-        stages = Stages(spec, dataset, space, options.threads, options.hard, int(options.seed or 0))
+        stages = Stages(spec, dataset, space, options.threads, options.hard, int(options.seed or 0), options.searches)
         state = FitState(stages, options)
         search = Search(state)
         try:
@@ -187,9 +210,12 @@ def estimate(spec: Spec, dataset: Dataset, options: Options) -> Estimate:
                 outcome = _best_outcome(search := Search(state))
             if outcome is None:
                 raise _failure(state)
-            return _estimate_from(search, outcome)
+            return _estimate_from(search, _past_the_barrier(state, outcome) if stages.barrier else outcome)
         except KeyboardInterrupt:
+            stages.lower_barrier()
             climb = state.current
+            if climb is not None and spec.interior:
+                climb = climb.restarted(stages.objective(), climb.point.x)
             if climb is not None and climb.objective.n != dataset.n:
                 climb = promote(stages, climb, stages.last)
             if climb is None or not climb.point.valid:

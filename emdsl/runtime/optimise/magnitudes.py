@@ -14,6 +14,7 @@ from emdsl.runtime.objective.constraints import Slot, Space
 from emdsl.runtime.objective.function import Objective, Point
 from emdsl.runtime.optimise.scans import typical_value
 from emdsl.runtime.optimise.settings import TUNING
+from emdsl.runtime.optimise.walls import inside_walls
 
 _MOST_GUIDING_COLUMNS = 3
 _MOST_DECADES = 24
@@ -145,6 +146,7 @@ class RoughPoint:
         self.x, self.value = scaled(at), value_at(at)
 
     def search(self) -> None:
+        self.x = inside_walls(self.objective, self.x)
         self.value = self.objective.value(self.x)
         names = [slot.name for slot in self.scales]
         self._take_best(dict(zip(names, values)) for values in zip(*map(self._scale_choices, self.scales)))

@@ -56,6 +56,7 @@ class Search:
     def run(self, start_space: Space, given: bool) -> Outcome | None:
         """`start_space` also holds the values that the user gave. Further `restarts` follow the default search."""
         stages, restarts = self.stages, self.state.options.restarts
+        start_space.barrier = stages.space.barrier
         objective = stages.objective(0, general=not suits_fast_form(start_space))
         self._starts = Starts(replace(objective, space=start_space, plans={}), stages.seed, given)
         self._refund = stages.meter.work
@@ -155,7 +156,7 @@ class Search:
         """Where each label of a dimension is a problem of its own, search each, and start from the best of all."""
         stages, x, confirmed = self.stages, self.scouts.ranked[0].point.x.copy(), []
         for dataset, space, elements in subproblems(stages.dataset, stages.space, x):
-            part = Stages(dataset.spec, dataset, space, stages.threads, stages.hard, stages.seed)
+            part = Stages(dataset.spec, dataset, space, stages.threads, stages.hard, stages.seed, stages.barrier)
             search = Search(FitState(part, replace(self.state.options, restarts=None, tol=TUNING.scout_tol)))
             if outcome := search.run(space, False):
                 x[elements] = outcome.climb.point.x

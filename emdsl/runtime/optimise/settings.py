@@ -29,6 +29,11 @@ class Options:
     progress: Callable[[str, int, float], None] | None = None  # (stage, iteration, objective)
     _restated: Callable[[Array], Array] = np.asarray  # where inputs were moved: the point as the user will see it
 
+    @property
+    def searches(self) -> bool:
+        """Whether a maximum is wanted, rather than the steps of textbook EM or only the objective at a point."""
+        return self.accelerate and self.max_iter != 0 and self.tol != 0
+
     def check(self) -> None:
         for name, least in (("restarts", 1), ("seed", 0), ("max_iter", 0), ("threads", 1)):
             value = getattr(self, name)
@@ -91,6 +96,14 @@ class Tuning:
     patience: int = 100  # iterations, after which a slow climb is checked for edges
     highest_level: int = 4  # of quadrature
 
+    # Importance sampling
+    uneven_weights: float = 0.3  # a variance of the log weights, above which the bound's maximum is corrected
+    sampled_tol: float = 2e-3  # finer than the noise of the draws
+    sampled_iterations: int = 12
+    # Walls
+    first_barrier: float = 1e-2  # its weight for each row; on large data it is 1 for all of them together
+    barrier_shrinkage: float = 30
+    least_barrier: float = 1e-6  # the objective ends this far under its supremum, for each wall that it touches
     # Edges
     level: float = 1e-4  # a smaller change on the way to an edge counts as none
     harmless: float = 1e-2  # a loss that a step off an edge may cost

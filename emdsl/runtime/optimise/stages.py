@@ -39,17 +39,27 @@ class Stages:
     """Stage 0 is the smallest sample, and stage `last` all of the data. For small data they are the same."""
 
     def __init__(
-        self, spec: Spec, dataset: Dataset, space: Space, threads: int | None, hard: bool = False, seed: int = 0
+        self,
+        spec: Spec,
+        dataset: Dataset,
+        space: Space,
+        threads: int | None,
+        hard: bool = False,
+        seed: int = 0,
+        barrier: bool = False,
     ) -> None:
         self.spec, self.dataset, self.space = spec, dataset, space
         self.threads, self.hard, self.seed = threads, hard, seed
         self.level, self.meter = 0, Meter()
-        self.has_fast = spec.fast is not spec.general and not dataset.has_gaps and suits_fast_form(space)
+        self.barrier = barrier and spec.interior is not None  # objectives are in the interior form
+        self.has_fast = not (self.barrier or spec.fast is spec.general or dataset.has_gaps) and suits_fast_form(space)
+        space.barrier = min(TUNING.first_barrier, 1 / max(dataset.n, 1))
         # A summary of columns that are almost collinear would lose what sets them apart.
         collinear = any(frame.basis is not None for frame in dataset.givens.frames.values())
-        self.merged = dataset.merged() if suits_fast_form(space) and not collinear or not spec.quadratic_in else dataset
+        summarisable = suits_fast_form(space) and not collinear and not self.barrier
+        self.merged = dataset.merged() if summarisable or not spec.quadratic_in else dataset
         self._plans: dict[Any, Any] = {}
-        self._engines: dict[tuple[int, bool], Engine] = {}
+        self._engines: dict[tuple[int, str], Engine] = {}
         self._samples: dict[int, Dataset] = {}
         self.left_to_right = bool(
             left_to_right_orders(space)
@@ -81,7 +91,7 @@ class Stages:
         return any(not latent.chain and self.spec.plates[0] not in latent.loops for latent in self.spec.latents)
 
     def forget_samples(self) -> None:
-        self._engines = {(0, general): e for (stage, general), e in self._engines.items() if stage == self.last}
+        self._engines = {(0, form): e for (stage, form), e in self._engines.items() if stage == self.last}
         self.sizes, self.last = [], 0
 
     def data(self, stage: int, general: bool = False) -> Dataset:
@@ -93,13 +103,18 @@ class Stages:
         return self._samples[stage]
 
     def objective(self, stage: int | None = None, general: bool = False) -> Objective:
-        stage, general = self.last if stage is None else stage, general and self.has_fast
-        if (stage, general) not in self._engines:
-            form = self.spec.fast if self.has_fast and not general else self.spec.general
-            self._engines[stage, general] = engine_for(self.spec, self.data(stage, general), form, self.threads)
-        return Objective(
-            self._engines[stage, general], self.space, self.hard, self.level, plans=self._plans, meter=self.meter
-        )
+        form = "interior" if self.barrier else "fast" if self.has_fast and not general else "general"
+        return self._in_form(self.last if stage is None else stage, form)
+
+    def _in_form(self, stage: int, form: str) -> Objective:
+        if (stage, form) not in self._engines:
+            data = self.data(stage, self.has_fast and form != "fast")
+            self._engines[stage, form] = engine_for(self.spec, data, getattr(self.spec, form), self.threads)
+        engine = self._engines[stage, form]
+        return Objective(engine, self.space, self.hard, self.level, plans=self._plans, meter=self.meter)
+
+    def lower_barrier(self) -> None:
+        self.barrier = False
 
     def in_same_form(self, objective: Objective, stage: int) -> Objective:
         return self.objective(stage, general=not self.is_fast(objective))
@@ -114,10 +129,10 @@ class Stages:
             or self.dataset.rows <= TUNING.first_sample_rows / TUNING.largest_sample_share
             or not self.spec.quadratic_in
         ):
-            return self.objective(stage, general=True)
-        if (-1, True) not in self._engines:  # the data are large, but their summaries are small
-            self._engines[-1, True] = Engine(self.spec, self.merged, self.spec.general, self.threads)
-        return Objective(self._engines[-1, True], self.space, self.hard, self.level)
+            return self._in_form(stage, "general")
+        if (-1, "general") not in self._engines:  # the data are large, but their summaries are small
+            self._engines[-1, "general"] = Engine(self.spec, self.merged, self.spec.general, self.threads)
+        return Objective(self._engines[-1, "general"], self.space, self.hard, self.level)
 
     def fast_is_accurate(self, x: Array, strictness: float = 1.0) -> bool:
         """Whether expanding squares has cost the log-likelihood no digits that matter."""

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+import numpy as np
+
 from emdsl.runtime.base.spec import Array
 from emdsl.runtime.optimise.climb import Climb
 from emdsl.runtime.optimise.degeneracy import collapsed_elements, vanished_scales
 from emdsl.runtime.optimise.settings import TUNING, Options
 from emdsl.runtime.optimise.stages import Stages
+from emdsl.runtime.optimise.walls import inside_walls
 
 
 class FitState:
@@ -29,6 +32,7 @@ class FitState:
         self.collapse = elements if self.collapse is None else self.collapse | elements
 
     def begin(self, x: Array, stage: int) -> Climb | None:
+        x = inside_walls(self.stages.objective(stage), x) if self.stages.barrier and np.isfinite(x).all() else x
         for general in (False, True)[: 1 + self.stages.has_fast]:
             objective = self.stages.objective(stage, general)
             if (point := objective.at(x)).valid:

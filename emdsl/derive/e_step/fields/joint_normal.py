@@ -20,7 +20,7 @@ from emdsl.derive.density.terms import Conditional, Hidden, Term
 from emdsl.derive.e_step.fields.forms import Forms
 from emdsl.derive.e_step.fields.reads import Read, Reads, summands
 
-RULE = "joint normal"
+JOINT_NORMAL = "joint normal"
 # For each support: the latent from a value on the whole line, and the log of the derivative.
 _TRANSFORMS: dict[str, tuple[str, Callable[[Expr], Expr], Callable[[Expr], Expr]]] = {
     "positive": ("log", exp, add),
@@ -297,7 +297,7 @@ class JointNormal:
             for moment, arrays in (("mean", self.mean), ("variance", self.variance))
         }
         values = tuple(ref(latent.symbol, *at) for latent, at in places.items())
-        return Conditional(tuple(names), RULE, "Joint normal", values, {}, results, exact=self.exact)
+        return Conditional(tuple(names), JOINT_NORMAL, "Joint normal", values, {}, results, exact=self.exact)
 
 
 def _element(expr: Expr, axes: Sequence[Index], *at: Expr) -> Expr:

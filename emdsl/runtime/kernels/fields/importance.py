@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import numpy as np
 
-from emdsl.runtime.base.spec import Array
+from emdsl.runtime.base.spec import Array, SamplingReport
 from emdsl.runtime.kernels.fields.ascent import NormalCandidate
-from emdsl.runtime.kernels.inference import SamplingReport
 
 _MOST_CELLS = 1 << 23  # draws times the terms of a site
-_FEWEST_DRAWS = 64
+_FEWEST_DRAWS, _MOST_DRAWS = 64, 8192
+_MOST_DRAWS_OF_MANY = 512  # where there are many components, whose errors partly cancel
+_FEWEST_EFFECTIVE_PAIRS = 4
 
 
-def affordable_draws(q: NormalCandidate, wanted: int) -> int:
+def affordable_draws(q: NormalCandidate) -> int:
     """0 where too few could be held to be of use."""
     terms = max(q.terms.pattern.size, *[site.value.size for site in q.sites])
+    wanted = max(_MOST_DRAWS // q.terms.pattern.components, _MOST_DRAWS_OF_MANY)
     draws = min(wanted, _MOST_CELLS // terms) // 2 * 2
     return draws if draws >= _FEWEST_DRAWS and q.terms.pattern.is_whole else 0
 
@@ -22,7 +24,7 @@ def affordable_draws(q: NormalCandidate, wanted: int) -> int:
 class WeightedDraws:
     """Antithetic draws about q's mean [element, draw], and their weights [component, draw]."""
 
-    def __init__(self, q: NormalCandidate, count: int, seed: int) -> None:
+    def __init__(self, q: NormalCandidate, count: int) -> None:
         from scipy.sparse import csr_array
 
         self.q, pattern = q, q.terms.pattern
@@ -34,7 +36,7 @@ class WeightedDraws:
                 @ values
             )
 
-        half = np.random.default_rng([seed, pattern.size]).standard_normal((pattern.size, count // 2))
+        half = np.random.default_rng(pattern.size).standard_normal((pattern.size, count // 2))
         half = q.factor.correlated(half / np.sqrt(np.mean(half**2, 1, keepdims=True)))
         self.offsets = np.concatenate([half, -half], 1)
         log_weights = by_component(q.quadratic_slope[:, None] * self.offsets, np.arange(pattern.size))
@@ -51,12 +53,10 @@ class WeightedDraws:
         self.weights = np.exp(log_weights - top)
         self.remainder = q.log_volume + top[:, 0] + np.log(self.weights.mean(1))
         self.weights /= self.weights.sum(1, keepdims=True)
-        self._log_variance = log_weights.var(1)
-
-    def report(self) -> SamplingReport:
-        pairs = np.add(*np.split(self.weights, 2, 1))
-        variance = (pairs**2).sum(1) - 1 / pairs.shape[1]
-        return SamplingReport(float(variance.sum()), float(self._log_variance.sum()), float(variance.max()))
+        variance = (np.add(*np.split(self.weights, 2, 1)) ** 2).sum(1) - 2 / count
+        trusted = variance < 1 / _FEWEST_EFFECTIVE_PAIRS
+        self.weights[~trusted], self.remainder = 1 / count, np.where(trusted, self.remainder, q.remainder)
+        self.report = SamplingReport(1, np.sum(~trusted), variance[trusted].sum(), log_weights[trusted].var(1).sum())
 
     def excess(self, elements: Array) -> Array:
         """The weights less their mean [draw, *loops]. Sums with these correct q's own means, as control variates do."""

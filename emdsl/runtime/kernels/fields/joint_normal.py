@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from emdsl.runtime.base.spec import Array
+from emdsl.runtime.base.spec import Array, SamplingReport
 from emdsl.runtime.kernels.fields.ascent import FieldTerms, NormalCandidate, best_normal
 from emdsl.runtime.kernels.fields.importance import WeightedDraws, affordable_draws
 from emdsl.runtime.kernels.fields.pattern import PrecisionPattern, accumulate
 from emdsl.runtime.kernels.fields.sites import LinearForms, Site, cubature, nodes_around, root_and_inverse
-from emdsl.runtime.kernels.inference import NOT_SAMPLED, Inference
+from emdsl.runtime.kernels.inference import Inference
 
 _COLD = 1e-7  # the temperature at which q stands for the mode
 
@@ -48,10 +48,10 @@ def joint_normal(infer: Inference, pattern: PrecisionPattern, *parts: Any) -> tu
     sites = [part for part in parts if isinstance(part, Site)]
     q = best_normal(FieldTerms(pattern, precision, linear, sites, infer.level, _COLD if infer.hard else 1.0))
     mean, covariance, remainder, draws = q.mean, q.covariance * (not infer.hard), q.remainder, None
-    if infer.sampling is not None and (sites or not pattern.is_whole):
-        count = affordable_draws(q, infer.sampling.draws) if sites and np.isfinite(remainder).all() else 0
-        draws = WeightedDraws(q, count, infer.sampling.seed) if count else None
-        infer.sampling.reports.append(draws.report() if draws else NOT_SAMPLED)
+    if infer.reports is not None and (sites or not pattern.is_whole):
+        count = affordable_draws(q) if sites and not infer.hard and np.isfinite(remainder).all() else 0
+        draws = WeightedDraws(q, count) if count else None
+        infer.reports.append(draws.report if draws else SamplingReport(untrusted=pattern.components))
     if draws:
         mean, covariance = draws.moments()
         along = (mean - q.mean) * (q.quadratic_slope + linear - pattern.times(precision, mean)) / 2

@@ -1,0 +1,70 @@
+"""Walls, where an argument of a distribution would leave its domain: a start inside them, and a maximum on one.
+
+The search runs in the interior form, whose logarithmic barrier keeps it off the walls. The barrier's weight then falls
+towards 0, as in an interior-point method.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from emdsl.runtime.base.spec import IMPOSSIBLE, Array
+from emdsl.runtime.objective.coordinates import Chart
+from emdsl.runtime.objective.function import Objective
+from emdsl.runtime.optimise.climb import Climb
+from emdsl.runtime.optimise.settings import TUNING
+from emdsl.runtime.optimise.stages import Stages
+
+_DECADES = 10.0 ** np.arange(-6, 7)
+_SWEEPS = 4
+
+
+def inside_walls(objective: Objective, x: Array) -> Array:
+    """A valid point near `x`, if a search along whole parameters and single values finds one.
+
+    Outside the walls, the interior form's log-likelihood falls with the distance from them.
+    """
+    space, engine = objective.space, objective.engine
+    if engine.form is not engine.spec.interior:
+        return x
+    chart = Chart(space, x)
+
+    def distance(u: Array) -> float:
+        loglik = engine.loglik(space.values(chart.point(u)), level=objective.level)
+        return 0.0 if loglik > IMPOSSIBLE else np.nan_to_num(-loglik, nan=np.inf)
+
+    owners = space.join({name: number for number, name in enumerate(space.slots)})[chart.element]
+    ways = [*(owners == np.unique(owners)[:, None]), *np.eye(chart.size, dtype=bool)[: TUNING.most_always_inspected]]
+    ways = list({way.tobytes(): way for way in ways}.values())
+    least = distance(u := chart.coordinates(x))
+    for way in ways * _SWEEPS:
+        if not least:
+            break
+        moves = [u * ~way, u * np.where(way, 0.3, 1), *(u + side * size * way for size in _DECADES for side in (1, -1))]
+        for moved in moves:
+            if least and (found := distance(moved)) < least:
+                least, best = found, moved
+        u = best if least < distance(u) else u
+    return x if least else chart.point(u)
+
+
+def without_barrier(stages: Stages, climb: Climb) -> tuple[Climb, bool]:
+    """Follow the central path. Gives a climb on the objective itself, and whether that stands at a wall.
+
+    At a wall the objective gains in proportion to the barrier's weight, and elsewhere as its square.
+    """
+    barred, space = climb.objective, climb.objective.space
+    stages.lower_barrier()
+    plain = replace(stages.objective(general=True), space=space, plans={})
+    values = [plain.value(climb.point.x)]
+    while space.barrier > TUNING.least_barrier:
+        weight, space.barrier = space.barrier, space.barrier / TUNING.barrier_shrinkage
+        climb = Climb(barred, barred.at(climb.point.x), True)
+        climb.advance(space.barrier / 100, TUNING.patience + 2 * climb.chart.size)
+        values.append(plain.value(climb.point.x))
+    gained = values[-1] - values[-2]
+    climb.trace = np.minimum.accumulate(values[::-1])[::-1].tolist()
+    climb = climb.restarted(plain, climb.point.x)
+    return climb, gained > weight / 20
