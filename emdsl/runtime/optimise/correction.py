@@ -15,8 +15,8 @@ from emdsl.runtime.optimise.settings import TUNING
 
 @dataclass(frozen=True)
 class Corrected:
-    point: Point  # with the estimate of the log-likelihood; or with the bound, if there is none
-    bound: float
+    point: Point  # of the bound
+    loglik: float  # the estimate; or the bound, if there is none
     error: float | None  # the estimate's standard error
     exact: bool = False
 
@@ -52,4 +52,4 @@ def corrected(objective: Objective, point: Point, climb: Climb | None) -> Correc
         climb.advance(TUNING.sampled_tol, TUNING.sampled_iterations)
         if not report_at(climb.point).untrusted:
             estimated, point, report = climb.point, objective.at(climb.point.x), report_at(climb.point)
-    return Corrected(estimated, point.loglik, float(np.sqrt(report.variance)))
+    return Corrected(point, estimated.loglik, float(np.sqrt(report.variance)))

@@ -49,6 +49,8 @@ class FitState:
                 return None
             go_on(climb := careful)
         blamed = collapsed_elements(climb, thorough=stage == 0 or climb.stalled) if self.max_iter else None
-        if blamed is not None:
+        if blamed is not None and not blamed.any() and not climb.objective.at(nearby := x * (1 - 1e-9)).valid:
+            self.unusable = nearby  # some row's density is 0 or infinite on either side
+        elif blamed is not None:
             self.blame(blamed)
         return climb if blamed is None else None
