@@ -37,6 +37,12 @@ def levels_of(model):
     return [Level("", {}), Level("i", {"": ""})] if model.chance(0.08) else [Level("i", {})]
 
 
+def has_groups(model):
+    """Whether a row reads a variable of its group. Otherwise G is a plain dimension, with no labels or empty cells."""
+    owned = "|".join(name for name, each in model.variables.items() if each.loops == "g")
+    return bool(model.by or (owned and re.search(rf"\b({owned})\[\w+\[", model.text())))
+
+
 class Composer:
     def __init__(self, model):
         self.model, self.levels = model, levels_of(model)
@@ -108,6 +114,7 @@ class Composer:
         level = self.levels[-1] if first or model.chance(0.6) or not self.levels[0].loops else self.levels[0]
         kind = model.choose(*kinds)
         name, dim = self.add("observed", level, kind)
+        model.variables[name].gaps &= level.loops != "g" or has_groups(model)
         if kind in "BKRPUN" and model.chance(0.25):  # its empty cells then become latents
             self.added[name] = kind, dim
             model.variables[name].gaps &= self.axes >= GRID_AXES.get(kind, 0)
@@ -139,9 +146,10 @@ def composed(model):
 
 
 def add_fixes(model):
+    unlabelled = {"N", "T"} if has_groups(model) else {"N", "T", "G"}
     for name, parameter in model.parameters.items():
         dims, domain = parameter.dims, parameter.domain
-        if parameter.held or set(dims) & {"N", "T"} or len(model.parameters) < 2 or not model.chance(0.1):
+        if parameter.held or set(dims) & unlabelled or len(model.parameters) < 2 or not model.chance(0.1):
             continue
         place = [model.choose(None, 0, 1) for _ in dims]
         if domain in ("correlation", "orthogonal"):
