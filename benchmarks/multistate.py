@@ -2,6 +2,7 @@
 
 msm starts from its own crude rates, with `fnscale` set as its manual advises for large data, and computes no Hessian.
 emdsl has its defaults and no hints. Each clock starts with the table in memory and the model compiled.
+msm takes five minutes or more for each job; words on the command line choose among them.
 """
 
 import subprocess

@@ -13,11 +13,12 @@ from typing import Literal
 
 from emdsl.language import model as tree
 from emdsl.language.constants import constant
-from emdsl.language.trees import children, expressions_of, uses_in
+from emdsl.language.trees import children, expressions_of, named_parts, uses_in
 from emdsl.runtime.base.spec import Units
 
 # Where an expression stands: as a whole argument, where a function is a link; in a linear predictor; or deeper.
-Depth = Literal["argument", "linear", "nonlinear"]
+# Among the rates of a Jump a function is a link even as a factor, since rate * exp(b * x) is log-linear.
+Depth = Literal["argument", "rates", "linear", "nonlinear"]
 
 PURE = Units()
 _ALIKE = ("+", "-", "min", "max", "%", "<", "<=", ">", ">=", "==", "!=")  # their operands have the same units
@@ -110,10 +111,14 @@ class _Analysis:
                 self.visit(child, needed, depth)
         elif (factors := list(_factors(node)))[0][0] is not node:
             self._visit_product(factors, needed, depth)
+        elif node.operator in ("generator", "transpose"):
+            self.visit(node.operands[0], needed, depth)
+        elif node.operator == "expm":  # its elements act together, so they start small rather than being scanned
+            self.visit(node.operands[0], PURE, "linear")
         elif node.operator in _ALIKE:
             self._visit_terms(node, needed, depth)
         else:
-            link = depth == "argument" and node.operator in _LINKS
+            link = depth in ("argument", "rates") and node.operator in _LINKS
             for operand in node.operands:
                 self.visit(operand, _inside(node.operator, needed), "linear" if link else "nonlinear")
 
@@ -165,8 +170,13 @@ class _Analysis:
             self.visit(location, replace(units, nonlinear=False), "nonlinear" if units.nonlinear else "linear")
             self.visit(spread, PURE if units.logged else Units(units.input, units.power), "argument")
             parts = tuple(rest)
+        rates = {}  # the generator of a Jump is per unit of its time
+        for law in named_parts(draw.distribution):
+            if law.name == "Jump" and law.name not in self.model.distributions:
+                time = self._product(list(_factors(law.arguments[2])))
+                rates[id(law.arguments[0])] = Units(time.input, -time.power) if time.input else None
         for part in parts:
-            self.visit(part, None, "argument")
+            self.visit(part, rates.get(id(part)), "rates" if id(part) in rates else "argument")
 
 
 def _inside(function: str, needed: Units | None) -> Units | None:

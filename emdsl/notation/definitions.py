@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
-from emdsl.algebra.build import sub
+from emdsl.algebra.build import ONE, sub
 from emdsl.algebra.calls import operand_at, sibling
 from emdsl.algebra.expr import Expr, Index, Output, Ref, Sum
 from emdsl.algebra.moments import moments
@@ -61,6 +61,20 @@ class _Definition:
     def _total(self, function: Callable[[Math], Math] = lambda x: x) -> Math:
         indices, letters = self._bound()
         return summed(letters, function(self.operand(self.output.call.kernel.operands[0], *indices)))
+
+    def expm(self) -> Math:
+        indices, _ = self._bound()
+        matrix = self.arrays.matrix(operand_at(self.element, 0, indices), indices, self.notation)
+        timed = operand_at(self.element, 1, ()) != ONE
+        whole = call("expm", product(*[self.operand("time")] * timed, matrix))
+        return indexed(whole, [self.notation.letters[index] for index in self.core])
+
+    def jump_probabilities(self) -> Math:
+        death = "; for a death, the sum over states of this times their rate of death"
+        return noted(self.expm(), "with rows of rates that sum to 0" + death * (len(self.output.call.operands) > 2))
+
+    def expected_paths(self) -> Math:
+        return Word(f"{self.meaning}, given the data")
 
     def log_sum_exp(self) -> Math:
         return logarithm(self._total(_exp))

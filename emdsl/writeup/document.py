@@ -44,6 +44,12 @@ from emdsl.writeup.diagram import diagram_of
 from emdsl.writeup.statements import Statements
 from emdsl.writeup.updates import update_blocks
 
+HIDDEN_PATHS = (
+    "The path that a Jump takes between two steps is hidden. Its log-likelihood is the number of each kind of jump "
+    "times the log of its rate, less the time in each state times the rates out of it. The derivative of the matrix "
+    "exponential gives the expectations of those numbers and times."
+)
+
 
 def _log_p(what: Sequence[Math], *conditions: Math) -> Math:
     return product(Word("log"), call(Name("p"), given(commas(what), conditions)))
@@ -142,14 +148,16 @@ class _Writer:
         q = call(Name("Q"), given(theta, [old]))
         terms = [term for expr in algorithm.q for term in terms_of(tidy(expr))]
         written = plus(self._sums(under_common_sums(terms), mark_old=True), Word("const"))
-        if not self.latents:
+        if not self.latents and not algorithm.paths:
             whole = plus(_log_p(self.data, theta), *prior)
             intro = say("With nothing hidden, Q is the objective itself, and the lower bound is exact:")
             return [intro, display(related("=", Name("Q"), whole, written)), *where_list(self.arrays, True)]
-        expected = bracketed("E", given(_log_p(self.whole, theta), [*self.data, old]))
+        paths = [Word("paths")] * algorithm.paths
+        expected = bracketed("E", given(_log_p([*self.whole, *paths], theta), [*self.data, old]))
         entropy = call(Name("H"), old)
-        posterior = bracketed("E", given(_log_p(self.latents, *self.data, old), [*self.data, old]))
+        posterior = bracketed("E", given(_log_p([*self.latents, *paths], *self.data, old), [*self.data, old]))
         return [
+            *[say(HIDDEN_PATHS)] * algorithm.paths,
             say(
                 "Q is the expectation of the complete-data log-likelihood under the E-step's distributions, which stay "
                 "at the current values ",

@@ -97,7 +97,7 @@ SEEN = {
 @pytest.mark.parametrize("name", SEEN)
 def test_seen_states(name):
     law, declarations, function = SEEN[name]
-    fit = model(f"{law} {START}", declarations).fit(DATA)
+    fit = model(f"{law} {START}", declarations).fit(DATA, restarts=1)
     assert_is_maximum(fit, function)
     assert fit.params["Q"].sum(1) == pytest.approx(0, abs=1e-12)
 
@@ -120,6 +120,7 @@ def test_hidden_states_in_any_unit_of_time():
     data = {name: DATA[name] for name in ("id", "time")} | {"y": y}
     fit = hidden.fit(data)
     assert_is_maximum(fit, lambda Q, mu: loglik(lambda x: generator(Q), emission=norm.pdf(y[:, None], mu)))
+    assert hidden.fit(data | {"time": DATA["time"] * 86400}).loglik == pytest.approx(fit.loglik, abs=1e-5)
     assert (np.diff(hidden.fit(data, accelerate=False, restarts=1, max_iter=10).trace) > 0).all()
 
 

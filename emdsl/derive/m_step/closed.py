@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from emdsl.algebra.build import (
-    HALF,
     ONE,
     ZERO,
     add,
@@ -166,11 +165,12 @@ def orthogonal_update(q: Sequence[Expr], parameter: Symbol, at: tuple[Index, ...
     ((kind, coefficient),) = parts.items()
     if kind == "procrustes":
         return Closed(kind, parameter.name, at, {ref(parameter, *at): coefficient}, (coefficient,))
-    weights = mul(-1, HALF, common_factor([coefficient], lambda f: m in f.free and {*at[-2:]}.isdisjoint(f.free)))
-    if m in (matrix := divided(coefficient, weights)).free:
+    shared = common_factor([coefficient], lambda f: m in f.free and {*at[-2:]}.isdisjoint(f.free))
+    matrix = add(*[mul(-2, *[f for f in factors_of(t) if f not in factors_of(shared)]) for t in terms_of(coefficient)])
+    if m in matrix.free:
         raise Unsolved("each of its axes meets a different matrix in Q")
     axis = [ref(parameter, *at[:-2], *(end, m)[:: 1 if kind == "eigenvectors" else -1]) for end in at[-2:]]
-    return Closed(kind, parameter.name, at, {mul(*axis): coefficient}, (matrix, replace(weights, {m: at[-1]})))
+    return Closed(kind, parameter.name, at, {mul(*axis): coefficient}, (matrix, replace(neg(shared), {m: at[-1]})))
 
 
 def _is_plain_total(monomial: Monomial, subscript: Expr, others: Sequence[Expr]) -> bool:

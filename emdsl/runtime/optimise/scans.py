@@ -41,7 +41,7 @@ def typical_value(dataset: Dataset, units: Units) -> float:
     line = input_values(dataset, units.input)
     line = line[np.isfinite(line)]
     size = np.median(line) if units.position and line.size else np.ptp(line) / 4 if line.size else 1.0
-    return float(np.nan_to_num(_in_units(np.float64(size or 1.0), units), nan=1.0))
+    return float(np.nan_to_num(_in_units(np.float64(size or abs(line).max(initial=0.0) or 1.0), units), nan=1.0))
 
 
 def strongest_frequencies(time: Array, signal: Array) -> Array:
