@@ -25,6 +25,12 @@ from emdsl.runtime.objective.constraints import Space
 class ParameterQuestions:
     """A part of `Fit`, whose attributes these use."""
 
+    errors: dict[str, Array] | None
+    identified: bool | None
+    robust: bool | str
+    _covariance: Array | None
+    _uncertainty: Uncertainty | None
+
     def uncertainty(
         self: Any, data: Any = None, robust: bool = False, cluster: str | None = None, **keywords: Any
     ) -> Uncertainty:
