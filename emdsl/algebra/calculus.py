@@ -61,6 +61,10 @@ PARTIALS: dict[str, Callable[..., tuple[Expr, ...]]] = {
     "log1mexp": lambda f, x: (exp(sub(neg(x), f)),),
     "lgamma": lambda f, x: (apply("polygamma", 0, x),),
     "log_choose": lambda f, n, k: (_digamma_gap(n, sub(n, k)), _digamma_gap(sub(n, k), k)),
+    "log_rising": lambda f, a, d: (
+        sub(apply("polygamma", 0, add(a, d)), apply("polygamma", 0, a)),
+        apply("polygamma", 0, add(a, d)),
+    ),
     "polygamma": lambda f, n, x: (ZERO, apply("polygamma", add(n, 1), x)),
     "log_i0": lambda f, x: (apply("bessel_ratio", x),),
     "bessel_ratio": lambda f, x: (sub(sub(1, div(f, x)), square(f)),),

@@ -34,6 +34,7 @@ FUNCTIONS: dict[str, Callable[..., sympy.Expr]] = {
     "log1mexp": lambda x: sympy.log(1 - sympy.exp(-x)),
     "lgamma": sympy.loggamma,
     "polygamma": sympy.polygamma,
+    "log_rising": lambda a, d: sympy.loggamma(a + d) - sympy.loggamma(a),
     "log_choose": lambda n, k: sympy.loggamma(n + 1) - sympy.loggamma(k + 1) - sympy.loggamma(n - k + 1),
     "normal_cdf": normal_cdf,
     "log_normal_cdf": lambda x: sympy.log(normal_cdf(x)),

@@ -33,6 +33,7 @@ from emdsl.algebra.expr import (
     factors_of,
     free_in,
     symbol_of,
+    terms_of,
 )
 from emdsl.algebra.signs import is_nonnegative, is_unit
 from emdsl.codegen.contractions import lower_sum
@@ -131,6 +132,8 @@ class Lowering(Workspace):
         name, args = expr.name, expr.args
         if name == "log" and args[0] == ZERO:
             return Tensor(self.scope.add("LOG_ZERO", cheap=True, fresh=False), ())
+        if name == "log" and ONE in terms_of(args[0]) and is_nonnegative(rest := add(args[0], -1)):
+            return self.elementwise("np.log1p({0})", [self(rest)])
         if name in COMPARISONS:
             return self.elementwise(f"indicator({COMPARISONS[name]})", [self(arg) for arg in args])
         if name == "label_of":

@@ -41,6 +41,7 @@ FORMS: dict[str, Callable[..., Math]] = {
     "mod": lambda x, y: Row((held(x, PRODUCT), Sign("mod"), held(y, PRODUCT + 1)), SUM - 1),
     "sigmoid": lambda x: call(raised(Word("logit"), Word("−1")), x),
     "lgamma": lambda x: _log_of(call("Γ", x)),
+    "log_rising": lambda a, d: _log_of(Ratio(call("Γ", Row((a, Sign("+"), d), SUM)), call("Γ", a))),
     "normal_cdf": lambda x: call("Φ", x),
     "log_normal_cdf": lambda x: _log_of(call("Φ", x)),
     "log_normal_interval": lambda low, high: logarithm(minus(call("Φ", high), call("Φ", low))),

@@ -98,7 +98,7 @@ def test_a_face_that_no_row_could_show_is_not_counted():
 
 
 def test_the_first_impossible_row_is_named():
-    with pytest.raises(ValueError, match="row 3 "):
+    with pytest.raises(ValueError, match="row 2 .counting from 0"):
         compiled(models.DIE).fit({"y": [0, 0, 1, 0, 1]}, fixed={"p": [0, None, 0, None, 0, None]})
 
 

@@ -61,14 +61,15 @@ def _gamma(x: Expr, shape: Expr, rate: Expr) -> Expr:
 
 
 def _negative_binomial(x: Expr, size: Expr, mean: Expr) -> Expr:
-    ways = sub(lgamma(add(x, size)), add(lgamma(size), lgamma(add(x, 1))))
-    return add(ways, mul(size, log(size)), mul(x, log(mean)), neg(mul(add(size, x), log(add(size, mean)))))
+    """No term grows in proportion to the size, so the digits last on its way to infinity. Likewise in Student's t."""
+    ways = sub(apply("log_rising", size, x), lgamma(add(x, 1)))
+    return add(ways, mul(x, sub(log(mean), log(size))), neg(mul(add(size, x), log(add(1, div(mean, size))))))
 
 
 def _student(x: Expr, df: Expr, loc: Expr, scale: Expr) -> Expr:
     half = mul(HALF, add(df, 1))
     tail = mul(half, log(add(1, div(square(sub(x, loc)), mul(df, square(scale))))))
-    return sub(lgamma(half), add(lgamma(mul(HALF, df)), mul(HALF, log(mul(df, PI))), log(scale), tail))
+    return sub(apply("log_rising", mul(HALF, df), HALF), add(mul(HALF, log(mul(df, PI))), log(scale), tail))
 
 
 def _weibull(x: Expr, shape: Expr, scale: Expr) -> Expr:

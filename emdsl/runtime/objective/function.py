@@ -66,6 +66,11 @@ class Objective:
         observed = {column.name for column in spec.columns}
         return any(latent.labels is None and latent.name not in observed for latent in spec.latents)
 
+    @property
+    def is_smooth(self) -> bool:
+        """Hard assignments make it jagged, but a maximum over continuous latents has a gradient like any other."""
+        return not (self.hard and any(latent.labels for latent in self.engine.spec.latents))
+
     @cached_property
     def cost(self) -> float:
         """The time of a pass, in passes over no data. It is reckoned, never measured, so that fits repeat exactly."""
@@ -118,10 +123,13 @@ class Objective:
             values = slot.of(x)
             if slot.domain == "covariance":
                 slot.of(change)[...] = 1e-13 * values * np.eye(slot.shape[-1])
-            elif slot.domain in ("real", "ordered", "positive"):
-                own = slot.domain == "positive" or not coarse
-                slot.of(change)[...] = 2e-15 * (values if own else abs(values).max(initial=0.0))
-        return float(np.nan_to_num(max(abs(self.value(x + times * change) - value) for times in (1, 3.3)), nan=np.inf))
+            elif slot.domain == "positive":
+                slot.of(change)[...] = 1e-13 * values
+            elif slot.domain in ("real", "ordered"):
+                slot.of(change)[...] = 2e-15 * (abs(values).max(initial=0.0) if coarse else values)
+        return float(
+            np.nan_to_num(max(abs(self.value(x + times * change) - value) for times in (1, 1.7, 3.3)), nan=np.inf)
+        )
 
     def holding(self, chosen: Array, x: Array) -> Objective:
         return replace(self, space=self.space.holding(chosen, x), plans={})

@@ -82,10 +82,11 @@ class _Secants:
 class Climb:
     def __init__(self, objective: Objective, point: Point, accelerate: bool, chart: Chart | None = None) -> None:
         self.chart = chart or Chart(objective.space, point.x)
-        self.accelerate = accelerate and not objective.hard
+        self.accelerate = accelerate and objective.is_smooth
         self.secants = _Secants(self.chart.size)
         self.factor: Array | None = None  # of the inverse curvature, once that has been measured
         self.reserve: Array | None = None  # such a factor, to be taken up only if it predicts far more than EM does
+        self.handicap = 0.0  # how much of the objective may be due to chance alignments; see `degeneracy.handicap`
         self.misled = False  # a curvature from other data predicted much, in vain
         self._borrowed = False  # it was measured on other data, and may mislead
         self._begin(objective, point)
@@ -109,6 +110,10 @@ class Climb:
     @property
     def value(self) -> float:
         return self.point.value
+
+    @property
+    def merit(self) -> float:
+        return self.value - self.handicap
 
     @property
     def may_creep(self) -> bool:

@@ -13,7 +13,7 @@ from emdsl.runtime.base.spec import Array
 from emdsl.runtime.objective.curvature import Curvature
 from emdsl.runtime.objective.function import Point
 from emdsl.runtime.optimise.climb import Climb
-from emdsl.runtime.optimise.degeneracy import collapsed_elements
+from emdsl.runtime.optimise.degeneracy import collapsed_elements, running_off
 from emdsl.runtime.optimise.edges import (
     Edges,
     find_edges,
@@ -25,6 +25,7 @@ from emdsl.runtime.optimise.edges import (
     outward_direction,
     outward_directions,
     snap_to_edges,
+    through_infinity,
 )
 from emdsl.runtime.optimise.settings import TUNING
 from emdsl.runtime.optimise.state import FitState
@@ -86,7 +87,7 @@ class Convergence:
             return None
         climb = sound
         while self._edges and self._is_limit(climb, self._edges):
-            x, held = limit_point(climb, self._edges.infinite), climb.chart.elements(self._edges.infinite)
+            x, held = limit_point(climb, self._edges.infinite, state.tol), climb.chart.elements(self._edges.infinite)
             climb, infinite, self._outward = climb.restarted(climb.objective.holding(held, x), x), infinite | held, []
             self._converge(climb)
         edges = self._edges or Edges(*np.zeros((2, climb.chart.size), bool))
@@ -153,11 +154,13 @@ class Convergence:
             if climb.stalled and (self.stages.is_fast(objective) or collapsed_elements(climb) is not None):
                 self._stop = Stop.STALLED
                 return
+            if running_off(climb).any():
+                return
             if not tol or not ended and (not climb.accelerate or climb.iterations >= state.max_iter):
                 if ended:
                     return
                 continue
-            if objective.hard:
+            if objective.hard and not climb.accelerate:
                 self._stop = Stop.STALLED if climb.stalled else Stop.CONVERGED
                 return
             if ended and (inspect or (climb.stalled or climb.misled) and climb.may_creep):
@@ -186,6 +189,7 @@ class Convergence:
         """Attempts at a higher point that the slope does not lead to."""
         curvature = self._curvature if ended else None
         yield off_edges(climb, edges.zero)
+        yield through_infinity(climb)
         if climb.accelerate and edges.zero.any():
             if not ended or climb.stalled:
                 yield self._from_inside(climb, edges.zero)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from emdsl.runtime.base.spec import Array, Latent
-from emdsl.runtime.objective.constraints import Space, correlation_floor
+from emdsl.runtime.objective.constraints import LEAST_POSITIVE, Space, correlation_floor
 from emdsl.runtime.objective.function import Objective
 from emdsl.runtime.optimise.climb import Climb
 from emdsl.runtime.optimise.settings import TUNING
@@ -22,9 +22,22 @@ def vanished_scales(space: Space, earlier: Array, later: Array) -> Array:
     return mask
 
 
+def running_off(climb: Climb) -> Array:
+    """With `hard`, the slopes that grow without end, so that continuous latents can shrink to their most probable."""
+    space, found = climb.objective.space, np.zeros(len(climb.point.x), bool)
+    if climb.objective.hard and climb.objective.has_continuous_latents and len(climb.milestones) > 5:
+        for slot in (slot for slot in space.slots.values() if slot.domain == "real"):
+            slot.of(found)[...] = abs(slot.of(climb.point.x)) > 100 * abs(slot.of(climb.milestones[5][1])).max(
+                initial=1
+            )
+    return found
+
+
 def collapsed_elements(climb: Climb, thorough: bool = True) -> Array | None:
     """The elements to blame if the objective is growing without bound; None if it is not."""
     space, chart, x = climb.objective.space, climb.chart, climb.point.x
+    if (slopes := running_off(climb)).any():
+        return slopes
     blamed = vanished_scales(space, chart.origin, x if climb.rejected is None else climb.rejected)
     if climb.stalled:
         here = climb.slopes()
@@ -32,8 +45,11 @@ def collapsed_elements(climb: Climb, thorough: bool = True) -> Array | None:
         if (blamed.any() or climb.rejected is not None) and pressed.any():
             return blamed if blamed.any() else chart.elements(pressed)
     exploded = space.mask("positive") & (x > chart.origin / TUNING.vanished)
-    if climb.stalled and (exploded & chart.elements(climb.slopes().gradient > 0.2)).any():
-        return exploded
+    for chosen, factor in ((exploded, 2.0), (blamed & space.positive, 0.5)):
+        if chosen.any() and (climb.stalled or x[chosen].min() < LEAST_POSITIVE**0.5):
+            ahead, behind = (climb.objective.value(np.where(chosen, x * each, x)) for each in (factor, 1 / factor))
+            if behind < climb.value - 0.1 and not -np.inf < ahead < climb.value:
+                return chosen
     suspect = (blamed | exploded).any() or thorough and space.mask("positive", "covariance").any()
     # Where a density has become a spike, the objective hangs on the parameters' last digits.
     spike = suspect and not climb.objective.noise(x, climb.value, bool(blamed.any())) < 0.15 + 3e-6 * climb.objective.n
@@ -50,7 +66,7 @@ def state_counts(objective: Objective, x: Array, latents: list[Latent]) -> dict[
     return {name: np.hstack([part[name].reshape(len(part[name]), -1) for part in blocks]).sum(1) for name in names}
 
 
-def _fewest_rows(space: Space, x: Array, dim: str) -> Array:
+def fewest_rows(space: Space, x: Array, dim: str) -> Array:
     """For each state, the count below which its own spread could come from a chance alignment."""
     slots = [slot for slot in space.slots.values() if slot.parameter.dims[:1] == (dim,) and slot.all_free]
     fewest = np.zeros(space.givens.size[dim])
@@ -63,13 +79,13 @@ def _fewest_rows(space: Space, x: Array, dim: str) -> Array:
     return fewest
 
 
-def rests_on_too_few(objective: Objective, x: Array) -> bool:
-    """Whether a state has a spread of its own and hardly more rows than would make that 0. General form.
+def handicap(objective: Objective, x: Array) -> float:
+    """The most that is gained by states with a spread of their own and hardly more rows than would make that 0.
 
-    Any few points that nearly coincide, or lie nearly in a plane, give such a maximum. It can be high, but is chance.
+    Any few points that nearly coincide, or lie nearly in a plane, give such a maximum by chance. General form.
     """
     spec = objective.engine.spec
     by_row = [one for one in spec.latents if one.labels and not spec.has_prior and spec.plates[0] in one.loops]
-    fewest = {one.name: _fewest_rows(objective.space, x, str(one.labels)) for one in by_row}
+    fewest = {one.name: fewest_rows(objective.space, x, str(one.labels)) for one in by_row}
     counts = state_counts(objective, x, [one for one in by_row if fewest[one.name].any()])
-    return any((count < fewest[name]).any() for name, count in counts.items())
+    return TUNING.gain_by_chance * float(sum(fewest[name] @ (count < fewest[name]) for name, count in counts.items()))

@@ -68,6 +68,8 @@ def _constant_columns(dataset: Dataset) -> list[str]:
 
 def collapse_error(space: Space, dataset: Dataset, blamed: Array, hard: bool = False) -> FitError:
     what = space.describe(blamed if blamed.any() else space.mask("positive", "covariance")) or "the fit"
+    if hard and not (blamed & space.mask("positive", "covariance")).any() and blamed.any():
+        return FitError(f"no maximum exists: the joint density rises as {what} grows. Fit without the option hard.")
     if constant := _constant_columns(dataset):
         cause = f"Column {', '.join(map(repr, constant[:5]))} is constant: leave it out"
     elif hard and any(latent.labels is None for latent in dataset.spec.latents):
@@ -88,7 +90,7 @@ def certainty_error(space: Space, blamed: Array) -> FitError:
 
 
 def impossible_data_error(
-    engine: Engine, p: Values, given: bool, name_row: Callable[[int], str] = lambda row: f"row {row + 1}"
+    engine: Engine, p: Values, given: bool, name_row: Callable[[int], str] = "row {} (counting from 0)".format
 ) -> InputError | FitError:
     """Names the first row whose density is 0 or infinite at `p`. The engine has the user's rows and general form."""
     spec, dataset = engine.spec, engine.dataset
@@ -107,11 +109,13 @@ def impossible_data_error(
         values = dataset.restore(plate, parts, engine.raw, fill=0.0)
         values = values.reshape(len(values), -1)
         if len(bad := np.flatnonzero((abs(values) > -IMPOSSIBLE).any(1))):
-            what = "an infinite density" if values[bad[0]].max() > -IMPOSSIBLE else "probability 0"
+            what = f"probability 0 {where}"
+            if values[bad[0]].max() > -IMPOSSIBLE:
+                what = "an infinite density at some values of the parameters, so no maximum exists"
             labels = dataset.givens.labels.get(plate)
             unit = name_row(bad[0]) if plate == spec.plates[0] or not labels else f"{plate} {labels[bad[0]]!r}"
             others = f" (and so have {len(bad) - 1} more)" if len(bad) > 1 else ""
-            return InputError(f"{unit} of the data has {what} {where}{others}")
+            return InputError(f"{unit} of the data has {what}{others}")
     return (InputError if given else FitError)(f"the objective is not finite {where}")
 
 
@@ -147,7 +151,9 @@ def curvature_warnings(curvature: Curvature) -> list[Finding]:
 
 def empty_state_findings(objective: Objective, x: Array) -> list[Finding]:
     spec, labels = objective.engine.spec, objective.space.givens.labels
-    latents = [one for one in spec.latents if any(dim.exchangeable and dim.name == one.labels for dim in spec.dims)]
+    exchangeable = {dim.name for dim in spec.dims if dim.exchangeable}
+    held = {dim for slot in objective.space.slots.values() if not slot.free.any() for dim in slot.parameter.dims}
+    latents = [one for one in spec.latents if one.labels in exchangeable - held]
     text = "nothing in the data has {0.name} = {1}, so a smaller {0.labels} fits as well"
     return [
         Finding("empty state", text.format(one, labels[str(one.labels)][at]))

@@ -108,8 +108,8 @@ def find_edges(climb: Climb, sample: Objective, directions: Iterable[Array] = ()
     return Edges(side < 0, (side > 0) | (change is not None and change != 0))
 
 
-def limit_point(climb: Climb, chosen: Array) -> Array:
-    """With some positive elements as near to infinity as the objective rises by more than its rounding error."""
+def limit_point(climb: Climb, chosen: Array, tol: float) -> Array:
+    """With some positive elements as near to infinity as the objective rises by over `tol` and its rounding error."""
 
     def trusted(x: Array) -> tuple[float, float]:
         value = climb.objective.value(x)
@@ -121,10 +121,11 @@ def limit_point(climb: Climb, chosen: Array) -> Array:
     for factor in (0.1, 10.0):
         for _ in range(20):
             value, further_noise = trusted(further := _scaled(climb, chosen, factor, x))
-            if not (value > best + TUNING.small_tol or factor < 1 and noise > TUNING.harmless):
+            if not (value > best + max(tol, 1e-7) or factor < 1 and noise > TUNING.harmless):
                 break
             x, best, noise = further, value, further_noise
-    return x
+    # Rounding must not carry the objective past its bound, so take the lowest of some points that differ only by that.
+    return min((_scaled(climb, chosen, 1 + 1e-9 * number, x) for number in range(4)), key=climb.objective.value)
 
 
 def lifted_point(climb: Climb, chosen: Array) -> Array:
@@ -162,6 +163,23 @@ def higher_along(climb: Climb, u: Array, direction: Array, lengths: Iterable[flo
 def nearer_to_zero(climb: Climb, chosen: Array) -> Point | None:
     points = (_scaled(climb, chosen, factor) for factor in (0.1, 1e-2, 1e-3) if chosen.any())
     return highest_of(climb, points, TUNING.level / 10)
+
+
+def through_infinity(climb: Climb) -> Point | None:
+    """A higher point, with the signs changed of factors that were going to 0 and to infinity with a steady product.
+
+    In `a * (t - d)`, an `a` of the wrong sign cannot pass 0 while `a * d` stays as the data want it.
+    """
+    x, real = climb.point.x, climb.objective.space.mask("real")
+    for gap in (100, 10, 1, 0.1) if real.sum() > 1 and climb.accelerate else ():
+        ratio = x / next(earlier for value, earlier in climb.milestones if value > climb.value - gap)
+        growth = np.where(real & (ratio > 0) & (ratio < np.inf), np.log(ratio), 0.0)
+        chosen = abs(growth) > 1
+        chosen[chosen] = (abs(growth[chosen, None] + np.unique(growth[chosen].round(1))) < 0.7).any(1)
+        points = (np.where(chosen, -x * np.exp(-back * growth), x) for back in (0, 0.5, 0.75, 1) if chosen.any())
+        if higher := highest_of(climb, points):
+            return higher
+    return None
 
 
 def off_edges(climb: Climb, zero: Array) -> Point | None:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from emdsl.runtime.base.faults import InputError
 from emdsl.runtime.base.spec import Array, Spec
 from emdsl.runtime.dataset.dataset import Dataset
 from emdsl.runtime.objective.constraints import Space
@@ -107,10 +109,14 @@ def _past_the_barrier(state: FitState, outcome: Outcome) -> Outcome:
 def _failure(state: FitState) -> Exception:
     """Why no start gave a fit. A row that has no finite density is the likeliest cause."""
     stages, space = state.stages, state.stages.space
-    if state.unusable is not None and state.collapse is None:
+    if points := [space.values(x, 0.0) for x in state.unusable[:8]]:
         engine: Any = engine_for(stages.spec, stages.dataset, stages.spec.general, stages.threads)
-        at = space.values(state.unusable, 0.0), bool(state.options.init)
-        return engine.impossible_data_error(*at) if stages.dataset.in_parts else impossible_data_error(engine, *at)
+        with suppress(np.linalg.LinAlgError):  # where a row's density is 0 or infinite, show the latter
+            points = sorted(points, key=lambda p: not engine.loglik(p) > 0)
+        at = points[0], bool(state.options.init)
+        error = engine.impossible_data_error(*at) if stages.dataset.in_parts else impossible_data_error(engine, *at)
+        if state.collapse is None or isinstance(error, InputError):
+            return error
     blamed = space.free & False if state.collapse is None else state.collapse
     return collapse_error(space, stages.dataset, blamed, stages.hard)
 

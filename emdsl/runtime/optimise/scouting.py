@@ -6,7 +6,8 @@ import numpy as np
 
 from emdsl.runtime.base.spec import Array
 from emdsl.runtime.optimise.climb import Climb
-from emdsl.runtime.optimise.degeneracy import rests_on_too_few
+from emdsl.runtime.optimise.degeneracy import handicap, running_off
+from emdsl.runtime.optimise.edges import through_infinity
 from emdsl.runtime.optimise.settings import TUNING
 from emdsl.runtime.optimise.state import FitState
 
@@ -15,26 +16,25 @@ class Scouts:
     def __init__(self, state: FitState, stage: int) -> None:
         self.state, self.stage, self.label = state, stage, "start 1"
         self.ranked: list[Climb] = []  # best first: those from fresh starts, and those from moves that took the lead
-        self.doubtful: list[Climb] = []  # they win only if there is no other
         space = state.stages.space
         part = space.join({name: slot.parameter.part for name, slot in space.slots.items()})
         self._parts = [part == number for number in np.unique(part[space.free])]
 
     @property
     def best(self) -> float:
-        return self.ranked[0].value if self.ranked else -np.inf
+        return self.ranked[0].merit if self.ranked else -np.inf
 
     @property
     def at_best(self) -> int:
-        return sum(scout.value > self.best - TUNING.same_optimum for scout in self.ranked)
+        return sum(scout.merit > self.best - TUNING.same_optimum for scout in self.ranked)
 
     @property
     def optima(self) -> int:
-        values = [scout.value for scout in self.ranked if scout.predicted_gain < TUNING.scout_tol]
+        values = [scout.merit for scout in self.ranked if scout.predicted_gain < TUNING.scout_tol]
         return 1 + int((-np.diff(values) > TUNING.same_optimum).sum())
 
     def rank(self, *climbs: Climb) -> None:
-        self.ranked = sorted([*self.ranked, *climbs], key=lambda scout: -scout.value)
+        self.ranked = sorted([*self.ranked, *climbs], key=lambda scout: -scout.merit)
 
     def run(self, climb: Climb, rival: float | None = None) -> None:
         """Given up once it has no prospect of catching its rival, which is the leader unless another is given."""
@@ -46,7 +46,7 @@ class Scouts:
         def hopeless(climb: Climb) -> bool:
             state.report(self.label, climb)
             recent = climb.value - climb.trace[-4] if climb.iterations > 5 else np.inf
-            return climb.value + factor * max(recent, climb.predicted_gain) < rival
+            return climb.value + factor * max(recent, climb.predicted_gain) < rival or running_off(climb).any()
 
         most = climb.iterations + int(np.clip(TUNING.scout_work / climb.objective.cost, *TUNING.scout_iterations))
         climb.advance(TUNING.scout_tol, min(most, state.max_iter), climb.may_creep, hopeless)
@@ -58,25 +58,27 @@ class Scouts:
         self.rank()
 
     def enter(self, climb: Climb, fresh: bool) -> Climb | None:
-        """Run a scout and rank it. Returns it, unless it collapses or is doubtful."""
+        """Run a scout and rank it. Returns it, unless it collapses."""
         state, stages = self.state, self.state.stages
-        if self.stage or self.ranked:
-            state.current = self.ranked[0]
-        else:
-            state.current = climb
+        state.current = self.ranked[0] if self.ranked else climb
         self.run(climb)
+        for _ in range(3):
+            if (higher := through_infinity(climb)) is None:
+                break
+            climb.jump(higher)
+            self.run(climb)
         leads = climb.value > self.best + TUNING.same_optimum
         sound = state.sound(climb, self.stage, self.run) if leads or climb.stalled and fresh else climb
         if sound is None:
             return None
-        if leads and self.stage == stages.last and rests_on_too_few(stages.probe(self.stage), sound.point.x):
-            self.doubtful.append(sound)
-            return None
+        if leads and self.stage == stages.last:
+            sound.handicap = handicap(stages.probe(self.stage), sound.point.x)
+            leads = sound.merit > self.best + TUNING.same_optimum
         rival = self.ranked[:1]
         if fresh or leads:
             self.rank(sound)
         if fresh and rival and len(self._parts) > 1:
-            self.try_from(self._best_of_both(*sorted([sound, *rival], key=lambda scout: -scout.value)))
+            self.try_from(self._best_of_both(*sorted([sound, *rival], key=lambda scout: -scout.merit)))
         return sound
 
     def try_from(self, x: Array | None) -> Climb | None:
@@ -96,6 +98,6 @@ class Scouts:
         chosen = self.ranked[:1]
         for climb in self.ranked[1:]:
             margin = 5 + 2 * climb.chart.size**0.5 if self.stage < self.state.stages.last else 0.5
-            if self.best - margin < climb.value < chosen[-1].value - TUNING.same_optimum:
+            if self.best - margin < climb.merit < chosen[-1].merit - TUNING.same_optimum:
                 chosen.append(climb)
         return chosen[: TUNING.most_finalists]

@@ -12,13 +12,13 @@ from emdsl.runtime.objective.curvature import Curvature
 from emdsl.runtime.optimise.climb import Climb
 from emdsl.runtime.optimise.convergence import Convergence, Outcome, Stop
 from emdsl.runtime.optimise.degeneracy import vanished_scales
-from emdsl.runtime.optimise.moves import Moves
+from emdsl.runtime.optimise.proposals.moves import Moves
+from emdsl.runtime.optimise.proposals.starts import Starts
+from emdsl.runtime.optimise.proposals.subproblems import subproblems
 from emdsl.runtime.optimise.scouting import Scouts
 from emdsl.runtime.optimise.settings import TUNING
 from emdsl.runtime.optimise.stages import Stages, suits_fast_form
-from emdsl.runtime.optimise.starts import Starts
 from emdsl.runtime.optimise.state import FitState
-from emdsl.runtime.optimise.subproblems import subproblems
 
 
 class Search:
@@ -43,7 +43,7 @@ class Search:
         stages.space.admit(x)
         self.started, climb = 1, state.begin(x, stages.last)
         if climb is None:
-            state.unusable = x
+            state.unusable.append(x)
             return None
         if climb.accelerate and stages.last and state.tol and state.max_iter:
             # A start near the maximum takes no steps that would show the directions in which EM is slow.
@@ -73,7 +73,8 @@ class Search:
             outcome = _best(outcome, self._conclude())
         # Where EM creeps, scouts of one optimum can lie far apart until they have converged.
         for scout in self.scouts.ranked[1 : TUNING.most_finalists]:
-            if outcome and not self.confirmed and scout.may_creep and (other := self._carried([scout], [], False)):
+            slow = scout.may_creep or not self._starts.rugged
+            if outcome and not self.confirmed and slow and (other := self._carried([scout], [], False)):
                 self.confirmed = abs(other.climb.value - outcome.climb.value) < TUNING.same_optimum
                 outcome = _best(outcome, other)
         return outcome
@@ -120,9 +121,10 @@ class Search:
         x = starts.make(self.started, soften=self.stages.hard)
         if climb := state.begin(x, 0):
             return climb
-        state.unusable = x
         if (gone := vanished_scales(self.stages.space, starts.rough.x, x)).any():
             state.blame(gone)
+        else:
+            state.unusable.append(x)
         if starts.direct:
             starts.look_around()
             return self._next_start()
@@ -135,18 +137,18 @@ class Search:
             self._refund += self.stages.meter.work - work
         if scouts is self.scouts and scouts.best > best + TUNING.same_optimum:
             self._returns = 0
-        elif counts and climb and climb.value > best - TUNING.same_optimum:
+        elif counts and climb and climb.merit > best - TUNING.same_optimum:
             self._returns += 1
 
     def _improved(self, scouts: Scouts, moves: Moves | None) -> Moves:
         """Make the moves that the data suggest, until none gains. Returns those from the last leader."""
-        while moves is None or scouts.best > moves.value + TUNING.worthwhile_move:
+        while moves is None or scouts.best > moves.merit + TUNING.worthwhile_move:
             work, general = self.stages.meter.work, self.stages.probe(scouts.stage)
             starts = self._starts.on(scouts.ranked[0].objective.engine) if scouts.stage else self._starts
-            moves = Moves(starts, general.engine, scouts.ranked[0].point)
+            moves = Moves(starts, general.engine, scouts.ranked[0])
             for x in moves.directed(states_only=scouts.stage > 0):
                 self._try_move(scouts, x)
-                if scouts.best > moves.value + TUNING.worthwhile_move:
+                if scouts.best > moves.merit + TUNING.worthwhile_move:
                     break
                 if self.stages.meter.work - work > max(TUNING.search_work, 100 * general.cost):
                     break
@@ -167,7 +169,6 @@ class Search:
     def _settle(self) -> None:
         """Scouts that were cut short on their way to the leader's optimum have yet to show it."""
         scouts = self.scouts
-        scouts.ranked = scouts.ranked or sorted(scouts.doubtful, key=lambda scout: -scout.value)
         if self.stages.last:
             scouts.complete(scouts.finalists())
         alone = self.state.options.restarts == 1 or self._each_confirmed or not self.state.max_iter
@@ -182,8 +183,8 @@ class Search:
             finalists = scouts.finalists()
             if outcome := self._carried(finalists, solved):
                 return outcome
-            floor, solved = finalists[-1].value - TUNING.same_optimum, []
-            scouts.ranked = [scout for scout in scouts.ranked if scout.value < floor]
+            floor, solved = finalists[-1].merit - TUNING.same_optimum, []
+            scouts.ranked = [scout for scout in scouts.ranked if scout.merit < floor]
         return None
 
     def _carried(self, climbs: list[Climb], rivals: list[Climb], moves: bool = True) -> Outcome | None:
@@ -208,7 +209,7 @@ class Search:
 
     def finite_maximum(self, below: float) -> Outcome | None:
         """The best maximum with no element at infinity, among the other optima that the scouts found."""
-        ends = [scout for scout in self.scouts.ranked if scout.value < self.scouts.best - TUNING.same_optimum]
+        ends = [scout for scout in self.scouts.ranked if scout.merit < self.scouts.best - TUNING.same_optimum]
         distinct = {round(scout.value, 1): scout for scout in ends if scout.predicted_gain < 1}
         for scout in list(distinct.values())[: TUNING.most_finalists]:
             outcome = self._carried([scout], [], moves=False)
@@ -219,7 +220,7 @@ class Search:
 
 
 def _best(*outcomes: Outcome | None) -> Outcome | None:
-    return max(filter(None, outcomes), key=lambda outcome: outcome.climb.value, default=None)
+    return max(filter(None, outcomes), key=lambda outcome: outcome.climb.merit, default=None)
 
 
 def promote(stages: Stages, climb: Climb, stage: int) -> Climb:

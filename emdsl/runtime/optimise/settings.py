@@ -112,6 +112,7 @@ class Tuning:
     vanished: float = 1e-7  # of its first value: a scale that has collapsed, if the objective still grows
     narrow: float = 0.01  # of the widest state's scale; a narrower state on `fewest_if_narrow` rows is chance
     fewest_if_narrow: float = 4.5
+    gain_by_chance: float = 25.0  # the most for each row of such a state, as a narrower one has collapsed
 
 
 TUNING = Tuning()

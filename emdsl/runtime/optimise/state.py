@@ -22,7 +22,7 @@ class FitState:
         self.max_iter = TUNING.max_iter if options.max_iter is None else int(options.max_iter)
         self.current: Climb | None = None  # the climb to report if the user interrupts
         self.collapse: Array | None = None  # the elements to blame for the failed starts
-        self.unusable: Array | None = None  # a start at which the objective is not finite
+        self.unusable: list[Array] = []  # the starts at which the objective is not finite
 
     def report(self, stage: str, climb: Climb) -> None:
         if self.options.progress:
@@ -50,7 +50,7 @@ class FitState:
             go_on(climb := careful)
         blamed = collapsed_elements(climb, thorough=stage == 0 or climb.stalled) if self.max_iter else None
         if blamed is not None and not blamed.any() and not climb.objective.at(nearby := x * (1 - 1e-9)).valid:
-            self.unusable = nearby  # some row's density is 0 or infinite on either side
+            self.unusable.append(nearby)  # some row's density is 0 or infinite on either side
         elif blamed is not None:
             self.blame(blamed)
         return climb if blamed is None else None

@@ -20,9 +20,9 @@ from emdsl.runtime.optimise.left_to_right import (
     progress_in_sequence,
     stretches_in_turn,
 )
-from emdsl.runtime.optimise.magnitudes import RoughPoint, neutral_point
-from emdsl.runtime.optimise.partitions import running_mean, seeded_partition, tightest_partition
-from emdsl.runtime.optimise.scans import Scans
+from emdsl.runtime.optimise.proposals.magnitudes import RoughPoint, neutral_point
+from emdsl.runtime.optimise.proposals.partitions import running_mean, seeded_partition, tightest_partition
+from emdsl.runtime.optimise.proposals.scans import Scans
 from emdsl.runtime.optimise.settings import TUNING
 
 Inventor = Callable[[int], Callable[[str, tuple[int, ...]], Array | None]]  # by block, latent and shape

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from emdsl.runtime.base.spec import Array
-from emdsl.runtime.optimise.partitions import nearest_centre, running_mean, seeded_partition
+from emdsl.runtime.optimise.proposals.partitions import nearest_centre, running_mean, seeded_partition
 from emdsl.runtime.optimise.settings import TUNING
 
 _LEAST_MEMBERSHIP = 0.05
@@ -37,16 +37,21 @@ def _gain_of_halves(profile: Array, masses: Array) -> tuple[float, Array]:
 
 
 class Relocation:
-    """`r` is the posterior [state, element]. With `in_time`, the elements are the steps of a chain."""
+    """`r` is the posterior [state, element]. A state with under `fewest` elements is worth nothing.
 
-    def __init__(self, r: Array, profile: Array, weight: Array, in_time: bool, rng: np.random.Generator) -> None:
+    With `in_time`, the elements are the steps of a chain.
+    """
+
+    def __init__(
+        self, r: Array, profile: Array, weight: Array, fewest: Array | float, in_time: bool, rng: np.random.Generator
+    ) -> None:
         self.r, self.profile, self.weight, self.in_time, self.rng = r, profile, weight, in_time, rng
         mass = r * weight
         self.totals = mass.sum(1) + 1e-9
         self.overlap = (mass @ r.T + 1e-6) / self.totals[:, None] * (1 - np.eye(len(r)))
         self.heirs = self.overlap.argmax(1)
         # Two estimates of what each state is worth: if it is dropped, and if it is merged with its heir.
-        self.losses = (-np.log(np.maximum(1 - r, 1e-8)) - r) @ weight
+        self.losses = (-np.log(np.maximum(1 - r, 1e-8)) - r) @ weight * (self.totals >= fewest)
         self.merge_costs = np.array([self._merge_cost(state) for state in range(len(r))])
         self.splits = [self._split(row, profile) for row in r]
         self._made = 0

@@ -12,7 +12,7 @@ import numpy as np
 from emdsl.runtime.base.spec import Array
 from emdsl.runtime.objective.constraints import Slot, Space
 from emdsl.runtime.objective.function import Objective, Point
-from emdsl.runtime.optimise.scans import typical_value
+from emdsl.runtime.optimise.proposals.scans import typical_value
 from emdsl.runtime.optimise.settings import TUNING
 from emdsl.runtime.optimise.walls import inside_walls
 
@@ -184,19 +184,25 @@ class RoughPoint:
         for slot in self.reals:
             shape, noise = self._spread_shape(slot), rng.standard_normal(slot.shape) * slot.free
             noise = noise / np.sqrt(np.sum(noise**2) / slot.free.sum())
-            slot.of(self.spread)[...] = shape * self._harmless_length(slot, shape * noise)
+            length, units = self._harmless_length(slot, shape * noise), slot.parameter.units
+            slot.of(self.spread)[...] = shape * (min(length, 2.0) if units and not units.input else length)
 
     def _harmless_length(self, slot: Slot, change: Array) -> float:
         """The multiple of a change that alters the objective by a set amount; 1 where none does."""
         target, length = _JITTER_COST_PER_UNIT * self.count, 1.0
 
+        def moved(length: float) -> Array:
+            return self._with({slot.name: slot.of(self.x) + length * change})
+
         def cost(length: float) -> float:
-            return abs(self.value - self.objective.value(self._with({slot.name: slot.of(self.x) + length * change})))
+            return abs(self.value - self.objective.value(moved(length)))
 
         for _ in range(10 if self.value > -np.inf else 0):
             paid = cost(length)
             if not target / 5 < paid < target * 5:
                 length *= min(max((target / paid) ** 0.5, 1e-4), 1e4) if paid else 1e4
+            elif length > 1e3 and self.objective.noise(x := moved(length), self.objective.value(x)) > paid / 100:
+                return 1.0  # the only effect is rounding, as where the other factor of a product is 0
             elif cost(length / 10) < paid / 3:
                 return length
             else:  # the effect has saturated

@@ -10,11 +10,12 @@ import numpy as np
 
 from emdsl.runtime.base.spec import Array, Latent
 from emdsl.runtime.objective.engine import Engine
-from emdsl.runtime.objective.function import Point
-from emdsl.runtime.optimise.misfit import Proposal, clumps, runs, worst_predicted
-from emdsl.runtime.optimise.relocation import Relocation
+from emdsl.runtime.optimise.climb import Climb
+from emdsl.runtime.optimise.degeneracy import fewest_rows
+from emdsl.runtime.optimise.proposals.misfit import Proposal, clumps, runs, worst_predicted
+from emdsl.runtime.optimise.proposals.relocation import Relocation
+from emdsl.runtime.optimise.proposals.starts import Starts
 from emdsl.runtime.optimise.settings import TUNING
-from emdsl.runtime.optimise.starts import Starts
 
 _MOST_BIRTHS = 4
 _MOST_LINES = 6  # of a profile, in which runs are looked for
@@ -22,9 +23,10 @@ _MOST_EDGE_TRIALS = 8
 
 
 class Moves:
-    def __init__(self, starts: Starts, general: Engine, point: Point) -> None:
+    def __init__(self, starts: Starts, general: Engine, leader: Climb) -> None:
         """`general` holds the data of `starts` in the general form."""
-        self.starts, self.general, self.x, self.value = starts, general, point.x, point.value
+        self.starts, self.general = starts, general
+        self.x, self.value, self.merit = leader.point.x, leader.value, leader.merit
         self.objective, self.rng = starts.objective, starts.rng
         self.has_spare_state = False  # known once the directed moves have been made
         same = general.dataset is starts.objective.engine.dataset
@@ -51,12 +53,12 @@ class Moves:
 
     @cached_property
     def _relocations(self) -> dict[str, Relocation]:
-        return {
-            latent.name: Relocation(
-                self._posterior[0][latent.name], *self.starts.profile(latent), latent.chain, self.rng
-            )
-            for latent in self.latents
-        }
+        found = {}
+        for latent in self.latents:
+            r, dim = self._posterior[0][latent.name], str(latent.labels)
+            fewest = fewest_rows(self.objective.space, self.x, dim) if dim in self.objective.space.givens.size else 0.0
+            found[latent.name] = Relocation(r, *self.starts.profile(latent), fewest, latent.chain, self.rng)
+        return found
 
     def directed(self, states_only: bool = False) -> Iterator[Array]:
         for latent in self.latents:
@@ -134,7 +136,8 @@ class Moves:
         objective, space = self.objective, self.objective.space
         shapes = space.join({name: slot.parameter.update != "closed" for name, slot in space.slots.items()}) > 0
         scales = space.mask("positive") & ~self.starts.scans.mask & (shapes | objective.has_continuous_latents)
-        for at in self.rng.permutation(np.flatnonzero(scales))[:_MOST_EDGE_TRIALS]:
+        affordable = int(TUNING.search_work / TUNING.scout_iterations[0] / objective.cost)
+        for at in self.rng.permutation(np.flatnonzero(scales))[: min(_MOST_EDGE_TRIALS, affordable)]:
             trials = (np.where(np.arange(space.size) == at, factor * self.x, self.x) for factor in (0.5, 1e-2, 1e3))
             if TUNING.harmless < self.value - objective.value(next(trials)) < TUNING.weakly_held:
                 yield from (x for x, wanted in zip(trials, (True, shapes[at])) if wanted)

@@ -1,0 +1,1 @@
+"""Points to climb from: fresh starts, and moves from the best fit so far."""
