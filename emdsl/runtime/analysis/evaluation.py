@@ -19,6 +19,7 @@ from emdsl.runtime.objective.engine import Engine, engine_for, named_values
 from emdsl.runtime.objective.units import sums_by_unit
 
 _LEAST_FALL = 0.1  # a count of 1 at a rate of 0 falls by 115 between the two points
+_UNCHECKED_LEVEL = 2
 
 
 def plate_among(spec: Spec, dims: Sequence[str]) -> str | None:
@@ -95,7 +96,8 @@ class Evaluation:
         self, spec: Spec, dataset: Dataset, params: Mapping[str, Any], level: int, threads: int | None
     ) -> None:
         self.spec, self.dataset, self.params = spec, dataset, params
-        self.level, self.threads = level, threads
+        # A fit whose fast form needs no quadrature has not checked that of the general form.
+        self.level, self.threads = level if spec.fast.integrals else max(level, _UNCHECKED_LEVEL), threads
         self.labels = dataset.givens.labels
         self.values = named_values(spec, checked_params(spec, dataset.givens, params))
         # A positive parameter of 0 is evaluated just above it. A second point, further off, shows where that matters.
