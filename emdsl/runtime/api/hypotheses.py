@@ -129,6 +129,8 @@ def _null_distribution(small: Any, large: Any, df: int, dataset: Dataset | None)
     (classes, latents), (more_classes, more_latents) = _latent_sizes(small), _latent_sizes(large)
     if small.spec.has_prior or large.spec.has_prior or small.hard or large.hard:
         return (), "a fit with a prior, or by hard EM, does not maximise the likelihood" + advice
+    if small.loglik_error is None or large.loglik_error is None:
+        return (), "a log-likelihood is only a lower bound" + advice
     if not all(fit.converged or fit.infinite for fit in (small, large)):
         return (), "a fit has not converged"
     if classes != more_classes:
