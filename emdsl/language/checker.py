@@ -79,6 +79,7 @@ def _check(program: Sequence[Syntax], source: str, filename: str) -> Model:
         foreseen = {name: scope.variables[name] for name in foreseen}
     statements = tuple(found for found in checked if isinstance(found, Draw | Equals | Between))
     priors = tuple(found for found in checked if isinstance(found, Prior))
+    fixes = [*constraints.absorbing_states(statements, scope.variables), *[f for f in checked if isinstance(f, Fix)]]
     _require_complete(scope, statements, priors, program[-1].span if program else Span(1, 1, 1, 1))
     return Model(
         source=source,
@@ -88,7 +89,7 @@ def _check(program: Sequence[Syntax], source: str, filename: str) -> Model:
         distributions=scope.distributions,
         statements=statements,
         priors=priors,
-        fixes=tuple(found for found in checked if isinstance(found, Fix)),
+        fixes=tuple(fixes),
         derived=tuple(_derived(scope)),
         size_rules=tuple(scope.size_rules.values()),
         fingerprint=hashlib.sha256(ascii(program).encode()).hexdigest()[:16],

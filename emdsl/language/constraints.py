@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,11 +13,11 @@ from emdsl.language.distributions import UNSIZED, Variate, check_distribution, c
 from emdsl.language.draws import refuse_steps
 from emdsl.language.errors import ModelError
 from emdsl.language.expressions import expression, literal
-from emdsl.language.model import Fix, Label, LoopIndex, Node, Prior, Span, Use, Variable
+from emdsl.language.model import Between, Draw, Equals, Fix, Label, LoopIndex, Node, Prior, Span, Use, Variable
 from emdsl.language.parser import Syntax
 from emdsl.language.scope import Namespace
 from emdsl.language.shapes import meet, meet_shapes, shape_words
-from emdsl.language.trees import expressions_of, free_indices, uses_in
+from emdsl.language.trees import expressions_of, free_indices, named_parts, uses_in
 
 _SUPPORT_RANGES = {"positive": (0, math.inf), "nonnegative": (0, math.inf), "open_unit": (0, 1)}
 
@@ -117,6 +117,22 @@ def fix(scope: Namespace, syntax: Syntax) -> Fix:
         _check_symmetry(values, variable, syntax.parts[1].span)
     indices = tuple(index.value if isinstance(index, Label) else None for index in target.indices)
     return Fix(variable.name, indices, values, syntax.span)
+
+
+def absorbing_states(statements: Sequence[Draw | Equals | Between], variables: Mapping[str, Variable]) -> Iterator[Fix]:
+    """A generator that serves only Jumps with one `dead` state has no rates out of it."""
+    laws = [part for each in statements if isinstance(each, Draw) for part in named_parts(each.distribution)]
+    deaths = {
+        id(use): law.arguments[-1]
+        for law in laws
+        if law.name == "Jump" and law.arguments[3:]
+        for use in uses_in(law.arguments[0])
+        if use.indices[-2:] == (None, None)
+    }
+    for variable in (each for each in variables.values() if each.domain == "generator"):
+        states = {deaths.get(id(use)) for use in uses_in(tuple(statements)) if use.name == variable.name}
+        if len(states) == 1 and isinstance(dead := states.pop(), Label):
+            yield Fix(variable.name, (*[None] * (len(variable.dims) - 2), dead.value, None), 0, dead.span)
 
 
 def _list_depth(syntax: Syntax) -> int:

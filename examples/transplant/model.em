@@ -7,7 +7,6 @@ input years[Visit]   : positive
 param rate[State, State] : generator
 fix rate["well", "severe"] = 0
 fix rate["severe", "well"] = 0
-fix rate["dead"] = 0
 let in_five_years = expm(5 * rate)["well"]
 
 for t in Visit by patient:

@@ -112,6 +112,23 @@ def test_a_list_of_rates_has_closed_updates():
     )
 
 
+def test_a_list_with_its_diagonal_restored_and_a_choice_inside():
+    rates = "generator([[0, exp(a + b * x[t]), c], [c, 0, 2 * c], [0, 0, 0]] if x[t] > -1 else c * eye(S) + c)"
+    head = HEAD.partition("param")[0] + "param a, b : real\nparam c : positive\nfor t in T by id:\n"
+    listed = emdsl.loads(f'{head}    observed s[t] ~ Jump({rates}, s[t-1], {GAP}, "dead") initially given\n')
+
+    def matrix(x, a, b, c):
+        return generator([[0, np.exp(a + b * x), c], [c, 0, 2 * c], [0] * 3] if x > -1 else [[c] * 3] * 2 + [[0] * 3])
+
+    assert_is_maximum(listed.fit(DATA), lambda **params: loglik(lambda x: matrix(x, **params), True))
+
+
+def test_the_dead_have_no_rates():
+    head = HEAD.partition("fix")[0] + "for t in T by id:\n"
+    fit = emdsl.loads(f'{head}    observed s[t] ~ Jump(Q, s[t-1], {GAP}, "dead") initially given\n').fit(DATA)
+    assert fit.n_params == 4 and not fit.params["Q"][2].any()
+
+
 def test_hidden_states_in_any_unit_of_time():
     hidden = model(
         f"Jump(Q, s[t-1], {GAP}) {START}", "param mu[S] : real", "latent", "observed y[t] ~ Normal(mu[s[t]], 1)"

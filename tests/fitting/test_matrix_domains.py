@@ -30,7 +30,10 @@ def test_a_spectral_covariance_is_any_covariance(matrix, gaps):
     fit = spectral.fit(data)
     assert updates(spectral)["O"] == "closed" and "eigenvectors" in str(spectral.derivation())
     assert (fit.loglik, fit.n_params) == pytest.approx((plain.loglik, 9))
-    assert np.sort(fit.params["v"]) == pytest.approx(np.linalg.eigvalsh(plain.params["C"]), rel=1e-3)
+    roots, axes = np.linalg.eigh(plain.params["C"])
+    axes = (axes * np.sign(axes[abs(axes).argmax(0), range(3)]))[:, ::-1]
+    assert fit.params["v"] == pytest.approx(roots[::-1], rel=1e-3)
+    assert fit.params["O"] == pytest.approx(axes if matrix[0] == "O" else axes.T, abs=1e-3)
     assert fit.stderr()["mu"] == pytest.approx(plain.stderr()["mu"], rel=1e-3)
     if not gaps:
         assert fit.stderr()["v"] == pytest.approx(fit.params["v"] * np.sqrt(2 / len(Y)), rel=1e-3)

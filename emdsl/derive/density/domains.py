@@ -112,13 +112,16 @@ class Domains:
         if spectrum := spectrum_of(matrix, row, column):
             yield from self.at_least_zero(spectrum[1], spectrum[:1])
 
-    def _rates(self, matrix: Expr, row: Index, column: Index, span: tree.Span) -> Iterator[Margin]:
-        """Of a generator: nothing off the diagonal is negative, and each row sums to 0."""
+    def _rates(
+        self, matrix: Expr, row: Index, column: Index, span: tree.Span, balanced: bool = False
+    ) -> Iterator[Margin]:
+        """Of a generator: nothing off the diagonal is negative, and each row sums to 0, as is known if `balanced`."""
+        balanced = balanced or self.ranges.excess_over_one(add(matrix, delta(row, column)), column, None) == ZERO
         choices = [node for node in walk(matrix) if is_apply(node, "where", "select") and column in node.free]
         if choice := next((each for each in choices if {row, column}.isdisjoint(each.args[0].free)), None):
             for place, option in enumerate(choice.args[1:]):
                 holds = delta(choice.args[0], place if is_apply(choice, "select") else 1 - place)
-                margins = self._rates(build.replace(matrix, {choice: option}), row, column, span)
+                margins = self._rates(build.replace(matrix, {choice: option}), row, column, span, balanced)
                 yield from (margin.only_if(holds) for margin in margins)
             return
         size = self.translate.fixed_size(row.dim) or next(
@@ -130,7 +133,7 @@ class Domains:
             yield from self.at_least_zero(build.replace(rates, {row: a, column: b}))
         if not places and not self.ranges.within(rates, 0):
             yield Margin(mul(apply("not", delta(row, column)), rates), (row, column))
-        for start in places or [row]:
+        for start in () if balanced else places or [row]:
             line = build.replace(add(matrix, delta(row, column)), {row: start})
             if (excess := self.ranges.excess_over_one(line, column, size)) == ZERO:
                 continue

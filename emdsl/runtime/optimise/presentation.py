@@ -144,6 +144,26 @@ class _Presentation:
                     other.of(y)[...] = change(other.of(x), offset.squeeze(axis))
                     yield y
 
+    def align(self, slot: Slot) -> None:
+        """Where the fit cannot tell, an orthogonal matrix has its longest axis first, and each axis points up."""
+        dims, size = slot.parameter.dims, slot.shape[-1]
+        others = [s for s in self.space.slots.values() if s is not slot and s.parameter.dims[-1:] == dims[-1:]]
+        for axis, across in ((-1, -2), (-2, -1)):  # its columns, then its rows
+            for lengths in others:
+                keys, source = lengths.of(self.x), np.arange(self.space.size)
+                keys = keys if lengths.parameter.dims[:-1] == dims[:-2] else keys.reshape(-1, size)[0]
+                order = np.argsort(-keys, kind="stable")
+                for each, places, along in (lengths, order, -1), (slot, np.expand_dims(order, across), axis):
+                    each.of(source)[...] = np.take_along_axis(
+                        each.of(source), np.broadcast_to(places, each.shape), along
+                    )
+                if self._allowed(self.x[source]) and self.as_good(self.x[source]):
+                    self.x, self.source = self.x[source], self.source[source]
+            x = self.x.copy()
+            largest = np.take_along_axis(slot.of(x), abs(slot.of(x)).argmax(across, keepdims=True), across)
+            slot.of(x)[...] = slot.hold(slot.of(x) * np.sign(largest))
+            self.x = x if self.as_good(x) else self.x
+
     def orient(self, latent: Latent) -> None:
         """For each class where the slopes have classes, and then for all together."""
         space = self.space
@@ -211,6 +231,9 @@ def canonical_form(
         for latent in space.spec.latents:
             if latent.slopes:
                 shown.orient(latent)
+        for slot in space.slots.values():
+            if slot.domain == "orthogonal":
+                shown.align(slot)
         for dim in space.spec.dims:
             if dim.exchangeable:
                 shown.sort(dim.name, restated(shown.x))
