@@ -167,7 +167,7 @@ def declare_from_first_step(scope: Namespace, syntax: Syntax) -> None:
 
 def _self_consistent_outcome(scope: Namespace, syntax: Syntax, name: Syntax) -> Variate:
     """For a first step that does not tell: the first kind of value that, read at earlier steps, gives its own kind."""
-    dims = [dim for dim in scope.dimensions if not is_implicit(dim)]
+    dims = sorted((dim for dim in scope.dimensions if not is_implicit(dim)), key=lambda dim: not scope.labels(dim))
     guesses = [
         Variate("real"),
         *[Variate("label", labels=dim) for dim in dims],

@@ -113,7 +113,7 @@ def test_a_list_of_rates_has_closed_updates():
 
 
 def test_a_list_with_its_diagonal_restored_and_a_choice_inside():
-    rates = "generator([[0, exp(a + b * x[t]), c], [c, 0, 2 * c], [0, 0, 0]] if x[t] > -1 else c * eye(S) + c)"
+    rates = "generator([[0, exp(a + b * x[t]), c], [c, 0, 2 * c], [0, 0, 0]] if x[t] > -1 else c * eye(3) + c)"
     head = HEAD.partition("param")[0] + "param a, b : real\nparam c : positive\nfor t in T by id:\n"
     listed = emdsl.loads(f'{head}    observed s[t] ~ Jump({rates}, s[t-1], {GAP}, "dead") initially given\n')
 
