@@ -144,6 +144,9 @@ FRAILTY = "latent w[i] ~ Gamma(k, 1)\n    latent t[i] ~ %s"
         (FRAILTY % "Exponential(w[i])", 1.5, 2.0, np.inf),
         (FRAILTY % "Exponential(w[i])", 3.0, 0.5, 0.75**0.5),
         (FRAILTY % "LogNormal(w[i], 1)", 2.0, np.inf, np.inf),
+        ("latent w[i] ~ Beta(k, 2)\n    latent t[i] ~ Geometric(w[i])", 0.8, np.inf, np.inf),
+        ("latent w[i] ~ Beta(k, 2)\n    latent t[i] ~ Geometric(w[i])", 1.9, 2 / 0.9, np.inf),
+        ("latent t[i] ~ Poisson(k)", 1e-35, 1e-35, 1e-35**0.5),
     ],
 )
 def test_a_moment_is_a_number_only_if_it_is_finite(draws, k, mean, sd):

@@ -9,8 +9,8 @@ from emdsl.runtime.kernels.inference import Inference
 from emdsl.runtime.kernels.node_memory import Rule
 from emdsl.runtime.kernels.quadrature.peaks import (
     COVERED_DEPTH,
+    MOMENT_DEPTH,
     Integrand,
-    covered_depth,
     down_first_axis,
     first_where,
     pick_along_first,
@@ -18,6 +18,7 @@ from emdsl.runtime.kernels.quadrature.peaks import (
 from emdsl.runtime.kernels.quadrature.survey import Scan, completed, missed_peaks, scan_points, summits
 
 _STEEPEST_SPACED = 0.5  # nats from a peak to the next node, where integers between them are left out
+_FARTHEST_MOMENT = 2.0**36  # beyond this, differences of log factorials are rounding noise
 COUNT_NODES = (256, 512, 1024, 4096, 16384)  # by level: the most integers that are listed one by one
 
 
@@ -94,9 +95,13 @@ def _bisected(integrand: Integrand, points: Array, heights: Array, depth: float)
 
 def count_rule(infer: Inference, integrand: Integrand, low: Array, high: Array) -> Rule:
     """Integers in [low, high] that hold all but a negligible part of each unit's mass, and their log weights."""
-    depth = covered_depth(infer) + 6
+    depth = COVERED_DEPTH[infer.level] + 6
     first, last, mode = _count_window(integrand, low, high, depth)
-    needed, most = int((last - first).max()) + 1, COUNT_NODES[infer.level]
+    if infer.moments:
+        depth = MOMENT_DEPTH
+        low, high = np.clip(-_FARTHEST_MOMENT, low, first), np.clip(_FARTHEST_MOMENT, last, high)
+        first, last, mode = _count_window(integrand, low, high, depth)
+    needed, most = int((last - first).max()) + 1, COUNT_NODES[max(infer.level, 3 * infer.moments)]
     if needed <= most:
         x = np.minimum(first + down_first_axis(np.arange(needed), first.ndim), last)
     else:
