@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from emdsl.algebra.build import ONE, add, delta, div, exp, extent, log, mul, opened, replace, sub, total
 from emdsl.algebra.calls import Element, invoke
 from emdsl.algebra.expr import Expr, Index, Operand, Ref, Sum, Symbol, factors_of, free_in, symbol_of, walk
@@ -38,7 +40,7 @@ def spectrum_of(matrix: Expr, row: Index, column: Index) -> tuple[Index, Expr, E
 
 
 def shared_call(
-    function: str, body: Expr, core: tuple[Index, ...], results: dict[str, tuple[str, ...]], *scalars: Expr
+    function: str, body: Expr, core: tuple[Index, ...], results: Mapping[str, tuple[str, ...]], *scalars: Expr
 ) -> list[Element]:
     """Call `function` once for each distinct matrix: `cov[z[i]]` is one matrix for each value of z, not for each i."""
     stand_ins: dict[Expr, Index] = {}

@@ -128,7 +128,7 @@ class Domains:
             (len(c.args) - 1 for c in choices if c.args[0] is column), None
         )
         rates = off_diagonal(matrix, row, column)
-        places = [const(place) for place in range(size)] if size and choices else []
+        places: list[Expr] = [const(place) for place in range(size)] if size and choices else []
         for a, b in ((a, b) for a in places for b in places if a != b):
             yield from self.at_least_zero(build.replace(rates, {row: a, column: b}))
         if not places and not self.ranges.within(rates, 0):

@@ -129,7 +129,7 @@ class _Series:
 
     def values(self) -> Array:
         terms = (self.powers / self.factorials[:-1]).reshape(len(self.powers), -1).T
-        result = np.empty((len(terms), len(self.times)))
+        result: Array = np.empty((len(terms), len(self.times)))
         for run, basis in self._runs():
             np.matmul(terms, basis[:-1], out=result[:, run])
         result = result.reshape(*self.powers.shape[1:], -1)
