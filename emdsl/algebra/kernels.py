@@ -58,8 +58,15 @@ _JOINT_NORMAL = {
     ),
 }
 
+_FACTORISED = {
+    "NaturalShape": (("size",), {"shape": "the shape of a natural parameter"}),
+    "Sweep": (("bound", "update"), {"sweep": "the bound, and the update of each natural parameter"}),
+    "mean_field": (("sweep", "shape"), {"state": "the natural parameters that their updates leave as they are"}),
+    "natural_parameter": (("state",), {"value": "a natural parameter of the factorised q"}),
+}
+
 KERNELS = {
-    **{name: Kernel(operands, results, broadcasts=True) for name, (operands, results) in _JOINT_NORMAL.items()},
+    **{name: Kernel(*parts, broadcasts=True) for name, parts in (_JOINT_NORMAL | _FACTORISED).items()},
     "": Kernel(("value",), {"value": "its one operand"}),
     "any_from_here_on": Kernel(("values", "previous"), {"any": "1 where this step or a later one has a value above 0"}),
     "configurations": Kernel(("values", "length"), {"value": "the value of one element in each joint configuration"}),

@@ -13,6 +13,7 @@ from emdsl.codegen.program import Identifiers, Printer, comment, wrapped
 from emdsl.codegen.simulation import simulation_text
 from emdsl.derive.density.domains import BARRIER_WEIGHT
 from emdsl.derive.derivation import Derivation
+from emdsl.derive.e_step.factors.mean_field import FACTORISED
 from emdsl.derive.m_step.closed import Closed
 from emdsl.runtime.base.spec import BARRIER
 
@@ -120,6 +121,7 @@ def _spec(
         "sequence": plates.sequence,
         "sequence_by": plates.sequence_by,
         "interior": derivation.interior and _form(forms["interior_"]),
+        "factorised": FACTORISED in derivation.approximation,
         "approximation": derivation.approximation,
         "notes": derivation.notes,
         "outcomes_in_inputs": facts.has_outcomes_in_inputs(model),

@@ -272,7 +272,7 @@ def _as_it_is(lower: Workspace, call: Call, operand: Operand) -> Op:
         return lower.at(operand.body, operand.core)
     hole = Symbol(f"{call.integrand.name}#{len(lower.holes)}", "nodes", call.integrand.dims)
     body = substitute(operand.body, {call.integrand: lambda *at: ref(hole, *at)})
-    return nested_function(lower, "log_density", hole, body, operand.core)
+    return nested_function(lower, call.kernel.operands[0], hole, body, operand.core)
 
 
 def _as_product(lower: Workspace, operand: Operand) -> Expr | None:

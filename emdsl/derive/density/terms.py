@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from emdsl.algebra.build import INFINITY, MINUS_INFINITY, ONE, ZERO, ref
 from emdsl.algebra.expr import SOFT, Expr, Index, Symbol
@@ -90,7 +90,17 @@ class Conditional:
     results: dict[str, Expr] = field(default_factory=dict)  # the arrays that Q refers to, by what they mean
     log_joint: Expr = ZERO  # the terms that hold the latents, for one unit
     log_normaliser: Expr = ZERO
+    updates: tuple[tuple[Expr, Expr], ...] = ()  # natural parameters, each with what it equals at the best q
     exact: bool = True  # false where it is the best of a family, and not the posterior itself
+
+    def with_expressions(self, change: Callable[[Expr], Expr]) -> Conditional:
+        return replace(
+            self,
+            quantities={title: change(expr) for title, expr in self.quantities.items()},
+            results={title: change(expr) for title, expr in self.results.items()},
+            log_joint=change(self.log_joint),
+            log_normaliser=change(self.log_normaliser),
+        )
 
 
 class Inapplicable(Exception):

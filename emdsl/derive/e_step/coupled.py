@@ -6,16 +6,25 @@ Exact rules still take each latent that only the terms of its own row or group h
 from __future__ import annotations
 
 import dataclasses
+from copy import copy
 
-from emdsl.algebra.build import ZERO, add, sub
+from emdsl.algebra.build import ZERO, add, mul, sub, total
+from emdsl.algebra.calculus import degree
+from emdsl.algebra.collect import TooLarge
 from emdsl.algebra.expr import terms_of
+from emdsl.derive.density.joint import Joint
 from emdsl.derive.density.terms import Hidden, Inapplicable, Term
 from emdsl.derive.e_step.eliminate import EXACT_RULES, Elimination, old_parameters
+from emdsl.derive.e_step.factors.mean_field import STATE, Factor, Natural, fixed_point
 from emdsl.derive.e_step.fields.joint_normal import JointNormal, can_join
 from emdsl.language.errors import ModelError
 
 
 class CoupledElimination(Elimination):
+    def __init__(self, joint: Joint, with_posteriors: bool) -> None:
+        super().__init__(joint, with_posteriors)
+        self.naturals: list[tuple[Natural, int]] = []  # each with the key of its first message among the `wanted`
+
     def _is_local(self, latent: Hidden) -> bool:
         """Whether its terms all lie in its own unit, so that integrating it out ties nothing else together."""
         if latent.time or self.plates.joined.get(latent.name.partition("#")[0]) and not latent.finite:
@@ -27,6 +36,28 @@ class CoupledElimination(Elimination):
         return not can_join(latent) or all(others.isdisjoint(x.symbol.dims) for x in self._neighbours([latent]))
 
     def eliminate_next(self) -> None:
+        """Take blocks out under a q of their own, outermost first, until the rest can be taken together."""
+        try:
+            vars(self).update(vars(self._finished()))
+        except ModelError as fault:
+            ranked = sorted(self.left.values(), key=self._reluctance)
+            if not any(self._factorises(latent) for latent in ranked):
+                raise fault from None
+        if self.naturals and not self.left:
+            self._solve()
+
+    def _reluctance(self, latent: Hidden) -> tuple[bool, ...]:
+        """To be factorised. The joint normal q would keep more of its correlations, and one in the rows is large."""
+        return can_join(latent), latent.time is not None, not set(latent.symbol.dims).isdisjoint(self.plates.order[:1])
+
+    def _finished(self) -> CoupledElimination:
+        trial = copy(self)
+        vars(trial).update({name: copy(part) for name, part in vars(self).items() if isinstance(part, list | dict)})
+        while trial.left:
+            trial._eliminate_unfactorised()
+        return trial
+
+    def _eliminate_unfactorised(self) -> None:
         local = [latent for latent in self.left.values() if self._is_local(latent)]
         in_rows = [x for x in reversed(local) if can_join(x) and any(i.dim in self.plates.order[:1] for i in x.unit)]
         if any(self._tries(rule, latent) for rule in EXACT_RULES for latent in in_rows):
@@ -35,6 +66,8 @@ class CoupledElimination(Elimination):
             self._eliminate_one_of(apart)
             return
         latents = list(self.left.values())
+        if any(self._factorises(x, exactly=True) for x in latents if x.finite or (self.naturals and not x.time)):
+            return
         blamed = next((latent for latent in latents if not can_join(latent)), latents[0])
         try:
             if not can_join(blamed):
@@ -44,17 +77,67 @@ class CoupledElimination(Elimination):
             name = blamed.name.partition("#")[0]
             raise ModelError(blamed.span, f"no rule can integrate out '{name}': {reason}") from None
 
+    def _factorises(self, latent: Hidden, exactly: bool = False) -> bool:
+        """`exactly` only if its units are independent already, and no other latent is left in their terms."""
+        others = [symbol for other in self.left.values() if other is not latent for symbol in other.symbols]
+        terms, bounds = self._holding([latent]), [end for x in self.left.values() for end in (x.low, x.high)]
+        if (exactly and self._neighbours([latent])) or any(latent.symbol in end.sources for end in bounds):
+            return False
+        try:
+            q = Factor(latent, terms, others, self.plates, len(self.naturals))
+            if exactly and q.naturals:
+                return False
+            shown = {key: key < 0 for key in self.wanted}
+            self.wanted = {k: dataclasses.replace(t, expr=q.expect(t, shown[k])) for k, t in self.wanted.items()}
+        except (Inapplicable, TooLarge):
+            return False
+        for natural in q.naturals:
+            start = max(self.wanted) + 1
+            self.wanted |= {key: message.term for key, message in enumerate(natural.messages, start)}
+            self.naturals.append((natural, start))
+        self.pool = [term for term in self.pool if term not in terms]
+        new = [*q.left, *q.averaged, q.entropy]
+        self.pool += [Term(part, term.loops) for term in new for part in terms_of(term.expr) if part != ZERO]
+        self.conditionals.append(q.conditional)
+        del self.left[latent.name]
+        for other in self.left.values():
+            if other.prior_mean and q.units.holds(other.prior_mean(*other.event_indices()[-1:])):
+                other.prior_mean = None
+        return True
+
+    def _solve(self) -> None:
+        updates = [
+            add(
+                *[
+                    total(message.loops, mul(message.spread, part))
+                    for key, message in enumerate(natural.messages, start)
+                    for part in terms_of(self.wanted.pop(key).expr)
+                ]
+            )
+            for natural, start in self.naturals
+        ]
+        varying = [term for term in self.pool if STATE in term.expr.sources]
+        bound = add(*[total(term.loops, mul(self.plates.weight(term.loops), term.expr)) for term in varying])
+        names = [name for each in self.conditionals for name in each.names]
+        solved, account = fixed_point([natural for natural, _ in self.naturals], updates, bound, names)
+        self.pool = [dataclasses.replace(term, expr=solved(term.expr)) for term in self.pool]
+        self.wanted = {key: dataclasses.replace(term, expr=solved(term.expr)) for key, term in self.wanted.items()}
+        self.conditionals = [each.with_expressions(solved) for each in self.conditionals] + [account]
+
     def _join(self, latents: list[Hidden]) -> None:
         symbols, terms = [latent.symbol for latent in latents], self._holding(latents)
+        for term in terms:
+            if max(degree(term.expr, [symbol]) for symbol in symbols) <= 2 < degree(term.expr, symbols):
+                raise Inapplicable("it is multiplied by another latent, so that their posterior is far from normal")
         held = {
             key: Term(part, term.loops)
             for key, term in self.wanted.items()
             if (part := add(*[each for each in terms_of(term.expr) if not each.sources.isdisjoint(symbols)])) != ZERO
         }
         q = JointNormal(self.plates, latents, terms, list(held.values()), old_parameters(self.joint))
-        for key, part in held.items():
+        for key, inside in held.items():
             term = self.wanted[key]
-            self.wanted[key] = dataclasses.replace(term, expr=add(sub(term.expr, part.expr), q.expect(part)))
+            self.wanted[key] = dataclasses.replace(term, expr=add(sub(term.expr, inside.expr), q.expect(inside)))
         self.pool = [term for term in self.pool if term not in terms]
         self.pool += [Term(part, term.loops) for term in q.left for part in terms_of(term.expr) if part != ZERO]
         self.conditionals.append(q.conditional([latent.name for latent in latents]))

@@ -217,6 +217,7 @@ class Spec:
     outcomes_in_inputs: bool = False  # bounds or times of death, which `simulate` cannot draw anew
     has_prior: bool = False
     has_quadrature: bool = False
+    factorised: bool = False  # the E-step may be a factorised q, which has many optima
     approximation: str = ""  # how the posterior is approximated, where the data or the settings may call for that
     # Columns in which a row's log-likelihood, statistics and score are jointly of degree 2 at most, in the fast form.
     # Rows that agree in all other columns then enter only through their count, mean and covariance.

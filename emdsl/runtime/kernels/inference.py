@@ -17,6 +17,15 @@ _NEGLIGIBLE_LOG = -500.0
 
 
 @dataclass
+class FactorMemory:
+    """The natural parameters of a block's factorised q, from one pass to the next."""
+
+    start: Array | None = None
+    settled: bool = False  # they were found at these very parameters
+    found: Array | None = None
+
+
+@dataclass
 class Inference:
     """`infer` in generated code."""
 
@@ -27,6 +36,7 @@ class Inference:
     in_full: bool = False  # also make the parts of the posterior that only questions about a fit need
     moments: bool = False  # posterior moments will be asked for, which need nodes farther out in the tails
     memory: NodeMemory | None = None  # the block's quadrature nodes, from earlier passes
+    factors: FactorMemory | None = None
     # If given, a rule that approximates corrects itself by importance sampling where it can, and says here how it went.
     reports: list[SamplingReport] | None = None
 

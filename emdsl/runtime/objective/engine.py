@@ -18,6 +18,7 @@ from emdsl.runtime.kernels.inference import Inference
 from emdsl.runtime.kernels.node_memory import NodeMemory
 from emdsl.runtime.kernels.quadrature.scalar import most_nodes
 from emdsl.runtime.objective.constraints import LEAST_POSITIVE, fitted_domain
+from emdsl.runtime.objective.lineage import Ancestor, Lineage
 
 _BlockResult = TypeVar("_BlockResult")
 
@@ -106,6 +107,7 @@ class Engine:
         self.threads = 1 if self.cells < _SMALL_PASS_CELLS else threads or available_cores()
 
         self._node_memories: dict[tuple[int, int], NodeMemory] = {}  # by block and level
+        self._lineage: Lineage = dataset.memories.setdefault("lineage", Lineage())
         self._rows_per_block = _block_rows(spec, dataset, form, width)
         raw = self._cut()
         with np.errstate(all="ignore"):
@@ -129,16 +131,25 @@ class Engine:
         """`function(d)` for each prepared block."""
         return list(self._each(function, self.blocks))
 
+    def _ancestor(self, p: Values, infer: Inference, invent: Any) -> Ancestor | None:
+        return self._lineage.next(p, infer, bool(invent)) if self.spec.factorised else None
+
     def _visit(
-        self, p: Values, function: Callable[..., _BlockResult], infer: Inference, invent: Any = None
+        self,
+        p: Values,
+        function: Callable[..., _BlockResult],
+        infer: Inference,
+        invent: Any = None,
+        ancestor: Ancestor | None = None,
     ) -> Iterator[_BlockResult]:
-        form, g = self.form, self.givens
+        form, g, ancestor = self.form, self.givens, ancestor or self._ancestor(p, infer, invent)
         with np.errstate(all="ignore"):
             c = form.coefficients(p, g)
 
         def visit(number: int) -> _BlockResult:
             d = self.blocks[number]
             inference = replace(infer, invented=invent(number)) if invent else infer
+            inference = replace(inference, factors=ancestor.blocks[number]) if ancestor else inference
             if not form.integrals:
                 return function(d, c, form.e_step(d, c, g, inference), g)
             memory = NodeMemory(_KEPT_NODE_BYTES // len(self.blocks), infer.level)
@@ -166,6 +177,7 @@ class Engine:
         """An E-step. `invent(number)` gives a block's invented posterior; `keep` says that a sweep will follow."""
         keep = self.cells <= (_KEPT_POSTERIOR_CELLS if keep else _SMALL_PASS_CELLS)
         infer = Inference(hard, level)
+        ancestor = self._ancestor(p, infer, invent)
         logliks: list[float] = []
         kept: list[tuple[Any, ...]] = []
 
@@ -173,7 +185,7 @@ class Engine:
             return float(state[2].loglik), self.form.statistics(*state), state if keep else None
 
         def parts() -> Iterator[dict[str, Array]]:
-            for loglik, part, state in self._visit(p, summarise, infer, invent):
+            for loglik, part, state in self._visit(p, summarise, infer, invent, ancestor):
                 logliks.append(loglik)
                 kept.append(state)
                 yield part
@@ -184,7 +196,7 @@ class Engine:
             return add_statistics(self._visit(p, lambda *state: function(*state, newer), infer, invent))
 
         total = add_statistics(parts())
-        return Expectation(sum(logliks), total, sweep)
+        return Expectation(sum(logliks), total, sweep, ancestor)
 
 
 def engine_for(spec: Spec, dataset: Any, form: Form, threads: int | None) -> Engine:
@@ -195,5 +207,5 @@ def engine_for(spec: Spec, dataset: Any, form: Form, threads: int | None) -> Eng
 class Expectation:
     """What an E-step leaves: `sweep(function, p)` sums further statistics under the same posterior."""
 
-    def __init__(self, loglik: float, sums: Values, sweep: Callable[..., Values]) -> None:
-        self.loglik, self.sums, self.sweep = loglik, sums, sweep
+    def __init__(self, loglik: float, sums: Values, sweep: Callable[..., Values], q: Ancestor | None = None) -> None:
+        self.loglik, self.sums, self.sweep, self.q = loglik, sums, sweep, q

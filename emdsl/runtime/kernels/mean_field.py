@@ -1,0 +1,130 @@
+"""What generated code calls for the `factorised` rule: the fixed point of the natural parameters' updates.
+
+The way to the update is the natural gradient, so a short enough step along it raises the bound. Anderson's
+extrapolation is tried first. No step that lowers the bound is taken.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from emdsl.runtime.base.spec import Array, SamplingReport
+from emdsl.runtime.kernels.inference import Inference
+
+_MOST_SWEEPS = 2000
+_REMEMBERED_VALUES, _REMEMBERED_SWEEPS = 2_000_000, (3, 20)
+_LEFT_UNDONE = 0.03  # at level 0 a warm start stops when a sweep gains this share of all that it has gained
+_COLD_TRIES, _COLD_VALUES = 24, 100_000  # random starts for a q that is to be shown, as long as it is small
+
+
+class NaturalShape:
+    def __init__(self, *sizes: int, latent: str, kind: str) -> None:
+        self.sizes, self.latent, self.kind = tuple(map(int, sizes)), latent, kind
+
+    def start(self, rng: np.random.Generator, rank: int) -> Array:
+        """Inside the family, and off any symmetry. `rank` counts the axes of the linear term that goes with it."""
+        if self.kind in ("weight", "linear"):
+            return rng.normal(size=self.sizes)
+        if self.kind == "precision" and rank < len(self.sizes):
+            return np.broadcast_to(np.eye(self.sizes[0]).reshape(self.sizes[:2] + (1,) * (rank - 1)), self.sizes)
+        if self.kind == "move":
+            return np.zeros(self.sizes)
+        return rng.gamma(100, 0.01, self.sizes) * (-1 if self.kind.endswith("slope") else 1)
+
+
+class Sweep:
+    def __init__(self, bound: Any, *updates: Any) -> None:
+        self.bound, self.updates = float(bound), updates
+
+
+def natural_parameter(state: Sequence[Array], place: int) -> Array:
+    return state[place]
+
+
+class _Visited(NamedTuple):
+    state: Array
+    bound: float
+    step: Array  # to the update
+
+
+class _Ascent:
+    def __init__(self, sweep: Callable[[list[Array]], Sweep], shapes: Sequence[NaturalShape]) -> None:
+        self.sweep, self.shapes = sweep, shapes
+        self.ends = np.cumsum([math.prod(shape.sizes) for shape in shapes])
+
+    def parts(self, state: Array) -> list[Array]:
+        return [part.reshape(shape.sizes) for part, shape in zip(np.split(state, self.ends[:-1]), self.shapes)]
+
+    def joined(self, parts: Sequence[Any]) -> Array:
+        return np.concatenate([np.broadcast_to(part, s.sizes).ravel() for part, s in zip(parts, self.shapes)])
+
+    def random(self, seed: int) -> Array:
+        rng, ranks = np.random.default_rng(seed), {s.latent: len(s.sizes) for s in self.shapes if s.kind == "linear"}
+        return self.joined([shape.start(rng, ranks.get(shape.latent, len(shape.sizes))) for shape in self.shapes])
+
+    def at(self, state: Array) -> _Visited:
+        try:
+            found = self.sweep(self.parts(state))
+        except np.linalg.LinAlgError:
+            return _Visited(state, -np.inf, np.zeros(state.size))
+        step = self.joined(found.updates) - state
+        return _Visited(state, found.bound if np.isfinite(found.bound + step.sum()) else -np.inf, step)
+
+    def _extrapolated(self, history: Sequence[_Visited]) -> Array:
+        here = history[-1]
+        scale = self.joined([1 / (abs(part).mean() + 1e-300) for part in self.parts(here.state)])
+        changes = np.array([each.step - here.step for each in history[:-1]])
+        gram = (scaled := changes * scale) @ scaled.T
+        weights = np.linalg.lstsq(gram, -scaled @ (here.step * scale), rcond=1e-12)[0]
+        moves = np.array([each.state - here.state for each in history[:-1]]) + changes
+        state, plain = here.state + here.step + weights @ moves, here.state + here.step
+        floors = [np.where(s.kind.endswith("count"), 0.1 * p, -np.inf) for p, s in zip(self.parts(plain), self.shapes)]
+        return np.maximum(state, self.joined(floors))
+
+    def climb(self, start: Array, left_undone: float, tol: float) -> _Visited:
+        here = self.at(start)
+        history, first, length, small = [here], here.bound, 1.0, 0
+        room = int(np.clip(_REMEMBERED_VALUES // max(start.size, 1), *_REMEMBERED_SWEEPS))
+        for _ in range(_MOST_SWEEPS):
+            least = tol + 1e-14 * abs(here.bound)
+            reached = self.at(self._extrapolated(history)) if len(history) > 1 else None
+            if reached is None or not reached.bound >= here.bound - least:
+                history = history[-1:]
+                reached = self.at(here.state + length * here.step)
+                while not reached.bound >= here.bound - least and length > 1e-3:
+                    reached = self.at(here.state + (length := length / 2) * here.step)
+                length = min(1.0, 1.2 * length)
+            if not reached.bound > here.bound - least or reached.bound == -np.inf:
+                break
+            gain, here, history = reached.bound - here.bound, reached, [*history[-room:], reached]
+            small = small + 1 if gain <= least else 0
+            if small > 1 or gain < left_undone * (here.bound - first) < np.inf:
+                break
+        return here
+
+
+def mean_field(infer: Inference, sweep: Callable[[list[Array]], Sweep], *shapes: NaturalShape) -> list[Array]:
+    ascent, memory = _Ascent(sweep, shapes), infer.factors
+    start = memory.start if memory and memory.start is not None and memory.start.size == ascent.ends[-1] else None
+    tol = 1e-7 * 0.01**infer.level
+    if infer.invented:
+        state = ascent.random(0)
+        for _ in range(2):
+            state = state + ascent.at(state).step
+        for part, shape in zip(ascent.parts(state), shapes):
+            if shape.kind == "weight" and (weights := infer.invented(shape.latent, shape.sizes)) is not None:
+                part[...] = 3 * np.log(weights + 1e-3 * weights.max(0))
+    elif memory and start is not None:
+        state = start if memory.settled else ascent.climb(start, 0.0 if infer.level else _LEFT_UNDONE, tol).state
+    else:
+        tries = np.clip(_COLD_VALUES // ascent.ends[-1], 1, _COLD_TRIES) if infer.in_full or infer.level else 1
+        state = max((ascent.climb(ascent.random(n), 0.0, tol) for n in range(tries)), key=lambda q: q.bound).state
+    if memory:
+        memory.found = state
+    if infer.reports is not None:
+        infer.reports.append(SamplingReport(untrusted=1))
+    return ascent.parts(state)
