@@ -86,6 +86,7 @@ class Climb:
         self.secants = _Secants(self.chart.size)
         self.factor: Array | None = None  # of the inverse curvature, once that has been measured
         self.reserve: Array | None = None  # such a factor, to be taken up only if it predicts far more than EM does
+        self.start = self.chart.origin  # the fresh start that it descends from, beside which a scale has collapsed
         self.handicap = 0.0  # how much of the objective may be due to chance alignments; see `degeneracy.handicap`
         self.misled = False  # a curvature from other data predicted much, in vain
         self._borrowed = False  # it was measured on other data, and may mislead
@@ -135,6 +136,7 @@ class Climb:
         objective.passes = self.objective.passes
         other = Climb(objective, objective.at(x), self.accelerate, chart)
         other.trace[:0] = np.minimum(self.trace[:-1], other.value).tolist()
+        other.start, other.handicap = self.start, self.handicap
         return other
 
     def accept(self, point: Point) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from emdsl.runtime.base.spec import Array, Latent
-from emdsl.runtime.objective.constraints import LEAST_POSITIVE, Space, correlation_floor
+from emdsl.runtime.objective.constraints import Space, correlation_floor
 from emdsl.runtime.objective.function import Objective
 from emdsl.runtime.optimise.climb import Climb
 from emdsl.runtime.optimise.settings import TUNING
@@ -33,23 +33,33 @@ def running_off(climb: Climb) -> Array:
     return found
 
 
+def _rises_with_logarithm(climb: Climb, chosen: Array, factor: float) -> bool:
+    """Whether each factor on some scales gains about as much as the last. At a maximum or a limit it does not."""
+
+    def gain(power: float) -> float:
+        x = climb.point.x
+        return climb.objective.value(np.where(chosen, x * factor**power, x)) - climb.value
+
+    last = -gain(-1)
+    return 0.3 < last < np.inf and -gain(-2) < 4 * last and any(gain(power) > -0.1 for power in (0.5, 1, 1.5))
+
+
 def collapsed_elements(climb: Climb, thorough: bool = True) -> Array | None:
     """The elements to blame if the objective is growing without bound; None if it is not."""
     space, chart, x = climb.objective.space, climb.chart, climb.point.x
     if (slopes := running_off(climb)).any():
         return slopes
-    blamed = vanished_scales(space, chart.origin, x if climb.rejected is None else climb.rejected)
+    blamed = vanished_scales(space, climb.start, x if climb.rejected is None else climb.rejected)
     if climb.stalled:
         here = climb.slopes()
         pressed = ~chart.share & (chart.edges(here.u) == 0) & (here.gradient * np.tanh(here.u) < -0.2)
         if (blamed.any() or climb.rejected is not None) and pressed.any():
             return blamed if blamed.any() else chart.elements(pressed)
-    exploded = space.mask("positive") & (x > chart.origin / TUNING.vanished)
-    for chosen, factor in ((exploded, 2.0), (blamed & space.positive, 0.5)):
-        if chosen.any() and (climb.stalled or x[chosen].min() < LEAST_POSITIVE**0.5):
-            ahead, behind = (climb.objective.value(np.where(chosen, x * each, x)) for each in (factor, 1 / factor))
-            if behind < climb.value - 0.1 and not -np.inf < ahead < climb.value:
-                return chosen
+    exploded = space.mask("positive") & (x > climb.start / TUNING.vanished)
+    ended = climb.stalled or climb.predicted_gain < TUNING.scout_tol
+    for chosen, factor in ((exploded, 10.0), (blamed & space.positive, 0.1)):
+        if ended and chosen.any() and _rises_with_logarithm(climb, chosen, factor):
+            return chosen
     suspect = (blamed | exploded).any() or thorough and space.mask("positive", "covariance").any()
     # Where a density has become a spike, the objective hangs on the parameters' last digits.
     spike = suspect and not climb.objective.noise(x, climb.value, bool(blamed.any())) < 0.15 + 3e-6 * climb.objective.n

@@ -128,7 +128,7 @@ def _infinite_findings(search: Search, outcome: Outcome, infinite: Array) -> lis
         found = [Finding("infinite", text + "plus or minus infinity; do the inputs separate some outcomes?")]
     else:
         found = [Finding("infinite", text + "infinity; the other estimates are those of the limit")]
-    if finite := search.finite_maximum(outcome.climb.value):
+    if finite := search.finite_maximum(outcome):
         x, places = finite.climb.point.x, np.flatnonzero(outcome.infinite)[:6]
         values = ", ".join(f"{space.describe(np.arange(space.size) == at)} = {x[at]:.4g}" for at in places)
         text = f"a finite local maximum exists too, {outcome.climb.value - finite.climb.value:.3g} lower, with {values}"

@@ -46,7 +46,7 @@ class Scouts:
         def hopeless(climb: Climb) -> bool:
             state.report(self.label, climb)
             recent = climb.value - climb.trace[-4] if climb.iterations > 5 else np.inf
-            return climb.value + factor * max(recent, climb.predicted_gain) < rival or running_off(climb).any()
+            return climb.value + factor * max(recent, climb.predicted_gain) < rival or bool(running_off(climb).any())
 
         most = climb.iterations + int(np.clip(TUNING.scout_work / climb.objective.cost, *TUNING.scout_iterations))
         climb.advance(TUNING.scout_tol, min(most, state.max_iter), climb.may_creep, hopeless)
@@ -83,7 +83,10 @@ class Scouts:
 
     def try_from(self, x: Array | None) -> Climb | None:
         climb = None if x is None else self.state.begin(x, self.stage)
-        return climb and self.enter(climb, fresh=False)
+        if climb is None:
+            return None
+        climb.start = self.ranked[0].start
+        return self.enter(climb, fresh=False)
 
     def _best_of_both(self, better: Climb, other: Climb) -> Array | None:
         """Parameters that share no term are separate problems, so each part can come from either."""

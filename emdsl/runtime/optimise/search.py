@@ -107,13 +107,16 @@ class Search:
             return
         if self.hits < 2 and self.started % 4 == 0:
             scouts.complete(scouts.ranked[: TUNING.most_finalists])
+        if self.started in (2, 8) and scouts.at_best < self.started:
+            for x in Moves(starts, self.stages.probe().engine, scouts.ranked[0]).sign_changes():
+                self._try_move(scouts, x)
         if self.started <= 3 and scouts.at_best < self.started and self._solved is None:
             self._solve_apart()
         for _ in range(3):
             self._moves = self._improved(scouts, self._moves)
             if self.hits >= 3 or scouts.at_best == self.started or self._solved:
                 break
-            self._try_move(scouts, self._moves.random(), counts=True)
+            self._try_move(scouts, self._moves.random(or_jitter=self.hits < 2 and self.started >= 8), counts=True)
         self._moves = self._improved(scouts, self._moves)
 
     def _next_start(self) -> Climb | None:
@@ -207,15 +210,20 @@ class Search:
             climbs = scouts.finalists()
         return _best(*map(convergence.finish, climbs))
 
-    def finite_maximum(self, below: float) -> Outcome | None:
-        """The best maximum with no element at infinity, among the other optima that the scouts found."""
+    def finite_maximum(self, outcome: Outcome) -> Outcome | None:
+        """The best maximum with no element at infinity, beside an outcome that has some."""
+        scouts, space = self.scouts, self.stages.space
+        for size in (0.1, 1.0, 10.0) if scouts.ranked and space.positive[outcome.infinite].all() else ():
+            if climb := self.state.begin(np.where(outcome.infinite, size, outcome.climb.point.x), 0):
+                scouts.run(climb, -np.inf)
+                scouts.rank(climb)
         ends = [scout for scout in self.scouts.ranked if scout.merit < self.scouts.best - TUNING.same_optimum]
         distinct = {round(scout.value, 1): scout for scout in ends if scout.predicted_gain < 1}
         for scout in list(distinct.values())[: TUNING.most_finalists]:
-            outcome = self._carried([scout], [], moves=False)
-            finite = outcome and outcome.stop is Stop.CONVERGED and not outcome.infinite.any()
-            if outcome and finite and outcome.climb.value < below - TUNING.same_optimum:
-                return outcome
+            other = self._carried([scout], [], moves=False)
+            finite = other and other.stop is Stop.CONVERGED and not other.infinite.any()
+            if other and finite and other.climb.value < outcome.climb.value - TUNING.same_optimum:
+                return other
         return None
 
 

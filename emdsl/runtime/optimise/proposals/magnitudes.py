@@ -217,11 +217,11 @@ class RoughPoint:
                 return _aligned(spread, dims, slot) ** (1 if any(summary is guide for guide in self.guides) else -1)
         return np.ones(())
 
-    def draw(self, rng: np.random.Generator, boldness: float) -> Array:
+    def draw(self, rng: np.random.Generator, boldness: float, centre: Array | None = None) -> Array:
         """A random point near by, which lies on no symmetry."""
         changes = {}
         for name, slot in self.space.slots.items():
-            values, noise = slot.of(self.x), boldness * rng.standard_normal(slot.shape)
+            values, noise = slot.of(self.x if centre is None else centre), boldness * rng.standard_normal(slot.shape)
             if slot.domain in ("real", "ordered"):
                 changes[name] = values + noise * (1.0 if slot.parameter.angle else slot.of(self.spread))
             elif slot.domain in ("positive", "simplex"):

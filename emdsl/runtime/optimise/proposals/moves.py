@@ -68,10 +68,10 @@ class Moves:
             yield from self._from_edges()
             yield from self._smoothed(np.ones(len(self.x)))
 
-    def random(self) -> Array | None:
+    def random(self, or_jitter: bool) -> Array | None:
         kinds = [*self.latents, *([None] if self.starts.scans.elements else [])]
         if not kinds:
-            return None
+            return self.starts.rough.draw(self.rng, 0.5, self.x) if or_jitter else None
         if (latent := kinds[self.rng.integers(len(kinds))]) is None:
             return self.starts.scans.random_move(self.x, self.rng)
         for x in self._smoothed(self.rng.exponential(size=len(self.x))) if self.rng.random() < 0.25 else ():
@@ -138,6 +138,19 @@ class Moves:
         scales = space.mask("positive") & ~self.starts.scans.mask & (shapes | objective.has_continuous_latents)
         affordable = int(TUNING.search_work / TUNING.scout_iterations[0] / objective.cost)
         for at in self.rng.permutation(np.flatnonzero(scales))[: min(_MOST_EDGE_TRIALS, affordable)]:
-            trials = (np.where(np.arange(space.size) == at, factor * self.x, self.x) for factor in (0.5, 1e-2, 1e3))
-            if TUNING.harmless < self.value - objective.value(next(trials)) < TUNING.weakly_held:
-                yield from (x for x, wanted in zip(trials, (True, shapes[at])) if wanted)
+            half, tiny, huge = (np.where(np.arange(space.size) == at, f * self.x, self.x) for f in (0.5, 1e-2, 1e4))
+            loss = self.value - objective.value(half)
+            if TUNING.harmless < loss < TUNING.weakly_held:
+                yield from (tiny, huge) if shapes[at] else (tiny,)
+            elif shapes[at] and loss > TUNING.harmless and objective.value(huge) > self.value - TUNING.weakly_held:
+                yield huge
+
+    def sign_changes(self) -> Iterator[Array]:
+        """A factor of a product cannot change its sign by small steps, if a held element tells the signs apart."""
+        space = self.objective.space
+        for slot in space.slots.values():
+            if slot.domain == "real" and slot.free.any() and not slot.all_free:
+                chosen = space.join({slot.name: slot.free}) > 0
+                others = self.objective.holding(chosen, x := np.where(chosen, -self.x, self.x))
+                if (point := others.at(x)).valid:
+                    yield others.em_step(point).x
