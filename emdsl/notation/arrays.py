@@ -132,7 +132,8 @@ class Arrays:
         """An array that depends on an outer latent comes back with leading batch axes for that latent's values."""
         original = self.originals.setdefault(output.name, output)
         replaced = any(symbol.role == "latent" for symbol in original.sources - output.sources)
-        return (Counter(axes_of(output)) - Counter(axes_of(original))).total() if replaced else 0
+        own, first = (Counter(index.dim for index in each.call.batch) for each in (output, original))
+        return (own - first).total() if replaced else 0
 
     def _register(self, output: Output) -> str:
         """Note that the array is in use. Returns the primes that tell it from others of its name."""

@@ -127,6 +127,7 @@ def test_the_dead_have_no_rates():
     head = HEAD.partition("fix")[0] + "for t in T by id:\n"
     fit = emdsl.loads(f'{head}    observed s[t] ~ Jump(Q, s[t-1], {GAP}, "dead") initially given\n').fit(DATA)
     assert fit.n_params == 4 and not fit.params["Q"][2].any()
+    assert fit.stderr()["Q"][1, 1] > 0
 
 
 def test_hidden_states_in_any_unit_of_time():

@@ -121,8 +121,9 @@ def updates_maximise_q(trial):
     for parameter in trial.module.SPEC.parameters:
         name = parameter.name
         fit = trial.steps(1, fixed={other: value for other, value in trial.params.items() if other != name})
-        # The update of a generator maximises a bound on Q, in which the path between visits is hidden too.
-        if parameter.update != "closed" or parameter.domain == "generator":
+        # The update of a rate of a Jump maximises a bound on Q, in which the path between visits is hidden too.
+        in_jump = "Jump(" in trial.text and re.search(rf"(Jump\(|let ).*\b{name}\b", trial.text)
+        if parameter.update != "closed" or in_jump:
             assert fit.trace[-1] >= fit.trace[0] - trial.tolerance, name
             continue
         new = dict(fit.params)

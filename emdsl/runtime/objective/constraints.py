@@ -319,7 +319,7 @@ class Space:
     def holding(self, chosen: Array, x: Array) -> Space:
         """The same space, with some more elements held at their values in `x`."""
         held = np.where(chosen | ~self.free, x, np.nan)
-        other = Space(self.spec, self.givens, {name: slot.of(held) for name, slot in self.slots.items()})
+        other = Space(self.spec, self.givens, {name: slot.hold(slot.of(held)) for name, slot in self.slots.items()})
         other.barrier, other._floors = self.barrier, dict(self._floors)
         return other
 
