@@ -10,6 +10,8 @@ from emdsl.algebra.expr import Expr, Ref, Symbol, is_apply, symbol_of, terms_of
 from emdsl.codegen.dimensional import parameter_units
 from emdsl.codegen.separability import connected_parts, is_separable
 from emdsl.derive.derivation import Derivation
+from emdsl.derive.m_step.closed import Closed
+from emdsl.derive.m_step.concavity import has_one_maximum
 from emdsl.language import model as tree
 from emdsl.language.constants import constant
 from emdsl.language.trees import named_parts, nodes_in, uses_in
@@ -254,3 +256,12 @@ def quadratic_columns(derivation: Derivation) -> tuple[str, ...]:
         ):
             chosen.append(symbol)
     return tuple(symbol.name for symbol in chosen)
+
+
+def is_unimodal(derivation: Derivation) -> bool:
+    """Without latents Q is the objective. Under a constraint that is not convex, concavity proves nothing."""
+    algorithm, variables = derivation.complete, derivation.model.variables.values()
+    solved = [each.name for each in algorithm.m_step.updates if isinstance(each, Closed) and each.certain]
+    plain = not algorithm.e_step.conditionals and not derivation.interior
+    plain &= all(each.domain in ("real", "positive") for each in variables if each.role == "param")
+    return plain and not derivation.general.e_step.conditionals and has_one_maximum(algorithm.q, solved)

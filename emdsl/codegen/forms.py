@@ -17,11 +17,12 @@ from emdsl.codegen.naming import shape_note
 from emdsl.codegen.program import Op, Scope, literal
 from emdsl.codegen.references import in_full, nested_function
 from emdsl.codegen.separate import Separator
-from emdsl.codegen.statistics import Statistics
+from emdsl.codegen.statistics import Pass, Statistics
 from emdsl.codegen.values import letters_for, slots, tuple_slots
 from emdsl.derive.derivation import Algorithm, Derivation
 from emdsl.derive.m_step.closed import Closed
 from emdsl.derive.m_step.maximise import System
+from emdsl.derive.m_step.objective import HessianBlock, diagonal
 from emdsl.derive.m_step.stacks import Stack
 
 STAGES = ("prepare", "coefficients", "e_step")
@@ -37,6 +38,10 @@ def map_update(update: Closed | System, change: Callable[[Expr], Expr]) -> Close
 
 def names_of(update: Closed | System) -> tuple[str, ...]:
     return update.names if isinstance(update, System) else (update.name,)
+
+
+def _is_dense(update: Closed | System) -> bool:
+    return isinstance(update, System) and update.kind == "newton" and any(each.is_dense for each in update.curvature)
 
 
 def _side_name(side: str | tuple[str, ...]) -> str:
@@ -60,6 +65,7 @@ class FormBuilder:
         self.glossary, self.commentary = glossary, Commentary(derivation, algorithm)
         self.statistics = Statistics(self.separator, divisible, self.commentary)
         self.scopes: list[Scope] = []
+        self.curvatures: dict[str, list[tuple[str, ...]]] = {}  # by function, the dimensions of its pieces
         self.centres = self.function(
             "centres", "d, g", "Where the data lie, so that squares are taken about that.", "g.centre"
         )
@@ -95,10 +101,13 @@ class FormBuilder:
         stacks = [stack for update in m_step.updates if isinstance(update, System) for stack in update.stacks]
         score = self._slopes([name for name in m_step.gradient if name not in scattered], stacks) | scattered
         score = {name: score[name] for name in m_step.gradient}
-        planned = []
+        planned, dense = [], [update for update in m_step.updates if _is_dense(update)]
         for update in m_step.updates:
             slopes = list(self._slopes(update.names, update.stacks).values()) if isinstance(update, System) else []
-            summed = map_update(update, partial(self.statistics, as_derived=update.kind != "newton"))
+            own = (
+                dataclasses.replace(update, curvature=()) if isinstance(update, System) and update in dense else update
+            )
+            summed = map_update(own, partial(self.statistics, as_derived=update.kind != "newton"))
             planned.append((update, summed, slopes, len(self.statistics.passes)))
             self.statistics.advance(names_of(update))
 
@@ -117,6 +126,21 @@ class FormBuilder:
             if not op.hint:
                 op.hint, op.meaning = f"gradient_{name}", ("gradient", name)
         self.return_mapping(slopes_by_name)
+        if pieces := [piece for update in dense if isinstance(update, System) for piece in update.curvature]:
+            self._curvature("curvature", "Minus the Hessian of Q, in pieces, for the Newton step.", pieces)
+            self._curvature("diagonal", "Its diagonal, which stands in for it where it is wide.", diagonal(pieces))
+
+    def _curvature(self, name: str, doc: str, pieces: Sequence[HessianBlock]) -> None:
+        """With statistics of its own, so that a pass can do without them."""
+        lower, statistics = self.lower, Statistics(self.separator, self.statistics.divisible, self.commentary)
+        pieces = [dataclasses.replace(piece, value=statistics(piece.value)) for piece in pieces]
+        sums = self.function(f"statistics_of_{name}", "d, c, post, g, p", f"The sums that `{name}` needs.")
+        lower.begin(sums, STAGES, hoists=name == "curvature")  # squares are not worth storing
+        self._sums(statistics.passes[0], 0)
+        lower.begin(self.function(name, "p, s, g", doc))
+        operands: list[Op] = []
+        lower.scope.returns = lower.scope.add(self._pieces(pieces, operands), *operands)
+        self.curvatures[name] = [tuple(i.dim for i in dict.fromkeys(each.left + each.right)) for each in pieces]
 
     def _slopes(self, names: Sequence[str], stacks: Sequence[Stack]) -> dict[str, Expr]:
         """Gradients in terms of statistics. Those of stacked parameters are the elements of one array."""
@@ -152,15 +176,19 @@ class FormBuilder:
             lower.centres[symbol] = f"g.centre.{name}", tuple(range(len(own)))
 
     def _pass(self, number: int) -> Scope:
-        lower, ops = self.lower, {}
         if number:
             scope = self.function(
                 f"statistics_{number + 1}", "d, c, post, g, p", "Sums that hold parameters just updated."
             )
         else:
             scope = self.function("statistics", "d, c, post, g", "A block's share of the sums that Q depends on.")
-        lower.begin(scope, STAGES)
-        for symbol, expr in self.statistics.passes[number].statistics.values():
+        self.lower.begin(scope, STAGES)
+        self._sums(self.statistics.passes[number], number)
+        return scope
+
+    def _sums(self, sums: Pass, number: int) -> None:
+        lower, ops = self.lower, {}
+        for symbol, expr in sums.statistics.values():
             value = lower(self.separator.regrouped(expr))
             if len(value.axes) < len(expr.free):
                 value = dataclasses.replace(
@@ -181,7 +209,6 @@ class FormBuilder:
                 tuple(map(expr.free.index, value.axes)),
             )
         self.return_mapping(ops)
-        return scope
 
     def _m_step(
         self, planned: Sequence[tuple[Closed | System, Closed | System, list[Expr], int]], sweeps: list[Scope]
@@ -196,7 +223,9 @@ class FormBuilder:
                 scope.add(f"s{number + 1} = step.sweep({sweeps[number].name}, p)", statement=True)
             swept = passes
             lower.exact_division = isinstance(update, Closed)
-            call, operands = self._system(update, slopes) if isinstance(update, System) else self._closed(update)
+            call, operands = (
+                self._system(update, slopes, _is_dense(shown)) if isinstance(update, System) else self._closed(update)
+            )
             targets = ", ".join(f"p.{self.attributes[name]}" for name in names_of(update))
             heading = () if slopes else self.commentary.update(shown)
             scope.add(
@@ -231,14 +260,21 @@ class FormBuilder:
         q = nested_function(lower, f"q_of_{update.name}", hole, local, update.at)
         return f"best({name}, [{slots(operands)}], {{{len(operands)}}})", [*operands, q]
 
-    def _system(self, update: System, slopes: list[Expr]) -> tuple[str, list[Op]]:
-        lower, pieces = self.lower, []
+    def _system(self, update: System, slopes: list[Expr], dense: bool) -> tuple[str, list[Op]]:
+        lower = self.lower
         operands: list[Op] = []
         for name, slope in zip(update.names, slopes):
             op = lower.at(slope, self.algorithm.m_step.at[name], full_rank=False)
             operands.append(op if op.cheap else lower.titled(op, f"gradient_{name}", ("gradient", name)))
-        pairs = Counter((piece.first, piece.second) for piece in update.curvature)
-        for piece in update.curvature:
+        names = "(" + ", ".join(map(literal, update.names)) + "," * (len(slopes) == 1) + ")"
+        pieces = f"step.curvature({names})" if dense else self._pieces(update.curvature, operands)
+        return f"{update.kind}({names}, {tuple_slots(slopes)}, {pieces})", operands
+
+    def _pieces(self, curvature: Sequence[HessianBlock], operands: list[Op]) -> str:
+        """The template of their list, whose operands are appended."""
+        lower, pieces = self.lower, []
+        pairs = Counter((piece.first, piece.second) for piece in curvature)
+        for piece in curvature:
             letters = letters_for(piece.left + piece.right)
             subscripts = ",".join("".join(letters[index] for index in side) for side in (piece.left, piece.right))
             pieces.append(
@@ -249,8 +285,7 @@ class FormBuilder:
                 op = lower.titled(op, "_".join(["curvature", *map(_side_name, pair)]), ("curvature", *pair))
             op.named |= not op.cheap
             operands.append(op)
-        names = ", ".join(map(literal, update.names)) + "," * (len(slopes) == 1)
-        return f"{update.kind}(({names}), {tuple_slots(slopes)}, [{', '.join(pieces)}])", operands
+        return f"[{', '.join(pieces)}]"
 
     def build_posterior_queries(self, prefix: str) -> None:
         """What a fit is asked afterwards. None of it adds work to a pass."""

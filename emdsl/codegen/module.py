@@ -49,6 +49,7 @@ if __name__ == "__main__":
 """
 MODULE_NAMES = ("np", "emdsl", "SPEC", "FITTER", "draw_sample", "specification")
 FORM_FUNCTIONS = ("centres", "prepare", "coefficients", "e_step", "statistics", "m_step", "score")
+CURVATURES = ("curvature", "statistics_of_curvature", "diagonal", "statistics_of_diagonal")
 POSTERIOR_QUERIES = ("unit_loglik", "marginals", "variances", "expected_loglik")
 QUERIES = (*POSTERIOR_QUERIES, "log_prior", "derived")
 PREFIXES = ("", "general_", "interior_", "long_")
@@ -86,7 +87,11 @@ def _call(function: str, arguments: dict[str, object]) -> Code:
 def _form(builder: FormBuilder) -> Code:
     whole = [u.name for u in builder.algorithm.m_step.updates if isinstance(u, Closed) and u.whole_rows]
     functions: dict[str, object] = {name: Code(builder.prefix + name) for name in FORM_FUNCTIONS}
-    optional = {"integrals": sorted(builder.lower.integrals), "whole_rows": whole}
+    for name, shapes in builder.curvatures.items():
+        own = [Code(builder.prefix + each) for each in (f"statistics_of_{name}", name)]
+        functions[name] = Code(f"CurvatureCode{python_text([*own, shapes])}")
+    optional: dict[str, object] = {"integrals": sorted(builder.lower.integrals), "whole_rows": whole}
+    optional |= {"expands_squares": bool(builder.separator.residuals)}
     given = {name: value for name, value in optional.items() if value}
     return _call("Form", functions | {"widths": builder.lower.widths} | given)
 
@@ -129,6 +134,7 @@ def _spec(
         "has_quadrature": any(
             conditional.rule == "quadrature" or not conditional.exact for conditional in conditionals
         ),
+        "unimodal": facts.is_unimodal(derivation),
         "movable": movable,
         "designs": derivation.designs,
         "quadratic_in": facts.quadratic_columns(derivation),
@@ -145,7 +151,7 @@ def module_text(derivation: Derivation) -> str:
     attributes = {name: names.new(name) for name, v in derivation.model.variables.items() if v.role == "param"}
     divisible = facts.is_divisible(derivation)
     sweeps = [f"statistics_{n}" for n in range(len(attributes) + 3)]
-    functions = [prefix + name for prefix in PREFIXES for name in (*FORM_FUNCTIONS, *QUERIES, *sweeps)]
+    functions = [prefix + name for prefix in PREFIXES for name in (*FORM_FUNCTIONS, *CURVATURES, *QUERIES, *sweeps)]
     reserved = {*runtime_names(), *MODULE_NAMES, *functions, *(f"s{n}" for n in range(len(sweeps)))}
     glossary = Glossary(derivation, reserved)
     algorithms = derivation.complete, derivation.general, derivation.interior, derivation.for_long

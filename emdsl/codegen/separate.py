@@ -68,9 +68,10 @@ class Separator:
         self.about_old_residuals = rewriting(self._about_old_residual)
         self.unwrapped = rewriting(lambda part: part.args[0] if is_apply(part, "whole") else part)
         self.regrouped = rewriting(self._regroup)
-        for node in walk(*exprs, into_calls=True) if expand else ():
-            for residual in filter(self._may_expand, self._squared_parts(node)):
-                self._find_centres(residual)
+        nodes = walk(*exprs, into_calls=True) if expand else ()
+        self.residuals = [part for node in nodes for part in self._squared_parts(node) if self._may_expand(part)]
+        for residual in self.residuals:
+            self._find_centres(residual)
 
     def with_role(self, symbols: Iterable[Symbol], role: Role, expr: Expr) -> Expr:
         """Turns old parameters into new ones, or new into old."""

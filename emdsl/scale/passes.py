@@ -92,8 +92,8 @@ def _loglik(prepared: _Prepared, p: Values, hard: bool, level: int) -> float:
     return prepared.engine.loglik(p, hard, level)
 
 
-def _expect(prepared: _Prepared, p: Values, hard: bool, level: int, invent: Any) -> tuple[float, dict[str, Array]]:
-    found = prepared.engine.expect(p, hard, level, invent)
+def _expect(prepared: _Prepared, *arguments: Any) -> tuple[float, dict[str, Array]]:
+    found = prepared.engine.expect(*arguments)
     return found.loglik, vars(found.sums)
 
 
@@ -142,11 +142,13 @@ class PartedEngine:
     def loglik(self, p: Values, hard: bool = False, level: int = 0) -> float:
         return sum(self._each(_loglik, p, hard, level))
 
-    def expect(self, p: Values, hard: bool, level: int, invent: Any = None, keep: bool = False) -> Expectation:
+    def expect(
+        self, p: Values, hard: bool, level: int, invent: Any = None, keep: bool = False, curved: bool = False
+    ) -> Expectation:
         logliks, p = [], Values(**vars(p))
 
         def statistics() -> Iterator[dict[str, Array]]:
-            for loglik, sums in self._each(_expect, p, hard, level, invent):
+            for loglik, sums in self._each(_expect, p, hard, level, invent, False, curved):
                 logliks.append(loglik)
                 yield sums
 
@@ -154,7 +156,7 @@ class PartedEngine:
             return add_statistics(self._each(_sweep, p, hard, level, function.__name__, newer))
 
         total = add_statistics(statistics())
-        return Expectation(sum(logliks), total, sweep)
+        return Expectation(sum(logliks), total, sweep, curved)
 
     def impossible_data_error(self, p: Values, given: bool) -> Exception:
         """Of the first part that has probability 0."""

@@ -171,6 +171,25 @@ class HessianBlock:
     right: tuple[Index, ...]
     value: Expr
 
+    @property
+    def is_dense(self) -> bool:
+        """Whether each side has an axis that the other lacks, and whose length the model leaves open."""
+        sides = set(self.left) - set(self.right), set(self.right) - set(self.left)
+        return all(any(not index.dim.startswith("#") for index in side) for side in sides)
+
+
+def diagonal(pieces: Sequence[HessianBlock]) -> list[HessianBlock]:
+    """The entries that have the same element on both sides."""
+    values: dict[tuple[str | tuple[str, ...], tuple[Index, ...]], list[Expr]] = {}
+    for piece in (piece for piece in pieces if piece.first == piece.second):
+        left, right, value = piece.left, piece.right, piece.value
+        for place in range(len(left)):
+            same = {right[place]: left[place]}
+            left, right = (tuple(same.get(index, index) for index in side) for side in (left, right))
+            value = replace(value, dict(same))
+        values.setdefault((piece.first, left), []).append(value)
+    return [HessianBlock(side, side, at, at, add(*terms)) for (side, at), terms in values.items()]
+
 
 def curvature(slope: Expr, first: Symbol, left: tuple[Index, ...], second: Symbol) -> list[HessianBlock]:
     """From `slope`, the gradient by the element `left` of `first`."""

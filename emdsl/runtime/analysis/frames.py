@@ -33,7 +33,7 @@ _COLLINEAR = 1e-13
 
 
 def _small_sample(dataset: Dataset) -> Dataset:
-    return dataset.sample(_ROWS_FOR_ORIGIN, np.random.default_rng(0))
+    return dataset.sample(max(_ROWS_FOR_ORIGIN, dataset.width * 5 // 4), np.random.default_rng(0))
 
 
 def _lies_beyond(distance: float, mean: Array, spread: Array) -> Array:
@@ -54,6 +54,15 @@ def _orthogonalising(columns: Array) -> tuple[Array, float]:
         if (left := np.linalg.norm(column)) > _COLLINEAR * lengths[at]:
             basis[at], squares[at], least = combination, left**2, min(least, left / lengths[at])
     return basis, least
+
+
+def _are_far_from_collinear(columns: Array, share: float) -> bool:
+    """A quick test by Cholesky's factor, whose diagonal is what is left of each column beside the earlier ones."""
+    gram = columns @ columns.T
+    try:
+        return bool((np.diagonal(np.linalg.cholesky(gram)) ** 2 > share**2 * np.diagonal(gram)).all())
+    except np.linalg.LinAlgError:
+        return False
 
 
 class _Frames:
@@ -79,14 +88,17 @@ class _Frames:
                 _refuse_if_lost(name, mean, spread)
         for name in spec.designs:
             columns = self.chosen.get(name, Frame()).of(sample.whole.data[name])
-            basis, least = _orthogonalising(columns)
             random = any(space.slots[each].domain == "covariance" for each, _ in spec.designs[name])
+            enough = _COLLINEAR_IF_RANDOM if random and not plain else _ALMOST_COLLINEAR
+            if _are_far_from_collinear(columns, enough):
+                continue
+            basis, least = _orthogonalising(columns)
             if random and least < 1 / _LOST_ORIGIN:
                 raise InputError(
                     f"the columns of the input {name} are too nearly collinear to have random slopes. "
                     "Subtract a constant from any that lies far from 0, before taking its powers."
                 )
-            if least < (_COLLINEAR_IF_RANDOM if random and not plain else _ALMOST_COLLINEAR):
+            if least < enough:
                 rows = self._prior_as_rows(space, name) * (sample.n / dataset.n) ** 0.5
                 self._adopt(name, Frame(basis=_orthogonalising(np.hstack([columns, rows]))[0] if rows.any() else basis))
 

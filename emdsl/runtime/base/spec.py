@@ -4,9 +4,9 @@ Layout. A *plate* is a dimension whose elements repeat the model: the rows, and 
 or an observation of its own. A *unit* is an element of the outermost plate with everything under it (a row, a group, a
 sequence). A *block* is a run of whole units. In a block `d`, for each `Column` whose first dimension is a plate:
 
-    d.data[name]    float64, C-contiguous, with the plate's axis moved last; labels are `intp` positions (positions
-                    in the block, where they are labels of a plate). An empty cell holds a harmless value inside the
-                    support, except in a column that is `only_bound`, where it holds NaN
+    d.data[name]    float64, as a rule C-contiguous, with the plate's axis moved last; labels are `intp` positions
+                    (positions in the block, where they are labels of a plate). An empty cell holds a harmless value
+                    inside the support, except in a column that is `only_bound`, where it holds NaN
     d.seen[name]    for an observation: 1.0 where seen and 0.0 where empty. The last axis has length 1 where all of the
                     block has one pattern, so that whatever depends on the pattern alone is computed once
     d.size[plate]   the number of elements in the block
@@ -152,6 +152,15 @@ class Givens:
 
 
 @dataclass(frozen=True)
+class CurvatureCode:
+    """Minus the Hessian of Q, or its diagonal, for the Newton steps that link the elements of an array."""
+
+    statistics: Callable[..., dict[str, Array]]  # (d, c, post, g, p): added over the blocks, into `s`
+    pieces: Callable[..., list[Any]]  # (p, s, g) -> see `newton.Piece`
+    shapes: tuple[tuple[str, ...], ...] = ()  # the dimensions of each piece
+
+
+@dataclass(frozen=True)
 class Form:
     """One lowering of the derivation. `p` has the parameters as attributes, under their `Spec.attribute` names.
 
@@ -169,6 +178,9 @@ class Form:
     widths: tuple[tuple[str, ...], ...] = ()  # the other axes of the arrays that a pass makes for each row
     integrals: tuple[str, ...] = ()  # what it takes by quadrature: `#number`, `#count`, or a vector's dimension
     whole_rows: tuple[str, ...] = ()  # updates that hold only where no row of the parameter is partly fixed
+    expands_squares: bool = False
+    curvature: CurvatureCode | None = None  # apart from `statistics`, as it can cost hundreds of passes
+    diagonal: CurvatureCode | None = None
 
 
 class SamplingReport(NamedTuple):
@@ -218,6 +230,7 @@ class Spec:
     has_prior: bool = False
     has_quadrature: bool = False
     factorised: bool = False  # the E-step may be a factorised q, which has many optima
+    unimodal: bool = False  # every local maximum is the best, so that one start will do
     approximation: str = ""  # how the posterior is approximated, where the data or the settings may call for that
     # Columns in which a row's log-likelihood, statistics and score are jointly of degree 2 at most, in the fast form.
     # Rows that agree in all other columns then enter only through their count, mean and covariance.

@@ -10,6 +10,8 @@ from emdsl.runtime.base.spec import Array, Spec
 from emdsl.runtime.base.threads import cached_ranges
 from emdsl.runtime.kernels.chains.sequences import Sequences, interleaving, lane_length_for
 
+_WIDEST_TRANSPOSED = 96  # columns; rows this long suit BLAS too, and a copy would take as long as many passes
+
 
 @dataclass
 class Block:
@@ -25,7 +27,9 @@ class Block:
 
 
 def gather_last(values: Array, index: slice | Array) -> Array:
-    """Elements of the last axis, contiguous."""
+    """Elements of the last axis, contiguous along it; but a wide table stays as it lies, row by row."""
+    if values.ndim == 2 and len(values) > _WIDEST_TRANSPOSED and values.strides[0] == values.itemsize:
+        return np.ascontiguousarray(values.T[index]).T
     if isinstance(index, slice) or not values.flags.c_contiguous:
         return np.ascontiguousarray(values[..., index])
     return values.take(index, axis=-1)
@@ -132,9 +136,8 @@ def _run_moments(values: Array, weight: Array) -> tuple[Array, Array, Array]:
 def weighted_moments(values: Array, weight: Array) -> tuple[Array, Array]:
     """Mean and standard deviation along the last axis, over the cells that have weight and hold a number."""
     weight = np.broadcast_to(weight, (*weight.shape[:-1], values.shape[-1]))
-    runs = [
-        _run_moments(gather_last(values, run), gather_last(weight, run)) for run in cached_ranges(values.shape[-1], 4)
-    ]
+    ranges = cached_ranges(values.shape[-1], max(4, values[..., :1].size // 4))
+    runs = [_run_moments(gather_last(values, run), gather_last(weight, run)) for run in ranges]
     totals, means, variances = (np.stack(parts, -1) for parts in zip(*runs))
     _, mean, between = _run_moments(means, totals)
     return mean, np.sqrt(between + _run_moments(variances, totals)[1])

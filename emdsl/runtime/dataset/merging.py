@@ -11,6 +11,7 @@ from emdsl.runtime.base.spec import Array, Column, Spec
 from emdsl.runtime.dataset.blocks import Block, cut_block, gather_last, rows_are_units, totals_by_owner
 
 _TRIAL_ROWS = 8192
+_GLIMPSED_LINES = 2  # of a wide table; as a rule they alone show that its rows differ
 _FEWEST_ROWS_TO_MERGE = 200
 _FEWEST_ROWS_TO_SUMMARISE = 2000
 _WORTHWHILE_SHARE = 0.7
@@ -74,6 +75,9 @@ def _find_strata(spec: Spec, whole: Block, columns: list[Column], most: float) -
     rows = len(whole.weight)
     if not columns:
         return (np.zeros(rows, np.intp), np.zeros(1, np.intp)) if most >= 1 else None
+    for lines in (whole.data[column.name] for column in columns if len(column.dims) == 2):
+        if len(lines) > 16 * _GLIMPSED_LINES and len(np.unique(hash_rows([lines[-_GLIMPSED_LINES:]], rows))) > most:
+            return None
     if rows > 4 * _TRIAL_ROWS:
         trial = np.random.default_rng(0).choice(rows, _TRIAL_ROWS, replace=False)
         counts = np.unique(_row_keys(whole, columns, trial, _TRIAL_ROWS), return_counts=True)[1]

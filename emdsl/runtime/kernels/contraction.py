@@ -12,6 +12,7 @@ import numpy as np
 
 from emdsl.runtime.base.spec import Array
 from emdsl.runtime.base.threads import for_each_piece, shares
+from emdsl.runtime.kernels.sparse_table import SparseTable
 
 _PairProduct = Callable[[Array, Array], Array]
 _AxisSizes = dict[str, int]
@@ -22,6 +23,7 @@ _SMALL_PRODUCT = 150_000  # multiplications
 _SHORTEST_PIECE, _LONGEST_PIECE = 64, 2048
 _MOST_DOTS = 1200
 _FREEING_RESULT = 512
+_SMALLEST_SPARSE_TABLE = 20_000  # cells
 _EXHAUSTIVE_OPERANDS = 4  # with more operands than this, the cheapest pair is taken without looking ahead
 
 
@@ -232,6 +234,11 @@ _contraction_plan = functools.lru_cache(maxsize=8192)(_ContractionPlan)
 
 def contract(subscripts: str, *operands: Any) -> Array:
     """`np.einsum` with an explicit output, as a fresh C-contiguous array of floats."""
+    if SparseTable in map(type, operands):
+        inputs, out = subscripts.split("->")
+        (axes, table), *others = sorted(zip(inputs.split(","), operands), key=lambda o: type(o[1]) is not SparseTable)
+        if (sums := table.contracted(axes, others, out)) is not None:
+            return sums
     arrays = [np.asarray(operand, dtype=float) for operand in operands]
     return _contraction_plan(subscripts, tuple([array.shape for array in arrays])).run(arrays)
 
@@ -299,3 +306,11 @@ def scatter_at(values: Any, labels: tuple[Array, ...], sizes: tuple[int, ...]) -
     """Sum values by several labels at once, into [..., *sizes]."""
     sums = scatter(values, flat_labels(labels, sizes), math.prod(sizes))
     return sums.reshape(*sums.shape[:-1], *sizes)
+
+
+def cross_table(values: Any, labels: tuple[Array, ...], sizes: tuple[int, ...]) -> Any:
+    """`scatter_at` for one line of values. It is sparse where most cells would be empty."""
+    if math.prod(sizes) <= max(_SMALLEST_SPARSE_TABLE, 2 * len(labels[0])):
+        return scatter_at(values, labels, sizes)
+    values, *places = np.broadcast_arrays(np.asarray(values, dtype=float), *labels)
+    return SparseTable(values, tuple(places), sizes)

@@ -141,7 +141,7 @@ class Curvature:
 
     def _slope(self, u: Array) -> Array | None:
         """The gradient near by; None where that is outside the domain, or not near after all."""
-        point = self.objective.at(self.chart.point(u))
+        point = self.objective.at(self.chart.point(u), for_m_step=False)
         near = abs(point.value - self.point.value - self.gradient @ (u - self.u)) < 0.1
         return self.chart.pull(u, self.objective.score(point)) if near else None
 

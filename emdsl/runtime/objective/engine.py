@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, TypeVar
 
@@ -70,13 +70,14 @@ def _quadrature_rows(form: Form, size: Mapping[str, int]) -> int:
 
 def _block_rows(spec: Spec, dataset: Dataset, form: Form, width: int) -> int:
     # The data's features should stay in the cache too, but are not worth very short blocks.
-    rows = max(_BLOCK_CELLS // (width + _FEATURES_PER_CELL * dataset.width), _SHORT_BLOCK_ROWS)
+    short = min(_SHORT_BLOCK_ROWS, _BLOCK_CELLS // (2 * dataset.width + 1))
+    rows = max(_BLOCK_CELLS // (width + _FEATURES_PER_CELL * dataset.width), short)
     rows = min(max(min(rows, _BLOCK_CELLS // width), _BLOCK_ROWS[0]), _BLOCK_ROWS[1])
     if form.integrals:
         rows = max(rows, _quadrature_rows(form, dataset.givens.size))
     # Each block makes statistics as large as the parameters, which must not outweigh its rows.
     elements = sum(math.prod(dataset.givens.size[dim] for dim in parameter.dims) for parameter in spec.parameters)
-    rows = max(rows, _CELLS_PER_ELEMENT * elements // width)
+    rows = max(rows, _CELLS_PER_ELEMENT * elements // (width + dataset.width))
     if spec.sequence:
         least, most = (cells // width for cells in _SEQUENCE_BLOCK_CELLS)
         rows = max(rows, least, min(-(-dataset.rows // 2), most))
@@ -109,11 +110,15 @@ class Engine:
         self._node_memories: dict[tuple[int, int], NodeMemory] = {}  # by block and level
         self._lineage: Lineage = dataset.memories.setdefault("lineage", Lineage())
         self._rows_per_block = _block_rows(spec, dataset, form, width)
-        raw = self._cut()
+        raw = self._unprepared = self._cut()
         with np.errstate(all="ignore"):
             centre = centre or form.centres(raw[0], dataset.givens)
         self.givens = replace(dataset.givens, centre=centre, rows={} if spec.divisible else raw[0].data)
-        self.blocks = list(self._each(lambda block: form.prepare(block, self.givens), raw))
+
+    @cached_property
+    def blocks(self) -> list[Values]:
+        raw, self._unprepared = self._unprepared, []
+        return list(self._each(lambda block: self.form.prepare(block, self.givens), raw or self._cut()))
 
     @cached_property
     def raw(self) -> list[Block]:
@@ -173,8 +178,13 @@ class Engine:
     def loglik(self, p: Values, hard: bool = False, level: int = 0) -> float:
         return sum(self._visit(p, lambda d, c, post, g: float(post.loglik), Inference(hard, level)))
 
-    def expect(self, p: Values, hard: bool, level: int, invent: Any = None, keep: bool = False) -> Expectation:
-        """An E-step. `invent(number)` gives a block's invented posterior; `keep` says that a sweep will follow."""
+    def expect(
+        self, p: Values, hard: bool, level: int, invent: Any = None, keep: bool = False, curved: bool = False
+    ) -> Expectation:
+        """An E-step. `invent(number)` gives a block's invented posterior; `keep` says that a sweep will follow.
+
+        With `curved`, the sums include those of `Form.curvature`.
+        """
         keep = self.cells <= (_KEPT_POSTERIOR_CELLS if keep else _SMALL_PASS_CELLS)
         infer = Inference(hard, level)
         ancestor = self._ancestor(p, infer, invent)
@@ -182,7 +192,8 @@ class Engine:
         kept: list[tuple[Any, ...]] = []
 
         def summarise(*state: Any) -> tuple[float, dict[str, Array], Any]:
-            return float(state[2].loglik), self.form.statistics(*state), state if keep else None
+            sums = self.form.curvature.statistics(*state, p) if curved and self.form.curvature else {}
+            return float(state[2].loglik), sums | self.form.statistics(*state), state if keep else None
 
         def parts() -> Iterator[dict[str, Array]]:
             for loglik, part, state in self._visit(p, summarise, infer, invent, ancestor):
@@ -196,7 +207,7 @@ class Engine:
             return add_statistics(self._visit(p, lambda *state: function(*state, newer), infer, invent))
 
         total = add_statistics(parts())
-        return Expectation(sum(logliks), total, sweep, ancestor)
+        return Expectation(sum(logliks), total, sweep, curved, ancestor)
 
 
 def engine_for(spec: Spec, dataset: Any, form: Form, threads: int | None) -> Engine:
@@ -204,8 +215,12 @@ def engine_for(spec: Spec, dataset: Any, form: Form, threads: int | None) -> Eng
     return dataset.engine(form, threads) if dataset.in_parts else Engine(spec, dataset, form, threads)
 
 
+@dataclass
 class Expectation:
     """What an E-step leaves: `sweep(function, p)` sums further statistics under the same posterior."""
 
-    def __init__(self, loglik: float, sums: Values, sweep: Callable[..., Values], q: Ancestor | None = None) -> None:
-        self.loglik, self.sums, self.sweep, self.q = loglik, sums, sweep, q
+    loglik: float
+    sums: Values
+    sweep: Callable[..., Values]
+    curved: bool = False
+    q: Ancestor | None = None

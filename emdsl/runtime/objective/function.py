@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from emdsl.runtime.base.spec import IMPOSSIBLE, Array, Values
 from emdsl.runtime.objective.constraints import LEAST_POSITIVE, Space
 from emdsl.runtime.objective.engine import Engine, Expectation
+from emdsl.runtime.objective.renewal import Renewal
 from emdsl.runtime.objective.updates import Updater
 
 _DAMPINGS = (1.0, 0.4, 0.1, 0.02, 1e-3, 1e-5, 1e-8, 0.0)
@@ -78,7 +79,11 @@ class Objective:
         factor = (4 if spec.sequence else 1) * (4 if spec.has_quadrature else 1)
         return factor * (1 + (self.engine.cells + 10 * self.space.size) / _PASS_OVERHEAD_CELLS)
 
-    def _evaluate(self, x: Array, with_statistics: bool) -> Point:
+    @cached_property
+    def renewal(self) -> Renewal:
+        return Renewal(self.engine)
+
+    def _evaluate(self, x: Array, with_statistics: bool, for_m_step: bool = False) -> Point:
         if not np.isfinite(x).all():
             return Point(x)
         x = self.space.off_singular(x)
@@ -87,7 +92,9 @@ class Objective:
         self.meter.work += self.cost
         try:
             if with_statistics:
-                expectation = engine.expect(p, self.hard, self.level, self.invent, self.sweeps)
+                curved = for_m_step and self.renewal.always
+                self.renewal.passes += for_m_step
+                expectation = engine.expect(p, self.hard, self.level, self.invent, self.sweeps, curved)
             loglik = expectation.loglik if expectation else engine.loglik(p, self.hard, self.level)
             value = loglik + float(engine.spec.log_prior(p, engine.givens)) if engine.spec.has_prior else loglik
         except np.linalg.LinAlgError:
@@ -107,8 +114,8 @@ class Objective:
         self._harmless_zeros = zeros.tobytes()
         return True
 
-    def at(self, x: Array) -> Point:
-        return self._evaluate(x, True)
+    def at(self, x: Array, for_m_step: bool = True) -> Point:
+        return self._evaluate(x, True, for_m_step)
 
     def value(self, x: Array) -> float:
         return self._evaluate(x, False).value
@@ -145,7 +152,9 @@ class Objective:
     def m_step(self, point: Point, damping: float = 1.0) -> Array:
         assert point.expectation is not None
         p = self.space.values(point.x)
-        step = Updater(self.space, p, point.expectation.sweep, self.plans, damping, 2 * (abs(point.value) + self.n))
+        dense = partial(self.renewal.pieces, self.space.values(point.x), point.expectation)
+        reach = 2 * (abs(point.value) + self.n)
+        step = Updater(self.space, p, point.expectation.sweep, self.plans, damping, reach, dense)
         try:
             self.engine.form.m_step(p, point.expectation.sums, self.engine.givens, step)
         except np.linalg.LinAlgError:

@@ -3,30 +3,42 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from emdsl.runtime.base.spec import Array
+from emdsl.runtime.kernels.sparse_table import SparseTable
 from emdsl.runtime.objective.constraints import Slot, correlation_floor
 from emdsl.runtime.objective.orthogonal import symmetric_part, tangent_curvature
-from emdsl.runtime.objective.systems import Pattern
+from emdsl.runtime.objective.systems import Pattern, Solver
 
 Side = str | tuple[str, ...]  # a parameter, or several of one shape along a new first axis
 Piece = tuple[Side, Side, str, Array]  # two sides, the subscripts of their axes, and a part of minus the Hessian
 
 _MOST_WALLED_UNKNOWNS = 1500
+_FEWEST_HELD = 64  # linked unknowns; fewer are factored anew in less time than a pass takes
 _LONGEST_LOG_STEP = 2.0
 _STIFFNESS = 1e5
 _TIED_AXES = {"simplex": 1, "orthogonal": 2}  # the last axes, whose elements must satisfy equations together
 
 
-def _piece_places(left: Array, right: Array, subscripts: str) -> tuple[Array, Array]:
+def sparse_places(subscripts: str, array: Array | SparseTable) -> tuple[Array, ...]:
+    """Of a piece that is a sparse table with all of its axes; otherwise nothing."""
+    whole = isinstance(array, SparseTable) and array.ndim == len(set(subscripts) - {","}) and 1 not in array.shape
+    return array.places if whole else ()  # type: ignore[union-attr]
+
+
+def piece_places(left: Array, right: Array, subscripts: str, array: Array) -> list[Array]:
     """The unknowns on the two sides of each entry of a piece."""
     sides = subscripts.split(",")
     sizes = dict(zip("".join(sides), left.shape + right.shape))
-    grid = dict(zip(sizes, np.indices(tuple(sizes.values()), sparse=True)))
-    rows, columns = (places[tuple(grid[letter] for letter in side)] for places, side in zip((left, right), sides))
-    return np.broadcast_to(rows, tuple(sizes.values())), np.broadcast_to(columns, tuple(sizes.values()))
+    grid = dict(zip(sizes, sparse_places(subscripts, array) or np.indices(tuple(sizes.values()), sparse=True)))
+    return list(np.broadcast_arrays(*(at[tuple(map(grid.get, side))] for at, side in zip((left, right), sides))))
+
+
+def piece_entries(subscripts: str, array: Any, shape: tuple[int, ...]) -> Array:
+    return array.values if sparse_places(subscripts, array) else filled(array, shape)
 
 
 def _number_unknowns(slot: Slot, first: int) -> Array:
@@ -42,6 +54,7 @@ class Coupled:
     def __init__(self, slots: Sequence[Slot], curvature: Sequence[Piece]) -> None:
         self.slots, self.size = slots, 0
         self.unknown: dict[str, Array] = {}
+        self._held: tuple[list[Array], Array, Solver] | None = None  # the last pieces, as entries and factored
         for slot in slots:
             self.unknown[slot.name] = _number_unknowns(slot, self.size)
             self.size = max(self.size, int(self.unknown[slot.name].max(initial=-1)) + 1)
@@ -49,8 +62,8 @@ class Coupled:
         if not self.size:
             return
         places, self.shapes = [(np.arange(self.size), np.arange(self.size))], []
-        for left, right, subscripts, _ in curvature:
-            rows, columns = _piece_places(self._unknowns(left), self._unknowns(right), subscripts)
+        for left, right, subscripts, array in curvature:
+            rows, columns = piece_places(self._unknowns(left), self._unknowns(right), subscripts, array)
             self.shapes.append(rows.shape)
             places += [(rows, columns)] if left == right else [(rows, columns), (columns, rows)]
         self.tied_entries = 0
@@ -75,14 +88,14 @@ class Coupled:
 
     def _entries(self, curvature: Sequence[Piece], diagonal: Array, ties: Sequence[Array] = ()) -> Array:
         parts = [diagonal]
-        for (left, right, _, array), shape in zip(curvature, self.shapes):
-            parts += [np.ravel(filled(array, shape))] * (1 if left == right else 2)
+        for (left, right, subscripts, array), shape in zip(curvature, self.shapes):
+            parts += [np.ravel(piece_entries(subscripts, array, shape))] * (1 if left == right else 2)
         return np.concatenate([*parts, *map(np.ravel, ties or [np.zeros(self.tied_entries)])])[self.used]
 
     def solve(self, old: list[Array], gradients: Sequence[Array], curvature: Sequence[Piece]) -> list[Array]:
         """The maximum of a quadratic Q within the domains."""
         entries, right = self._entries(curvature, np.zeros(self.size)), self._gather(gradients)
-        changes = self._scatter(self.pattern.solve(entries, right))
+        changes = self._scatter(self.pattern.solver(entries)(right))
         if any(_room(slot, value, change) < 1 for slot, value, change in zip(self.slots, old, changes)):
             changes = self._confined(old, changes, entries, right, self.slots, 1.0)
         return [_inside(slot, value + change) for slot, value, change in zip(self.slots, old, changes)]
@@ -100,13 +113,19 @@ class Coupled:
         bent = [_inside(slot, value + change) - value for slot, value, change in zip(self.slots, old, changes)]
         moving = self._gather([(after != 0) | (before == 0) for before, after in zip(changes, bent)]) > 0
         pattern = self.pattern
-        changes = self._scatter(pattern.solve(entries * (moving[pattern.rows] & moving[pattern.columns]), right))
+        changes = self._scatter(pattern.solver(entries * (moving[pattern.rows] & moving[pattern.columns]))(right))
         for length in share * 0.25 ** np.arange(20):
             bent = [_inside(slot, at + length * change) - at for slot, at, change in zip(self.slots, old, changes)]
             taken = self._gather(bent)
             if right @ taken > entries @ (taken[pattern.rows] * taken[pattern.columns]) / 2:
                 return bent
         return self._scatter(np.zeros(self.size))
+
+    def _holds(self, curvature: Sequence[Piece]) -> bool:
+        """Whether this is a wide curvature that was factored before, and no domain's geometry has moved since."""
+        if not self._held or self.pattern.width < _FEWEST_HELD or any(s.domain == "orthogonal" for s in self.slots):
+            return False
+        return all(piece[3] is array for piece, array in zip(curvature, self._held[0]))
 
     def newton(
         self, old: list[Array], gradients: Sequence[Array], curvature: Sequence[Piece], damping: float, reach: float
@@ -118,12 +137,17 @@ class Coupled:
         """
         slopes = [_along_domain(slot, value, gradient) for slot, value, gradient in zip(self.slots, old, gradients)]
         right = self._gather(slopes)
-        barrier = self._gather([_barrier(slot, value, slope) for slot, value, slope in zip(self.slots, old, slopes)])
-        diagonal = abs(self.pattern.diagonal(self._entries(curvature, barrier)))
-        barrier += np.where(diagonal > 0, 0.0, right**2 / reach * 100)  # where Q is linear, only the reach is a guide
-        parts = zip(self.slots, old, gradients, self._scatter(diagonal))
-        entries = self._entries(curvature, barrier, [_ties(*part) for part in parts if part[0].domain in _TIED_AXES])
-        changes = self._scatter(self.pattern.solve(entries, right))
+        if not self._holds(curvature):
+            barrier = self._gather([_barrier(*each) for each in zip(self.slots, old, slopes)])
+            diagonal = abs(self.pattern.diagonal(self._entries(curvature, barrier)))
+            barrier += np.where(diagonal > 0, 0.0, right**2 / reach * 100)  # where Q is linear, the reach is the guide
+            parts = zip(self.slots, old, gradients, self._scatter(diagonal))
+            ties = [_ties(*part) for part in parts if part[0].domain in _TIED_AXES]
+            entries = self._entries(curvature, barrier, ties)
+            self._held = [piece[3] for piece in curvature], entries, self.pattern.solver(entries)
+        assert self._held
+        _, entries, solver = self._held
+        changes = self._scatter(solver(right))
         if any(s.domain == "ordered" and _room(s, at, change) < 1 for s, at, change in zip(self.slots, old, changes)):
             changes = self._confined(
                 old, changes, entries, right, [s for s in self.slots if s.domain == "ordered"], 0.9

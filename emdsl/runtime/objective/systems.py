@@ -2,20 +2,30 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
 import numpy as np
 
 from emdsl.runtime.base.spec import Array
 
+Solver = Callable[[Array], Array]
+
 _SINGULAR_CURVATURE = 1e-13  # of a matrix with a unit diagonal
 _DENSE_SYSTEM_CELLS = 250_000
 _UNDIVIDED_CELLS = 4096  # so small a system is solved whole sooner than SciPy is imported
+_WIDE_SYSTEM = 200  # from here a ridge takes the place of the eigenvalues, which cost ten factorisations
+_RIDGE = 1e-11  # above the rounding of a wide factorisation
+_MOST_DENSE_UNKNOWNS = 4000  # of a Schur complement; more take conjugate gradients
+_MOST_FILL = 50_000_000  # products in one round of elimination
 
 
 def _linked_groups(rows: Array, columns: Array, size: int) -> Array:
     """For each unknown, the number of a set of unknowns that no entry links to any other."""
     if (rows == columns).all():
         return np.arange(size)
-    if size**2 <= max(4 * len(rows), _UNDIVIDED_CELLS):
+    if size**2 <= max(4 * len(rows), _UNDIVIDED_CELLS) or np.bincount(rows).max() >= size:
         return np.zeros(size, np.intp)
     from scipy.sparse import coo_array, csgraph
 
@@ -30,15 +40,70 @@ def inverse_factor(matrices: Array) -> Array:
     return axes / np.sqrt(np.where(roots > _SINGULAR_CURVATURE, roots, np.inf))[..., None, :]
 
 
-def _solve_scaled(matrices: Array, right: Array) -> Array:
+def _batch_solver(matrices: Array) -> Solver:
     if matrices.shape[-1] > 8:  # for small ones, the eigenvalues cost no more
         try:
             if np.diagonal(np.linalg.cholesky(matrices), axis1=-2, axis2=-1).min() > 1e-5:
-                return np.linalg.solve(matrices, right[..., None])[..., 0]
+                return lambda right: np.linalg.solve(matrices, right[..., None])[..., 0]
         except np.linalg.LinAlgError:
             pass
     factor = inverse_factor(matrices)
-    return (factor @ (right[..., None, :] @ factor).swapaxes(-1, -2))[..., 0]
+    return lambda right: (factor @ (right[..., None, :] @ factor).swapaxes(-1, -2))[..., 0]
+
+
+def _cholesky_solver(matrix: Array) -> Solver:
+    from scipy.linalg import cho_factor, cho_solve
+
+    try:
+        return partial(cho_solve, cho_factor(matrix.T, lower=True, check_finite=False), check_finite=False)
+    except np.linalg.LinAlgError:
+        return _batch_solver(matrix)
+
+
+def _unlinked_unknowns(matrix: Any) -> Array:
+    """Those with fewer links than any neighbour has, so that no two are linked. Ties are broken at random."""
+    links = np.diff(matrix.indptr)
+    rank = links + np.random.default_rng(0).random(len(links))
+    return np.minimum.reduceat(rank[matrix.indices], matrix.indptr[:-1]) == rank
+
+
+def _sparse_solver(matrix: Any) -> Solver:
+    """Eliminates a diagonal block and solves its Schur complement in turn, until that is dense."""
+    from scipy.sparse import diags_array
+    from scipy.sparse.linalg import cg
+
+    size, first = matrix.shape[0], _unlinked_unknowns(matrix)
+    fill = np.sum(np.diff(matrix.indptr)[first].astype(float) ** 2)
+    if size > _WIDE_SYSTEM and size / 10 < first.sum() and fill < _MOST_FILL:
+        pivots, cross = np.maximum(abs(matrix.diagonal()[first]), _RIDGE), matrix[first][:, ~first]
+        ratios = (diags_array(1 / pivots) @ cross).T.tocsr()
+        complement = matrix[~first][:, ~first] - ratios @ cross
+        inner = (
+            _sparse_solver(complement + _RIDGE * diags_array(np.ones(size - len(pivots)))) if cross.shape[1] else abs
+        )
+
+        def solve(right: Array) -> Array:
+            step = np.empty(size)
+            step[~first] = inner(right[~first] - ratios @ right[first])
+            step[first] = (right[first] - cross @ step[~first]) / pivots
+            return step
+
+        return solve
+    if size <= _MOST_DENSE_UNKNOWNS:
+        return _cholesky_solver(matrix.toarray())
+    jacobi = diags_array(1 / np.maximum(abs(matrix.diagonal()), _RIDGE))
+    return lambda right: cg(matrix, right, rtol=1e-6, maxiter=size, M=jacobi)[0]
+
+
+def _refined(solver: Solver, ridged: Any) -> Solver:
+    """One round of iterative refinement takes the ridge's bias out of all but the singular directions."""
+
+    def solve(right: Array) -> Array:
+        step = solver(right)
+        better = step + solver(right - ridged @ step + _RIDGE * step)
+        return next((each for each in (better, step) if each @ right > 0), right)
+
+    return solve
 
 
 class Pattern:
@@ -51,6 +116,8 @@ class Pattern:
         counts = np.bincount(group)
         self.groups, self.width = len(counts), int(counts.max())
         self.batched = self.groups * self.width**2 <= max(8 * len(rows), _DENSE_SYSTEM_CELLS)
+        self.batched &= self.width < _WIDE_SYSTEM or self.groups > 8
+        self._factored: tuple[Array, Solver] | None = None
         if self.batched:
             within = np.empty(size, np.intp)
             within[np.argsort(group, kind="stable")] = np.arange(size) - np.repeat(np.cumsum(counts) - counts, counts)
@@ -67,40 +134,41 @@ class Pattern:
         entries = entries * scale[self.rows] * scale[self.columns]
         return np.where(np.isfinite(entries), entries, 0.0), scale
 
-    def solve(self, entries: Array, right: Array) -> Array:
-        """The step that maximises `right . step - step' A step / 2`. Singular directions stay put."""
+    def solver(self, entries: Array) -> Solver:
+        """From `right` to the step that maximises `right . step - step' A step / 2`. Singular directions stay put."""
         entries, scale = self._scaled(entries)
-        right = right * scale
         if self.width == 1:
-            return right * scale
-        if not self.batched:
-            return self._solve_sparse(entries, right) * scale
-        shape = (self.groups, self.width)
-        matrices = np.bincount(self.cell, entries, self.groups * self.width**2).reshape(*shape, self.width)
-        padded = np.bincount(self.place, right, self.groups * self.width).reshape(shape)
-        return _solve_scaled(matrices, padded).ravel()[self.place] * scale
+            return lambda right: right * scale * scale
+        # A regression's matrix changes only by a factor between M-steps, so its factorisation is kept.
+        if self.batched or not self._factored or abs(self._factored[0] - entries).max() > 1e-14:
+            self._factored = entries, self._factor(entries)
+        solve = self._factored[1]
+        return lambda right: solve(right * scale) * scale
 
-    def _solve_sparse(self, entries: Array, right: Array) -> Array:
+    def _factor(self, entries: Array) -> Solver:
+        if self.batched:
+            shape, cells = (self.groups, self.width), self.groups * self.width
+            solve = _batch_solver(np.bincount(self.cell, entries, cells * self.width).reshape(*shape, self.width))
+            return lambda right: solve(np.bincount(self.place, right, cells).reshape(shape)).ravel()[self.place]
+        if self.size**2 <= 4 * len(entries):
+            matrix = self._dense(entries)
+            matrix.flat[:: self.size + 1] += _RIDGE
+            return _refined(_cholesky_solver(matrix), matrix)
         from scipy import sparse
-        from scipy.sparse.linalg import splu
 
-        matrix = sparse.csc_matrix((entries, (self.rows, self.columns)), shape=(self.size, self.size))
-        # Unknowns with few links go first, which leaves the Schur complement of the few that are linked to all.
-        order = np.argsort(np.diff(matrix.indptr), kind="stable")
-        matrix, right = matrix[order][:, order], right[order]
-        ridged = (matrix + 1e-9 * sparse.identity(self.size)).tocsc()
-        factor = splu(ridged, permc_spec="NATURAL", diag_pivot_thresh=0.0)
-        solution = factor.solve(right)
-        solution += factor.solve(right - matrix @ solution)
-        return (solution if solution @ right > 0 else right)[np.argsort(order)]
+        ridged = sparse.csr_array((entries, (self.rows, self.columns)), (self.size,) * 2)
+        ridged = ridged + _RIDGE * sparse.eye_array(self.size, format="csr")
+        return _refined(_sparse_solver(ridged), ridged)
+
+    def _dense(self, entries: Array) -> Array:
+        return np.bincount(self.rows * self.size + self.columns, entries, self.size**2).reshape(self.size, self.size)
 
     def solve_within(self, entries: Array, right: Array, walls: Array, least: Array) -> Array:
-        """As `solve`, subject to `walls @ step >= least`, which a step of 0 meets. Dense."""
+        """As `solver`, subject to `walls @ step >= least`, which a step of 0 meets. Dense."""
         from scipy.optimize import nnls
 
         entries, scale = self._scaled(entries)
-        matrix = np.bincount(self.rows * self.size + self.columns, entries, self.size**2)
-        factor = scale[:, None] * inverse_factor(matrix.reshape(self.size, self.size))
+        factor = scale[:, None] * inverse_factor(self._dense(entries))
         # With step = factor @ z this is the point of a polyhedron nearest to `target`, whose dual is least squares.
         target, normals = right @ factor, walls @ factor
         length, lengths = np.linalg.norm(target), np.linalg.norm(normals, axis=1)

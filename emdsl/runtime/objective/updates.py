@@ -9,7 +9,7 @@ import numpy as np
 
 from emdsl.runtime.base.spec import Array, Values
 from emdsl.runtime.objective.constraints import Slot, Space, correlation_floor
-from emdsl.runtime.objective.newton import Coupled, Piece, filled, wrap_angle
+from emdsl.runtime.objective.newton import Coupled, Piece, filled, sparse_places, wrap_angle
 from emdsl.runtime.objective.orthogonal import matched_eigenvectors, nearest_orthogonal
 
 
@@ -17,6 +17,7 @@ class Updater:
     """One M-step on `p`, which the generated code rebinds as it goes.
 
     `plans` outlives the step, and keeps the plan of each linear system. Numeric updates go `damping` of their way.
+    `dense` gives the pieces of `Form.curvature`.
     """
 
     def __init__(
@@ -27,9 +28,10 @@ class Updater:
         plans: dict[Any, Coupled],
         damping: float = 1.0,
         reach: float = np.inf,
+        dense: Callable[[], Sequence[Piece]] = tuple,
     ) -> None:
         self.space, self.p, self._sweep, self.plans, self.damping, self.reach = space, p, sweep, plans, damping, reach
-        self.sweeps = 0
+        self._dense, self.sweeps = dense, 0
         self.numeric = False
 
     def _old(self, slot: Slot) -> Array:
@@ -89,10 +91,15 @@ class Updater:
         return self.closed(name, np.where(top > values.min(0), chosen, old))
 
     def _coupled(self, names: Sequence[str], curvature: Sequence[Piece]) -> tuple[Coupled, list[Array]]:
-        key = (tuple(names), tuple(piece[:3] for piece in curvature))
+        places = [hash(at.tobytes()) for piece in curvature for at in sparse_places(*piece[2:])]
+        key = (tuple(names), tuple(piece[:3] for piece in curvature), *places)
         if key not in self.plans:
             self.plans[key] = Coupled([self.space.slots[name] for name in names], curvature)
         return self.plans[key], [self._old(slot) for slot in self.plans[key].slots]
+
+    def curvature(self, names: Sequence[str]) -> list[Piece]:
+        """The pieces of the dense curvature, or of what stands in for it, that belong to these parameters."""
+        return [piece for piece in self._dense() if np.ravel(piece[0])[0] in names]
 
     def solve(self, names: Sequence[str], gradients: Sequence[Array], curvature: Sequence[Piece]) -> tuple[Array, ...]:
         """The maximum of a Q that is quadratic in these parameters."""

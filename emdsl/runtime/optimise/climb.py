@@ -94,6 +94,7 @@ class Climb:
 
     def _begin(self, objective: Objective, point: Point) -> None:
         self.objective, self.point = objective, point
+        objective.renewal.always |= not self.accelerate and objective.renewal.price < np.inf  # the textbook's steps
         self.trace = [point.value]
         self.milestones = [(point.value, point.x)]
         self.predicted_gain = np.inf  # an estimate of what is left to gain
@@ -127,6 +128,7 @@ class Climb:
         other.secants = self.secants.for_more_data(growth)
         other.factor = None if self.factor is None else self.factor / growth**0.5
         other.reserve = None if self.reserve is None else self.reserve / growth**0.5
+        objective.renewal.follow(self.objective.renewal)
         other._begin(objective, objective.at(self.point.x if x is None else x))
         other._borrowed = True
         return other
@@ -206,7 +208,11 @@ class Climb:
 
     def slopes(self) -> _Slopes:
         if self._slopes is None:
+            diagonal = self.objective.renewal.is_diagonal
             chart, target = self.chart, self.objective.m_step(self.point)
+            if diagonal != self.objective.renewal.is_diagonal:  # the secants are of another map
+                self.secants.clear()
+                self._previous, self._trusted = None, False
             u = chart.coordinates(self.point.x)
             gradient = chart.pull(u, self.objective.score(self.point))
             em = chart.between(u, chart.coordinates(target))
@@ -261,10 +267,14 @@ class Climb:
         slope = em_gain if direction is None else float(here.gradient @ direction)
         # EM's own prediction says nothing of slow directions, until a few steps have shown them.
         caution = 1.0 if self.factor is not None or len(self.secants) > 2 else 30.0
+        if self.factor is None and self.objective.renewal.is_diagonal:
+            caution = TUNING.diagonal_caution
         self.predicted_gain = caution * max(slope, em_gain) if np.isfinite(em_gain) else np.inf
         if self.predicted_gain < TUNING.negligible_gain:
             self._ceiling = self.value + self.predicted_gain
         if self.predicted_gain < tol:
+            if self._renews_curvature():
+                return
             if self._is_jammed():
                 self.predicted_gain, self.stalled = np.inf, True
             elif self._reserve_predicts(here, 10 * tol):
@@ -280,11 +290,17 @@ class Climb:
             reached = self.objective.em_step(self.point, here.target)
         if reached.value > self.value:
             self.accept(reached)
-        else:
+        elif not self._renews_curvature():
             self.predicted_gain = (
                 min(self.predicted_gain, em_gain) if self.factor is None and reached.valid else self.predicted_gain
             )
             self._halt(reached)
+
+    def _renews_curvature(self) -> bool:
+        """A climb may end only on a curvature that was measured where it stands."""
+        if stale := self.objective.renewal.forget(self.point.expectation):
+            self._slopes, self._previous, self.predicted_gain = None, None, np.inf
+        return stale
 
     def _reserve_predicts(self, here: _Slopes, gain: float) -> bool:
         return self.factor is None and self.reserve is not None and np.sum((here.gradient @ self.reserve) ** 2) > gain

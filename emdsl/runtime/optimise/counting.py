@@ -21,6 +21,7 @@ _SPARE_POINTS = 3
 _MOST_MIXED_LABELS = 50
 _MOST_RANKED_VALUES = 400
 _UNITS_PER_VALUE = 20
+_UNITS_FOR_SYMMETRIES = 1000
 
 # A vector field: the velocity of element `to[e]` is the value of element `source[e]`, or 1 where there is no source.
 Field = tuple[Array, Array | None]
@@ -31,11 +32,20 @@ def count_parameters(objective: Objective, sample: Objective, point: Point, data
     count = _count_free(objective, point)
     if flat == 0 or not count:
         return count
-    redundant = _count_symmetries(sample, objective, point.x)
+    redundant = _count_symmetries(_smaller(sample), objective, point.x)
     suspect = _has_dependent_inputs(sample.engine.dataset) if flat is None else flat > redundant
     if suspect and count <= _MOST_RANKED_VALUES and not objective.space.spec.has_prior:
         redundant = max(redundant, min(_rank_deficiency(objective, point.x, dataset), flat or count))
     return count - redundant
+
+
+def _smaller(sample: Objective) -> Objective:
+    """A symmetry shows on few rows, even where the parameters are too many to be fitted to them."""
+    engine = sample.engine
+    if engine.dataset.in_parts or engine.dataset.units < 8 * _UNITS_FOR_SYMMETRIES:
+        return sample
+    few = engine.dataset.sample(_UNITS_FOR_SYMMETRIES, np.random.default_rng(0))
+    return replace(sample, engine=Engine(engine.spec, few, engine.form, engine.threads))
 
 
 def _selected(objective: Objective, point: Point) -> Array:
@@ -138,7 +148,7 @@ def _count_symmetries(sample: Objective, objective: Objective, x: Array) -> int:
     count, reach = max(map(len, families)) + _SPARE_POINTS, np.full(space.size, 0.1)
     points, gradients = np.zeros((0, space.size)), np.zeros((0, space.size))
     for _ in range(2):
-        tried = (sample.at(_generic_point(space, x, rng, reach)) for _ in range(count))
+        tried = (sample.at(_generic_point(space, x, rng, reach), for_m_step=False) for _ in range(count))
         found = [(point.x, sample.score(point)) for point in tried if point.valid]
         if len(found) < count - 1 or not np.isfinite(found).all():
             return 0

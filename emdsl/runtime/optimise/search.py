@@ -84,6 +84,8 @@ class Search:
         wasted, sampled = stages.meter.work - self._refund, stages.last > 0
         if not self.scouts.ranked:
             return self.started >= TUNING.most_failed_starts or wasted > TUNING.search_work and self.started >= 4
+        if stages.spec.unimodal:
+            return True
         budget = TUNING.sampled_search_work if sampled and hits > 1 else TUNING.search_work
         if self._solved or self.started >= TUNING.most_starts or wasted > budget:
             return self.started >= 2 + rugged
@@ -175,6 +177,7 @@ class Search:
         if self.stages.last:
             scouts.complete(scouts.finalists())
         alone = self.state.options.restarts == 1 or self._each_confirmed or not self.state.max_iter
+        alone |= self.stages.spec.unimodal
         if self.hits < 2 and not alone:
             scouts.complete(scouts.ranked[: TUNING.most_finalists])
         self.confirmed, self.starts_at_best = alone or self.hits > 1, min(scouts.at_best, self.started)

@@ -55,6 +55,7 @@ class Tuning:
 
     # Samples
     first_sample_rows: int = 2000  # a pass over fewer is mostly the interpreter's overhead
+    summarised_cells: int = 500_000  # enough for the orders of magnitude of a start
     fewest_sampled_units: int = 200
     rows_per_value: int = 20  # with fewer for each free value, a sample says little of the whole
     sample_growth: int = 8  # the optimum of one sample is then a few iterations from that of the next
@@ -87,6 +88,7 @@ class Tuning:
     remembered_values: int = 2_000_000  # decides between those two
     most_newton_values: int = 400  # a Hessian costs a pass for each
     creeping: float = 100  # Newton's predicted gain over EM's, above which EM is too slow
+    diagonal_caution: float = 1e4  # a diagonal predicts too little, by the least eigenvalue of the correlations
     longest_leap: float = 30  # in multiples of a real parameter's size
     negligible_gain: float = 1e-4  # where no step rises, a predicted gain below this is rounding
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -72,7 +73,9 @@ class Stages:
         if not spec.plates or not spec.divisible:
             return []
         values = self.space.free.sum() - self.space.mask("covariance").sum() / 2
-        size = max(TUNING.first_sample_rows, TUNING.rows_per_value * values / max(data.width**0.5, data.width / 3, 1))
+        outcomes = [column for column in spec.columns if column.observed or column.only_bound]
+        cells = sum(math.prod(data.givens.size.get(dim, 1) for dim in column.dims[1:]) for column in outcomes)
+        size = max(TUNING.first_sample_rows, TUNING.rows_per_value * values / max(cells**0.5, cells / 3, 1))
         total = data.rows if spec.sequence else data.units
         if spec.sequence:
             whole = self.left_to_right or data.units > 1 and self._owned
@@ -136,7 +139,7 @@ class Stages:
 
     def fast_is_accurate(self, x: Array, strictness: float = 1.0) -> bool:
         """Whether expanding squares has cost the log-likelihood no digits that matter."""
-        if not self.has_fast:
+        if not self.has_fast or not (self.spec.fast.expands_squares or self.spec.latents):
             return True
         objective = self.objective(0)
         value, allowed = objective.value(x), strictness * objective.n * (1e-10 + 1e-7 / self.dataset.n)

@@ -14,10 +14,11 @@ import numpy as np
 from emdsl.runtime.base.spec import Array
 from emdsl.runtime.kernels.features.feature_matrix import FeatureMatrix
 from emdsl.runtime.kernels.features.indicators import FEWEST_SPARSE, Indicator, TwoWayProduct, WideIndicator
-from emdsl.runtime.kernels.features.outers import Outer, OuterSide, WideOuter
+from emdsl.runtime.kernels.features.outers import BlasOuter, BlasSide, Outer, OuterSide, WideOuter
 
 _SMALL_FEATURE = 32768  # elements; anything this small is stored in full
 _WIDEST_OUTER = 150  # rows of the matrix; a wider product is quicker to compute than to read from memory
+_LONGEST_TILED_SIDE = 96
 _SPARSEST_INDICATOR = 12  # stored elements for each one that is set
 
 
@@ -74,7 +75,7 @@ def _represent_outer(outer: Outer, n: int) -> tuple[Any, list[Array]]:
     symmetric, axes = outer.a is outer.b, (len(outer.a), len(outer.b))
     width = axes[0] * (axes[0] + 1) // 2 if symmetric else math.prod(axes)
     if width > _WIDEST_OUTER and min(axes) > 2 and width * n > _SMALL_FEATURE:
-        return WideOuter(outer, n), []
+        return (BlasOuter if min(axes) > _LONGEST_TILED_SIDE else WideOuter)(outer, n), []
     scaled = outer.a if outer.scale is None else outer.a * outer.scale
     if symmetric:
         return _TriangleFeature(axes), [row * outer.b[: i + 1] for i, row in enumerate(scaled)]
@@ -98,8 +99,9 @@ def _represent_feature(feature: Any, n: int) -> tuple[Any, list[Array]]:
 
 def _represent_features(features: dict[str, Any], n: int) -> dict[str, tuple[Any, list[Array]]]:
     found = {name: _represent_feature(feature, n) for name, feature in features.items()}
-    wide = {id(features[name].a): part for name, (part, _) in found.items() if isinstance(part, WideOuter)}
-    return found | {name: (OuterSide(wide[id(each)]), []) for name, each in features.items() if id(each) in wide}
+    sides: dict[type, Any] = {WideOuter: OuterSide, BlasOuter: BlasSide}
+    wide = {id(features[name].a): sides[type(part)](part) for name, (part, _) in found.items() if type(part) in sides}
+    return found | {name: (wide[id(each)], []) for name, each in features.items() if id(each) in wide}
 
 
 def _conform_coefficient(coefficient: Array, lead: tuple[int, ...], axes: tuple[int, ...]) -> Array:

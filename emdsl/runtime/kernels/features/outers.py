@@ -108,6 +108,40 @@ class WideOuter:
         return np.where(np.tri(self.axes[0], dtype=bool), result, result.swapaxes(1, 2)) if self.symmetric else result
 
 
+class BlasOuter:
+    """An outer product so wide that BLAS needs no help. It reads the block's own arrays."""
+
+    def __init__(self, outer: Outer, n: int) -> None:
+        self.a, self.b = (np.broadcast_to(side, (len(side), n)) for side in (outer.a, outer.b))
+        self.scale, self.symmetric = 1.0 if outer.scale is None else outer.scale, outer.a is outer.b
+        self.axes, self.nbytes = (len(outer.a), len(outer.b)), outer.a.nbytes + outer.b.nbytes * (not self.symmetric)
+
+    def combine(self, coefficient: Array) -> Array:
+        return np.array([np.einsum("in,in->n", each @ self.b, self.a) for each in coefficient]) * self.scale
+
+    def totals(self, weights: Array) -> Array:
+        return np.array([self._total(each) for each in weights * self.scale])
+
+    def _total(self, weights: Array) -> Array:
+        if not (self.symmetric and weights.min() >= 0):
+            return (self.a * weights) @ self.b.T
+        scaled = self.a * np.sqrt(weights)
+        return scaled @ scaled.T  # NumPy makes one triangle of this
+
+
+class BlasSide:
+    """The first vector of a `BlasOuter`, as a feature of its own."""
+
+    def __init__(self, outer: BlasOuter) -> None:
+        self.values, self.axes = outer.a, outer.axes[:1]
+
+    def combine(self, coefficient: Array) -> Array:
+        return coefficient @ self.values
+
+    def totals(self, weights: Array) -> Array:
+        return np.dot(weights, self.values.T)
+
+
 class OuterSide:
     """The first vector of a `WideOuter`, as a feature of its own that is read from the same memory."""
 

@@ -52,7 +52,7 @@ class RoughPoint:
         self.objective, self.space = objective, objective.space
         data, spec = objective.engine.dataset, objective.engine.spec
         self.count = data.n if spec.sequence or not spec.plates else data.n * data.units / max(data.rows, 1)
-        scales = data.scales()
+        scales = data.sample(max(TUNING.summarised_cells // max(data.width, 1), 200), np.random.default_rng(0)).scales()
         columns = [c for c in spec.columns if c.name in scales and np.isfinite(scales[c.name]).all()]
         self.summaries = [(*scales[column.name], column.dims[1:]) for column in columns]
         outcomes = [number for number, column in enumerate(columns) if column.observed or column.only_bound]
@@ -156,7 +156,7 @@ class RoughPoint:
         for _ in range(3):
             if not sum(self._take_best({s.name: value} for value in self._scale_choices(s)) for s in self.scales):
                 break
-        for _ in range(3):
+        for _ in range(3 if self.scales or not self.space.spec.unimodal else 0):
             before, point = self.value, self.objective.at(self.x)
             if point.valid and (point := self.objective.em_step(point)).value > self.value:
                 self.x, self.value = self._without_idle_changes(point), point.value

@@ -63,10 +63,13 @@ class Starts:
     def look_around(self) -> None:
         self.direct = False
         self.rough.search()
-        self.rough.measure_spread(np.random.default_rng([self.seed, 1]))
+        if not self.objective.engine.spec.unimodal:
+            self.rough.measure_spread(np.random.default_rng([self.seed, 1]))
 
     def make(self, number: int, soften: bool = False) -> Array:
         """`soften` is for hard assignments, which hardly leave their start: half then climb the likelihood first."""
+        if self.objective.engine.spec.unimodal and not number:
+            return self.rough.x
         # Draws come in opposite pairs, so that both sides of a stationary point are tried.
         rng = np.random.default_rng([self.seed, 2, number // 2])
         x = self.rough.draw(rng, (0.5, 1.0, 2.0)[number // 2 % 3] * (-1) ** number)

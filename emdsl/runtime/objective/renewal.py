@@ -1,0 +1,69 @@
+"""When to measure a dense curvature, which can cost hundreds of passes.
+
+Under L-BFGS the curvature is only a preconditioner. So a climb starts with its diagonal, and takes the whole matrix
+once its passes have cost as much as that would. This is the rule of ski rental: at worst it doubles the work.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from emdsl.runtime.base.spec import Values
+from emdsl.runtime.objective.engine import Engine, Expectation
+from emdsl.runtime.objective.newton import Piece
+
+_CELLS_PER_PRODUCT = 0.025  # a multiplication in BLAS, in the units of `Engine.cells`
+_CELLS_PER_ENTRY = 100  # to assemble and factor the matrix
+_ALWAYS_MEASURED = (2.0, 2_000_000)  # a curvature that costs fewer passes, or fewer cells
+_HIGHEST_PRICE = 100.0
+_MOST_ENTRIES = 50_000_000  # about 3 GB while they are assembled
+_STALE_RISE = 0.2  # of the objective for each row, after which the diagonal is measured again
+
+
+class Renewal:
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        code, size = engine.form.curvature, engine.givens.size
+        entries = sum(math.prod(size.get(dim, 1) for dim in dims) for dims in code.shapes) if code else 0
+        cells = entries * (_CELLS_PER_PRODUCT * engine.dataset.rows + _CELLS_PER_ENTRY)
+        price = cells / max(engine.cells, 1)
+        self.always = price < _ALWAYS_MEASURED[0] or cells < _ALWAYS_MEASURED[1]  # it is measured in every pass
+        self.price = min(price, _HIGHEST_PRICE) if entries <= _MOST_ENTRIES else math.inf  # in passes
+        self.whole = False  # the diagonal has been given up
+        self.passes = 0  # since the start, or since the whole was measured
+        self._pieces: Sequence[Piece] | None = None
+        self._source: Expectation | None = None
+
+    @property
+    def is_diagonal(self) -> bool:
+        return not (self.always or self.whole)
+
+    def follow(self, other: Renewal) -> None:
+        """Go on from a climb on other data."""
+        if other.whole and other._pieces and not self.always:
+            growth = self.engine.dataset.n / other.engine.dataset.n
+            self.whole, self._pieces = True, [(*piece[:3], growth * piece[3]) for piece in other._pieces]
+
+    def forget(self, expectation: Expectation | None) -> bool:
+        """Ask for a curvature that is measured at this E-step. Says whether the last one was not."""
+        if stale := not self.always and self._source is not expectation:
+            self._pieces = None
+        return stale
+
+    def pieces(self, p: Values, expectation: Expectation) -> Sequence[Piece]:
+        form, source = self.engine.form, self._source
+        if self.passes >= self.price and source is not expectation:
+            self.whole, self._pieces = True, None
+        risen = source and abs(expectation.loglik - source.loglik) > _STALE_RISE * self.engine.dataset.n
+        if self._pieces is None or self.always and source is not expectation or risen and self.is_diagonal:
+            code = form.diagonal if self.is_diagonal else form.curvature
+            assert code
+            sums = (
+                expectation.sums
+                if expectation.curved and not self.is_diagonal
+                else expectation.sweep(code.statistics, p)
+            )
+            self._pieces, self._source = code.pieces(p, sums, self.engine.givens), expectation
+            self.passes *= self.is_diagonal
+        return self._pieces
