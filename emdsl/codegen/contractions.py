@@ -30,11 +30,11 @@ def lower_sum(lower: Workspace, expr: Sum) -> Tensor:
     operands = [aligned(values, lead + spread, True, lower.scope)]
     operands += [lower.at(label, spread) for label in labels.values()] + [lower.extent(index.dim) for index in labels]
     count = len(labels)
-    crossed = not lead and len(spread) == 1 and not set(spread) & set(labels)
+    function = "scatter_at" if lead or len(spread) > 1 or spread[0] in labels else "cross_table"
     template = (
         "scatter({0}, {1}, {2})"
         if count == 1
-        else f"{'cross_table' if crossed else 'scatter_at'}({{0}}, {tuple_slots(labels, 1)}, {tuple_slots(labels, 1 + count)})"
+        else f"{function}({{0}}, {tuple_slots(labels, 1)}, {tuple_slots(labels, 1 + count)})"
     )
     return Tensor(lower.scope.add(template, *operands), lead + tuple(labels))
 

@@ -20,6 +20,7 @@ from emdsl.codegen.separate import Separator
 from emdsl.codegen.statistics import Pass, Statistics
 from emdsl.codegen.values import letters_for, slots, tuple_slots
 from emdsl.derive.derivation import Algorithm, Derivation
+from emdsl.derive.information import scores_by_value
 from emdsl.derive.m_step.closed import Closed
 from emdsl.derive.m_step.maximise import System
 from emdsl.derive.m_step.objective import HessianBlock, diagonal
@@ -65,6 +66,8 @@ class FormBuilder:
         self.glossary, self.commentary = glossary, Commentary(derivation, algorithm)
         self.statistics = Statistics(self.separator, divisible, self.commentary)
         self.scopes: list[Scope] = []
+        self.separated: list[str] = []
+        self.has_scores = False
         self.curvatures: dict[str, list[tuple[str, ...]]] = {}  # by function, the dimensions of its pieces
         self.centres = self.function(
             "centres", "d, g", "Where the data lie, so that squares are taken about that.", "g.centre"
@@ -101,6 +104,7 @@ class FormBuilder:
         stacks = [stack for update in m_step.updates if isinstance(update, System) for stack in update.stacks]
         score = self._slopes([name for name in m_step.gradient if name not in scattered], stacks) | scattered
         score = {name: score[name] for name in m_step.gradient}
+        self.separated = [name for name in score if name not in self.statistics.entangled]
         planned, dense = [], [update for update in m_step.updates if _is_dense(update)]
         for update in m_step.updates:
             slopes = list(self._slopes(update.names, update.stacks).values()) if isinstance(update, System) else []
@@ -335,6 +339,21 @@ class FormBuilder:
             False,
         )
         lower.scope.returns = lower.scope.add("float({0})", lower(self.separator.regrouped(self.algorithm.expected)).op)
+
+    def build_scores(self) -> None:
+        """For Louis's identity, where each unit has one latent, on a finite set of values or nodes."""
+        if not (found := scores_by_value(self.algorithm)):
+            return
+        lower, axes, self.has_scores = self.lower, found.axes, True
+        doc = "For standard errors: the posterior, the units' weights, and the score given each value of the latent."
+        lower.begin(self.function("scores", "d, c, post, g", doc), STAGES, False)
+        sides = [self._moment(found.probability, axes), self._moment(found.weight, axes[1:])]
+        at = self.algorithm.m_step.at
+        scores = {name: self._moment(score, (*at[name], *axes)) for name, score in found.scores.items()}
+        self.return_mapping(scores)
+        assert lower.scope.returns
+        by_name = lower.titled(lower.scope.returns, "score_given_value", ("scores",))
+        lower.scope.returns = lower.scope.add("{0}, {1}, {2}", *sides, by_name)
 
     def build_parameter_queries(self) -> None:
         lower = self.lower

@@ -49,7 +49,7 @@ if __name__ == "__main__":
 """
 MODULE_NAMES = ("np", "emdsl", "SPEC", "FITTER", "draw_sample", "specification")
 FORM_FUNCTIONS = ("centres", "prepare", "coefficients", "e_step", "statistics", "m_step", "score")
-CURVATURES = ("curvature", "statistics_of_curvature", "diagonal", "statistics_of_diagonal")
+CURVATURES = ("scores", "curvature", "statistics_of_curvature", "diagonal", "statistics_of_diagonal")
 POSTERIOR_QUERIES = ("unit_loglik", "marginals", "variances", "expected_loglik")
 QUERIES = (*POSTERIOR_QUERIES, "log_prior", "derived")
 PREFIXES = ("", "general_", "interior_", "long_")
@@ -91,7 +91,9 @@ def _form(builder: FormBuilder) -> Code:
         own = [Code(builder.prefix + each) for each in (f"statistics_of_{name}", name)]
         functions[name] = Code(f"CurvatureCode{python_text([*own, shapes])}")
     optional: dict[str, object] = {"integrals": sorted(builder.lower.integrals), "whole_rows": whole}
-    optional |= {"expands_squares": bool(builder.separator.residuals)}
+    complete = not builder.algorithm.e_step.conditionals and not builder.algorithm.paths
+    optional |= {"expands_squares": bool(builder.separator.residuals), "complete": complete}
+    optional |= {"separated": builder.separated, "scores": builder.has_scores and Code(builder.prefix + "scores")}
     given = {name: value for name, value in optional.items() if value}
     return _call("Form", functions | {"widths": builder.lower.widths} | given)
 
@@ -163,6 +165,9 @@ def module_text(derivation: Derivation) -> str:
             forms[prefix].build()
     fast, general = forms[""], forms["general_"]
     general.build_posterior_queries("")
+    general.build_scores()
+    if not general.has_scores:
+        fast.build_scores()
     general.build_parameter_queries()
     if derivation.for_long:
         forms["long_"].build_posterior_queries("long_")

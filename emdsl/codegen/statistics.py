@@ -42,6 +42,7 @@ class Statistics:
         self.versions: list[str] = []  # the parameters updated so far, in order
         self.starts = [0]  # for each pass, how many updates came before it
         self.commentary = commentary
+        self.entangled: set[str] = set()  # the parameters that stand in a statistic, or at their old values beside one
         self.formulas: dict[int, Sequence[str]] = {}  # by form, of the arrays that are the derivation's statistics
 
     def advance(self, names: tuple[str, ...]) -> None:
@@ -78,6 +79,7 @@ class Statistics:
             return rebuild(node, map(visit, node.args))
 
         result = visit(expr)
+        self.entangled |= {symbol.name for symbol in result.sources if symbol.role == "old"}
         unchanged = [symbol for symbol in result.sources if symbol.role == "old" and symbol.name not in self.versions]
         return self.separator.with_role(unchanged, "new", result)
 
@@ -106,6 +108,7 @@ class Statistics:
 
     def _statistic(self, expr: Expr) -> Expr:
         held = {symbol.name for symbol in expr.sources if symbol.role == "new"}
+        self.entangled |= held
         place = next((n for n, start in enumerate(self.starts) if held.isdisjoint(self.versions[start:])), None)
         if place is None:
             self.passes.append(Pass(frozenset(self.versions)))

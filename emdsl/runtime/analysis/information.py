@@ -18,7 +18,7 @@ from emdsl.runtime.optimise.correction import is_worth_correcting, report_at, sa
 from emdsl.runtime.optimise.diagnosis import curvature_warnings, unidentified_elements
 from emdsl.runtime.optimise.stages import Stages, fitting_environment
 
-MOST_VALUES_WITH_ERRORS = 4000
+MOST_VALUES_WITH_ERRORS = 12_000  # several dense matrices of this order take 10 GB
 _AT_A_WALL = 1e-4  # of the objective
 _STEP = 1e-4  # of the delta method's differences, in standard errors
 
@@ -100,7 +100,7 @@ def uncertainty(
     threads: int | None = None,
     restated: Callable[[Array], Array] = np.asarray,
 ) -> Uncertainty:
-    """Invert the objective's curvature at `x`. It takes one or two passes for each free value.
+    """Invert the objective's curvature at `x`.
 
     `infinite` marks the elements whose best value is at infinity. `restated` turns `x` into the values that are wanted.
     """

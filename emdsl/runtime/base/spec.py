@@ -179,6 +179,11 @@ class Form:
     integrals: tuple[str, ...] = ()  # what it takes by quadrature: `#number`, `#count`, or a vector's dimension
     whole_rows: tuple[str, ...] = ()  # updates that hold only where no row of the parameter is partly fixed
     expands_squares: bool = False
+    # For the observed information; see louis.py.
+    complete: bool = False  # nothing is hidden, so Q is the objective
+    separated: tuple[str, ...] = ()  # the parameters that `score` reads only from `p`, and none of its statistics holds
+    # (d, c, post, g) -> of the one latent: probabilities [value, unit], the units' weights, and the score given each
+    scores: Callable[..., tuple[Array, Array, dict[str, Array]]] | None = None
     curvature: CurvatureCode | None = None  # apart from `statistics`, as it can cost hundreds of passes
     diagonal: CurvatureCode | None = None
 

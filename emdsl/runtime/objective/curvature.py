@@ -1,4 +1,4 @@
-"""The observed information, by differences of the score, and the directions in which there is none."""
+"""The observed information, by differences of the score or of its local model, and the directions that have none."""
 
 from __future__ import annotations
 
@@ -10,6 +10,9 @@ import numpy as np
 from emdsl.runtime.base.spec import Array
 from emdsl.runtime.objective.coordinates import Chart
 from emdsl.runtime.objective.function import Objective, Point
+from emdsl.runtime.objective.louis import LocalScore, local_score
+
+Slope = Callable[[Array], Array | None]
 
 # A probe of length h along a coordinate of curvature H is sized by h^2 H, which is free of units.
 _PROBE_SIZE = 1e-6
@@ -17,6 +20,9 @@ _USABLE_PROBE_SIZES = (1e-9, 1e-4)
 _LARGEST_PROBE_SIZE, _ABOVE_NOISE = 1e-2, 1e3  # a probe grows until its effect is this many times the rounding
 _NO_INFORMATION = 1e-14
 _LONGEST_UNITLESS_PROBE = 1e-2
+_CLEAR_OF_EDGES = 1e-2  # nearer than this, a coordinate is far from linear in its parameter
+_MODEL_ERROR = 1e-3 * _PROBE_SIZE**0.5
+_FEWEST_FACTORED = 100  # values; for fewer, the eigenvalues take no time
 _HARMLESS_LOSS = 1e-3  # of the objective, in stepping off an edge
 _DECADES_LIFTED = (1, 2, 4, 8, 16, 32, 64)
 _ON_THE_EDGE = 1e-4  # the objective's change on the way to an edge, if that is to count as no way at all
@@ -28,6 +34,15 @@ _FLAT_CURVATURE = 1e-11
 _LEAST_NEWTON_CURVATURE = 1e-7
 _RESCALINGS = 3  # of directions that seem flat
 _ROUNDED_CURVATURE = 1e-12  # sums of squares that were rounded once can give a steady curvature below this
+
+
+def _root_if_firm(matrix: Array) -> Array | None:
+    """R with R R' the inverse, where no eigenvalue is weak. It takes a tenth of the time of the eigenvalues."""
+    from scipy.linalg import lapack
+
+    if lapack.dpotrf(matrix - _WEAK_CURVATURE * np.eye(len(matrix)), overwrite_a=True)[1]:
+        return None
+    return lapack.dtrtri(lapack.dpotrf(matrix)[0], overwrite_c=True)[0]
 
 
 class Curvature:
@@ -42,7 +57,10 @@ class Curvature:
         self._lifted = self._step_off_edges()
         self._noise = self._rounding_of_gradient()
         kept = chart.independent(self.u)
-        columns = np.array([self._column(at)[kept] for at in kept]).reshape(len(kept), len(kept))
+        local = local_score(objective, self.point, len(kept))
+        if (columns := self._columns_by_model(local, kept) if local else None) is None:
+            columns = np.array([self._column(at)[kept] for at in kept]).reshape(len(kept), len(kept))
+        del local
         doubtful = self._assemble(kept, columns)
         if self._frugal and doubtful.any():
             for row in np.flatnonzero((doubtful & (self.probes > 0))[kept]):
@@ -53,6 +71,37 @@ class Curvature:
             self._assemble(kept, columns)
         if central and self.smooth and not self._lifted.any():
             self.smooth = self._predicts_a_shorter_probe()
+
+    def _columns_by_model(self, local: LocalScore, kept: Array) -> Array | None:
+        """Passes are left for what the model lacks, and for edges. None if one probe along all the rest refutes it."""
+        chart, origin = self.chart, self.chart.point(self.u)
+        inside = ~(abs(self.u - chart.edges(self.u)) < _CLEAR_OF_EDGES)[kept]
+        in_system, separated = (mask[chart.element[kept]] & inside for mask in (local.system, local.separated))
+        if not (known := in_system | separated).any():
+            return None
+
+        def slope(u: Array) -> Array | None:
+            x = chart.point(u)
+            return chart.pull(u, local.at(x, x - origin)) if np.isfinite(x).all() else None
+
+        columns = np.zeros((len(kept), len(kept)))
+        for row in np.flatnonzero(known):
+            columns[row] = self._column(kept[row], slope)[kept]
+        was_frugal, self._frugal = self._frugal, False  # mirror entries will say nothing of the errors
+        scale, change = np.sqrt(abs(np.diagonal(columns))), np.zeros(chart.size)
+        informed = known & (scale > 0)
+        steps = np.minimum(_PROBE_SIZE**0.5 / scale[informed], 10 * self.probes[kept[informed]])
+        change[kept[informed]] = steps * np.random.default_rng(0).choice([-1, 1], len(steps))
+        change = (self.u + change) - self.u
+        columns[np.ix_(in_system, separated)] = columns[np.ix_(separated, in_system)].T
+        fall = self._difference(change, True)
+        if fall is None or not (abs(fall[kept] - change[kept] @ columns) < _MODEL_ERROR * scale)[informed].all():
+            self._frugal = was_frugal
+            return None
+        for row in np.flatnonzero(~known):
+            columns[row] = self._column(kept[row])[kept]
+        columns[np.ix_(known, ~known)] = columns[np.ix_(~known, known)].T
+        return columns
 
     @property
     def _sure(self) -> Array:
@@ -145,22 +194,23 @@ class Curvature:
         near = abs(point.value - self.point.value - self.gradient @ (u - self.u)) < 0.1
         return self.chart.pull(u, self.objective.score(point)) if near else None
 
-    def _difference(self, change: Array, central: bool) -> Array | None:
+    def _difference(self, change: Array, central: bool, slope: Slope | None = None) -> Array | None:
         """The fall of the gradient over a change; from one side only where the other is outside the domain."""
-        ahead = self._slope(self.u + change)
-        behind = self._slope(self.u - change) if central or ahead is None else None
+        slope = slope or self._slope
+        ahead = slope(self.u + change)
+        behind = slope(self.u - change) if central or ahead is None else None
         if ahead is None:
             return None if behind is None else behind - self.gradient
         return self.gradient - ahead if behind is None else (behind - ahead) / 2
 
-    def _column(self, at: int) -> Array:
+    def _column(self, at: int, model: Slope | None = None) -> Array:
         value, unitless = self.u[at], self.chart.unitless[at]
         length = (_PROBE_SIZE / max(self.objective.n, 1.0)) ** 0.5 * (1.0 if unitless else abs(value) or 1.0)
         column, change = np.zeros(self.chart.size), np.zeros(self.chart.size)
         for _ in range(9):
             length = max(length, 4 * np.spacing(abs(value)))
             change[at] = length = (value + length) - value
-            fall = self._difference(change, self.central and not self._frugal)
+            fall = self._difference(change, bool(model) or self.central and not self._frugal, model)
             if fall is None:
                 length *= 1e-2
                 continue
@@ -199,7 +249,10 @@ class Curvature:
     def directions(self) -> tuple[Array, Array, Array]:
         """Off the edges, as columns: a square root of the covariance, the flat directions, and those that curve up."""
         inside = np.flatnonzero(~self.on_edge[self.kept])
-        roots, axes = np.linalg.eigh(self.matrix[inside][:, inside])
+        matrix = self.matrix[np.ix_(inside, inside)]
+        if len(inside) >= _FEWEST_FACTORED and (root := _root_if_firm(matrix)) is not None:
+            return self._spread(root, inside), *np.zeros((2, self.chart.size, 0))
+        roots, axes = np.linalg.eigh(matrix)
         weak = np.flatnonzero(abs(roots) < _WEAK_CURVATURE)
         if len(weak):  # these drown in the errors of the other entries, so probe along them directly
             basis, matrix = self._spread(axes, inside), np.diag(roots)

@@ -98,7 +98,13 @@ class Engine:
     """A data set in memory, prepared for one form of the model."""
 
     def __init__(
-        self, spec: Spec, dataset: Dataset, form: Form, threads: int | None = None, centre: Values | None = None
+        self,
+        spec: Spec,
+        dataset: Dataset,
+        form: Form,
+        threads: int | None = None,
+        centre: Values | None = None,
+        rows: int = 0,
     ) -> None:
         self.spec, self.form, self.dataset = spec, form, dataset
         np.empty(_ALLOCATOR_PRIMER_CELLS)
@@ -109,7 +115,7 @@ class Engine:
 
         self._node_memories: dict[tuple[int, int], NodeMemory] = {}  # by block and level
         self._lineage: Lineage = dataset.memories.setdefault("lineage", Lineage())
-        self._rows_per_block = _block_rows(spec, dataset, form, width)
+        self._rows_per_block = rows or _block_rows(spec, dataset, form, width)
         raw = self._unprepared = self._cut()
         with np.errstate(all="ignore"):
             centre = centre or form.centres(raw[0], dataset.givens)
@@ -174,6 +180,10 @@ class Engine:
     ) -> list[_BlockResult]:
         """`function(d, c, post, g)` for each block, after an E-step at `p`. See `Inference` for `moments`."""
         return list(self._visit(p, function, Inference(hard, level, in_full=True, moments=moments)))
+
+    def visit(self, p: Values, function: Callable[..., _BlockResult], level: int) -> Iterator[_BlockResult]:
+        """Like `posteriors`, one result at a time."""
+        return self._visit(p, function, Inference(False, level, in_full=True))
 
     def loglik(self, p: Values, hard: bool = False, level: int = 0) -> float:
         return sum(self._visit(p, lambda d, c, post, g: float(post.loglik), Inference(hard, level)))

@@ -1,0 +1,108 @@
+"""The information by Louis's identity, against differences of the score with a pass for each value."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import emdsl
+from emdsl.runtime.objective import curvature, louis
+from emdsl.runtime.objective.function import Objective
+
+ITEMS = """dim N, Q
+param ease[Q], sharpness[Q] : real
+for i in N:
+    latent ability[i] ~ Normal(0, 1)
+    for q in Q:
+        observed y[i, q] ~ Bernoulli(sigmoid(ease[q] + sharpness[q] * ability[i]))
+"""
+CLASSES = """dim K = 2
+dim N, Q
+param w[K] : simplex
+param p[K, Q] : unit
+for i in N:
+    latent z[i] ~ Categorical(w)
+    for q in Q:
+        observed y[i, q] ~ Bernoulli(p[z[i], q])
+"""
+NORMALS = """dim K = 2
+dim N, D
+param w[K] : simplex
+param mu[K, D] : real
+param cov[K, D, D] : covariance
+for i in N:
+    latent z[i] ~ Categorical(w)
+    observed y[i] ~ MvNormal(mu[z[i]], cov[z[i]])
+"""
+GROUPS = """dim N, G, P
+input group[N] : G
+input x[N, P] : real
+param a, b[P] : real
+param tau : positive
+b ~ Normal(0, 2)
+for g in G:
+    latent u[g] ~ Normal(a, tau)
+for i in N:
+    observed y[i] ~ Poisson(exp(u[group[i]] + x[i] @ b))
+"""
+MEDIANS = """dim N, P
+input x[N, P] : real
+param b[P] : real
+for i in N:
+    observed y[i] ~ Laplace(x[i] @ b, 1)
+"""
+
+
+def answers(rng):
+    y = 1.0 * (rng.logistic(size=(600, 16)) < rng.normal(size=16) + rng.normal(size=(600, 1)))
+    return np.where(rng.random(y.shape) < 0.1, np.nan, y)
+
+
+def classes(rng):
+    chance = rng.uniform(0.2, 0.8, (2, 16))
+    chance[0, :6] = 0.0  # on an edge
+    return {"y": 1 * (rng.random((600, 16)) < chance[rng.integers(2, size=600)])}
+
+
+def groups(rng):
+    x, group = rng.normal(size=(600, 25)), np.arange(600) % 60
+    return {"x": x, "group": group, "y": rng.poisson(np.exp(x[:, 0] / 2 + rng.normal(size=60)[group]))}
+
+
+JOBS = {
+    "items with gaps": (ITEMS, lambda rng: {"y": answers(rng)}),
+    "classes": (CLASSES, classes),
+    "normals": (NORMALS, lambda rng: {"y": rng.normal(size=(600, 5)) + 1.5 * rng.integers(2, size=(600, 1))}),
+    "groups": (GROUPS, groups),
+}
+
+
+@pytest.fixture(autouse=True)
+def for_few_values_too(monkeypatch):
+    monkeypatch.setattr(louis, "_FEWEST_VALUES", (1, 1))
+    monkeypatch.setattr(louis, "_LEAST_WORK", 0)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("job", JOBS)
+def test_the_covariance_takes_few_passes_and_is_that_of_differences(job, monkeypatch):
+    text, make = JOBS[job]
+    rng = np.random.default_rng(0)
+    data, weights = make(rng), {} if job == "groups" else {"weights": rng.integers(1, 4, 600)}
+    fit = emdsl.loads(text).fit(data, restarts=1, **weights)
+    passes, at = [], Objective.at
+    monkeypatch.setattr(Objective, "at", lambda *given, **more: passes.append(1) or at(*given, **more))
+    quick, few = fit.vcov(data, **weights), len(passes)
+    monkeypatch.setattr(curvature, "local_score", lambda *_: None)
+    slow = fit.vcov(data, **weights)
+    assert few < (len(passes) - few) / 2
+    units = np.sqrt(np.outer(np.diagonal(slow), np.diagonal(slow)))
+    assert np.isfinite(units).mean() > 0.5
+    assert_allclose(quick / units, slow / units, atol=1e-4)
+    assert (np.isnan(quick) == np.isnan(slow)).all()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_curvature_that_stands_in_at_a_kink_gives_no_errors():
+    rng = np.random.default_rng(1)
+    fit = emdsl.loads(MEDIANS).fit({"x": rng.normal(size=(101, 3)), "y": rng.laplace(size=101)})
+    assert np.isnan(fit.stderr()["b"]).all()
