@@ -38,7 +38,8 @@ input group[N] : G
 input x[N, P] : real
 param a, b[P] : real
 param tau : positive
-b ~ Normal(0, 2)
+for j in P:
+    prior b[j] ~ Normal(0, 2)
 for g in G:
     latent u[g] ~ Normal(a, tau)
 for i in N:
