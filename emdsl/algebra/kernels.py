@@ -40,6 +40,7 @@ _JOINT_NORMAL = {
     "pattern_entries": (("pattern", "first", "second"), {"entry": "the place of a pair of elements in the pattern"}),
     "LinearTerms": (("elements", "slope"), {"terms": "terms that are linear in the latents"}),
     "QuadraticTerms": (("entries", "precision"), {"terms": "terms that are quadratic in the latents"}),
+    "RepeatedElements": (("elements", "weight"), {"repeats": "how often each element is repeated"}),
     "ElementsRead": (("pattern", "elements"), {"read": "the elements that a term holds"}),
     "LinearForms": (("read", "slope"), {"forms": "the linear forms of the latents that a term depends on"}),
     "Site": (("log_density", "forms"), {"site": "a term that is not quadratic, as a function of its linear forms"}),

@@ -37,6 +37,7 @@ class Inference:
     moments: bool = False  # posterior moments will be asked for, which need nodes farther out in the tails
     memory: NodeMemory | None = None  # the block's quadrature nodes, from earlier passes
     factors: FactorMemory | None = None
+    rough: bool = False  # a cheaper approximation will do, as the search is still far from its end
     # If given, a rule that approximates corrects itself by importance sampling where it can, and says here how it went.
     reports: list[SamplingReport] | None = None
 

@@ -220,6 +220,8 @@ class JointNormal:
             else:
                 parts += [self._site(expr, loops) for expr in self._by_reads(exprs)]
         self.exact = all(quadratic for _, quadratic in groups)
+        if not (self.exact or self._weighs_terms):
+            parts += map(self._repeats, self.latents)
         axes = {"field": (), "all_means": ["#elements"], "all_covariances": ["#entries"], "log_shares": ["#elements"]}
         field, self._means, self._covariances, self._shares = invoke(
             "joint_normal", [self.pattern, *parts], axes, infer=True
@@ -227,6 +229,11 @@ class JointNormal:
         self.field = field()
         self.mean = {latent.symbol: self._named(f"{latent.name}_mean", self._means, latent) for latent in self.latents}
         self.variance = {x.symbol: self._named(f"{x.name}_var", self._covariances, x) for x in self.latents}
+
+    def _repeats(self, latent: Hidden) -> Expr:
+        place = (*latent.unit, *latent.event_indices())
+        values = self.numbers[latent.symbol](*place), self.plates.weight(latent.unit)
+        return invoke("RepeatedElements", [Operand(self._rows_last(place), x) for x in values], {"repeats": ()})[0]()
 
     def _named(self, name: str, values: Element, latent: Hidden) -> Element:
         axes = [Index(dim) for dim in latent.symbol.dims]

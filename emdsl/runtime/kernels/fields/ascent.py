@@ -15,8 +15,7 @@ from functools import cached_property
 import numpy as np
 
 from emdsl.runtime.base.spec import Array
-from emdsl.runtime.kernels.fields.cholesky import SparseFactor
-from emdsl.runtime.kernels.fields.pattern import PrecisionPattern
+from emdsl.runtime.kernels.fields.pattern import Factor, PrecisionPattern
 from emdsl.runtime.kernels.fields.sites import Site, SiteMeans
 
 _GAIN_PER_TERM = 1e-14  # what may be left; the score's relative error is its square root
@@ -36,23 +35,33 @@ class FieldTerms:
     sites: Sequence[Site]
     level: int
     temperature: float
+    rough: bool
+
+    def __post_init__(self) -> None:
+        self.plan, self.is_whole = self.pattern.plan(self.rough)
+        self.times = self.pattern.product_with(self.precision)
 
 
 class NormalCandidate:
     """The q with this mean and these precisions of the sites."""
 
-    def __init__(self, terms: FieldTerms, mean: Array | None, site_precisions: Sequence[Array]) -> None:
-        self.terms, self.site_precisions, pattern = terms, site_precisions, terms.pattern
-        added = np.zeros(pattern.entries)
-        for site, precision in zip(terms.sites, site_precisions):
-            site.forms.add_precision(added, precision)
-        added[pattern.size :] /= 2
-        self.precision = terms.precision + added
-        self.factor = SparseFactor(pattern.plan, self.precision)
-        self.mean = self.solve(terms.linear) if mean is None else mean
+    def __init__(self, terms: FieldTerms, mean: Array, site_precisions: Sequence[Array]) -> None:
+        self.terms, self.mean, self.site_precisions, self.precision = terms, mean, site_precisions, terms.precision
+        if terms.sites:
+            added = np.zeros(terms.pattern.entries)
+            for site, precision in zip(terms.sites, site_precisions):
+                site.forms.add_precision(added, precision)
+            added[terms.pattern.size :] /= 2
+            self.precision = terms.precision + added
 
-    def solve(self, right: Array) -> Array:
-        return self.terms.pattern.solve(self.precision, self.factor, right)
+    @cached_property
+    def factor(self) -> Factor:
+        return self.terms.plan.factor(self.precision)
+
+    def solve(self, right: Array, guess: Array | None = None) -> Array:
+        if self.terms.is_whole:
+            return self.factor.solve(right)
+        return self.terms.pattern.iterated_solution(self.precision, self.factor, right, guess)
 
     @cached_property
     def covariance(self) -> Array:
@@ -83,7 +92,7 @@ class NormalCandidate:
 
     @cached_property
     def quadratic_slope(self) -> Array:
-        return self.terms.linear - self.terms.pattern.times(self.terms.precision, self.mean)
+        return self.terms.linear - self.terms.times(self.mean)
 
     @cached_property
     def gradient(self) -> Array:
@@ -128,12 +137,21 @@ def _start(terms: FieldTerms) -> NormalCandidate:
     return NormalCandidate(terms, np.zeros(terms.pattern.size), precisions)
 
 
+def _exact_normal(terms: FieldTerms) -> NormalCandidate:
+    q, last = NormalCandidate(terms, terms.linear, []), terms.pattern.factorised
+    alike = last and last.terms.plan is terms.plan and last.terms.temperature == terms.temperature
+    if alike and np.array_equal(last.precision, q.precision):
+        q.factor, q.covariance = last.factor, last.covariance
+    q.mean = q.solve(terms.linear, last and last.mean)
+    if terms.is_whole:  # one step of iterative refinement
+        q.mean = q.mean + q.solve(terms.linear - terms.times(q.mean))
+    terms.pattern.factorised = q
+    return q
+
+
 def best_normal(terms: FieldTerms) -> NormalCandidate:
     if not terms.sites:
-        exact = NormalCandidate(terms, None, [])
-        if terms.pattern.is_whole:  # one step of iterative refinement
-            exact.mean = exact.mean + exact.solve(terms.linear - terms.pattern.times(terms.precision, exact.mean))
-        return exact
+        return _exact_normal(terms)
     q, length = _start(terms), np.ones(terms.pattern.components)
     tolerance = _GAIN_PER_TERM * q.over_sites([1 + abs(site.value) for site in q.sites])
     for _ in range(_MOST_STEPS):

@@ -24,6 +24,7 @@ _DENSE_ADVANTAGE = 12  # an unknown of degree d costs as much as one more in a d
 _SMALL_DENSE_WORK = 96**3
 _LARGEST_BATCHED = 48
 _SELECTION_SWEEPS = 3
+_PROBED_UNKNOWNS = 32
 
 
 class TooMuchFill(Exception):
@@ -38,8 +39,8 @@ class _Round:
     owner: Array  # for each edge, its place in `pivots`
     neighbour: Array
     entry: Array
-    left: Array
-    right: Array
+    later: Array  # for each edge, the number of its pairs with later ones, which lie together
+    right: Array  # for each pair, that later edge
     target: Array
 
 
@@ -78,8 +79,16 @@ def _numbered(keys: Array, bound: int) -> tuple[Array, Array]:
     return (np.cumsum(present) - 1)[keys], np.flatnonzero(present)
 
 
+def _degrees_afterwards(probed: Array, pivot: Array, neighbour: Array, size: int) -> Array:
+    """How many unknowns share a pivot with each of those probed."""
+    from scipy.sparse import csr_array
+
+    edges = csr_array((np.ones(len(pivot), bool), (pivot, neighbour)), (size, size))
+    return np.diff((edges[:, probed].T.tocsr() @ edges).indptr)
+
+
 class EliminationPlan:
-    """The symbolic factorisation. Edge k joins `first[k]` and `second[k]`, and is the entry `entry[k]`."""
+    """The symbolic factorisation. Edge k joins `first[k]` to a later `second[k]`, and is the entry `entry[k]`."""
 
     def __init__(self, component: Array, first: Array, second: Array, entry: Array, entries: int) -> None:
         self.size, self.entries = len(component), entries
@@ -99,31 +108,40 @@ class EliminationPlan:
             raise TooMuchFill
         self.dense = self._dense_parts(component, alive, first, second, entry)
 
+    def factor(self, values: Array) -> SparseFactor:
+        return SparseFactor(self, values)
+
     def _eliminate(self, chosen: Array, alive: Array, first: Array, second: Array, entry: Array) -> tuple[Array, ...]:
         """Adds a round, and gives the edges that are left after it."""
         pivots, touched = np.flatnonzero(chosen), chosen[first] | chosen[second]
         a, b = first[touched], second[touched]
-        owner = (np.cumsum(chosen) - 1)[np.where(chosen[a], a, b)]
-        order = stable_order(owner)
-        owner, neighbour, edges = owner[order], np.where(chosen[a], b, a)[order], np.arange(len(order))
+        owner, neighbour = (np.cumsum(chosen) - 1)[np.where(chosen[a], a, b)], np.where(chosen[a], b, a)
+        order = stable_order(neighbour)
+        order = order[stable_order(owner[order])]
+        owner, neighbour, edges = owner[order], neighbour[order], np.arange(len(order))
         later = np.cumsum(np.bincount(owner))[owner] - edges - 1
+        unknowns, rank = np.flatnonzero(alive), np.cumsum(alive) - 1
         self._pairs += int(later.sum())
         if self._pairs > _MOST_PAIRS:
             raise TooMuchFill
-        left, right = np.repeat(edges, later), concatenated_ranges(edges + 1, later)
+        if later.sum() > _HIGHEST_DEGREE * MOST_DENSE_UNKNOWNS / 2:  # a few unknowns may show that the work is in vain
+            degrees = _degrees_afterwards(
+                unknowns[:: len(unknowns) // _PROBED_UNKNOWNS + 1], owner, neighbour, self.size
+            )
+            if np.mean(degrees > _HIGHEST_DEGREE) * len(unknowns) > 1.5 * MOST_DENSE_UNKNOWNS:
+                raise TooMuchFill
+        right = concatenated_ranges(edges + 1, later)
 
-        unknowns, rank = np.flatnonzero(alive), np.cumsum(alive) - 1
         ranked, kept, count = rank[neighbour], ~touched, max(len(unknowns), 1)
-        a = np.concatenate([rank[first[kept]], ranked[left]])
-        b = np.concatenate([rank[second[kept]], ranked[right]])
-        codes, keys = _numbered(np.minimum(a, b) * count + np.maximum(a, b), count**2)
+        joined = np.repeat(ranked * count, later) + ranked.take(right)
+        codes, keys = _numbered(np.concatenate([rank[first[kept]] * count + rank[second[kept]], joined]), count**2)
         old, numbers = entry[kept], np.full(len(keys), -1)
         numbers[codes[: len(old)]] = old
         fill = np.flatnonzero(numbers < 0)
         numbers[fill] = self.entries + np.arange(len(fill))
         self.entries += len(fill)
         target = numbers[codes[len(old) :]]
-        self.rounds.append(_Round(pivots, owner, neighbour, entry[touched][order], left, right, target))
+        self.rounds.append(_Round(pivots, owner, neighbour, entry[touched][order], later, right, target))
         return unknowns[keys // count], unknowns[keys % count], numbers
 
     def _dense_parts(
@@ -170,7 +188,7 @@ class SparseFactor:
             pivot = np.where(pivot > 0, pivot, np.nan)
             ratio = column / pivot[step.owner]
             np.subtract.at(values, step.neighbour, column * ratio)
-            np.subtract.at(values, step.target, column[step.left] * ratio[step.right])
+            np.subtract.at(values, step.target, np.repeat(column, step.later) * ratio.take(step.right))
             self.log_pivots[step.pivots] = np.log(pivot)
             self._steps.append((step, pivot, ratio))
         self._inverses = []
@@ -198,9 +216,12 @@ class SparseFactor:
         for parts, lower in zip(self.plan.dense, self._inverses):
             inverse[parts.entry] = lower.ravel()[parts.place]
         for step, pivot, ratio in reversed(self._steps):
-            between, pulled = inverse[step.target], ratio * inverse[step.neighbour]
-            np.add.at(pulled, step.left, between * ratio[step.right])
-            np.add.at(pulled, step.right, between * ratio[step.left])
+            between, pulled = inverse.take(step.target), ratio * inverse[step.neighbour]
+            paired = np.flatnonzero(step.later)
+            starts = (np.cumsum(step.later) - step.later)[paired]
+            pulled[paired] += np.add.reduceat(between * ratio.take(step.right), starts)
+            between *= np.repeat(ratio, step.later)
+            np.add.at(pulled, step.right, between)
             inverse[step.entry] = -pulled
             inverse[step.pivots] = 1 / pivot + np.bincount(step.owner, ratio * pulled, len(pivot))
         return inverse

@@ -8,7 +8,7 @@ import numpy as np
 
 from emdsl.runtime.base.spec import Array, SamplingReport
 from emdsl.runtime.kernels.fields.ascent import FieldTerms, NormalCandidate, best_normal
-from emdsl.runtime.kernels.fields.importance import WeightedDraws, affordable_draws
+from emdsl.runtime.kernels.fields.importance import WeightedDraws, weighted_draws
 from emdsl.runtime.kernels.fields.pattern import PrecisionPattern, accumulate
 from emdsl.runtime.kernels.fields.sites import LinearForms, Site, cubature, nodes_around, root_and_inverse
 from emdsl.runtime.kernels.inference import Inference
@@ -30,6 +30,13 @@ class QuadraticTerms(NamedTuple):
     precision: Array
 
 
+class RepeatedElements(NamedTuple):
+    """The weights of rows whose latents are their own. They bear only on the error of importance sampling."""
+
+    elements: Array
+    weight: Array
+
+
 class NormalField(NamedTuple):
     q: NormalCandidate
     draws: WeightedDraws | None
@@ -42,19 +49,24 @@ def joint_normal(infer: Inference, pattern: PrecisionPattern, *parts: Any) -> tu
     """
     precision, linear = np.zeros(pattern.entries), np.zeros(pattern.size)
     for part in parts:
-        if not isinstance(part, Site):
+        if isinstance(part, LinearTerms | QuadraticTerms):
             accumulate(linear if isinstance(part, LinearTerms) else precision, *part)
     precision[pattern.size :] /= 2
     sites = [part for part in parts if isinstance(part, Site)]
-    q = best_normal(FieldTerms(pattern, precision, linear, sites, infer.level, _COLD if infer.hard else 1.0))
-    mean, covariance, remainder, draws = q.mean, q.covariance * (not infer.hard), q.remainder, None
-    if infer.reports is not None and (sites or not pattern.is_whole):
-        count = affordable_draws(q) if sites and not infer.hard and np.isfinite(remainder).all() else 0
-        draws = WeightedDraws(q, count) if count else None
-        infer.reports.append(draws.report if draws else SamplingReport(untrusted=pattern.components))
+    rough = infer.rough and infer.reports is None  # in sampling, only the draws are fewer
+    level, temperature = -1 if rough else infer.level, _COLD if infer.hard else 1.0
+    q = best_normal(FieldTerms(pattern, precision, linear, sites, level, temperature, rough))
+    mean, covariance, remainder, draws = q.mean, q.covariance * 0 if infer.hard else q.covariance, q.remainder, None
+    if infer.reports is not None and (sites or not q.terms.is_whole):
+        if q.terms.is_whole and not infer.hard and np.isfinite(remainder).all():
+            draws = weighted_draws(q, infer.rough)
+        copies = np.ones(pattern.components)
+        for part in (part for part in parts if isinstance(part, RepeatedElements)):
+            copies[pattern.component[part.elements]] = part.weight
+        infer.reports.append(draws.report(copies) if draws else SamplingReport(untrusted=1))
     if draws:
         mean, covariance = draws.moments()
-        along = (mean - q.mean) * (q.quadratic_slope + linear - pattern.times(precision, mean)) / 2
+        along = (mean - q.mean) * (q.quadratic_slope + linear - q.terms.times(mean)) / 2
         remainder = draws.remainder - pattern.by_component(along)
     shares = np.zeros(pattern.size)
     shares[pattern.leader] = remainder if sites or not infer.hard else 0 * remainder
@@ -73,9 +85,10 @@ def field_nodes(field: NormalField, forms: LinearForms, of_forms: bool) -> tuple
     standard, weights = (rule.nodes[:, :1] * 0, np.ones(1)) if field.hard else (rule.nodes, rule.projection[0])
     nodes, weights = nodes_around(centre, root, standard), weights.reshape(-1, *[1] * len(read.loops))
     if field.draws:
-        offsets = field.draws.offsets
-        drawn = centre[:, None] + (forms.of_draws(offsets) if of_forms else np.moveaxis(offsets[read.numbers], -1, 1))
-        nodes = np.concatenate([nodes, np.broadcast_to(drawn, drawn.shape[:2] + nodes.shape[2:])], 1)
-        excess = field.draws.excess(read.numbers[0])
+        draws = field.draws.fewer()
+        moved = forms.of_draws(draws.offsets) if of_forms else draws.offsets.take(read.numbers, 1).swapaxes(0, 1)
+        sides = (side(centre[:, None], moved) for side in (np.add, np.subtract))
+        nodes = np.concatenate([nodes, *(np.broadcast_to(x, x.shape[:2] + nodes.shape[2:]) for x in sides)], 1)
+        excess = np.concatenate(draws.excess(read.numbers[0]))
         weights = np.concatenate([np.broadcast_to(weights, (len(weights), *excess.shape[1:])), excess])
     return weights, *([nodes] if of_forms else read.parted(nodes))

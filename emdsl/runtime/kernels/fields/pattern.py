@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,10 +13,18 @@ from emdsl.runtime.base.faults import InputError
 from emdsl.runtime.base.grouping import look_up_keys
 from emdsl.runtime.base.spec import Array
 from emdsl.runtime.kernels.fields.cholesky import MOST_DENSE_UNKNOWNS, EliminationPlan, SparseFactor, TooMuchFill
+from emdsl.runtime.kernels.fields.tridiagonal import TridiagonalFactor, TridiagonalPlan
+
+Plan = EliminationPlan | TridiagonalPlan
+Factor = SparseFactor | TridiagonalFactor
 
 MOST_SHARED_PAIRS = 100_000_000
-_SOLVED = 1e-22  # of the first squared residual, in conjugate gradients
+# Of the squared residual in conjugate gradients: the share left of the first, or of that at 0.
+_SOLVED, _SOLVED_TO_ROUNDING = 1e-10, 1e-24
+_COSTLY_FILL = 8  # of the squares of the degrees, over the number of edges
 _MOST_ITERATIONS = 2000
+_FEWEST_COMPRESSED_EDGES = 20_000  # that repay making a sparse matrix
+_NEGLIGIBLE_GAIN = 1e-9  # twice the bound's shortfall, at most, where the preconditioner is good
 
 
 def element_numbers(start: Any, *sizes: Any) -> Array:
@@ -38,8 +48,9 @@ def _distinct(keys: list[Array]) -> Array:
 class PrecisionPattern:
     """`ends` are pairs of arrays of element numbers; the first `own` pairs come from the latents' own distributions.
 
-    Where the factor would be too large, only the entries within those distributions are factorised. The covariance
-    is then that of a q which is independent between them, and the mean is found by conjugate gradients.
+    Where the factor would be too large, or a rough q will do, only the entries within those distributions are
+    factorised. The covariance is then that of a q which is independent between them, and the mean is found by
+    conjugate gradients.
     """
 
     def __init__(self, size: Any, *ends: Array, own: int) -> None:
@@ -55,20 +66,39 @@ class PrecisionPattern:
         self.components = int(self.component.max(initial=-1)) + 1
         self.leader = np.unique(self.component, return_index=True)[1]
         self.remembered: Any = None  # the last q, from which the next is sought
-        entry = np.arange(size, self.entries)
-        try:
-            self.plan, self.is_whole = (
-                EliminationPlan(self.component, self.first, self.second, entry, self.entries),
-                True,
-            )
-        except TooMuchFill:
-            self.plan, self.is_whole = self._within_laws(entry, *np.divmod(_distinct(keys[:own]), size)), False
+        self.factorised: Any = None  # the last exact q, whose factor serves again if only its mean changes
+        self._own_edges = np.divmod(_distinct(keys[:own]), size)
+        self._plans: dict[bool, tuple[Plan, bool]] = {}
 
-    def _within_laws(self, entry: Array, *own_edges: Array) -> EliminationPlan:
-        block = _components(self.size, *own_edges)
-        kept = block[self.first] == block[self.second]
+    def plan(self, rough: bool) -> tuple[Plan, bool]:
+        """And whether it factorises the whole matrix."""
+        if rough not in self._plans:
+            self._plans[rough] = self._rough_plan() if rough else self._whole_plan()
+        return self._plans[rough]
+
+    def _whole_plan(self) -> tuple[Plan, bool]:
+        if len(self.first) and (self.second == self.first + 1).all():
+            return TridiagonalPlan(self.size, self.first), True
         try:
-            return EliminationPlan(block, self.first[kept], self.second[kept], entry[kept], self.entries)
+            entry = np.arange(self.size, self.entries)
+            return EliminationPlan(self.component, self.first, self.second, entry, self.entries), True
+        except TooMuchFill:
+            return self._within_laws, False
+
+    def _rough_plan(self) -> tuple[Plan, bool]:
+        """Eliminating the lesser end of an edge costs as much as its degree."""
+        degree = np.bincount(np.concatenate([self.first, self.second]), minlength=self.size)
+        ends = np.where(degree[self.first] < degree[self.second], self.first, self.second)
+        few_left = np.count_nonzero(np.bincount(self.first + self.second - ends)) ** 2 < len(ends)
+        cheap = few_left and degree[ends].sum() <= _COSTLY_FILL * len(ends)
+        return self.plan(False) if cheap else (self._within_laws, False)
+
+    @cached_property
+    def _within_laws(self) -> EliminationPlan:
+        block = _components(self.size, *self._own_edges)
+        kept = np.flatnonzero(block[self.first] == block[self.second])
+        try:
+            return EliminationPlan(block, self.first[kept], self.second[kept], self.size + kept, self.entries)
         except TooMuchFill:
             limit = f"the limit of {MOST_DENSE_UNKNOWNS:,} that all depend on each other"
             raise InputError(f"one latent's distribution ties together more elements than {limit}") from None
@@ -90,24 +120,44 @@ class PrecisionPattern:
         owner, values = np.broadcast_arrays(self.component[elements], values)
         return np.bincount(owner.ravel(), values.ravel(), self.components)
 
-    def times(self, matrix: Array, x: Array) -> Array:
-        result, between = matrix[: self.size] * x, matrix[self.size :]
-        np.add.at(result, self.first, between * x[self.second])
-        np.add.at(result, self.second, between * x[self.first])
-        return result
+    def by_draw(self, values: Array, elements: Array) -> Array:
+        """`by_component` for each row of values [draw, *loops]."""
+        if self.components == 1:
+            return values.reshape(len(values), -1).sum(1, keepdims=True)
+        values = values.sum(tuple(1 + axis for axis, length in enumerate(elements.shape) if length == 1), keepdims=True)
+        places = np.add.outer(self.components * np.arange(len(values)), self.component[elements])
+        return np.bincount(places.ravel(), values.ravel(), len(values) * self.components).reshape(len(values), -1)
 
-    def solve(self, matrix: Array, factor: SparseFactor, right: Array) -> Array:
-        x = factor.solve(right)
-        if self.is_whole:
-            return x
-        # Conjugate gradients, with the factor as the preconditioner.
-        direction, x, residual = x, np.zeros(self.size), right.copy()
-        first = squared = residual @ direction
+    @cached_property
+    def _row_starts(self) -> tuple[Array, Array]:
+        return self.second.astype(np.int32), np.searchsorted(self.first, np.arange(self.size + 1)).astype(np.int32)
+
+    def product_with(self, matrix: Array) -> Callable[[Array], Array]:
+        diagonal, between = matrix[: self.size], matrix[self.size :]
+        if len(between) < _FEWEST_COMPRESSED_EDGES:
+            a, b, size = self.first, self.second, self.size
+            return lambda x: diagonal * x + np.bincount(a, between * x[b], size) + np.bincount(b, between * x[a], size)
+        from scipy.sparse import csr_array
+
+        upper = csr_array((between, *self._row_starts), (self.size, self.size))
+        lower = upper.T
+        return lambda x: diagonal * x + upper @ x + lower @ x
+
+    def iterated_solution(self, matrix: Array, factor: Factor, right: Array, guess: Array | None = None) -> Array:
+        """By conjugate gradients, with a factor of part of the matrix as the preconditioner."""
+        times, direction = self.product_with(matrix), factor.solve(right)
+        x, residual, whole = np.zeros(self.size), right.copy(), right @ direction
+        if guess is not None and (left := right - times(guess)) @ (towards := factor.solve(left)) < whole:
+            x, residual, direction = guess.copy(), left, towards
+        squared = residual @ direction
+        enough = max(min(_SOLVED * squared, _NEGLIGIBLE_GAIN), _SOLVED_TO_ROUNDING * whole)
         for _ in range(_MOST_ITERATIONS):
-            if not squared > _SOLVED * first:
+            if not squared > enough:
                 break
-            image = self.times(matrix, direction)
+            image = times(direction)
             length = squared / (direction @ image)
+            if not length > 0:
+                return np.full(self.size, np.nan)
             x += length * direction
             residual -= length * image
             preconditioned, before = factor.solve(residual), squared

@@ -21,6 +21,7 @@ from emdsl.runtime.kernels.fields.pattern import PrecisionPattern, accumulate
 MOST_FORMS = 20
 # By the number of forms and the level: Gauss-Hermite nodes along each axis. More forms take random nodes.
 _AXIS_NODES = {1: (10, 16, 24, 40, 64), 2: (6, 8, 12, 16), 3: (4, 6, 8), 4: (4, 5), 5: (3, 4)}
+_ROUGH_AXIS_NODES = 5  # at most, for the level -1
 _RANDOM_NODES_PER_MOMENT = 12
 _NO_VARIANCE = 1e-13  # of a form's own, that is left once the forms before it are known
 
@@ -38,7 +39,8 @@ def cubature(forms: int, level: int) -> Cubature:
         raise InputError(f"a distribution depends on {forms} sums of latents at once; the limit is {MOST_FORMS}")
     rows, columns = np.triu_indices(forms)
     if forms in _AXIS_NODES:
-        axis, weight = np.polynomial.hermite_e.hermegauss(_AXIS_NODES[forms][: level + 1][-1])
+        counts = (min(_ROUGH_AXIS_NODES, _AXIS_NODES[forms][0]), *_AXIS_NODES[forms])
+        axis, weight = np.polynomial.hermite_e.hermegauss(counts[: level + 2][-1])
         grid = np.indices((len(axis),) * forms).reshape(forms, -1)
         nodes, weights = axis[grid], weight[grid].prod(0)
     else:
@@ -93,8 +95,8 @@ class LinearForms:
         return self.product("fs*,s*->f*", self.slopes, x[self.read.numbers])
 
     def of_draws(self, draws: Array) -> Array:
-        """[form, draw, *loops], from [element, draw]."""
-        return self.product("fs*,s*d->fd*", self.slopes, draws[self.read.numbers])
+        """[form, draw, *loops], from [draw, element]."""
+        return self.product("fs*,ds*->fd*", self.slopes, draws.take(self.read.numbers, 1))
 
     def covariances(self, covariance: Array) -> tuple[Array, Array]:
         """With the elements read, and with each other."""
