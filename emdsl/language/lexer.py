@@ -13,7 +13,7 @@ _KINDS = "|".join(dict.fromkeys((*DOMAINS, *INPUT_KINDS)))
 
 
 class EmLexer(RegexLexer):
-    """`on`, `by`, domains and built-ins are free names, so they are marked only where they have their special sense."""
+    """`on`, `by`, `given`, domains and built-ins are free names, so they are marked only in their special sense."""
 
     name = "emdsl"
     aliases = ["emdsl", "em"]
@@ -22,7 +22,8 @@ class EmLexer(RegexLexer):
 
     tokens = {
         "root": [
-            (r"\s+", Whitespace),
+            (r"(^|initially)([ \t]*)(given)\b(?!\[)", bygroups(Keyword, Whitespace, Keyword)),
+            (r"\s*\n|\s+", Whitespace),
             (r"#.*", Comment.Single),
             (r"\"[^\"\n]*\"|'[^'\n]*'", String),
             (r"`[^`\n]+`", Name),
@@ -35,7 +36,7 @@ class EmLexer(RegexLexer):
             (rf"(on)([ \t]+)({_KINDS})\b", bygroups(Keyword, Whitespace, Keyword.Type)),
             (rf"(:)([ \t]*)({_KINDS})\b", bygroups(Punctuation, Whitespace, Keyword.Type)),
             (words(KEYWORDS, suffix=r"\b"), Keyword),
-            (words((*FAMILIES, "Truncated"), suffix=r"(?=\s*\()"), Name.Class),
+            (words((*FAMILIES, "Truncated", "Exactly"), suffix=r"(?=\s*\()"), Name.Class),
             (words(FUNCTIONS, suffix=r"(?=\s*\()"), Name.Builtin),
             (_NAME, Name),
             (r"\.\.|\*\*|[<>=!]=|[-+*/%@^<>=~|]", Operator),

@@ -195,6 +195,13 @@ def test_highlighting_keeps_the_text_and_knows_free_names():
     )
 
 
+def test_highlighting_marks_given_only_where_it_is_a_keyword():
+    text = "for t in T:\n\n    observed y[t] ~ Exactly(given[t]) initially given\n    given given[t] > 0\n"
+    tokens = list(EmLexer().get_tokens(text))
+    assert [kind for kind, piece in tokens if piece == "given"] == [Name, Keyword, Keyword, Name]
+    assert (Name.Class, "Exactly") in tokens and "".join(piece for _, piece in tokens) == text
+
+
 def test_the_reference_shows_valid_models_and_every_built_in():
     page = (Path(__file__).parents[2] / "docs" / "language.md").read_text("utf-8")
     examples = re.findall(r"```em\n(.*?)```", page, re.DOTALL)
