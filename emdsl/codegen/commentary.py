@@ -11,6 +11,7 @@ from emdsl.algebra.expr import Call, Expr, Number, Output, Ref, Sum, Symbol, cal
 from emdsl.codegen.program import ARGUMENTS
 from emdsl.derive.density.terms import Conditional
 from emdsl.derive.derivation import Algorithm, Derivation
+from emdsl.derive.e_step.factors.mean_field import unsolved
 from emdsl.derive.m_step.closed import Closed
 from emdsl.derive.m_step.maximise import System
 from emdsl.derive.m_step.stacks import MOST_APART
@@ -39,13 +40,14 @@ def _calls_of(algorithm: Algorithm) -> Iterator[tuple[Conditional, list[Call]]]:
     """Each conditional distribution, with the calls that make it, the innermost first."""
     met: set[tuple[str, ...]] = set()
     for conditional in algorithm.e_step.conditionals:
-        calls = map(call_of, walk(*conditional.results.values(), into_calls=True))
+        calls = map(call_of, walk(*map(unsolved, conditional.results.values()), into_calls=True))
         own = {call.results: call for call in calls if call and "infer" in dict(call.options)}
         yield conditional, [call for results, call in reversed(own.items()) if results not in met]
         met.update(own)
 
 
 def _same(quantity: Expr, operand: Expr) -> bool:
+    quantity = unsolved(quantity)
     return quantity.form == operand.form or tidy(quantity).form == tidy(operand).form
 
 

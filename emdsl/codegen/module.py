@@ -13,7 +13,6 @@ from emdsl.codegen.program import Identifiers, Printer, comment, wrapped
 from emdsl.codegen.simulation import simulation_text
 from emdsl.derive.density.domains import BARRIER_WEIGHT
 from emdsl.derive.derivation import Derivation
-from emdsl.derive.e_step.factors.mean_field import FACTORISED
 from emdsl.derive.m_step.closed import Closed
 from emdsl.runtime.base.spec import BARRIER
 
@@ -37,7 +36,8 @@ INTERIOR = """\
 # The general form once more, with `p.barrier_` times the logarithm of each argument's distance from the edge of its
 # domain. The driver uses it only to find a valid start, or a maximum on such an edge."""
 LONG = """\
-# The general form under a joint normal q, which takes over where a latent vector is too long for quadrature."""
+# The general form under an approximate q. It takes over where a latent vector is too long for quadrature, or finite
+# latents have too many joint values."""
 SPECIFICATION = '''def specification():
     """All that the driver knows of the model: its dimensions, parameters, columns and functions."""'''
 ENTRY_POINTS = """SPEC = specification()
@@ -128,13 +128,13 @@ def _spec(
         "sequence": plates.sequence,
         "sequence_by": plates.sequence_by,
         "interior": derivation.interior and _form(forms["interior_"]),
-        "factorised": FACTORISED in derivation.approximation,
+        "factorised": derivation.factorised,
         "approximation": derivation.approximation,
         "notes": derivation.notes,
         "outcomes_in_inputs": facts.has_outcomes_in_inputs(model),
         "has_prior": bool(model.priors),
-        "has_quadrature": any(
-            conditional.rule == "quadrature" or not conditional.exact for conditional in conditionals
+        "has_quadrature": bool(
+            derivation.factorised or any(c.rule == "quadrature" or not c.exact for c in conditionals)
         ),
         "unimodal": facts.is_unimodal(derivation),
         "movable": movable,
@@ -145,7 +145,7 @@ def _spec(
     if not derivation.for_long:
         return spec
     queries = ", ".join(f"{name}=long_{name}" for name in POSTERIOR_QUERIES)
-    return Code(f"for_long_vectors({spec}, {python_text(derivation.long_dims)}, {_form(forms['long_'])}, {queries})")
+    return Code(f"beyond_limits({spec}, {python_text(derivation.limits)}, {_form(forms['long_'])}, {queries})")
 
 
 def module_text(derivation: Derivation) -> str:

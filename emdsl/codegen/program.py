@@ -194,7 +194,7 @@ class Printer:
         if op.body:
             above = self._name(op, names, indent)
             op.body.name = self.variables[op]
-            return ["", *above, self._function(op.body, names, indent, Op(op.body, "", op.operands)), ""]
+            return ["", *above, self._function(op.body, set(names), indent, Op(op.body, "", op.operands)), ""]
         text = self.texts[op] = op.spelled().format(*[self._read(each, op, n) for n, each in enumerate(op.operands)])
         if op.statement:
             return [indent + comment(line) for line in op.formula] + _wrapped(indent, text)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
+from copy import deepcopy
 
-from emdsl.algebra.build import ONE, exp, ref, whole_number
-from emdsl.algebra.calls import substitute
+from emdsl.algebra.build import ONE, exp, mul, ref, whole_number
+from emdsl.algebra.calls import define, substitute
 from emdsl.algebra.expr import (
     SOFT,
     Add,
@@ -167,7 +168,7 @@ def _titled(lower: Workspace, op: Op, output: Output, **traits: object) -> Op:
     """The variable for a computed array, which has the derivation's name for it."""
     name, formula = lower.commentary.array_name(output), lower.formulas.get(output.form, ())
     meaning: Hashable = "array", name, lower.glossary.as_current(ref(output, *map(Index, axes_of(output)))).form
-    if SOFT in output.sources and not formula:
+    if (SOFT in output.sources or output.call.function == "natural_parameter") and not formula:
         meaning = lower.variant(output.name, output.form, axes_of(output))
     op = lower.titled(op, name, meaning, formula=formula, **traits)
     op.stands_for.append(output.form)
@@ -272,16 +273,26 @@ def _as_it_is(lower: Workspace, call: Call, operand: Operand) -> Op:
         return lower.at(operand.body, operand.core)
     hole = Symbol(f"{call.integrand.name}#{len(lower.holes)}", "nodes", call.integrand.dims)
     body = substitute(operand.body, {call.integrand: lambda *at: ref(hole, *at)})
-    return nested_function(lower, call.kernel.operands[0], hole, body, operand.core)
+    variants = deepcopy(lower.variants)  # what it computes is computed again at the solution, under the same names
+    function = nested_function(lower, call.kernel.operands[0], hole, body, operand.core)
+    lower.variants = variants
+    return function
+
+
+def _as_probability(term: Expr) -> Expr | None:
+    """exp of the term, if that is an element of an array of probabilities."""
+    if is_apply(term, "log"):
+        return term.args[0] if isinstance(term.args[0], Ref) and term.args[0].array.sign == "unit" else None
+    if isinstance(term, Ref) and isinstance(term.array, Output) and term.array.call.function == "dirichlet_posterior":
+        axes, name = list(map(Index, axes_of(term.array))), term.array.name.replace("mean_log", "geometric_mean")
+        return define(name, exp(ref(term.array, *axes)), axes)(*term.args) if term.array.result == "mean_log" else None
+    return None
 
 
 def _as_product(lower: Workspace, operand: Operand) -> Expr | None:
     """exp of the operand, where that is a short product of parameters picked by labels, which is cheaper than exp."""
-    terms = terms_of(operand.body)
-    logs = all(
-        is_apply(term, "log") and isinstance(term.args[0], Ref) and term.args[0].array.sign == "unit" for term in terms
-    )
-    return exp(operand.body) if logs and len(terms) <= MOST_PLAIN_FACTORS else None
+    factors = list(map(_as_probability, terms_of(operand.body)))
+    return mul(*filter(None, factors)) if all(factors) and len(factors) <= MOST_PLAIN_FACTORS else None
 
 
 def _operand(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
@@ -24,6 +25,9 @@ from emdsl.derive.m_step.paths import has_jumps, with_hidden_paths
 from emdsl.derive.shifts import Shift, find_shifts
 from emdsl.language.errors import ModelError
 from emdsl.language.model import Model, Span
+from emdsl.runtime.base.spec import LONGEST_INTEGRATED_VECTOR, MAX_CHAIN_STATES, MAX_CONFIGURATIONS
+
+Limits = tuple[tuple[tuple[str, ...], int], ...]  # dimensions, with the most that the product of their sizes may be
 
 
 @dataclass(frozen=True)
@@ -39,7 +43,7 @@ class Algorithm:
 
     @property
     def exact(self) -> bool:
-        return all(conditional.exact for conditional in self.e_step.conditionals)
+        return not self.e_step.updates and all(conditional.exact for conditional in self.e_step.conditionals)
 
 
 @dataclass(frozen=True)
@@ -51,13 +55,19 @@ class Derivation:
     shifts: dict[str, Shift]  # by input
     designs: dict[str, Slopes]  # likewise
     interior: Algorithm | None = None  # the general one with barriers, where an argument can leave its domain
-    long_dims: tuple[str, ...] = ()  # of vectors under quadrature, which the data or a setting may make too long for it
+    limits: Limits = ()  # of the exact rules, which the data or a setting may pass
     for_long: Algorithm | None = None  # the general one, for when they do
+
+    @property
+    def factorised(self) -> bool:
+        return any(each and each.e_step.updates for each in (self.complete, self.general, self.for_long))
 
     @property
     def approximation(self) -> str:
         """The families over which Jensen's bound may be maximised, in words."""
-        algorithms = filter(None, (self.complete, self.general, self.for_long))
+        algorithms = list(filter(None, (self.complete, self.general, self.for_long)))
+        if self.factorised:
+            return f"a factorised q over {', '.join(n for n, v in self.model.variables.items() if v.role == 'latent')}"
         bounded = [c for each in algorithms for c in each.e_step.conditionals if not c.exact or c.rule == JOINT_NORMAL]
         return f"a {bounded[-1].rule} q over {', '.join(bounded[-1].names)}" if bounded else ""
 
@@ -188,21 +198,27 @@ def _with_gaps(complete: Algorithm) -> Algorithm:
         refused |= dict.fromkeys(hidden, reason)
 
 
-def _for_long_vectors(general: Algorithm) -> tuple[tuple[str, ...], Algorithm | None]:
-    joint = general.joint
-    nodes = [each.results["node"] for each in general.e_step.conditionals if each.rule == "quadrature"]
-    axes = [
-        dim
-        for node in nodes
-        if isinstance(node, Ref) and isinstance(node.array, Output)
-        for dim in node.array.core[:-1]
-    ]
-    dims = tuple(
-        dim for dim in dict.fromkeys(axes) if dim in joint.model.dimensions and not joint.translate.fixed_size(dim)
-    )
+def _limits(general: Algorithm) -> Iterator[tuple[tuple[str, ...], int]]:
+    """Quadrature takes short vectors only, and finite latents only so many joint values."""
+    model, plates, fixed = general.joint.model, general.joint.plates, general.joint.translate.fixed_size
+    for each in general.e_step.conditionals:
+        result = each.results.get("node") or each.results.get("probability")
+        core = result.array.core if isinstance(result, Ref) and isinstance(result.array, Output) else ()
+        states = tuple(dim for dim in core if dim not in plates.times)
+        if each.rule == "quadrature":
+            yield from (
+                ((dim,), LONGEST_INTEGRATED_VECTOR) for dim in core if dim in model.dimensions and not fixed(dim)
+            )
+        elif states[1:] or any("^" in dim for dim in states):
+            yield states, MAX_CHAIN_STATES if each.rule == "chain" else MAX_CONFIGURATIONS
+
+
+def _beyond_limits(general: Algorithm) -> tuple[Limits, Algorithm | None]:
+    joint, limits = general.joint, tuple(dict.fromkeys(_limits(general)))
     with suppress(ModelError, TooLarge):
-        if dims and not joint.plates.coupled:
-            return dims, _algorithm(Joint(joint.model, dataclasses.replace(joint.plates, coupled=True), joint.refused))
+        if limits and not joint.plates.coupled:
+            plates = dataclasses.replace(joint.plates, coupled=True)
+            return limits, _algorithm(Joint(joint.model, plates, joint.refused))
     return (), None
 
 
@@ -210,6 +226,6 @@ def derive(model: Model) -> Derivation:
     complete = _by_any_rule(with_unseen_units(model))
     general, joint = _with_gaps(complete), Joint(complete.joint.model, complete.joint.plates)
     walled = Joint(joint.model, general.joint.plates, general.joint.refused, interior=True) if joint.has_walls else None
-    interior = walled and _algorithm(walled)
+    interior = _algorithm(walled) if walled else None
     shifts, designs = find_shifts(joint), find_designs(joint)
-    return Derivation(model, joint.plates, complete, general, shifts, designs, interior, *_for_long_vectors(general))
+    return Derivation(model, joint.plates, complete, general, shifts, designs, interior, *_beyond_limits(general))

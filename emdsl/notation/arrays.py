@@ -59,7 +59,7 @@ class Arrays:
         self.whole_results = {result.array.name for result in results if isinstance(result, Ref)}
         self.variants: dict[tuple[str, tuple[str, ...]], list[int]] = {}  # the forms of arrays that would look alike
         self.originals: dict[str, Output] = {}  # the first array of each name
-        self.defined: set[int] = set()
+        self.defined = {output.form for output in outputs_in(value for value, _ in algorithm.e_step.updates)}
         self.pending: list[Output] = []
         self.abbreviations: dict[int, tuple[Math, Math | None, list[int]]] = {}
         numbered = {name.rstrip("0123456789") for name in names.declared}

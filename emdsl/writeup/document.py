@@ -18,6 +18,7 @@ from emdsl.notation.formulas import numbered_statistics
 from emdsl.notation.layout import (
     Block,
     Document,
+    Heading,
     Math,
     Name,
     Section,
@@ -48,6 +49,19 @@ HIDDEN_PATHS = (
     "The path that a Jump takes between two steps is hidden. Its log-likelihood is the number of each kind of jump "
     "times the log of its rate, less the time in each state times the rates out of it. The derivative of the matrix "
     "exponential gives the expectations of those numbers and times."
+)
+FACTORISED = (
+    "No exact rule reaches the posterior, so it is approximated by a factorised q: the product of the distributions "
+    "below, which maximises Jensen's bound among all such products. Each is found by an exact rule, from the terms "
+    "that hold its latent, averaged over the others. The parameters are at their current values."
+)
+BELOW = (
+    ". Here q stands in for the posterior in both, so the bound lies below the log-likelihood. Any step that raises Q "
+    "raises the bound."
+)
+FIXED_POINT = (
+    "The distributions above depend on each other through these natural parameters. Their updates are repeated until "
+    "they change nothing, with steps that are shortened wherever the bound would fall."
 )
 
 
@@ -129,15 +143,22 @@ class _Writer:
                 " The hidden variables are integrated out in the order below, each given those that come after it. "
                 "Where a result depends on a later one, an index after a bar is the value or node that it is given."
             )
-        return [say(intro), *[b for each in conditionals for b in conditional_blocks(each, self.arrays, self.data)]]
+        updates = self.algorithm.e_step.updates
+        blocks = [b for each in conditionals for b in conditional_blocks(each, self.arrays, self.data)]
+        if updates:
+            lines = [related("←", *map(Notation(self.arrays).over(each[0].free), each)) for each in updates]
+            blocks += [Heading(("The updates of the factorised q",)), say(FIXED_POINT), display(*lines)]
+            blocks += where_list(self.arrays)
+        return [say(FACTORISED if updates else intro), *blocks]
 
     def loglik(self) -> list[Block]:
         if not self.algorithm.e_step.conditionals:
             return []
         terms = [Term(without_guards(term.expr), term.loops) for term in self.algorithm.e_step.loglik]
-        formula = related("=", _log_p(self.data, self.theta), self._terms(terms))
+        formula = related("=" if self.algorithm.exact else "≥", _log_p(self.data, self.theta), self._terms(terms))
+        bound = "The integral over the hidden variables is out of reach. Jensen's bound under q is"
         return [
-            say("With the hidden variables integrated out, what is left is"),
+            say("With the hidden variables integrated out, what is left is" if self.algorithm.exact else bound),
             display(formula),
             *where_list(self.arrays),
         ]
@@ -155,6 +176,8 @@ class _Writer:
         paths = [Word("paths")] * algorithm.paths
         expected = bracketed("E", given(_log_p([*self.whole, *paths], theta), [*self.data, old]))
         entropy = call(Name("H"), old)
+        touches: list[str | Math] = [", and the bound touches the objective at ", related("=", theta, old)]
+        touches.append(". So any step that raises Q raises the objective too.")
         posterior = bracketed("E", given(_log_p([*self.latents, *paths], *self.data, old), [*self.data, old]))
         return [
             *[say(HIDDEN_PATHS)] * algorithm.paths,
@@ -171,15 +194,7 @@ class _Writer:
                 related("≥", plus(_log_p(self.data, theta), *prior), plus(q, entropy)),
                 related("=", entropy, signed_sum([(True, posterior)])),
             ),
-            say(
-                "The entropy ",
-                entropy,
-                " does not depend on ",
-                theta,
-                ", and the bound touches the objective at ",
-                related("=", theta, old),
-                ". So any step that raises Q raises the objective too.",
-            ),
+            say("The entropy ", entropy, " does not depend on ", theta, *(touches if algorithm.exact else [BELOW])),
         ]
 
     def m_step(self) -> tuple[list[Block], list[Block]]:

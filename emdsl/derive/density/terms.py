@@ -90,7 +90,6 @@ class Conditional:
     results: dict[str, Expr] = field(default_factory=dict)  # the arrays that Q refers to, by what they mean
     log_joint: Expr = ZERO  # the terms that hold the latents, for one unit
     log_normaliser: Expr = ZERO
-    updates: tuple[tuple[Expr, Expr], ...] = ()  # natural parameters, each with what it equals at the best q
     exact: bool = True  # false where it is the best of a family, and not the posterior itself
 
     def with_expressions(self, change: Callable[[Expr], Expr]) -> Conditional:

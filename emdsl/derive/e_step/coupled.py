@@ -6,18 +6,20 @@ Exact rules still take each latent that only the terms of its own row or group h
 from __future__ import annotations
 
 import dataclasses
+import math
+from contextlib import suppress
 from copy import copy
 
 from emdsl.algebra.build import ZERO, add, mul, sub, total
-from emdsl.algebra.calculus import degree
 from emdsl.algebra.collect import TooLarge
-from emdsl.algebra.expr import terms_of
+from emdsl.algebra.expr import Expr, Mul, symbol_of, terms_of, walk
 from emdsl.derive.density.joint import Joint
 from emdsl.derive.density.terms import Hidden, Inapplicable, Term
-from emdsl.derive.e_step.eliminate import EXACT_RULES, Elimination, old_parameters
+from emdsl.derive.e_step.eliminate import EXACT_RULES, Elimination, EStep, old_parameters
 from emdsl.derive.e_step.factors.mean_field import STATE, Factor, Natural, fixed_point
 from emdsl.derive.e_step.fields.joint_normal import JointNormal, can_join
 from emdsl.language.errors import ModelError
+from emdsl.runtime.base.spec import MAX_CONFIGURATIONS
 
 
 class CoupledElimination(Elimination):
@@ -27,7 +29,10 @@ class CoupledElimination(Elimination):
 
     def _is_local(self, latent: Hidden) -> bool:
         """Whether its terms all lie in its own unit, so that integrating it out ties nothing else together."""
-        if latent.time or self.plates.joined.get(latent.name.partition("#")[0]) and not latent.finite:
+        if latent.time or self.plates.joined.get(latent.name.partition("#")[0]) and can_join(latent):
+            return False
+        sizes = [self.joint.translate.fixed_size(str(dim)) or math.inf for dim in (latent.symbol.labels, *latent.event)]
+        if latent.finite and latent.event and (sizes[2:] or sizes[0] ** min(sizes[1], 99) > MAX_CONFIGURATIONS):
             return False
         loops = [set(term.loops) for term in self._holding([latent])]
         others = {index.dim for each in loops for index in each - set(latent.unit)}
@@ -37,14 +42,20 @@ class CoupledElimination(Elimination):
 
     def eliminate_next(self) -> None:
         """Take blocks out under a q of their own, outermost first, until the rest can be taken together."""
-        try:
-            vars(self).update(vars(self._finished()))
-        except ModelError as fault:
-            ranked = sorted(self.left.values(), key=self._reluctance)
-            if not any(self._factorises(latent) for latent in ranked):
-                raise fault from None
-        if self.naturals and not self.left:
-            self._solve()
+        rest, candidates = None, sorted(self.left.values(), key=self._reluctance)
+        with suppress(ModelError):
+            rest = None if self._has_products() else self._finished()
+        if rest:  # once q is factorised, a latent's own family is better than a normal that only approximates it
+            exact = all(conditional.exact for conditional in rest.conditionals)
+            candidates = [] if exact or not self.naturals else list(filter(can_join, candidates))
+        if not any(map(self._factorises, candidates)):
+            vars(self).update(vars(rest or self._finished()))
+
+    def _has_products(self) -> bool:
+        """Where two arrays of latents multiply each other, their posterior is far from normal."""
+        shared = [x.symbol for x in self.left.values() if can_join(x) and not self._is_local(x)]
+        products = (node for node in walk(*[term.expr for term in self.pool], into_calls=True) if isinstance(node, Mul))
+        return any(len({*map(symbol_of, node.args)} & {*shared}) > 1 for node in products)
 
     def _reluctance(self, latent: Hidden) -> tuple[bool, ...]:
         """To be factorised. The joint normal q would keep more of its correlations, and one in the rows is large."""
@@ -83,6 +94,8 @@ class CoupledElimination(Elimination):
         terms, bounds = self._holding([latent]), [end for x in self.left.values() for end in (x.low, x.high)]
         if (exactly and self._neighbours([latent])) or any(latent.symbol in end.sources for end in bounds):
             return False
+        if latent.finite and self.plates.reach.get(latent.name.partition("#")[0], 0) > 1:
+            return False  # its copies at earlier steps must equal it, which no product of distributions allows
         try:
             q = Factor(latent, terms, others, self.plates, len(self.naturals))
             if exactly and q.naturals:
@@ -105,7 +118,13 @@ class CoupledElimination(Elimination):
                 other.prior_mean = None
         return True
 
-    def _solve(self) -> None:
+    def run(self) -> EStep:
+        while self.left:
+            self.eliminate_next()
+        updates = self._solve() if self.naturals else ()
+        return dataclasses.replace(super().run(), updates=updates)
+
+    def _solve(self) -> tuple[tuple[Expr, Expr], ...]:
         updates = [
             add(
                 *[
@@ -118,17 +137,14 @@ class CoupledElimination(Elimination):
         ]
         varying = [term for term in self.pool if STATE in term.expr.sources]
         bound = add(*[total(term.loops, mul(self.plates.weight(term.loops), term.expr)) for term in varying])
-        names = [name for each in self.conditionals for name in each.names]
-        solved, account = fixed_point([natural for natural, _ in self.naturals], updates, bound, names)
+        solved = fixed_point([natural for natural, _ in self.naturals], updates, bound)
         self.pool = [dataclasses.replace(term, expr=solved(term.expr)) for term in self.pool]
         self.wanted = {key: dataclasses.replace(term, expr=solved(term.expr)) for key, term in self.wanted.items()}
-        self.conditionals = [each.with_expressions(solved) for each in self.conditionals] + [account]
+        self.conditionals = [each.with_expressions(solved) for each in self.conditionals]
+        return tuple((solved(each.value), solved(update)) for (each, _), update in zip(self.naturals, updates))
 
     def _join(self, latents: list[Hidden]) -> None:
         symbols, terms = [latent.symbol for latent in latents], self._holding(latents)
-        for term in terms:
-            if max(degree(term.expr, [symbol]) for symbol in symbols) <= 2 < degree(term.expr, symbols):
-                raise Inapplicable("it is multiplied by another latent, so that their posterior is far from normal")
         held = {
             key: Term(part, term.loops)
             for key, term in self.wanted.items()

@@ -52,6 +52,7 @@ class EStep:
     loglik: tuple[Term, ...]
     expected: tuple[Term, ...]  # the terms of Q
     posteriors: dict[str, Posterior]
+    updates: tuple[tuple[Expr, Expr], ...] = ()  # of a factorised q: each natural parameter, and its best value
 
 
 def new_parameters(joint: Joint) -> Callable[[Expr], Expr]:

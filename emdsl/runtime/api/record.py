@@ -30,6 +30,7 @@ OPTIONAL_KEYS: dict[str, Any] = {
     "exact": True,
     "bound": None,
     "loglik_error": 0.0,
+    "factors": None,
     "identified": None,
     "infinite": {},
     "totals": {},

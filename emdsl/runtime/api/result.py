@@ -27,6 +27,7 @@ from emdsl.runtime.base.spec import Array, LabelText, Spec
 from emdsl.runtime.dataset.blocks import rows_are_units
 from emdsl.runtime.dataset.dataset import Dataset
 from emdsl.runtime.objective.engine import named_values
+from emdsl.runtime.objective.lineage import lineage_of
 from emdsl.runtime.optimise.estimate import Estimate, Options
 
 
@@ -67,6 +68,7 @@ def fit_record(spec: Spec, dataset: Dataset, found: Estimate, options: Options) 
         "exact": found.exact,
         "bound": float(found.bound),
         "loglik_error": found.loglik_error,
+        "factors": found.factors,
         "n": int(n) if n.is_integer() else n,
         "aic": float(-2 * found.loglik + 2 * found.n_params),
         "bic": float(-2 * found.loglik + found.n_params * math.log(n if n > 0 else 1)),
@@ -108,6 +110,7 @@ class Fit(ParameterQuestions):
     exact: bool  # false where the posterior was approximated
     bound: float  # Jensen's lower bound on the log-likelihood
     loglik_error: float | None  # of importance sampling; None where `loglik` is only the bound
+    factors: Array | None  # the natural parameters of a factorised q, from which later questions start
     n: float
     aic: float
     bic: float
@@ -145,6 +148,11 @@ class Fit(ParameterQuestions):
         self._covariance: Array | None = record.get("covariance")
         self._uncertainty = Uncertainty(**record["uncertainty"]) if record.get("uncertainty") else None
         self._dataset, self._sums = dataset, record.get("observed_sums")
+        self._suggest_factors(dataset)
+
+    def _suggest_factors(self, dataset: Dataset | None) -> None:
+        if dataset is not None and self.factors is not None:
+            lineage_of(dataset).fitted = np.asarray(self.factors, dtype=float)
 
     @entry_point
     def evaluate(
@@ -173,6 +181,7 @@ class Fit(ParameterQuestions):
             with suppress(InputError):  # a row of weight 0 may hold anything
                 weighted, dataset = dataset, read({**given, "weights": None, "bind": dataset.bind})
                 weighted.close()
+        self._suggest_factors(dataset)
         for note in dataset.notes:
             if note not in self.warnings:
                 warn(note, stacklevel=6)

@@ -38,6 +38,7 @@ LabelText = int | float | str
 LOG_ZERO = -1e100
 IMPOSSIBLE = -1e60
 LONGEST_INTEGRATED_VECTOR = 3  # by quadrature, for one unit
+MAX_CONFIGURATIONS, MAX_CHAIN_STATES = 4096, 1024  # joint values of finite latents that are summed over exactly
 OUTSIDE_DOMAIN = -1e110  # for an argument that is out of its domain; it outweighs any multiple of LOG_ZERO in a density
 BARRIER = "barrier_"  # in `p`: the weight of the barriers in `Spec.interior`
 GAPS = "#gaps in "  # before a vector's dimension: an axis as long as the most empty cells that one has in the block

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, ClassVar, Protocol
+from typing import ClassVar, Protocol
 
 import numpy as np
 
@@ -66,7 +66,6 @@ class Dataset:
     unseen: float = 0.0  # the part of `n` that is rows in which nothing is seen
     # Where only inputs were read: the columns that their formulas name, which simulated data repeat.
     formula_cells: dict[str, Array | CodedCells] = field(default_factory=dict)
-    memories: dict[str, Any] = field(default_factory=dict, init=False)  # what the engines on these data share
     # True of emdsl.scale's data sets, which lie on disk or on a cluster. They have no `whole`, and make their engines.
     in_parts: ClassVar[bool] = False
 

@@ -11,9 +11,8 @@ from typing import Any
 import numpy as np
 
 from emdsl.runtime.base.faults import InputError
-from emdsl.runtime.base.spec import LOG_ZERO, Array
+from emdsl.runtime.base.spec import LOG_ZERO, MAX_CONFIGURATIONS, Array
 
-MAX_CONFIGURATIONS = 4096
 LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 
 

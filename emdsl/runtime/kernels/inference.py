@@ -22,6 +22,7 @@ class FactorMemory:
 
     start: Array | None = None
     settled: bool = False  # they were found at these very parameters
+    suggested: Array | None = None  # they may belong to other data
     found: Array | None = None
 
 

@@ -18,7 +18,8 @@ from emdsl.runtime.kernels.inference import Inference
 _MOST_SWEEPS = 2000
 _REMEMBERED_VALUES, _REMEMBERED_SWEEPS = 2_000_000, (3, 20)
 _LEFT_UNDONE = 0.03  # at level 0 a warm start stops when a sweep gains this share of all that it has gained
-_COLD_TRIES, _COLD_VALUES = 24, 100_000  # random starts for a q that is to be shown, as long as it is small
+_COLD_TRIES, _COLD_VALUES = 16, 20_000  # random starts for the q of finite latents, as long as it is small
+_SAME_BOUND = 1e-3
 
 
 class NaturalShape:
@@ -74,9 +75,16 @@ class _Ascent:
         step = self.joined(found.updates) - state
         return _Visited(state, found.bound if np.isfinite(found.bound + step.sum()) else -np.inf, step)
 
+    def annealed(self, state: Array) -> Array:
+        """Let the finite latents feel each other little by little."""
+        finite = self.joined([shape.kind in ("weight", "move") for shape in self.shapes])
+        for strength in np.geomspace(0.1, 1, 12):
+            state = (state + np.where(finite, strength, 1) * (state + self.at(state).step)) / 2
+        return state
+
     def _extrapolated(self, history: Sequence[_Visited]) -> Array:
         here = history[-1]
-        scale = self.joined([1 / (abs(part).mean() + 1e-300) for part in self.parts(here.state)])
+        scale = self.joined([1 / (part.mean() or 1) for part in self.parts(abs(here.state) + abs(history[0].step))])
         changes = np.array([each.step - here.step for each in history[:-1]])
         gram = (scaled := changes * scale) @ scaled.T
         weights = np.linalg.lstsq(gram, -scaled @ (here.step * scale), rcond=1e-12)[0]
@@ -121,8 +129,12 @@ def mean_field(infer: Inference, sweep: Callable[[list[Array]], Sweep], *shapes:
     elif memory and start is not None:
         state = start if memory.settled else ascent.climb(start, 0.0 if infer.level else _LEFT_UNDONE, tol).state
     else:
-        tries = np.clip(_COLD_VALUES // ascent.ends[-1], 1, _COLD_TRIES) if infer.in_full or infer.level else 1
-        state = max((ascent.climb(ascent.random(n), 0.0, tol) for n in range(tries)), key=lambda q: q.bound).state
+        size, finite = ascent.ends[-1], any(shape.kind == "weight" for shape in shapes)
+        starts = [memory.suggested] if memory and memory.suggested is not None and memory.suggested.size == size else []
+        tries = np.clip(_COLD_VALUES // size, 1, _COLD_TRIES) if finite else 1 - len(starts)
+        starts += [ascent.annealed(ascent.random(n)) if n % 2 else ascent.random(n) for n in range(tries)]
+        reached = [ascent.climb(start, 0.0, tol) for start in starts]
+        state = next(each.state for each in reached if each.bound >= max(q.bound for q in reached) - _SAME_BOUND)
     if memory:
         memory.found = state
     if infer.reports is not None:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from emdsl.runtime.base.spec import GAPS, Array, Form, Spec, Values
+from emdsl.runtime.base.spec import GAPS, MAX_CONFIGURATIONS, Array, Form, Spec, Values
 from emdsl.runtime.base.threads import available_cores, map_on_threads, one_blas_thread
 from emdsl.runtime.dataset.blocks import Block
 from emdsl.runtime.dataset.dataset import Dataset
@@ -18,7 +18,7 @@ from emdsl.runtime.kernels.inference import Inference
 from emdsl.runtime.kernels.node_memory import NodeMemory
 from emdsl.runtime.kernels.quadrature.scalar import most_nodes
 from emdsl.runtime.objective.constraints import LEAST_POSITIVE, fitted_domain
-from emdsl.runtime.objective.lineage import Ancestor, Lineage
+from emdsl.runtime.objective.lineage import Ancestor, lineage_of
 
 _BlockResult = TypeVar("_BlockResult")
 
@@ -52,7 +52,8 @@ def _axis_length(dim: str, size: Mapping[str, int]) -> int:
         return math.ceil(_axis_length(dim.removeprefix(GAPS), size) / _CELLS_PER_GAP)
     base, _, power = dim[1:].partition("^")
     if dim not in size and base in size and power in size:
-        return int(size[base] ** size[power])
+        joint = size[base] ** min(size[power], MAX_CONFIGURATIONS)
+        return int(joint if joint <= MAX_CONFIGURATIONS else size[base] * size[power])  # or else they are factorised
     return size.get(dim, _USUAL_QUADRATURE_NODES)
 
 
@@ -114,7 +115,6 @@ class Engine:
         self.threads = 1 if self.cells < _SMALL_PASS_CELLS else threads or available_cores()
 
         self._node_memories: dict[tuple[int, int], NodeMemory] = {}  # by block and level
-        self._lineage: Lineage = dataset.memories.setdefault("lineage", Lineage())
         self._rows_per_block = rows or _block_rows(spec, dataset, form, width)
         raw = self._unprepared = self._cut()
         with np.errstate(all="ignore"):
@@ -143,7 +143,7 @@ class Engine:
         return list(self._each(function, self.blocks))
 
     def _ancestor(self, p: Values, infer: Inference, invent: Any) -> Ancestor | None:
-        return self._lineage.next(p, infer, bool(invent)) if self.spec.factorised else None
+        return lineage_of(self.dataset).next(p, infer, bool(invent)) if self.spec.factorised else None
 
     def _visit(
         self,

@@ -54,6 +54,7 @@ class Estimate:
     findings: list[Finding]
     starts: int
     starts_at_best: int
+    factors: Array | None  # the natural parameters of a factorised q that ties all the data together
     level: int  # of quadrature; later work on this fit should use the same
 
     @property
@@ -176,6 +177,9 @@ def _estimate_from(search: Search, outcome: Outcome) -> Estimate:
     point = final.point
     sample = replace(stages.in_same_form(objective, 0), hard=False, level=objective.level)
     x, source = canonical_form(objective, sample, point.x, bool(state.options.init), state.options._restated)
+    factors = None
+    if stages.spec.factorised and not stages.spec.divisible and (shown := objective.at(x).expectation) and shown.q:
+        factors = shown.q.blocks[0].found
     flat = outcome.curvature.directions[1].shape[1] if outcome.stop is Stop.CONVERGED and outcome.curvature else None
     findings = _findings(search, outcome, x, source)
     if not outcome.nodes_settled and final.exact:
@@ -197,6 +201,7 @@ def _estimate_from(search: Search, outcome: Outcome) -> Estimate:
         findings=findings,
         starts=search.started,
         starts_at_best=search.starts_at_best,
+        factors=factors,
         level=objective.level,
     )
 

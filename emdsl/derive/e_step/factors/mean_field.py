@@ -12,15 +12,14 @@ from dataclasses import dataclass
 from functools import partial
 
 from emdsl.algebra.build import ONE, ZERO, add, delta, extent, mul, ref, replace, sub, total
-from emdsl.algebra.calls import Element, invoke, substitution
-from emdsl.algebra.expr import Expr, Index, Operand, Symbol, terms_of
+from emdsl.algebra.calls import Element, invoke, rewriting, substitution
+from emdsl.algebra.expr import Expr, Index, Operand, Symbol, call_of, terms_of, walk
 from emdsl.derive.density.distributions import masked
 from emdsl.derive.density.plates import Loops, Plates
 from emdsl.derive.density.terms import Conditional, Hidden, Inapplicable, Step, Term
 from emdsl.derive.e_step.factors.natural import NaturalForm, Statistic, natural_forms
 from emdsl.derive.e_step.factors.units import Part, Place, Units, in_units
 
-FACTORISED = "factorised"
 STATE = Symbol("natural_parameters", "nodes")  # all of them, as the argument of a sweep
 
 
@@ -138,10 +137,8 @@ class Factor:
         return dataclasses.replace(found, log_joint=self.joint, log_normaliser=self.step.log_normaliser)
 
 
-def fixed_point(
-    naturals: Sequence[Natural], updates: Sequence[Expr], bound: Expr, names: Sequence[str]
-) -> tuple[Callable[[Expr], Expr], Conditional]:
-    """What puts the solution for the natural parameters in an expression, and the account of their updates."""
+def fixed_point(naturals: Sequence[Natural], updates: Sequence[Expr], bound: Expr) -> Callable[[Expr], Expr]:
+    """What puts the solution for the natural parameters in an expression."""
     starts = [
         invoke("NaturalShape", [extent(i.dim) for i in each.axes], {"shape": ()}, latent=each.latent, kind=each.kind)
         for each in naturals
@@ -150,6 +147,10 @@ def fixed_point(
     (sweep,) = invoke("Sweep", [bound, *targets], {"sweep": ()})
     operands = [sweep(), *[start() for (start,) in starts]]
     (state,) = invoke("mean_field", operands, {STATE.name: ()}, integrand=STATE, infer=True)
-    solved = substitution({STATE: state})
-    equations = tuple((solved(each.value), solved(update)) for each, update in zip(naturals, updates))
-    return solved, Conditional(tuple(names), FACTORISED, "Product", (), updates=equations, exact=False)
+    return substitution({STATE: state})
+
+
+def unsolved(expr: Expr) -> Expr:
+    """With nothing behind the natural parameters."""
+    solutions = {node for node in walk(expr, into_calls=True) if (call := call_of(node)) and call.integrand == STATE}
+    return rewriting(lambda node: ref(STATE) if node in solutions else node)(expr) if solutions else expr

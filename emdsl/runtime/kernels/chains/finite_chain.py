@@ -11,14 +11,12 @@ from typing import Any
 import numpy as np
 
 from emdsl.runtime.base.faults import InputError
-from emdsl.runtime.base.spec import IMPOSSIBLE, LOG_ZERO, Array
+from emdsl.runtime.base.spec import IMPOSSIBLE, LOG_ZERO, MAX_CHAIN_STATES, Array
 from emdsl.runtime.kernels.chains.chain_cuts import ChainCosts, enter_lanes
 from emdsl.runtime.kernels.chains.chain_steps import BestSteps, ChainPosterior, LogSteps, moves_into_states
 from emdsl.runtime.kernels.chains.scaled_chain import scaled_chain
 from emdsl.runtime.kernels.chains.sequences import ChainAxes, Lanes, Sequences
 from emdsl.runtime.kernels.contraction import contract
-
-MAX_CHAIN_STATES = 1024
 
 
 def finite_chain(
