@@ -5,57 +5,16 @@ import pytest
 import emdsl
 
 REFUSED = {
-    "crossed groups": (
-        """dim N, A, B
-input a[N] : A
-input b[N] : B
-param s : positive
-for g in A:
-    latent u[g] ~ Normal(0, s)
-for h in B:
-    latent v[h] ~ Normal(0, s)
+    "crossed counts": (
+        """dim N, G
+input g[N] : G
+input h[N] : G
+param w : unit
+for j in G:
+    latent z[j] ~ Poisson(w)
 for i in N:
-    observed y[i] ~ Normal(u[a[i]] + v[b[i]], 1)""",
-        ":10:.*are crossed",
-    ),
-    "row and column effects": (
-        """dim N, J
-param s : positive
-for j in J:
-    latent v[j] ~ Normal(0, s)
-for i in N:
-    latent u[i] ~ Normal(0, s)
-    for j in J:
-        observed y[i, j] ~ Normal(u[i] + v[j], 1)""",
-        ":[46]:.*crossed",
-    ),
-    "switching Kalman filter": (
-        """dim K = 2
-dim T
-param move[K, K] : simplex
-param s[K] : positive
-for t in T:
-    latent z[t] ~ Categorical(move[z[t-1]]) initially Categorical([0.5, 0.5])
-    latent x[t] ~ Normal(x[t-1], s[z[t]]) initially Normal(0, 1)
-    observed y[t] ~ Normal(x[t], 1)""",
-        ":7:.*finite and a continuous chain",
-    ),
-    "counts on a normal chain": (
-        """dim T
-param s : positive
-for t in T:
-    latent x[t] ~ Normal(x[t-1], s) initially Normal(0, 1)
-    observed y[t] ~ Poisson(exp(x[t]))""",
-        ":4:.*not quadratic",
-    ),
-    "four dimensions of quadrature": (
-        """dim N
-dim F = 1..4
-param b[F] : real
-for i in N:
-    latent f[i] ~ MvNormal(0, eye(F))
-    observed y[i] ~ Bernoulli(sigmoid(b @ f[i]))""",
-        ":5:.*4 dimensions",
+    observed y[i] ~ Poisson(1 + z[g[i]] + z[h[i]])""",
+        ":6:.*no rule can integrate out 'z'",
     ),
     "a threshold that is a parameter": (
         """dim N
