@@ -185,3 +185,10 @@ def test_the_names_of_dimensions_change_nothing():
     first = compiled(models.FACTOR).fit({"y": y}, K=2)
     other = compiled(re.sub(r"\bD\b", "Z", re.sub(r"\bK\b", "A", models.FACTOR))).fit({"y": y}, A=2)
     assert other.loglik == pytest.approx(first.loglik, abs=1e-4) and other.warnings == first.warnings
+
+
+def test_a_move_does_not_win_by_a_spike_on_tied_values():
+    rng = np.random.default_rng(0)
+    y = np.round(np.r_[rng.vonmises(0, 20, 60), rng.vonmises(2, 1, 140)] * 6) / 6
+    fit = compiled(models.MIXTURE.replace("Normal", "VonMises")).fit({"y": y})
+    assert fit.params["sigma"].max() < 100

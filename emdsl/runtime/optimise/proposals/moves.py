@@ -39,15 +39,14 @@ class Moves:
         p = self.objective.space.values(self.x)
         parts = engine.posteriors(p, lambda *state: (spec.marginals(*state), spec.unit_loglik(*state)))
         self.objective.meter.work += 10 * self.objective.cost  # about what finding moves takes
-        r, loglik = {}, {plate: np.zeros(size) for plate, size in whole.size.items()}
+        r, loglik = dict[str, Array](), {plate: np.zeros(size) for plate, size in whole.size.items()}
         for (marginals, terms), block in zip(parts, engine.raw):
             for latent in self.latents:
-                plate, part = str(self.starts.plate_of(latent)), marginals[latent.name]
-                r.setdefault(latent.name, np.zeros((*part.shape[:-1], whole.size[plate])))[..., block.origin[plate]] = (
-                    part
-                )
+                own, part = str(self.starts.plate_of(latent)), marginals[latent.name]
+                r.setdefault(latent.name, np.zeros((*part.shape[:-1], whole.size[own])))
+                r[latent.name][..., block.origin[own]] = part
             for plate, term in terms:
-                if plate in loglik:
+                if plate is not None and plate in loglik:
                     loglik[plate][block.origin[plate]] += term
         return {name: each.reshape(len(each), -1) for name, each in r.items()}, loglik
 

@@ -32,8 +32,8 @@ def input_values(dataset: Dataset, name: str | None) -> Array:
     return givens.moved(name, dataset.whole.data[name] if name in dataset.whole.data else givens.data[name])
 
 
-def _in_units(lengths: Array, units: Units) -> Array:
-    values = lengths ** (units.power or 1.0)
+def _in_units(lengths: Array | float | np.floating, units: Units) -> Array:
+    values = np.asarray(lengths) ** (units.power or 1.0)
     return np.log(values) if units.logged else values
 
 
@@ -181,8 +181,8 @@ class Scans:
             peaks = (profile[1:-1] > profile[:-2]) & (profile[1:-1] >= profile[2:]) | bool(
                 self.units[slot.name].radians
             )
-            peaks = np.flatnonzero(peaks & (values != x[at]))
-            yield from (trials[peak][1] for peak in peaks[np.argsort(-profile[1:-1][peaks])[:2]])
+            places = np.flatnonzero(peaks & (values != x[at]))
+            yield from (trials[place][1] for place in places[np.argsort(-profile[1:-1][places])[:2]])
 
     def random_move(self, x: Array, rng: np.random.Generator) -> Array:
         """One element is redrawn, with a length that may belong to it. If it is a position, it is then scanned."""
