@@ -172,7 +172,7 @@ def through_infinity(climb: Climb) -> Point | None:
     """
     x, real = climb.point.x, climb.objective.space.mask("real")
     for gap in (100, 10, 1, 0.1) if real.sum() > 1 and climb.accelerate else ():
-        ratio = x / next(earlier for value, earlier in climb.milestones if value > climb.value - gap)
+        ratio = x / next(earlier for value, earlier in climb.milestones if value >= climb.value - gap)
         growth = np.where(real & (ratio > 0) & (ratio < np.inf), np.log(ratio), 0.0)
         chosen = abs(growth) > 1
         chosen[chosen] = (abs(growth[chosen, None] + np.unique(growth[chosen].round(1))) < 0.7).any(1)

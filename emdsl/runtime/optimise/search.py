@@ -151,7 +151,7 @@ class Search:
             work, general = self.stages.meter.work, self.stages.probe(scouts.stage)
             starts = self._starts.on(scouts.ranked[0].objective.engine) if scouts.stage else self._starts
             moves = Moves(starts, general.engine, scouts.ranked[0])
-            for x in moves.directed(states_only=scouts.stage > 0):
+            for x in moves.directed(frugal=scouts.stage > 0):
                 self._try_move(scouts, x)
                 if scouts.best > moves.merit + TUNING.worthwhile_move:
                     break
@@ -196,20 +196,19 @@ class Search:
     def _carried(self, climbs: list[Climb], rivals: list[Climb], moves: bool = True) -> Outcome | None:
         """Through the larger samples to all the data, where `rivals` join."""
         stages, convergence = self.stages, Convergence(self.state)
-        spare = moves and self._moves is not None and self._moves.has_spare_state
+        moving = moves and self._moves is not None and self._moves.wants_more_data
         if stages.last:
             convergence.preview(climbs[0])
         for stage in range(1 if stages.last else 0, stages.last + 1):
             scouts, last = Scouts(self.state, stage), stage == stages.last
             promoted = (promote(stages, climb, stage) if stage else climb for climb in climbs)
             scouts.rank(*[climb for climb in promoted if climb.point.valid], *(rivals if last else ()))
-            # A state that fitted only the noise of a sample may be of use elsewhere, where more data show more.
-            spare = spare and stage > 0 and bool(scouts.ranked) and not stages.data(stage).in_parts
-            for climb in scouts.ranked if stage and (not last or spare or len(scouts.ranked) > 1) else rivals * last:
+            moving = moving and stage > 0 and bool(scouts.ranked) and not stages.data(stage).in_parts
+            for climb in scouts.ranked if stage and (not last or moving or len(scouts.ranked) > 1) else rivals * last:
                 self.state.current = climb
                 scouts.run(climb, np.inf)  # a few iterations rank them
             scouts.rank()
-            spare = spare and self._improved(scouts, None).has_spare_state
+            moving = moving and self._improved(scouts, None).wants_more_data
             climbs = scouts.finalists()
         return _best(*map(convergence.finish, climbs))
 

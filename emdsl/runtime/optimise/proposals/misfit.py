@@ -16,7 +16,7 @@ Proposal = tuple[float, Array]
 
 _BANDWIDTHS = 2.0 ** -np.arange(0.5, 9)  # in standard deviations of a state
 _BINS = np.arange(-44, 14)  # of 2 log2(squared distance); the first also holds ties, and counts for nothing
-_MOST_MEMBERS = 20_000
+_MOST_MEMBERS = 30_000
 _MOST_FEATURES = 24
 _TAIL = 0.05
 
@@ -31,6 +31,18 @@ def _whitened(profile: Array, mass: Array, rng: np.random.Generator) -> Array:
     return (axes[:, kept] / np.sqrt(roots[kept])).T @ centred
 
 
+def _densest(points: Array) -> Array:
+    """Along each of a few axes, the points with the shortest spacings of several orders, beside a standard normal's."""
+    found = []
+    for line in points[-3:]:
+        order = np.argsort(line)
+        line = line[order]
+        for half in (half for half in (3, 12, 48, 192) if 20 * half < len(line)):
+            expected = (line[2 * half :] - line[: -2 * half]) * np.exp(-(line[half:-half] ** 2) / 2)
+            found.append(order[half + np.argmin(np.where(expected > 0, expected, np.inf))])
+    return np.array(found, np.intp)
+
+
 def clumps(profile: Array, membership: Array, weight: Array, centres: int, rng: np.random.Generator) -> list[Proposal]:
     """For each bandwidth, the place where a state's members lie thickest, beside a normal with their moments.
 
@@ -42,7 +54,7 @@ def clumps(profile: Array, membership: Array, weight: Array, centres: int, rng: 
     points = _whitened(profile[:, members], membership[members] * weight[members], rng)
     some = rng.permutation(len(members))[:_MOST_MEMBERS]
     mass, near, lengths = (membership * weight)[members[some]], points[:, some], (points**2).sum(0)
-    seeds = np.r_[some[: centres - centres // 8], np.argsort(-lengths)[: centres // 8]]
+    seeds = np.r_[some[: centres - centres // 8], np.argsort(-lengths)[: centres // 8], _densest(points)]
     counts = np.empty((len(seeds), len(_BINS)))
     for run in np.array_split(np.arange(len(seeds)), 1 + len(seeds) * len(some) // 100_000):
         squares = lengths[some] + lengths[seeds[run], None] - 2 * points[:, seeds[run]].T @ near
@@ -84,7 +96,7 @@ def runs(lines: Array, r: Array) -> Iterator[Proposal]:
     residuals /= np.sqrt((residuals**2 @ r.T / totals) @ r) + 1e-12
     for line in np.vstack([residuals, np.minimum(residuals**2, 9.0)]):
         sums, best = np.r_[0.0, np.cumsum(np.clip((line - line.mean()) / (line.std() or 1.0), -4, 4))], (0.0, 0, 0)
-        for length in np.unique(np.geomspace(6, max(steps // 4, 6), 16).astype(int)) if steps > 24 else ():
+        for length in np.unique(np.geomspace(3, max(steps // 4, 6), 16).astype(int)) if steps > 24 else ():
             gains = (sums[length:] - sums[:-length]) ** 2 / (2 * length)
             best = max(best, (float(gains.max()), int(gains.argmax()), int(length)))
         gain, start, length = best

@@ -28,7 +28,9 @@ class Moves:
         self.starts, self.general = starts, general
         self.x, self.value, self.merit = leader.point.x, leader.value, leader.merit
         self.objective, self.rng = starts.objective, starts.rng
-        self.has_spare_state = False  # known once the directed moves have been made
+        # More data may show a peak or a frequency, or a better use for a state that the directed moves find spare.
+        self._positions = any(starts.scans.is_position(slot) for slot, _ in starts.scans.elements)
+        self.wants_more_data = self._positions
         same = general.dataset is starts.objective.engine.dataset
         self.latents = [latent for latent in starts.movable_latents() if same]
 
@@ -59,10 +61,14 @@ class Moves:
             found[latent.name] = Relocation(r, *self.starts.profile(latent), fewest, latent.chain, self.rng)
         return found
 
-    def directed(self, states_only: bool = False) -> Iterator[Array]:
+    def directed(self, frugal: bool = False) -> Iterator[Array]:
         for latent in self.latents:
             yield from (self.starts.from_posterior(self.x, latent, r) for r in self._posteriors(latent))
-        if not states_only:
+        if self._positions and self.general.spec.plates:
+            rows = self.general.dataset
+            loglik = self._posterior[1][rows.spec.plates[0]] / rows.whole.weight
+            yield from self.starts.scans.suggested(self.x, rows, loglik, self.rng)
+        if not frugal:
             yield from self.starts.scans.other_peaks(self.x, self.rng)
             yield from self._from_edges()
             yield from self._smoothed(np.ones(len(self.x)))
@@ -88,7 +94,7 @@ class Moves:
             yield swapped
         worth, freed = min((self._worth(latent, state), state) for state in relocation.least_needed())
         spare = worth < TUNING.spare_state + self.objective.space.free.sum() / len(relocation.r)
-        self.has_spare_state |= bool(spare)
+        self.wants_more_data |= bool(spare)
         chosen: list[Array] = []
         for gain, members in sorted(self._misfits(latent, bool(spare)), key=lambda proposal: -proposal[0]):
             if gain < max(TUNING.significant, worth / 4) or len(chosen) == _MOST_BIRTHS:

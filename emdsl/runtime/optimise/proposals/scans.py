@@ -7,6 +7,7 @@ in variable projection.
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import product
 
 import numpy as np
 
@@ -14,11 +15,12 @@ from emdsl.runtime.base.spec import Array, Units
 from emdsl.runtime.dataset.dataset import Dataset, block_profile
 from emdsl.runtime.objective.constraints import Slot
 from emdsl.runtime.objective.function import Objective
+from emdsl.runtime.optimise.proposals.misfit import runs
 from emdsl.runtime.optimise.settings import TUNING
 
 Element = tuple[Slot, int]  # with its place in the flat vector
 
-_LONGEST_TRANSFORM = 1 << 19
+_LONGEST_TRANSFORM = 1 << 22
 _STRONGEST_FREQUENCIES = 8
 
 
@@ -61,6 +63,18 @@ def strongest_frequencies(time: Array, signal: Array) -> Array:
         found.append(2 * np.pi * (peak + shift) / (length * step))
         basis += [np.sin(found[-1] * time), np.cos(found[-1] * time)]
     return np.array(found)
+
+
+def _unusual_stretches(rows: Dataset, line: Array, loglik: Array) -> list[tuple[float, float]]:
+    """The centres and widths of ranges of an input, in which the log-likelihood or an observation stands out."""
+    if line.shape != loglik.shape or not np.isfinite([line, loglik]).all():
+        return []
+    order = np.argsort(line)
+    lines = np.vstack([loglik, block_profile(rows.spec, rows.whole, rows.spec.plates[0])[:1]])[:, order]
+    found = [
+        line[order][members > 0] for gain, members in runs(lines, np.ones((1, len(line)))) if gain > TUNING.significant
+    ]
+    return list({(float(each.mean()), float(np.ptp(each))): None for each in found})
 
 
 class Scans:
@@ -184,10 +198,33 @@ class Scans:
             places = np.flatnonzero(peaks & (values != x[at]))
             yield from (trials[place][1] for place in places[np.argsort(-profile[1:-1][places])[:2]])
 
+    def _lengths_beside(self, slot: Slot, at: int) -> list[Element]:
+        """Those that may belong to an element: in a parameter of its shape, only the one with its labels."""
+        lengths = [(other, place) for other, place in self.elements if not self.is_position(other)]
+        return [(o, p) for o, p in lengths if o.shape != slot.shape or p - o.span.start == at - slot.span.start]
+
+    def suggested(self, x: Array, rows: Dataset, loglik: Array, rng: np.random.Generator) -> Iterator[Array]:
+        """The best two of the trials that the data point to: a frequency of the periodogram, or an unusual stretch."""
+        trials, stretches = [], dict[str | None, list[tuple[float, float]]]()
+        for slot, at in self.some_elements(rng):
+            units = self.units[slot.name]
+            if units.radians:
+                trials += [each for each in self._scan(x, at, self.grid(slot)) if abs(each[1][at] / x[at] - 1) > 1e-6]
+            elif units.position:
+                if units.input not in stretches:
+                    stretches[units.input] = _unusual_stretches(rows, input_values(rows, units.input), loglik)
+                widths = [each for each in self._lengths_beside(slot, at) if self.units[each[0].name].input]
+                for (centre, width), lengths in product(stretches[units.input], [[], *([each] for each in widths[:4])]):
+                    moved = x.copy()
+                    moved[at] = _in_units(centre, units) * (units.position if slot.low < 0 else 1)
+                    for other, place in lengths:
+                        moved[place] = _in_units(width / 3, self.units[other.name])
+                    trials.append(self.profile(moved))
+        yield from (moved for value, moved in sorted(trials, key=lambda trial: -trial[0])[:2] if value > -np.inf)
+
     def random_move(self, x: Array, rng: np.random.Generator) -> Array:
         """One element is redrawn, with a length that may belong to it. If it is a position, it is then scanned."""
         slot, at = self.elements[rng.integers(len(self.elements))]
-        lengths = [(other, place) for other, place in self.elements if not self.is_position(other)]
-        alike = [(o, p) for o, p in lengths if o.shape != slot.shape or p - o.span.start == at - slot.span.start]
+        alike = self._lengths_beside(slot, at)
         chosen = [(slot, at), *(alike[pick] for pick in rng.permutation(len(alike))[:1])]
         return self.greedy(self.redrawn(x, chosen, rng), chosen[:1] * self.is_position(slot), rng)

@@ -58,6 +58,7 @@ class Starts:
         """For moves on other data."""
         other = copy(self)
         other.use(engine)
+        other.scans = Scans(other.objective, neutral_point(other.objective.space))
         return other
 
     def look_around(self) -> None:
