@@ -31,14 +31,15 @@ def _whitened(profile: Array, mass: Array, rng: np.random.Generator) -> Array:
     return (axes[:, kept] / np.sqrt(roots[kept])).T @ centred
 
 
-def _densest(points: Array) -> Array:
+def _densest(points: Array, mass: Array) -> Array:
     """Along each of a few axes, the points with the shortest spacings of several orders, beside a standard normal's."""
     found = []
     for line in points[-3:]:
         order = np.argsort(line)
-        line = line[order]
+        line, reach = line[order], np.cumsum(mass[order])
         for half in (half for half in (3, 12, 48, 192) if 20 * half < len(line)):
             expected = (line[2 * half :] - line[: -2 * half]) * np.exp(-(line[half:-half] ** 2) / 2)
+            expected /= reach[2 * half :] - reach[: -2 * half]
             found.append(order[half + np.argmin(np.where(expected > 0, expected, np.inf))])
     return np.array(found, np.intp)
 
@@ -46,7 +47,8 @@ def _densest(points: Array) -> Array:
 def clumps(profile: Array, membership: Array, weight: Array, centres: int, rng: np.random.Generator) -> list[Proposal]:
     """For each bandwidth, the place where a state's members lie thickest, beside a normal with their moments.
 
-    This is Lindsay's gradient function, for normal kernels at some of the members. The gain is a Poisson deviance.
+    This is Lindsay's gradient function, for normal kernels at some of the members. The gain is a Poisson
+    deviance, raised by the root of 2 by which a kernel's sum varies less than a count.
     """
     members = np.flatnonzero(membership > _TAIL)
     if len(members) < 10 + 2 * min(len(profile), _MOST_FEATURES):
@@ -54,7 +56,11 @@ def clumps(profile: Array, membership: Array, weight: Array, centres: int, rng: 
     points = _whitened(profile[:, members], membership[members] * weight[members], rng)
     some = rng.permutation(len(members))[:_MOST_MEMBERS]
     mass, near, lengths = (membership * weight)[members[some]], points[:, some], (points**2).sum(0)
-    seeds = np.r_[some[: centres - centres // 8], np.argsort(-lengths)[: centres // 8], _densest(points)]
+    seeds = np.r_[
+        some[: centres - centres // 8],
+        np.argsort(-lengths)[: centres // 8],
+        _densest(points, (membership * weight)[members]),
+    ]
     counts = np.empty((len(seeds), len(_BINS)))
     for run in np.array_split(np.arange(len(seeds)), 1 + len(seeds) * len(some) // 100_000):
         squares = lengths[some] + lengths[seeds[run], None] - 2 * points[:, seeds[run]].T @ near
@@ -74,7 +80,7 @@ def clumps(profile: Array, membership: Array, weight: Array, centres: int, rng: 
             kernel = np.exp(-((points - points[:, seeds[row], None]) ** 2).sum(0) / (4 * square[column]))
             chosen = np.zeros(len(membership))
             chosen[members] = membership[members] * kernel * (1 - expected[row, column] / observed[row, column])
-            proposals.append((float(gain) * len(members) / len(some), np.where(chosen > 1e-3, chosen, 0.0)))
+            proposals.append((float(gain) * 2**0.5 * len(members) / len(some), np.where(chosen > 1e-3, chosen, 0.0)))
     return proposals
 
 

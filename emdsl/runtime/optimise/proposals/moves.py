@@ -97,7 +97,7 @@ class Moves:
         self.wants_more_data |= bool(spare)
         chosen: list[Array] = []
         for gain, members in sorted(self._misfits(latent, bool(spare)), key=lambda proposal: -proposal[0]):
-            if gain < max(TUNING.significant, worth / 4) or len(chosen) == _MOST_BIRTHS:
+            if gain < max(TUNING.significant / (1 + spare), worth / 4) or len(chosen) == _MOST_BIRTHS:
                 break
             # The same set at another bandwidth is worth one more trial at most.
             if sum(members @ other > 0.5 * np.linalg.norm(members) * np.linalg.norm(other) for other in chosen) < 1:
@@ -116,7 +116,8 @@ class Moves:
     def _misfits(self, latent: Latent, thorough: bool) -> Iterator[Proposal]:
         r, (profile, weight) = self._relocations[latent.name].r, self.starts.profile(latent)
         plate, whole = str(self.starts.plate_of(latent)), self.general.dataset.whole
-        for membership in r:
+        groups = self._relocations[latent.name].groups()
+        for membership in [*groups, *(r if len(groups) < len(r) <= 2 * _MOST_BIRTHS and thorough else ())]:
             centres = min(TUNING.clump_centres[thorough], max(4000 // len(r), TUNING.clump_centres[0]))
             yield from clumps(profile, membership, weight, centres, self.rng)
         loglik = self._posterior[1][plate] / (whole.weight if plate == self.general.spec.plates[0] else 1.0)

@@ -88,6 +88,13 @@ class Relocation:
             r[state] = 0.0
         return r
 
+    def groups(self) -> Array:
+        """The posterior, with the states united that are no more than parts of one group."""
+        owner = np.arange(len(self.r))
+        for state in np.flatnonzero(self.merge_costs < TUNING.significant):
+            owner[owner == owner[state]] = owner[self.heirs[state]]
+        return np.array([self.r[owner == each].sum(0) for each in np.unique(owner)])
+
     def with_splits(self, pairs: list[tuple[int, int]]) -> Array:
         """For each pair, the first state is freed, and takes half of the second."""
         r = self.without(*(freed for freed, _ in pairs))
