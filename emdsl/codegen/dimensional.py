@@ -139,6 +139,8 @@ class _Analysis:
         given = self._product(factors)
         if depth == "argument" and sum(self._is_unknown(node) for node, _ in factors) > 1:
             depth = "linear"
+        if needed and needed.logged and given.input:  # a slope in the logarithm of a rate, whose natural start is 0
+            depth = "linear"
         lacking = needed
         if needed and given.input:
             own = needed.power if needed.input == given.input and not needed.logged else 0.0
