@@ -56,6 +56,7 @@ class _Ascent:
     def __init__(self, sweep: Callable[[list[Array]], Sweep], shapes: Sequence[NaturalShape]) -> None:
         self.sweep, self.shapes = sweep, shapes
         self.ends = np.cumsum([math.prod(shape.sizes) for shape in shapes])
+        self.signed = self.joined([shape.kind.endswith(("count", "slope")) for shape in shapes])
 
     def parts(self, state: Array) -> list[Array]:
         return [part.reshape(shape.sizes) for part, shape in zip(np.split(state, self.ends[:-1]), self.shapes)]
@@ -90,8 +91,7 @@ class _Ascent:
         weights = np.linalg.lstsq(gram, -scaled @ (here.step * scale), rcond=1e-12)[0]
         moves = np.array([each.state - here.state for each in history[:-1]]) + changes
         state, plain = here.state + here.step + weights @ moves, here.state + here.step
-        floors = [np.where(s.kind.endswith("count"), 0.1 * p, -np.inf) for p, s in zip(self.parts(plain), self.shapes)]
-        return np.maximum(state, self.joined(floors))
+        return np.where(self.signed & (state * plain < 0.1 * plain**2), 0.1 * plain, state)
 
     def climb(self, start: Array, left_undone: float, tol: float) -> _Visited:
         here = self.at(start)
@@ -100,8 +100,10 @@ class _Ascent:
         for _ in range(_MOST_SWEEPS):
             least = tol + 1e-14 * abs(here.bound)
             reached = self.at(self._extrapolated(history)) if len(history) > 1 else None
+            if reached and -np.inf < reached.bound < here.bound - least:  # it may only be off a curved ridge
+                reached = self.at(reached.state + length * reached.step)
             if reached is None or not reached.bound >= here.bound - least:
-                history = history[-1:]
+                history = history[-3:]
                 reached = self.at(here.state + length * here.step)
                 while not reached.bound >= here.bound - least and length > 1e-3:
                     reached = self.at(here.state + (length := length / 2) * here.step)
@@ -133,7 +135,7 @@ def mean_field(infer: Inference, sweep: Callable[[list[Array]], Sweep], *shapes:
         starts = [memory.suggested] if memory and memory.suggested is not None and memory.suggested.size == size else []
         tries = np.clip(_COLD_VALUES // size, 1, _COLD_TRIES) if finite else 1 - len(starts)
         starts += [ascent.annealed(ascent.random(n)) if n % 2 else ascent.random(n) for n in range(tries)]
-        reached = [ascent.climb(start, 0.0, tol) for start in starts]
+        reached = [ascent.climb(start, 0.0 if infer.level else _LEFT_UNDONE**4, tol) for start in starts]
         state = next(each.state for each in reached if each.bound >= max(q.bound for q in reached) - _SAME_BOUND)
     if memory:
         memory.found = state

@@ -52,9 +52,9 @@ class Factor:
         self.units = Units(self.latent)
         self.copy = tuple(Index(index.dim) for index in self.latent.unit)
         parts = [(term.loops, part) for term in terms for part in self.units.parts(term)]
-        self.tied = [(loops, p) for loops, p in parts if p.places[1:] or not p.expr.sources.isdisjoint(others)]
-        self.alone = [(loops, p) for loops, p in parts if p.places and (loops, p) not in self.tied]
         self.left = [Term(total(p.bound, p.expr), loops) for loops, p in parts if not p.places]
+        self.alone = [(loops, p) for loops, p in parts if len(p.places) == 1 and p.expr.sources.isdisjoint(others)]
+        self.tied = [(loops, p) for loops, p in parts if p.places and (loops, p) not in self.alone]
         reason = Inapplicable("it is of no family that a factorised q can have")
         for form in natural_forms(self.latent, plates):
             try:
