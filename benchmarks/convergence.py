@@ -38,13 +38,13 @@ def classes(rng, rows, count, items):
     return workloads.ITEMS, {"y": y}, {"K": count}, "StepMix", lambda: peer.fit(y).score(y) * rows
 
 
-def chain(rng, steps, states):
+def chain(rng, steps, states, count=1):
     from hmmlearn.hmm import GaussianHMM
 
-    y, _ = workloads.regimes(rng, 1, steps, states)
+    y, _ = workloads.regimes(rng, count, steps, states)
     peer = GaussianHMM(states, n_iter=10_000, tol=GAIN, implementation="scaling", random_state=0)
-    data = {"y": y, "id": np.zeros(steps, int)}
-    return workloads.CHAIN, data, {"K": states}, "hmmlearn", lambda: peer.fit(y[:, None]).score(y[:, None])
+    data, theirs = {"y": y, "id": np.repeat(np.arange(count), steps)}, (y[:, None], [steps] * count)
+    return workloads.CHAIN, data, {"K": states}, "hmmlearn", lambda: peer.fit(*theirs).score(*theirs)
 
 
 def intercepts(rng, rows, groups):
@@ -86,6 +86,7 @@ JOBS = {
     "factor analysis, 4 factors, D=20, 200,000 rows": (factors, 200_000, 20, 4),
     "latent classes, K=4, 20 items, 200,000 rows": (classes, 200_000, 4, 20),
     "hidden Markov, K=3, 200,000 steps": (chain, 200_000, 3),
+    "hidden Markov, K=3, 5,000 sequences of 20 steps": (chain, 20, 3, 5_000),
     "random intercept, 5,000 groups, 100,000 rows": (intercepts, 100_000, 5_000),
     "local level, 200,000 steps": (level, 200_000),
     "censored log-normal regression, 200,000 rows": (lifetimes, 200_000, False),

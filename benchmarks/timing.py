@@ -18,11 +18,14 @@ def seconds(run, repeats=1):
     return best, result
 
 
-def chosen(jobs, description):
+def chosen(jobs, description, quick=None):
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("words", nargs="*", help="run only the jobs whose name holds one of these")
-    words = parser.parse_args().words
-    return {name: job for name, job in jobs.items() if not words or any(word in name for word in words)}
+    if quick:
+        parser.add_argument("--quick", action="store_true", help=f"run only {len(quick)} of the jobs")
+    given = parser.parse_args()
+    names = quick if quick and given.quick else jobs
+    return {name: jobs[name] for name in names if not given.words or any(word in name for word in given.words)}
 
 
 def row(*cells):
