@@ -10,6 +10,7 @@ from emdsl.algebra.expr import Expr, Ref, Symbol, is_apply, symbol_of, terms_of
 from emdsl.codegen.dimensional import parameter_units
 from emdsl.codegen.separability import connected_parts, is_separable
 from emdsl.derive.derivation import Derivation
+from emdsl.derive.linear import linear_parameters
 from emdsl.derive.m_step.closed import Closed
 from emdsl.derive.m_step.concavity import has_one_maximum
 from emdsl.language import model as tree
@@ -97,6 +98,7 @@ def _is_angle(derivation: Derivation, name: str) -> bool:
 def parameters(derivation: Derivation) -> list[Parameter]:
     model = derivation.model
     units, parts = parameter_units(model), connected_parts(model)
+    linear = linear_parameters(derivation.general.joint)
     return [
         Parameter(
             name,
@@ -108,6 +110,7 @@ def parameters(derivation: Derivation) -> list[Parameter]:
             tuple((fix.indices, fix.values) for fix in model.fixes if fix.name == name),
             variable.domain == "covariance" and _shapes_only_latents(derivation, name),
             units.get(name),
+            name in linear,
             parts[name],
         )
         for name, variable in model.variables.items()

@@ -195,11 +195,12 @@ def estimate_in_frames(spec: Spec, dataset: Dataset, options: Options) -> Estima
 
 
 def uncertainty_in_frames(
-    dataset: Dataset, space: Space, x: Array, infinite: Array, level: int, threads: int | None
+    dataset: Dataset, space: Space, x: Array, infinite: Array, level: int, threads: int | None, reml: bool
 ) -> Uncertainty:
     frames = _Frames(space.spec, dataset, {name: slot.held for name, slot in space.slots.items()})
     if not frames.chosen:
-        return uncertainty(dataset, space, x, infinite, level, threads)
+        return uncertainty(dataset, space, x, infinite, level, threads, reml)
     with frames.in_force(dataset) as moved:
         there = space.join(frames.moved(space.named(x), 1))
-        return replace(uncertainty(moved, space, there, infinite, level, threads, partial(frames.restated, space)), x=x)
+        found = uncertainty(moved, space, there, infinite, level, threads, reml, partial(frames.restated, space))
+        return replace(found, x=x)

@@ -14,6 +14,7 @@ from emdsl.runtime.objective.constraints import Space
 from emdsl.runtime.objective.coordinates import Chart
 from emdsl.runtime.objective.curvature import Curvature
 from emdsl.runtime.objective.function import Objective
+from emdsl.runtime.objective.restricted import integrated_elements
 from emdsl.runtime.optimise.correction import is_worth_correcting, report_at, sampled
 from emdsl.runtime.optimise.diagnosis import curvature_warnings, unidentified_elements
 from emdsl.runtime.optimise.stages import Stages, fitting_environment
@@ -98,6 +99,7 @@ def uncertainty(
     infinite: Array,
     level: int = 0,
     threads: int | None = None,
+    reml: bool = False,
     restated: Callable[[Array], Array] = np.asarray,
 ) -> Uncertainty:
     """Invert the objective's curvature at `x`.
@@ -109,9 +111,9 @@ def uncertainty(
     space.admit(x)
     with fitting_environment(dataset, space):
         stages = Stages(dataset.spec, dataset, space, threads)
-        stages.level = level
+        stages.level, stages.integrated = level, integrated_elements(space) if reml else None
         objective = stages.objective(general=not stages.fast_is_accurate(x, 1e-2))
-        if space.spec.approximation and is_worth_correcting(report_at((sampling := sampled(objective)).at(x))):
+        if space.spec.approximation and is_worth_correcting(report_at((sampling := sampled(objective, True)).at(x))):
             objective = sampling
         walled = _held_by_walls(objective, x) if space.spec.interior else np.zeros(len(x), bool)
         if (held := _held_at_infinity(objective, x, infinite) | walled).any():

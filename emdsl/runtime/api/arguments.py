@@ -50,6 +50,7 @@ def add_fit_arguments(parser: argparse.ArgumentParser) -> None:
     add("--tol", type=float, metavar="T", help="tolerance of convergence; 0 runs all M iterations")
     add("--plain", action="store_true", help="textbook EM: one E-step and one M-step an iteration")
     add("--hard", action="store_true", help="use the most probable hidden values instead of the expectation")
+    add("--reml", action="store_true", help="restricted maximum likelihood, for a normal model")
     add("--threads", type=int, metavar="T", help="default: the cores available")
     add_memory_argument(group)
     add("--scheduler", metavar="ADDRESS", help="fit on a Dask cluster, whose workers read the files")
@@ -113,7 +114,7 @@ def fit_keywords(args: argparse.Namespace) -> dict[str, Any]:
     """The options of `add_fit_arguments` as Python's keywords."""
     return {
         **data_keywords(args),
-        **{name: getattr(args, name) for name in ("restarts", "seed", "max_iter", "tol", "hard", "threads")},
+        **{name: getattr(args, name) for name in ("restarts", "seed", "max_iter", "tol", "hard", "reml", "threads")},
         "memory": args.memory,
         "scheduler": args.scheduler,
         "set": set_argument(args),

@@ -55,6 +55,7 @@ class Fitter:
         max_iter, tol        max_iter=0 only evaluates; tol=0 runs every iteration
         accelerate           False gives textbook EM
         hard                 use the most probable hidden values instead of the expectation
+        reml                 restricted maximum likelihood, for a normal model
         threads              default: the cores available
         memory               files that need more than this, "2GB" say, are streamed; default: half the machine's
         scheduler            the address of a Dask cluster to fit on; a Dask frame uses the current client

@@ -12,7 +12,7 @@ import numpy as np
 
 from emdsl.runtime.analysis.resampling import observed_sums, simulated, with_observations_of, written_out
 from emdsl.runtime.api.listing import Listing, Tabular
-from emdsl.runtime.api.quantities import Quantities, parameters_of, space_of
+from emdsl.runtime.api.quantities import Quantities, check_same_restriction, parameters_of, space_of
 from emdsl.runtime.api.refitting import Progress, fitted_again, run_all, surviving, whole_number
 from emdsl.runtime.base.faults import FitError, InputError, entry_point, option
 from emdsl.runtime.base.spec import Array
@@ -194,6 +194,7 @@ def compare(
     With `bootstrap`, `p` comes from that many data sets drawn from the smaller fit.
     """
     _check_same_data(small, large, data, keywords)
+    check_same_restriction([small, large])
     gain, df = 2 * (large.loglik - small.loglik), large.n_params - small.n_params
     statistic = max(gain, 0.0)
     if df < 0:

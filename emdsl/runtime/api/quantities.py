@@ -13,10 +13,11 @@ import numpy as np
 from emdsl.runtime.analysis.intervals import domain_range, probed_range, wald_interval
 from emdsl.runtime.api.listing import Listing
 from emdsl.runtime.base.extras import service
-from emdsl.runtime.base.faults import InputError
+from emdsl.runtime.base.faults import InputError, option
 from emdsl.runtime.base.spec import Array, LabelText, Spec
 from emdsl.runtime.dataset.dimensions import givens_for
 from emdsl.runtime.objective.constraints import Space
+from emdsl.runtime.objective.restricted import integrated_elements
 
 Axes = list[tuple[str, list[LabelText]]]
 Asked = str | Callable[[Any], Any]
@@ -71,6 +72,15 @@ def space_of(fit: Any, spec: Spec | None = None) -> Space:
     """A fit's parameters, which needs none of its data."""
     spec = spec or fit.spec
     return Space(spec, givens_for(spec, fit.params.settings, fit.params.labels), fit.fixed)
+
+
+def check_same_restriction(fits: Sequence[Any]) -> None:
+    """A restricted likelihood is that of the data's contrasts, which differ as the integrated parameters do."""
+    if len({int(integrated_elements(space_of(fit)).sum()) if fit.reml else 0 for fit in fits}) > 1:
+        raise InputError(
+            "a restricted likelihood can be compared only with another that has the same coefficients; "
+            f"fit all the models without {option('reml')}"
+        )
 
 
 def _joined(arrays: Iterable[Any]) -> Array:

@@ -40,7 +40,7 @@ class ParameterQuestions:
             with closing(self.dataset(data, in_parts=True, **keywords)) as dataset:
                 x, infinite = space.join(self.params), space.join(self.infinite) > 0
                 own = Space(self.spec, dataset.givens, self.fixed)
-                found = uncertainty_in_frames(dataset, own, x, infinite, self.quadrature_level, self.threads)
+                found = uncertainty_in_frames(dataset, own, x, infinite, self.quadrature_level, self.threads, self.reml)
             self._uncertainty, self._covariance, self.identified = found, None, found.identified
             self.errors, self.robust = self._errors(found), False
             self.warnings = list(dict.fromkeys([*self.warnings, *found.warnings]))

@@ -27,6 +27,7 @@ _SAVED_TYPES: dict[str, Any] = {
 # Keys that a fit of format 1 may lack, with what that means.
 OPTIONAL_KEYS: dict[str, Any] = {
     "stop": None,
+    "reml": False,
     "exact": True,
     "bound": None,
     "loglik_error": 0.0,

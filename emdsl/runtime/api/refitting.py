@@ -25,6 +25,7 @@ from emdsl.runtime.base.processes import map_on_cores
 from emdsl.runtime.base.spec import Array
 from emdsl.runtime.dataset.dataset import Dataset
 from emdsl.runtime.objective.constraints import Space
+from emdsl.runtime.objective.restricted import integrated_elements
 from emdsl.runtime.optimise.estimate import Estimate, Options
 from emdsl.runtime.optimise.presentation import keeps_held, relabelling
 
@@ -45,7 +46,9 @@ def whole_number(keyword: str, value: Any, least: int) -> int:
 
 def fitted_again(fit: Any, dataset: Dataset, init: Any = None, fixed: Any = None, seed: int = 0) -> Estimate:
     """As the fit was made, on one thread."""
-    options = Options(init=init, fixed={**fit.fixed, **(fixed or {})}, seed=seed, hard=fit.hard, threads=1)
+    options = Options(
+        init=init, fixed={**fit.fixed, **(fixed or {})}, seed=seed, hard=fit.hard, reml=fit.reml, threads=1
+    )
     found = estimate_in_frames(fit.spec, with_own_frames(dataset), options)
     if found.interrupted:
         raise KeyboardInterrupt
@@ -104,6 +107,8 @@ def profile_rows(
     for each in quantities_of(fit, asked):
         rows += each.rows(np.linalg.norm(each.root(fit.uncertainty()), axis=1), level)
         elements += element_places(each).tolist()
+    if fit.reml and integrated_elements(space)[elements].any():
+        raise InputError(f"a restricted likelihood has no profile in its coefficients; fit without {option('reml')}")
     bounds = parameters_of(fit, fit.params).bounds()
     top = fitted_again(fit, dataset, fit.params).objective
 

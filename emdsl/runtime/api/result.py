@@ -76,6 +76,7 @@ def fit_record(spec: Spec, dataset: Dataset, found: Estimate, options: Options) 
         "quadrature_level": int(found.level),
         "converged": bool(found.converged),
         "hard": bool(options.hard),
+        "reml": bool(options.reml),
         "interrupted": bool(found.interrupted),
         "stop": found.stop.name.lower(),
         "identified": bool(found.identified),
@@ -122,6 +123,7 @@ class Fit(ParameterQuestions):
     quadrature_level: int
     converged: bool
     hard: bool
+    reml: bool  # `loglik` is the restricted one
     interrupted: bool
     stop: str | None  # why the iteration ended
     identified: bool | None  # false once the objective has been found flat in some direction at the maximum

@@ -13,6 +13,7 @@ import numpy as np
 
 from emdsl.runtime.analysis.evaluation import Evaluation, plate_among
 from emdsl.runtime.api.listing import Listing, html_text
+from emdsl.runtime.api.quantities import check_same_restriction
 from emdsl.runtime.api.record import json_ready, json_text
 from emdsl.runtime.api.result import Fit
 from emdsl.runtime.api.summary import settings_text
@@ -110,6 +111,7 @@ def compare_settings(
             break
     if not fits:
         raise FitError("\n".join(warnings))
+    check_same_restriction(fits)
     return Selection(fitter, list(over), fits, classes, warnings)
 
 

@@ -73,7 +73,8 @@ def _summary_heading(fitted: Any) -> Iterator[str]:
     starts = f"; {fitted.starts_at_best} of {fitted.starts} starts reached this fit" if fitted.starts > 1 else ""
     yield f"{outcome} after {_counted(fitted.iterations, 'hard iteration' if fitted.hard else 'iteration')}{starts}."
     prior = f"  with the prior {fitted.objective:.4f}" if fitted.spec.has_prior else ""
-    yield f"log-likelihood {loglik_text(fitted, 4)}{prior}  AIC {fitted.aic:.2f}  BIC {fitted.bic:.2f}"
+    kind = "restricted " * fitted.reml
+    yield f"{kind}log-likelihood {loglik_text(fitted, 4)}{prior}  AIC {fitted.aic:.2f}  BIC {fitted.bic:.2f}"
     if not fitted.exact:
         yield approximation_text(fitted)
     counts = [f"n={fitted.n:.12g}", _counted(fitted.n_params, "free parameter"), settings_text(fitted.set)]

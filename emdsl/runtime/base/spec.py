@@ -85,6 +85,7 @@ class Parameter:
     fixes: tuple[tuple[tuple[LabelText | None, ...], Any], ...] = ()
     of_latent: bool = False  # a covariance of latents alone, so that the likelihood stays finite as it turns singular
     units: Units | None = None
+    linear: bool = False  # it enters a normal model linearly, so that `reml` can integrate it out
     part: int = 0  # parameters of different parts share no term of the objective
 
 
@@ -198,6 +199,19 @@ class SamplingReport(NamedTuple):
     log_weight_variance: float = 0
 
 
+def with_sampling(form: Form) -> Form:
+    """The form, corrected by importance sampling. Its statistics have a `sampling_` report."""
+
+    def e_step(d: Values, c: Values, g: Givens, infer: Any) -> Values:
+        infer = replace(infer, reports=[])
+        return Values(**vars(form.e_step(d, c, g, infer)), reports_=infer.reports)
+
+    def statistics(d: Values, c: Values, post: Values, g: Givens) -> dict[str, Array]:
+        return form.statistics(d, c, post, g) | {"sampling_": np.sum([SamplingReport(0), *post.reports_], 0)}
+
+    return replace(form, e_step=e_step, statistics=statistics)
+
+
 @dataclass(frozen=True)
 class Spec:
     source: str
@@ -249,17 +263,7 @@ class Spec:
 
     @cached_property
     def sampled(self) -> Form:
-        """The general form, corrected by importance sampling. Its statistics have a `sampling` report."""
-        form = self.general
-
-        def e_step(d: Values, c: Values, g: Givens, infer: Any) -> Values:
-            infer = replace(infer, reports=[])
-            return Values(**vars(form.e_step(d, c, g, infer)), reports_=infer.reports)
-
-        def statistics(d: Values, c: Values, post: Values, g: Givens) -> dict[str, Array]:
-            return form.statistics(d, c, post, g) | {"sampling_": np.sum([SamplingReport(0), *post.reports_], 0)}
-
-        return replace(form, e_step=e_step, statistics=statistics) if self.approximation else form
+        return with_sampling(self.general) if self.approximation else self.general
 
     def name_of(self, form: Form) -> str:
         return next(name for name in ("general", "fast", "interior", "sampled") if getattr(self, name) is form)

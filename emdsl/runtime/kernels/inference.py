@@ -26,6 +26,11 @@ class FactorMemory:
     found: Array | None = None
 
 
+def roughly(level: int) -> int:
+    """The negative level that stands for this one with `Inference.rough`, and the reverse."""
+    return -1 - level
+
+
 @dataclass
 class Inference:
     """`infer` in generated code."""
@@ -38,9 +43,13 @@ class Inference:
     moments: bool = False  # posterior moments will be asked for, which need nodes farther out in the tails
     memory: NodeMemory | None = None  # the block's quadrature nodes, from earlier passes
     factors: FactorMemory | None = None
-    rough: bool = False  # a cheaper approximation will do, as the search is still far from its end
+    rough: bool = False  # a cheaper approximation will do; a level from `roughly` says the same
     # If given, a rule that approximates corrects itself by importance sampling where it can, and says here how it went.
     reports: list[SamplingReport] | None = None
+
+    def __post_init__(self) -> None:
+        if self.level < 0:
+            self.level, self.rough = roughly(self.level), True
 
     def integrating(self) -> Inference:
         """For a probability that the model itself needs, which is neither maximised nor invented."""

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from copy import copy
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from emdsl.runtime.base.spec import SamplingReport
-from emdsl.runtime.objective.engine import engine_for
+from emdsl.runtime.base.spec import SamplingReport, with_sampling
+from emdsl.runtime.kernels.inference import roughly
+from emdsl.runtime.objective.engine import Engine, engine_for
 from emdsl.runtime.objective.function import Objective, Point
 from emdsl.runtime.optimise.climb import Climb
 from emdsl.runtime.optimise.settings import TUNING
@@ -21,11 +23,15 @@ class Corrected:
     exact: bool = False
 
 
-def sampled(objective: Objective) -> Objective:
+def sampled(objective: Objective, rough: bool = False) -> Objective:
+    """With `rough`, on fewer draws. Blocks in memory are shared, and so is the q that each of them remembers."""
     engine = objective.engine
-    return replace(
-        objective, engine=engine_for(engine.spec, engine.dataset, engine.spec.sampled, engine.threads), plans={}
-    )
+    if isinstance(engine, Engine):
+        engine = copy(engine)
+        engine.blocks, engine.form = objective.engine.blocks, with_sampling(engine.form)
+    else:
+        engine = engine_for(engine.spec, engine.dataset, engine.spec.sampled, engine.threads)
+    return replace(objective, engine=engine, level=roughly(objective.level) if rough else objective.level, plans={})
 
 
 def report_at(point: Point) -> SamplingReport:
@@ -41,15 +47,16 @@ def corrected(objective: Objective, point: Point, climb: Climb | None) -> Correc
     """Given the `climb` that reached `point`, the parameters may move too."""
     if not objective.engine.spec.approximation:
         return Corrected(point, point.loglik, 0.0, True)
-    sampling = sampled(objective)
-    climb = climb and climb.moved(sampling)
-    report = report_at(estimated := climb.point if climb else sampling.at(point.x))
+    if climb and objective.engine.spec.has_quadrature and not objective.engine.spec.factorised:
+        climb = climb.moved(sampled(objective, rough=True))
+        if is_worth_correcting(report := report_at(climb.point)):
+            noise = report.variance / report.approximations
+            climb.advance(max(TUNING.sampled_tol, noise), TUNING.sampled_iterations)
+            if climb.iterations and not report_at(climb.point).untrusted:
+                point = objective.at(climb.point.x)
+    report = report_at(estimated := sampled(objective).at(point.x))
     if not report.approximations:
         return Corrected(point, point.loglik, 0.0, True)
     if report.untrusted:
         return Corrected(point, point.loglik, None)
-    if climb and is_worth_correcting(report):
-        climb.advance(TUNING.sampled_tol, TUNING.sampled_iterations)
-        if not report_at(climb.point).untrusted:
-            estimated, point, report = climb.point, objective.at(climb.point.x), report_at(climb.point)
     return Corrected(point, estimated.loglik, float(np.sqrt(report.variance)))

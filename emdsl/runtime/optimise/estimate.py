@@ -14,6 +14,7 @@ from emdsl.runtime.base.spec import Array, Spec
 from emdsl.runtime.dataset.dataset import Dataset
 from emdsl.runtime.objective.constraints import Space
 from emdsl.runtime.objective.engine import engine_for
+from emdsl.runtime.objective.restricted import integrated_elements
 from emdsl.runtime.optimise.convergence import Convergence, Outcome, Stop
 from emdsl.runtime.optimise.correction import corrected
 from emdsl.runtime.optimise.counting import count_parameters
@@ -27,6 +28,7 @@ from emdsl.runtime.optimise.diagnosis import (
     empty_state_findings,
     impossible_data_error,
 )
+from emdsl.runtime.optimise.edges import lifted_point
 from emdsl.runtime.optimise.presentation import canonical_form
 from emdsl.runtime.optimise.search import Search, promote
 from emdsl.runtime.optimise.settings import Options
@@ -93,9 +95,17 @@ def _held_at_start(space: Space, init: Mapping[str, Any] | None) -> dict[str, Ar
 def _best_outcome(search: Search) -> Outcome | None:
     stages, init = search.stages, search.state.options.init
     held = _held_at_start(stages.space, init)
+    integrated = integrated_elements(stages.space) if search.state.options.reml else None
     if not any(np.isnan(values).any() for values in held.values()):
+        stages.integrated = integrated
         return search.from_given(stages.space.join(held))
-    return search.run(Space(stages.spec, stages.dataset.givens, held), bool(init))
+    outcome = search.run(Space(stages.spec, stages.dataset.givens, held), bool(init))
+    if outcome is None or integrated is None:
+        return outcome
+    # The restricted maximum lies near the ordinary one, which is far cheaper to search for.
+    climb, stages.integrated = outcome.climb, integrated
+    start = search.state.begin(lifted_point(climb, outcome.zero[climb.chart.element] & climb.chart.scale), stages.last)
+    return start and Convergence(search.state).finish(start)
 
 
 def _past_the_barrier(state: FitState, outcome: Outcome) -> Outcome:
@@ -181,6 +191,7 @@ def _estimate_from(search: Search, outcome: Outcome) -> Estimate:
     if stages.spec.factorised and not stages.spec.divisible and (shown := objective.at(x).expectation) and shown.q:
         factors = shown.q.blocks[0].found
     flat = outcome.curvature.directions[1].shape[1] if outcome.stop is Stop.CONVERGED and outcome.curvature else None
+    flat = 0 if search.regular else flat
     findings = _findings(search, outcome, x, source)
     if not outcome.nodes_settled and final.exact:
         text = "the log-likelihood is approximate: it still changes at the most quadrature nodes"

@@ -9,9 +9,11 @@ import numpy as np
 from emdsl.runtime.base.spec import Array
 from emdsl.runtime.objective.constraints import Space
 from emdsl.runtime.objective.curvature import Curvature
+from emdsl.runtime.objective.function import Objective
 from emdsl.runtime.optimise.climb import Climb
 from emdsl.runtime.optimise.convergence import Convergence, Outcome, Stop
 from emdsl.runtime.optimise.degeneracy import vanished_scales
+from emdsl.runtime.optimise.proposals.magnitudes import RoughPoint
 from emdsl.runtime.optimise.proposals.moves import Moves
 from emdsl.runtime.optimise.proposals.starts import Starts
 from emdsl.runtime.optimise.proposals.subproblems import subproblems
@@ -27,6 +29,7 @@ class Search:
         self.scouts = Scouts(state, 0)
         self.started, self.starts_at_best = 0, 1
         self.confirmed = True  # the best value was seen again, or only one start was wanted
+        self.regular = False  # one climb reached a maximum that curves down in every direction, and was enough
         self._returns = 0  # random moves that came back to the leader's optimum
         self._moves: Moves | None = None  # from the leader
         self._refund = 0.0  # the work that was not in vain, or was no part of the search
@@ -58,6 +61,9 @@ class Search:
         stages, restarts = self.stages, self.state.options.restarts
         start_space.barrier = stages.space.barrier
         objective = stages.objective(0, general=not suits_fast_form(start_space))
+        alone = stages.rough_first and restarts is None and self.state.options.searches
+        if alone and (outcome := self._from_one_start(replace(objective, space=start_space, plans={}))):
+            return outcome
         self._starts = Starts(replace(objective, space=start_space, plans={}), stages.seed, given)
         self._refund = stages.meter.work
         while not (self.started == restarts or self._has_looked_enough()):
@@ -78,6 +84,32 @@ class Search:
                 self.confirmed = abs(other.climb.value - outcome.climb.value) < TUNING.same_optimum
                 outcome = _best(outcome, other)
         return outcome
+
+    def _from_one_start(self, objective: Objective) -> Outcome | None:
+        """On large data with no sample, a search is made only where there is a reason to expect several optima."""
+        spec, state = self.stages.spec, self.state
+        if any(latent.labels or latent.slopes or latent.chain for latent in spec.latents):
+            return None
+        if any(parameter.units and parameter.units.nonlinear for parameter in spec.parameters):
+            return None
+        rough = RoughPoint(objective)
+        rough.glance()
+        if not (climb := state.begin(rough.x, 0)) or climb.chart.size > TUNING.most_newton_values:
+            return None
+        state.current = climb
+        self.scouts.run(climb)
+        curvature = Curvature(climb.objective, climb.chart, climb.point)
+        if (
+            not climb.predicted_gain < 1
+            or curvature.on_edge.any()
+            or curvature.directions[0].shape[1] < climb.chart.size
+        ):
+            return None
+        climb.use(curvature)
+        outcome = Convergence(state).finish(climb.moved(self.stages.in_same_form(climb.objective, self.stages.last)))
+        self.regular = bool(outcome and outcome.stop is Stop.CONVERGED)
+        self.started = int(self.regular)
+        return outcome if self.regular else None
 
     def _has_looked_enough(self) -> bool:
         stages, rugged, hits = self.stages, self._starts.rugged, self.hits

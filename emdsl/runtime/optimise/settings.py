@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from emdsl.runtime.base.faults import InputError
+from emdsl.runtime.base.faults import InputError, option
 from emdsl.runtime.base.spec import Array
 
 
@@ -25,6 +25,7 @@ class Options:
     tol: float | None = None
     accelerate: bool = True
     hard: bool = False
+    reml: bool = False
     threads: int | None = None
     progress: Callable[[str, int, float], None] | None = None  # (stage, iteration, objective)
     _restated: Callable[[Array], Array] = np.asarray  # where inputs were moved: the point as the user will see it
@@ -39,6 +40,8 @@ class Options:
             value = getattr(self, name)
             if value is not None and (isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least):
                 raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}")
+        if self.hard and self.reml:
+            raise InputError(f"{option('reml')} integrates the latents out, so it cannot go with {option('hard')}")
         if self.tol is not None and not (isinstance(self.tol, Real) and 0 <= self.tol < np.inf):
             raise InputError(f"tol must be a number of at least 0, not {self.tol!r}")
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,9 +14,11 @@ import numpy as np
 from emdsl.runtime.base.spec import Array, Spec
 from emdsl.runtime.base.threads import one_blas_thread
 from emdsl.runtime.dataset.dataset import Dataset
+from emdsl.runtime.kernels.inference import roughly
 from emdsl.runtime.objective.constraints import Space
 from emdsl.runtime.objective.engine import Engine, engine_for
 from emdsl.runtime.objective.function import Meter, Objective
+from emdsl.runtime.objective.restricted import RestrictedObjective
 from emdsl.runtime.optimise.left_to_right import left_to_right_orders
 from emdsl.runtime.optimise.settings import TUNING
 
@@ -52,6 +56,7 @@ class Stages:
         self.spec, self.dataset, self.space = spec, dataset, space
         self.threads, self.hard, self.seed = threads, hard, seed
         self.level, self.meter = 0, Meter()
+        self.integrated: Array | None = None  # if given, objectives are restricted: these elements are integrated out
         self.barrier = barrier and spec.interior is not None  # objectives are in the interior form
         self.has_fast = not (self.barrier or spec.fast is spec.general or dataset.has_gaps) and suits_fast_form(space)
         space.barrier = min(TUNING.first_barrier, 1 / max(dataset.n, 1))
@@ -65,7 +70,10 @@ class Stages:
         self.left_to_right = bool(
             left_to_right_orders(space)
         )  # then a stretch of a sequence is nothing like a sequence
-        self.sizes = self._sample_sizes()
+        # Rows that cannot be sampled are first fitted under a rougher q.
+        self.rough_first = bool(spec.approximation) and not (spec.divisible or spec.factorised or hard or self.barrier)
+        self.rough_first &= self.merged.rows * TUNING.largest_sample_share >= TUNING.first_sample_rows
+        self.sizes = [self.merged.rows] if self.rough_first else self._sample_sizes()
         self.last = len(self.sizes)
 
     def _sample_sizes(self) -> list[int]:
@@ -95,10 +103,10 @@ class Stages:
 
     def forget_samples(self) -> None:
         self._engines = {(0, form): e for (stage, form), e in self._engines.items() if stage == self.last}
-        self.sizes, self.last = [], 0
+        self.sizes, self.last, self.rough_first = [], 0, False
 
     def data(self, stage: int, general: bool = False) -> Dataset:
-        if stage == self.last:
+        if stage == self.last or self.rough_first:
             return self.dataset if general and self.spec.quadratic_in else self.merged
         if stage not in self._samples:
             rng = np.random.default_rng([self.seed, stage])
@@ -110,11 +118,14 @@ class Stages:
         return self._in_form(self.last if stage is None else stage, form)
 
     def _in_form(self, stage: int, form: str) -> Objective:
+        level = roughly(0) if self.rough_first and not stage else self.level
+        stage = self.last if self.rough_first else stage
         if (stage, form) not in self._engines:
             data = self.data(stage, self.has_fast and form != "fast")
             self._engines[stage, form] = engine_for(self.spec, data, getattr(self.spec, form), self.threads)
         engine = self._engines[stage, form]
-        return Objective(engine, self.space, self.hard, self.level, plans=self._plans, meter=self.meter)
+        kind = Objective if self.integrated is None else partial(RestrictedObjective, integrated=self.integrated)
+        return kind(engine, self.space, self.hard, level, plans=self._plans, meter=self.meter)
 
     def lower_barrier(self) -> None:
         self.barrier = False
@@ -135,7 +146,7 @@ class Stages:
             return self._in_form(stage, "general")
         if (-1, "general") not in self._engines:  # the data are large, but their summaries are small
             self._engines[-1, "general"] = Engine(self.spec, self.merged, self.spec.general, self.threads)
-        return Objective(self._engines[-1, "general"], self.space, self.hard, self.level)
+        return replace(self.objective(0), engine=self._engines[-1, "general"], plans={}, meter=Meter())
 
     def fast_is_accurate(self, x: Array, strictness: float = 1.0) -> bool:
         """Whether expanding squares has cost the log-likelihood no digits that matter."""

@@ -145,7 +145,8 @@ class RoughPoint:
                     break
         self.x, self.value = scaled(at), value_at(at)
 
-    def search(self) -> None:
+    def glance(self) -> None:
+        """Only the likeliest choices, for where passes are dear."""
         self.x = inside_walls(self.objective, self.x)
         self.value = self.objective.value(self.x)
         names = [slot.name for slot in self.scales]
@@ -153,6 +154,9 @@ class RoughPoint:
         for _ in self.reals[:3]:
             if not self._take_best(choice for slot in self.reals for choice in self._real_choices(slot)):
                 break
+
+    def search(self) -> None:
+        self.glance()
         for _ in range(3):
             if not sum(self._take_best({s.name: value} for value in self._scale_choices(s)) for s in self.scales):
                 break
