@@ -134,15 +134,18 @@ class Scans:
         return bool(self.units[slot.name].position or self.units[slot.name].radians)
 
     def profile(self, x: Array) -> tuple[float, Array]:
-        """The other parameters after an M-step, and the objective there."""
+        """The other parameters after an M-step or a few, and the objective there."""
         for name in self.units:
             self.space.slots[name].of(x)[...] = self.space.slots[name].settle(self.space.slots[name].of(x))
             self.objective.space.slots[name].held[...] = self.space.slots[name].of(x)
-        if not (point := self.objective.at(x)).valid:
-            return -np.inf, x
-        moved = np.where(self.mask, x, self.objective.m_step(point))
-        value = self.objective.value(moved)
-        return (value, moved) if value > point.value else (point.value, x)
+        point = self.objective.at(x)
+        for _ in range(4 if point.valid else 0):
+            before = point
+            moved = self.objective.at(np.where(self.mask, x, self.objective.m_step(point)))
+            point = moved if moved.value > point.value else point
+            if point.value < before.value + self.objective.n:  # a greater gain shows that it was still far off
+                break
+        return point.value, point.x
 
     def _scan(self, x: Array, at: int, values: Array) -> list[tuple[float, Array]]:
         return [self.profile(np.where(np.arange(len(x)) == at, value, x)) for value in values]
