@@ -12,6 +12,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from emdsl.runtime.base.faults import FitError, InputError
 from emdsl.runtime.base.spec import IMPOSSIBLE, Array, Form, Frame, Givens, Spec, Values
 from emdsl.runtime.base.threads import available_cores, one_blas_thread
 from emdsl.runtime.objective.engine import Engine, Expectation, add_statistics, pass_width
@@ -158,7 +159,7 @@ class PartedEngine:
         total = add_statistics(statistics())
         return Expectation(sum(logliks), total, sweep, curved)
 
-    def impossible_data_error(self, p: Values, given: bool) -> Exception:
+    def first_impossible(self, p: Values, given: bool) -> InputError | FitError:
         """Of the first part that has probability 0."""
         try:
             first = int(np.argmax(np.array(list(self._each(_loglik, p, False, 0))) < IMPOSSIBLE))
@@ -166,3 +167,6 @@ class PartedEngine:
             first = 0
         prepared = self._parts.store.hold(_Prepared, self._jobs[first])
         return next(self._parts.store.ask(_impossible, [[prepared, p, given, self._parts.names]]))
+
+
+impossible_data_error.register(PartedEngine, PartedEngine.first_impossible)

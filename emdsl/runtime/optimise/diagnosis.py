@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import singledispatch
 from typing import Literal
 
 import numpy as np
@@ -89,6 +90,7 @@ def certainty_error(space: Space, blamed: Array) -> FitError:
     )
 
 
+@singledispatch
 def impossible_data_error(
     engine: Engine, p: Values, given: bool, name_row: Callable[[int], str] = "row {} (counting from 0)".format
 ) -> InputError | FitError:

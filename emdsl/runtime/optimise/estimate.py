@@ -34,7 +34,7 @@ from emdsl.runtime.optimise.search import Search, promote
 from emdsl.runtime.optimise.settings import Options
 from emdsl.runtime.optimise.stages import Stages, fitting_environment
 from emdsl.runtime.optimise.state import FitState
-from emdsl.runtime.optimise.walls import without_barrier
+from emdsl.runtime.optimise.walls import is_blocked, without_barrier
 
 
 @dataclass(frozen=True)
@@ -109,6 +109,11 @@ def _best_outcome(search: Search) -> Outcome | None:
 
 
 def _past_the_barrier(state: FitState, outcome: Outcome) -> Outcome:
+    if outcome.stop is Stop.MAX_ITER:
+        state.stages.lower_barrier()
+        return replace(outcome, climb=outcome.climb.restarted(state.stages.objective(), outcome.climb.point.x))
+    if not (state.stages.barrier or is_blocked(outcome.climb)):
+        return outcome
     climb, at_wall = without_barrier(state.stages, outcome.climb)
     if at_wall:
         stop = Stop.CONVERGED if outcome.stop is Stop.STALLED else outcome.stop
@@ -121,11 +126,10 @@ def _failure(state: FitState) -> Exception:
     """Why no start gave a fit. A row that has no finite density is the likeliest cause."""
     stages, space = state.stages, state.stages.space
     if points := [space.values(x, 0.0) for x in state.unusable[:8]]:
-        engine: Any = engine_for(stages.spec, stages.dataset, stages.spec.general, stages.threads)
+        engine = engine_for(stages.spec, stages.dataset, stages.spec.general, stages.threads)
         with suppress(np.linalg.LinAlgError):  # where a row's density is 0 or infinite, show the latter
             points = sorted(points, key=lambda p: not engine.loglik(p) > 0)
-        at = points[0], bool(state.options.init)
-        error = engine.impossible_data_error(*at) if stages.dataset.in_parts else impossible_data_error(engine, *at)
+        error = impossible_data_error(engine, points[0], bool(state.options.init))
         if state.collapse is None or isinstance(error, InputError):
             return error
     blamed = space.free & False if state.collapse is None else state.collapse
@@ -222,17 +226,20 @@ def estimate(spec: Spec, dataset: Dataset, options: Options) -> Estimate:
     options.check()
     space = Space(spec, dataset.givens, options.fixed)
     with fitting_environment(dataset, space):
-        stages = Stages(spec, dataset, space, options.threads, options.hard, int(options.seed or 0), options.searches)
+        # From a given start, textbook EM takes its own steps until a wall blocks them.
+        barrier = options.searches or options.maximises and not options.init
+        stages = Stages(spec, dataset, space, options.threads, options.hard, int(options.seed or 0), barrier)
         state = FitState(stages, options)
         search = Search(state)
         try:
             outcome = _best_outcome(search)
-            if outcome is None and search.started > 1 and stages.last and not stages.merged.in_parts:
+            if outcome is None and search.started > 1 and stages.last and stages.takes_starts(stages.last):
                 stages.forget_samples()  # a sample may lack what the whole has
                 outcome = _best_outcome(search := Search(state))
             if outcome is None:
                 raise _failure(state)
-            return _estimate_from(search, _past_the_barrier(state, outcome) if stages.barrier else outcome)
+            walled = spec.interior and options.maximises
+            return _estimate_from(search, _past_the_barrier(state, outcome) if walled else outcome)
         except KeyboardInterrupt:
             stages.lower_barrier()
             climb = state.current

@@ -31,9 +31,14 @@ class Options:
     _restated: Callable[[Array], Array] = np.asarray  # where inputs were moved: the point as the user will see it
 
     @property
+    def maximises(self) -> bool:
+        """Whether a maximum is wanted, rather than a set number of steps or only the objective at a point."""
+        return self.max_iter != 0 and self.tol != 0
+
+    @property
     def searches(self) -> bool:
-        """Whether a maximum is wanted, rather than the steps of textbook EM or only the objective at a point."""
-        return self.accelerate and self.max_iter != 0 and self.tol != 0
+        """Whether that maximum may be reached by other steps than those of textbook EM."""
+        return self.accelerate and self.maximises
 
     def check(self) -> None:
         for name, least in (("restarts", 1), ("seed", 0), ("max_iter", 0), ("threads", 1)):
@@ -107,6 +112,7 @@ class Tuning:
     sampled_iterations: int = 12
     # Walls
     first_barrier: float = 1e-2  # its weight for each row; on large data it is 1 for all of them together
+    gross_misfit: float = 30  # minus the objective for each row, above which a start first takes a heavier barrier
     barrier_shrinkage: float = 30
     least_barrier: float = 1e-6  # the objective ends this far under its supremum, for each wall that it touches
     # Edges

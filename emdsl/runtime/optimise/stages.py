@@ -113,6 +113,10 @@ class Stages:
             self._samples[stage] = self.merged.sample(self.sizes[stage], rng, cut=not self.left_to_right)
         return self._samples[stage]
 
+    def takes_starts(self, stage: int) -> bool:
+        """Starts and moves invent a posterior for each unit, so they need the stage's data in memory."""
+        return isinstance(self.data(stage), Dataset)
+
     def objective(self, stage: int | None = None, general: bool = False) -> Objective:
         form = "interior" if self.barrier else "fast" if self.has_fast and not general else "general"
         return self._in_form(self.last if stage is None else stage, form)
@@ -126,6 +130,9 @@ class Stages:
         engine = self._engines[stage, form]
         kind = Objective if self.integrated is None else partial(RestrictedObjective, integrated=self.integrated)
         return kind(engine, self.space, self.hard, level, plans=self._plans, meter=self.meter)
+
+    def interior(self, stage: int) -> Objective:
+        return self._in_form(stage, "interior")
 
     def lower_barrier(self) -> None:
         self.barrier = False

@@ -11,7 +11,7 @@ from emdsl.runtime.optimise.climb import Climb
 from emdsl.runtime.optimise.degeneracy import collapsed_elements, vanished_scales
 from emdsl.runtime.optimise.settings import TUNING, Options
 from emdsl.runtime.optimise.stages import Stages
-from emdsl.runtime.optimise.walls import inside_walls
+from emdsl.runtime.optimise.walls import centred, inside_walls
 
 
 class FitState:
@@ -32,7 +32,9 @@ class FitState:
         self.collapse = elements if self.collapse is None else self.collapse | elements
 
     def begin(self, x: Array, stage: int) -> Climb | None:
-        x = inside_walls(self.stages.objective(stage), x) if self.stages.barrier and np.isfinite(x).all() else x
+        if self.stages.spec.interior and self.max_iter and np.isfinite(x).all():
+            x = inside_walls(self.stages.interior(stage), x)
+            x = centred(self.stages.interior(stage), x) if self.stages.barrier else x
         for general in (False, True)[: 1 + self.stages.has_fast]:
             objective = self.stages.objective(stage, general)
             if (point := objective.at(x)).valid:

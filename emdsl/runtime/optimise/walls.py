@@ -50,21 +50,55 @@ def inside_walls(objective: Objective, x: Array) -> Array:
     return x if least else chart.point(u)
 
 
+def _under_barrier(objective: Objective, x: Array, weight: float, tol: float) -> Climb:
+    objective.space.barrier = weight
+    climb = Climb(objective, objective.at(x), True)
+    if climb.point.valid:
+        climb.advance(tol, TUNING.patience + 2 * climb.chart.size)
+    return climb
+
+
+def centred(objective: Objective, x: Array) -> Array:
+    """A start on the central path, where `x` misfits so badly that a climb under a light barrier would hug the walls.
+
+    A heavy barrier can leave the objective without a maximum, so its result must beat that climb.
+    """
+    light, weight = objective.space.barrier, -objective.value(x) / objective.n
+    if not TUNING.gross_misfit < weight < np.inf:
+        return x
+    direct = _under_barrier(objective, x, light, light)
+    if direct.predicted_gain < light:
+        return direct.point.x
+    try:
+        while (weight := weight / TUNING.barrier_shrinkage**0.5) > light:
+            x = _under_barrier(objective, x, weight, weight).point.x
+    finally:
+        objective.space.barrier = light
+    return x if objective.value(x) > direct.value else direct.point.x
+
+
+def is_blocked(climb: Climb) -> bool:
+    """Whether the whole M-step would cross a wall. Shortened steps then creep up to it, and stop short of a maximum."""
+    return not climb.objective.at(climb.objective.m_step(climb.point)).valid
+
+
 def without_barrier(stages: Stages, climb: Climb) -> tuple[Climb, bool]:
     """Follow the central path. Gives a climb on the objective itself, and whether that stands at a wall.
 
     At a wall the objective gains in proportion to the barrier's weight, and elsewhere as its square.
     """
-    barred, space = climb.objective, climb.objective.space
+    space, earlier = climb.objective.space, [] if stages.barrier else climb.trace[:-1]
+    barred = replace(stages.interior(stages.last), space=space, plans={}, passes=climb.objective.passes)
+    accelerate = climb.accelerate
     stages.lower_barrier()
     plain = replace(stages.objective(general=True), space=space, plans={})
-    values = [plain.value(climb.point.x)]
+    values = [*earlier, plain.value(climb.point.x)]
     while space.barrier > TUNING.least_barrier:
-        weight, space.barrier = space.barrier, space.barrier / TUNING.barrier_shrinkage
-        climb = Climb(barred, barred.at(climb.point.x), True)
-        climb.advance(space.barrier / 100, TUNING.patience + 2 * climb.chart.size)
+        weight, lighter = space.barrier, space.barrier / TUNING.barrier_shrinkage
+        climb = _under_barrier(barred, climb.point.x, lighter, lighter / 100)
         values.append(plain.value(climb.point.x))
     gained = values[-1] - values[-2]
     climb.trace = np.minimum.accumulate(values[::-1])[::-1].tolist()
+    climb.accelerate = accelerate
     climb = climb.restarted(plain, climb.point.x)
     return climb, gained > weight / 20

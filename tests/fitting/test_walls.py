@@ -1,0 +1,138 @@
+"""Maxima on the edge of an argument's domain, against SciPy's constrained optimiser."""
+
+import numpy as np
+import pytest
+from scipy import optimize, stats
+from scipy.special import xlogy
+
+import emdsl
+
+REGRESSION = """dim N, P
+input x[N, P] : real
+param b[P] : real
+for i in N:
+    observed y[i] ~ %s
+"""
+# For each law: the log-likelihood in the linear predictor, its slope, and the range of the predictor.
+LAWS = {
+    "Poisson(x[i] @ b)": (lambda y, m: stats.poisson.logpmf(y, m), lambda y, m: y / m - 1, (0, np.inf)),
+    "Bernoulli(x[i] @ b)": (
+        lambda y, m: xlogy(y, m) + xlogy(1 - y, 1 - m),
+        lambda y, m: y / m - (1 - y) / (1 - m),
+        (0, 1),
+    ),
+    "Bernoulli(exp(x[i] @ b))": (
+        lambda y, m: y * m + xlogy(1 - y, -np.expm1(m)),
+        lambda y, m: y - (1 - y) / np.expm1(-m),
+        (-np.inf, 0),
+    ),
+}
+POISSON, LINEAR, RISK = LAWS
+
+
+def drawn(law, rows, columns, seed=0):
+    """Data that bend, so that the best plane would leave the domain."""
+    rng = np.random.default_rng(seed)
+    x = np.c_[np.ones(rows), rng.uniform(-1, 1, (rows, columns - 1))]
+    eta = x[:, 1:] @ rng.uniform(0.5, 1, columns - 1)
+    y = rng.poisson(np.exp(2 * eta)) if law == POISSON else rng.random(rows) < stats.norm.cdf(2.5 * eta)
+    return {"x": x, "y": y.astype(float)}
+
+
+def constrained_maximum(law, x, y):
+    loglik, slope, (low, high) = LAWS[law]
+
+    def loss(b):
+        m = np.clip(x @ b, low + 1e-12, high - 1e-12)
+        return -loglik(y, m).mean(), -slope(y, m) @ x / len(y)
+
+    start = np.eye(x.shape[1])[0] * (0.5 if high else -0.7)
+    walls = optimize.LinearConstraint(x, low, high)
+    found = optimize.minimize(loss, start, jac=True, method="SLSQP", constraints=walls, tol=1e-13)
+    assert found.success
+    return found.x, -found.fun * len(y)
+
+
+def is_on_a_wall(fit):
+    return any("edge of an argument's domain" in warning for warning in fit.warnings)
+
+
+def check(law, data, **options):
+    fit = emdsl.loads(REGRESSION % law).fit(data, **options)
+    b, loglik = constrained_maximum(law, **data)
+    assert fit.converged and is_on_a_wall(fit)
+    assert fit.loglik == pytest.approx(loglik, abs=1e-4)
+    assert fit.params["b"] == pytest.approx(b, abs=1e-3)
+    assert fit.score(data) == pytest.approx(fit.loglik) and (np.diff(fit.trace) >= 0).all()
+    return fit
+
+
+@pytest.mark.parametrize("rows, columns", [(100, 2), (300, 5)])
+@pytest.mark.parametrize("law", LAWS)
+def test_a_maximum_on_a_wall(law, rows, columns):
+    check(law, drawn(law, rows, columns))
+
+
+@pytest.mark.parametrize("law, start", [(POISSON, [-3, 8, 1]), (LINEAR, [4, -9, 2]), (RISK, [2, 0, 5])])
+def test_a_start_outside_the_walls(law, start):
+    check(law, drawn(law, 100, 3), init={"b": start})
+
+
+@pytest.mark.parametrize("start", [None, [0.5, 0, 0], [-4, 3, 9]])
+@pytest.mark.parametrize("law", LAWS)
+def test_plain_em_does_not_stop_where_it_meets_a_wall(law, start):
+    check(law, drawn(law, 100, 3), accelerate=False, init=start and {"b": start})
+
+
+@pytest.mark.parametrize("options", [{}, {"tol": 0}, {"accelerate": False}])
+def test_a_fit_that_is_cut_short_is_valid_and_says_so(options):
+    data = drawn(LINEAR, 100, 3)
+    fit = emdsl.loads(REGRESSION % LINEAR).fit(data, max_iter=2, **options)
+    assert fit.iterations == 2 and not fit.converged and fit.score(data) == pytest.approx(fit.loglik)
+
+
+def test_walls_that_a_sample_lacks():
+    check(LINEAR, drawn(LINEAR, 20_000, 2))
+
+
+def test_large_counts_that_press_on_many_walls():
+    x, y = drawn(POISSON, 500, 20, seed=5).values()
+    fit = emdsl.loads(REGRESSION % POISSON).fit({"x": x, "y": y}, max_iter=300)
+    # SLSQP fails here. The Karush-Kuhn-Tucker conditions hold: the walls that are touched take up the whole gradient.
+    rate = x @ fit.params["b"]
+    _, unexplained = optimize.nnls(-x[rate < 1e-5].T, (y / rate - 1) @ x)
+    assert fit.converged and unexplained < 1e-2
+
+
+def test_inputs_in_other_units():
+    data = drawn(LINEAR, 100, 2)
+    years = data["x"] @ [[1, 2000], [0, 30]]
+    fit = emdsl.loads(REGRESSION % LINEAR).fit({**data, "x": years})
+    assert fit.loglik == pytest.approx(constrained_maximum(LINEAR, **data)[1], abs=1e-4)
+
+
+def test_a_maximum_inside_the_walls_keeps_its_standard_errors():
+    x = drawn(POISSON, 200, 2)["x"]
+    y = np.random.default_rng(1).poisson(x @ [5, 2])
+    fit = emdsl.loads(REGRESSION % POISSON).fit({"x": x, "y": y})
+    b, loglik = constrained_maximum(POISSON, x, y)
+    assert fit.loglik == pytest.approx(loglik, abs=1e-7) and not fit.warnings
+    assert fit.vcov() == pytest.approx(np.linalg.inv(x.T * y / (x @ b) ** 2 @ x), rel=1e-3)
+
+
+def test_only_the_parameters_at_a_wall_lose_their_standard_errors():
+    data = drawn(POISSON, 100, 2)
+    x = np.block([[data["x"], np.zeros((100, 1))], [np.zeros((4, 2)), np.ones((4, 1))]])
+    errors = emdsl.loads(REGRESSION % POISSON).fit({"x": x, "y": np.r_[data["y"], 2, 3, 5, 6]}).stderr()["b"]
+    assert np.isnan(errors[:2]).all() and errors[2] == pytest.approx(1, rel=1e-3)
+
+
+def test_a_held_slope():
+    data = drawn(POISSON, 60, 2)
+    fit = emdsl.loads(REGRESSION % POISSON).fit(data, fixed={"b": [None, 9]})
+    assert fit.params["b"][0] == pytest.approx(-9 * data["x"][:, 1].min(), abs=1e-4) and is_on_a_wall(fit)
+
+
+def test_walls_that_leave_no_room_are_an_error():
+    with pytest.raises(emdsl.InputError, match="row"):
+        emdsl.loads(REGRESSION % POISSON).fit({"x": [[-1.0], [1]], "y": [1, 2]})
