@@ -129,6 +129,12 @@ class PartedDataset:
     def scales(self) -> dict[str, tuple[Array, Array]]:
         return self.reservoir.scales()
 
+    def distinct(self) -> tuple[FitData, None]:
+        return self, None
+
+    def omits_rows(self) -> bool:
+        return True
+
     def merged(self) -> FitData:
         """Each part merged. Where that leaves few enough rows, they are brought into memory."""
         parts = self.parts

@@ -13,7 +13,6 @@ import numpy as np
 from emdsl.runtime.base.spec import IMPOSSIBLE, Array, LabelText, Latent, Spec
 from emdsl.runtime.dataset.blocks import Block, ancestor_of, cut_block, unit_of
 from emdsl.runtime.dataset.dataset import Dataset
-from emdsl.runtime.dataset.merging import equal_rows
 from emdsl.runtime.objective.constraints import LEAST_POSITIVE, checked_params, fitted_domain
 from emdsl.runtime.objective.engine import Engine, engine_for, named_values
 from emdsl.runtime.objective.units import sums_by_unit
@@ -112,8 +111,7 @@ class Evaluation:
     @cached_property
     def _distinct(self) -> tuple[Dataset, Array | None]:
         """The data that the E-step sees; and, where that has one row of each kind, the kind of each row."""
-        merged = None if self.dataset.in_parts else equal_rows(self.spec, self.dataset.whole)
-        return (replace(self.dataset, whole=merged[0], places={}), merged[1]) if merged else (self.dataset, None)
+        return self.dataset.distinct()
 
     @cached_property
     def engine(self) -> Engine:

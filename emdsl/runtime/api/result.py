@@ -179,7 +179,7 @@ class Fit(ParameterQuestions):
             return self.fitter.read(data, settings, options, labels=labels, in_parts=in_parts, keep=keep)
 
         dataset = read(given)
-        if every_row and "weights" in given and rows_are_units(self.spec) and (dataset.in_parts or dataset.places):
+        if every_row and "weights" in given and rows_are_units(self.spec) and dataset.omits_rows():
             with suppress(InputError):  # a row of weight 0 may hold anything
                 weighted, dataset = dataset, read({**given, "weights": None, "bind": dataset.bind})
                 weighted.close()

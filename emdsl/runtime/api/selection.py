@@ -139,9 +139,8 @@ def _class_measures(fitted: Fit, dataset: Dataset, over: Sequence[str]) -> dict[
         return {}
     latent = min(finite, key=lambda each: (each.name in observed, each.labels not in over))
     whole = dataset.n
-    if dataset.in_parts:  # a large sample stands in for them
-        with closing(dataset):
-            dataset = dataset.sample(dataset.rows, np.random.default_rng(0))
+    with closing(dataset):
+        dataset = dataset.in_memory()
     evaluation = Evaluation(spec, dataset, fitted.params, fitted.quadrature_level, fitted.threads)
     found = evaluation.engine.posteriors(evaluation.values, spec.marginals, level=fitted.quadrature_level)
     if latent.name not in found[0]:

@@ -22,7 +22,7 @@ from emdsl.runtime.dataset.blocks import (
     weighted_moments,
 )
 from emdsl.runtime.dataset.cells import CodedCells
-from emdsl.runtime.dataset.merging import merge_rows
+from emdsl.runtime.dataset.merging import equal_rows, merge_rows
 from emdsl.runtime.dataset.sampling import content_order, sample_block
 
 _MOST_ONE_HOT_LABELS = 32
@@ -46,6 +46,11 @@ class FitData(Protocol):
     def affordable(self, sizes: list[int]) -> list[int]: ...
 
     def merged(self) -> FitData: ...
+
+    def distinct(self) -> tuple[FitData, Array | None]: ...
+
+    def omits_rows(self) -> bool:
+        """Whether some of the user's rows may be absent, as those of weight 0 are."""
 
     def scales(self) -> dict[str, tuple[Array, Array]]: ...
 
@@ -199,6 +204,14 @@ class Dataset:
         """
         whole = merge_rows(self.spec, self.whole, self.has_gaps)
         return self if whole is self.whole else replace(self, whole=whole, places={})
+
+    def distinct(self) -> tuple[Dataset, Array | None]:
+        """One weighted row of each kind, and the kind of each row; or itself and None, where that does not pay."""
+        merged = equal_rows(self.spec, self.whole)
+        return (replace(self, whole=merged[0], places={}), merged[1]) if merged else (self, None)
+
+    def omits_rows(self) -> bool:
+        return bool(self.places)
 
     def scales(self) -> dict[str, tuple[Array, Array]]:
         """By variable that holds numbers: its weighted mean and standard deviation over its first dimension.

@@ -42,7 +42,7 @@ def count_parameters(objective: Objective, sample: Objective, point: Point, data
 def _smaller(sample: Objective) -> Objective:
     """A symmetry shows on few rows, even where the parameters are too many to be fitted to them."""
     engine = sample.engine
-    if engine.dataset.in_parts or engine.dataset.units < 8 * _UNITS_FOR_SYMMETRIES:
+    if engine.dataset.units < 8 * _UNITS_FOR_SYMMETRIES:
         return sample
     few = engine.dataset.sample(_UNITS_FOR_SYMMETRIES, np.random.default_rng(0))
     return replace(sample, engine=Engine(engine.spec, few, engine.form, engine.threads))
@@ -203,7 +203,7 @@ def _has_dependent_inputs(sample: Dataset) -> bool:
     spec = sample.spec
     inputs = [column for column in spec.columns if not (column.observed or column.labels or column.only_bound)]
     names = [column.name for column in inputs if column.dims[:1] == spec.plates[:1] != ()]
-    if not names or sample.in_parts:
+    if not names:
         return False
     lines = np.vstack([sample.whole.data[name][..., :2000].reshape(-1, min(sample.rows, 2000)) for name in names])
     lines = lines[np.ptp(lines, axis=1) > 0]
@@ -214,7 +214,7 @@ def _rank_deficiency(objective: Objective, x: Array, dataset: Dataset) -> int:
     """Of the units' scores at a generic point. It finds any redundancy, at two passes over a sample for each value."""
     space, spec, rng = objective.space, objective.space.spec, np.random.default_rng(0)
     sample = dataset.sample(max(2000, _UNITS_PER_VALUE * int(space.free.sum())), rng)
-    if not spec.divisible or sample.in_parts:
+    if not spec.divisible:
         return 0
     engine, x = Engine(spec, sample, spec.general), _generic_point(space, x, rng)
     chart = Chart(space, x)

@@ -235,7 +235,7 @@ class Search:
             scouts, last = Scouts(self.state, stage), stage == stages.last
             promoted = (promote(stages, climb, stage) if stage else climb for climb in climbs)
             scouts.rank(*[climb for climb in promoted if climb.point.valid], *(rivals if last else ()))
-            moving = moving and stage > 0 and bool(scouts.ranked) and not stages.data(stage).in_parts
+            moving = moving and stage > 0 and bool(scouts.ranked) and stages.takes_starts(stage)
             for climb in scouts.ranked if stage and (not last or moving or len(scouts.ranked) > 1) else rivals * last:
                 self.state.current = climb
                 scouts.run(climb, np.inf)  # a few iterations rank them

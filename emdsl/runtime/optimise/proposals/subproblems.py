@@ -44,8 +44,9 @@ def subproblems(dataset: Dataset, space: Space, x: Array) -> Iterator[tuple[Data
     framed = {dim for column in spec.columns if column.name in givens.frames for dim in column.dims[1:]}
     dims = [dim.name for dim in spec.dims if dim.separable and dim.name not in framed | {*spec.plates[:-1]}]
     dim = next((name for name in dims if givens.size.get(name, 0) > 1 and name in givens.labels), None)
-    if dim is None or dataset.in_parts or not spec.plates or dim == spec.plates[0]:
+    if dim is None or not spec.plates or dim == spec.plates[0]:
         return
+    dataset = dataset.in_memory()
     spec = replace(spec, parameters=tuple(replace(parameter, fixes=()) for parameter in spec.parameters))
     own = space.join({name: dim in slot.parameter.dims for name, slot in space.slots.items()}) > 0
     held, axes = np.where(own & space.free, np.nan, x), {column.name: column.dims for column in spec.columns}
