@@ -66,7 +66,28 @@ _FACTORISED = {
     "natural_parameter": (("state",), {"value": "a natural parameter of the factorised q"}),
 }
 
+_DRAW = {"draw": "a draw from the posterior"}
+_PREDICTION = {
+    "draw_dirichlet": (("noise", "cells", "alpha"), _DRAW),
+    "draw_field": (("noise", "field"), _DRAW),
+    "draw_law": (("noise", "cells", "low", "high", "argument"), _DRAW),
+    "draw_node": (("noise", "cells", "nodes", "probability", "log_weight", "low", "high"), _DRAW),
+    "draw_normal": (("noise", "cells", "mean", "covariance"), _DRAW),
+    "draw_normal_path": (("noise", "cells", "mean", "covariance", "lag_covariance", "previous"), _DRAW),
+    "draw_path": (("noise", "cells", "previous", "probability", "move"), _DRAW),
+    "draw_split": (("noise", "cells", "total", "seen", "mean"), _DRAW),
+    "draw_state": (("noise", "cells", "probability"), _DRAW),
+    "draw_vector_node": (("noise", "cells", "nodes", "probability"), _DRAW),
+    "field_covariance": (("field", "covariances", "first", "second"), {"covariance": "the covariance of two elements"}),
+    "law_nodes": (("low", "high", "argument"), {"nodes": "a quantile of the law", "weight": "its weight"}),
+    "law_shares": (
+        ("at", "low", "high", "argument"),
+        {"below": "the probability below the threshold", "above": "the probability above the threshold"},
+    ),
+}
+
 KERNELS = {
+    **{name: Kernel(*kernel) for name, kernel in _PREDICTION.items()},
     **{name: Kernel(*parts, broadcasts=True) for name, parts in (_JOINT_NORMAL | _FACTORISED).items()},
     "": Kernel(("value",), {"value": "its one operand"}),
     "any_from_here_on": Kernel(("values", "previous"), {"any": "1 where this step or a later one has a value above 0"}),

@@ -9,8 +9,9 @@ from emdsl.codegen import facts
 from emdsl.codegen.forms import FormBuilder
 from emdsl.codegen.glossary import Glossary
 from emdsl.codegen.linking import runtime_imports, runtime_names
+from emdsl.codegen.prediction import build_predictions, law_functions, prediction_facts, targets_of
 from emdsl.codegen.program import Identifiers, Printer, comment, wrapped
-from emdsl.codegen.simulation import simulation_text
+from emdsl.codegen.simulation import Simulation, simulation_text
 from emdsl.derive.density.domains import BARRIER_WEIGHT
 from emdsl.derive.derivation import Derivation
 from emdsl.derive.m_step.closed import Closed
@@ -38,6 +39,7 @@ INTERIOR = """\
 LONG = """\
 # The general form under an approximate q. It takes over where a latent vector is too long for quadrature, or finite
 # latents have too many joint values."""
+LAWS = "# The law of each variable and `let`, given the values of all that it depends on."
 SPECIFICATION = '''def specification():
     """All that the driver knows of the model: its dimensions, parameters, columns and functions."""'''
 ENTRY_POINTS = """SPEC = specification()
@@ -50,7 +52,7 @@ if __name__ == "__main__":
 MODULE_NAMES = ("np", "emdsl", "SPEC", "FITTER", "draw_sample", "specification")
 FORM_FUNCTIONS = ("centres", "prepare", "coefficients", "e_step", "statistics", "m_step", "score")
 CURVATURES = ("scores", "curvature", "statistics_of_curvature", "diagonal", "statistics_of_diagonal")
-POSTERIOR_QUERIES = ("unit_loglik", "marginals", "variances", "expected_loglik")
+POSTERIOR_QUERIES = ("unit_loglik", "marginals", "variances", "expected_loglik", "posterior_draw", "predictive")
 QUERIES = (*POSTERIOR_QUERIES, "log_prior", "derived")
 PREFIXES = ("", "general_", "interior_", "long_")
 
@@ -99,7 +101,7 @@ def _form(builder: FormBuilder) -> Code:
 
 
 def _spec(
-    derivation: Derivation, attributes: dict[str, str], forms: dict[str, FormBuilder], movable: dict[str, Code]
+    derivation: Derivation, attributes: dict[str, str], forms: dict[str, FormBuilder], further: dict[str, object]
 ) -> Code:
     model, plates = derivation.model, derivation.plates
     conditionals = derivation.complete.e_step.conditionals + derivation.general.e_step.conditionals
@@ -137,7 +139,7 @@ def _spec(
             derivation.factorised or any(c.rule == "quadrature" or not c.exact for c in conditionals)
         ),
         "unimodal": facts.is_unimodal(derivation),
-        "movable": movable,
+        **further,
         "designs": derivation.designs,
         "quadratic_in": facts.quadratic_columns(derivation),
     }
@@ -169,16 +171,22 @@ def module_text(derivation: Derivation) -> str:
     if not general.has_scores:
         fast.build_scores()
     general.build_parameter_queries()
+    targets = list(targets_of(derivation.model, derivation.plates, facts.columns(derivation)))
+    build_predictions(general, "", targets)
     if derivation.for_long:
         forms["long_"].build_posterior_queries("long_")
+        build_predictions(forms["long_"], "long_", targets)
     movable = {name: Code(function) for name, function in general.build_shifts().items()}
     model = "\n".join(comment(f"    {line}") for line in derivation.model.source.splitlines())
     headings = dict(zip(PREFIXES, (model, GENERAL, INTERIOR, LONG)))
     body = [
         text for prefix, form in forms.items() for text in (headings[prefix], *Printer(form.scopes, glossary).functions)
     ]
-    body.append(simulation_text(derivation, attributes, glossary, fast.commentary))
-    spec = wrapped("return " + _spec(derivation, attributes, forms, movable), "    ")
+    laws = law_functions(Simulation(derivation, attributes, glossary, fast.commentary), targets)
+    body += [LAWS, *Printer(list(laws.values()), glossary).functions]
+    body.append(simulation_text(Simulation(derivation, attributes, glossary, fast.commentary)))
+    further = {"movable": movable, **prediction_facts(derivation, targets, [Code(law.name) for law in laws.values()])}
+    spec = wrapped("return " + _spec(derivation, attributes, forms, further), "    ")
     body.append(f"{SPECIFICATION}\n{spec}")
     code = "\n\n\n".join([*body, ENTRY_POINTS])
     return f"{HEADER}\n\nfrom __future__ import annotations\n\nimport numpy as np\n\n{runtime_imports(code)}\n\n{code}"

@@ -362,9 +362,8 @@ def _within(limits: Limits, others: Limits | None) -> Limits:
     return (apply("max", limits[0], others[0]), apply("min", limits[1], others[1])) if others else limits
 
 
-def simulation_text(
-    derivation: Derivation, attributes: dict[str, str], glossary: Glossary, commentary: Commentary
-) -> str:
-    simulation = Simulation(derivation, attributes, glossary, commentary)
+def simulation_text(simulation: Simulation) -> str:
     simulation.build()
-    return Printer([simulation.scope], glossary, {*LOCAL_NAMES, *simulation.argument_names}).functions[0]
+    return Printer([simulation.scope], simulation.lower.glossary, {*LOCAL_NAMES, *simulation.argument_names}).functions[
+        0
+    ]

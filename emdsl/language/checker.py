@@ -91,6 +91,7 @@ def _check(program: Sequence[Syntax], source: str, filename: str) -> Model:
         priors=priors,
         fixes=tuple(fixes),
         derived=tuple(_derived(scope)),
+        lets=tuple(Derived(name, (*let.captured, *let.indices), let.value) for name, let in scope.lets.items()),
         size_rules=tuple(scope.size_rules.values()),
         fingerprint=hashlib.sha256(ascii(program).encode()).hexdigest()[:16],
         given=_joined(scope, [found for found in checked if isinstance(found, Given)], statements),

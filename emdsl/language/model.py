@@ -273,7 +273,7 @@ class Fix:
 
 @dataclass(frozen=True)
 class Derived:
-    """A `let` made of parameters and consts alone. Its axes are those of `indices`, then those of `value`."""
+    """A `let`. Its axes are those of `indices`, then those of `value`."""
 
     name: str
     indices: tuple[LoopIndex, ...]
@@ -300,8 +300,9 @@ class Model:
     statements: tuple[Draw | Equals | Between, ...]
     priors: tuple[Prior, ...]
     fixes: tuple[Fix, ...]
-    derived: tuple[Derived, ...]
+    derived: tuple[Derived, ...]  # the `let`s made of parameters and consts alone
     size_rules: tuple[SizeRule, ...]
     fingerprint: str  # of the meaning: comments, spacing and line ends leave it alone
     given: Given | None = None
+    lets: tuple[Derived, ...] = ()  # all of them, whatever they are made of
     unseen: frozenset[str] = frozenset()  # the variables that the compiler adds, for the units that `given` leaves out

@@ -11,8 +11,8 @@ from emdsl.runtime.kernels.chains import chain_cuts
 from emdsl.runtime.kernels.chains.finite_chain import finite_chain
 from emdsl.runtime.kernels.chains.sequences import Sequences, interleaving
 
-SOFT = SimpleNamespace(hard=False, invented=None)
-HARD = SimpleNamespace(hard=True, invented=None)
+SOFT = SimpleNamespace(filtered=False, hard=False, invented=None)
+HARD = SimpleNamespace(filtered=False, hard=True, invented=None)
 
 
 def first_rows(lengths):
@@ -215,7 +215,7 @@ def test_too_many_joint_states_are_refused():
 
 
 def test_an_invented_posterior_respects_what_is_impossible():
-    infer = SimpleNamespace(hard=False, invented=lambda name, shape: np.ones(shape))
+    infer = SimpleNamespace(filtered=False, hard=False, invented=lambda name, shape: np.ones(shape))
     local = np.array([[-1.0, -2, -3], [LOG_ZERO, -4, -5]])
     result = run(infer, [3], local, np.array([[-1, -2], [LOG_ZERO, -3]])[..., None])
     np.testing.assert_allclose(result.marginal, [[1, 0.5, 0.5], [0, 0.5, 0.5]])
@@ -226,7 +226,7 @@ def test_an_invented_posterior_respects_what_is_impossible():
 def test_threads_do_not_change_the_answer():
     rng = np.random.default_rng(9)
     local, move = rng.normal(size=(3, 300_000)), rng.normal(size=(3, 3, 1))
-    shared = run(SimpleNamespace(hard=False, invented=None, threads=2), [300_000], local, move)
+    shared = run(SimpleNamespace(filtered=False, hard=False, invented=None, threads=2), [300_000], local, move)
     for found, expected in zip(shared, run(SOFT, [300_000], local, move), strict=True):
         np.testing.assert_array_equal(found, expected)
 

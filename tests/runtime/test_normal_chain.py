@@ -8,7 +8,7 @@ from scipy.sparse.linalg import splu
 from emdsl.runtime.kernels.chains.normal_chain import normal_chain, scalar_normal_chain
 from emdsl.runtime.kernels.chains.sequences import Sequences
 
-SOFT = SimpleNamespace(hard=False)
+SOFT = SimpleNamespace(filtered=False, hard=False)
 
 
 def sequences_of(lengths):
@@ -96,7 +96,7 @@ def test_nearly_exact_measurements_leave_covariances_positive_definite():
 
 def test_hard_keeps_the_mean_alone():
     y = np.random.default_rng(3).normal(size=50)
-    hard = random_walk(SimpleNamespace(hard=True), y, 1.0, 1.0)
+    hard = random_walk(SimpleNamespace(filtered=False, hard=True), y, 1.0, 1.0)
     np.testing.assert_array_equal(hard.mean, random_walk(SOFT, y, 1.0, 1.0).mean)
     assert not any(part.any() for part in hard[1:])
 

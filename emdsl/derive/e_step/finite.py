@@ -14,7 +14,7 @@ from emdsl.derive.density.translate import first_step
 Places = dict[Index, Expr]
 
 
-def _states(latent: Hidden) -> tuple[Index, Element]:
+def finite_values(latent: Hidden) -> tuple[Index, Element]:
     """An index over all that the latent can be, and the latent's elements at that index."""
     labels = str(latent.symbol.labels)
     if not latent.event:
@@ -35,7 +35,7 @@ def weighted_sum(
 
 
 def enumerate_values(latent: Hidden, joint: Expr) -> Step:
-    state, value = _states(latent)
+    state, value = finite_values(latent)
     put = substitution({latent.symbol: value}, [state])
     log_joint = put(joint)
     r, log_norm = invoke(
@@ -97,8 +97,8 @@ def _parted(expr: Expr, symbols: Sequence[Symbol]) -> tuple[Expr, Expr]:
 def finite_chain(latents: Sequence[Hidden], joint: Expr, rows_are_steps: bool) -> Step:
     layout = ChainLayout(latents[0], rows_are_steps)
     befores = [latent.before for latent in latents if latent.before]
-    now, now_values = zip(*map(_states, latents))
-    then, then_values = zip(*map(_states, latents))
+    now, now_values = zip(*map(finite_values, latents))
+    then, then_values = zip(*map(finite_values, latents))
     values = dict(zip([latent.symbol for latent in latents], now_values)) | dict(zip(befores, then_values))
     put = substitution(values, now + then)
     first = ref(layout.first, layout.time)

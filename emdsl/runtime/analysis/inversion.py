@@ -12,17 +12,13 @@ import numpy as np
 
 from emdsl.runtime.base.spec import IMPOSSIBLE, Array
 from emdsl.runtime.kernels.arrays import interval_nodes
+from emdsl.runtime.kernels.draws import position_by_weight
 
 _DRAWS_AT_ONCE = 2048
 _PARTS_OF_A_CELL = 16
 _NARROWINGS = 2
 _MOST_LISTED_COUNTS = 1024
 _GAUSS_POINTS = ((0.5 - 0.15**0.5, 5 / 18), (0.5, 8 / 18), (0.5 + 0.15**0.5, 5 / 18))
-
-
-def position_by_weight(uniform: Array, running: Array) -> Array:
-    """A position along the first axis, given uniform variates and the running totals of the weights."""
-    return (running[:-1] <= uniform * running[-1]).sum(0)
 
 
 def _running_mass(log_density: Callable[[Array], Array], edges: Array, discrete: bool) -> Array:

@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from emdsl.runtime.analysis.inversion import inverted_draws, position_by_weight
+from emdsl.runtime.analysis.inversion import inverted_draws
 from emdsl.runtime.base.faults import InputError
 from emdsl.runtime.base.spec import Array, Givens
 from emdsl.runtime.dataset.blocks import Block
+from emdsl.runtime.kernels.draws import position_by_weight
 from emdsl.runtime.kernels.functions import label_position
 
 FITTED_TOTALS = "#totals"  # after a name in `g.data`: the totals that a fit saw, and how often it saw each

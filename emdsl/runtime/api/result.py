@@ -12,9 +12,11 @@ from warnings import warn
 import numpy as np
 
 from emdsl.runtime.analysis.evaluation import Evaluation
+from emdsl.runtime.analysis.filtering import filter_steps
 from emdsl.runtime.analysis.information import Uncertainty
 from emdsl.runtime.analysis.resampling import observed_sums
 from emdsl.runtime.analysis.simulation import row_totals
+from emdsl.runtime.api.data_questions import DataQuestions
 from emdsl.runtime.api.keywords import DATA_KEYWORDS, SCALE_KEYWORDS, check_keywords
 from emdsl.runtime.api.quantities import Axes, labelled_axes, space_of
 from emdsl.runtime.api.questions import ParameterQuestions
@@ -86,7 +88,7 @@ def fit_record(spec: Spec, dataset: Dataset, found: Estimate, options: Options) 
     }
 
 
-class Fit(ParameterQuestions):
+class Fit(ParameterQuestions, DataQuestions):
     """Estimates, and what follows from them. The keys of its JSON are attributes.
 
     Each method that takes data also takes `threads=`, and the keywords of `fit` that say how data are read.
@@ -198,14 +200,19 @@ class Fit(ParameterQuestions):
         return options
 
     @entry_point
-    def posterior(self, data: Any, **keywords: Any) -> dict[str, Array]:
-        """By latent: the probabilities of a finite one, on the last axis, and the mean of any other."""
-        return self.evaluate(data, every_row=True, **keywords).posterior()
+    def posterior(self, data: Any, filtered: bool = False, **keywords: Any) -> dict[str, Array]:
+        """By latent: the probabilities of a finite one, on the last axis, and the mean of any other.
+
+        With `filtered`, each step of a chain is given only the steps up to it.
+        """
+        evaluation = self.evaluate(data, every_row=True, **keywords)
+        return filter_steps(evaluation, Evaluation.posterior) if filtered else evaluation.posterior()
 
     @entry_point
-    def posterior_sd(self, data: Any, **keywords: Any) -> dict[str, Array]:
+    def posterior_sd(self, data: Any, filtered: bool = False, **keywords: Any) -> dict[str, Array]:
         """The posterior standard deviation of each latent that is not finite."""
-        return self.evaluate(data, every_row=True, **keywords).posterior_sd()
+        evaluation = self.evaluate(data, every_row=True, **keywords)
+        return filter_steps(evaluation, Evaluation.posterior_sd) if filtered else evaluation.posterior_sd()
 
     @entry_point
     def decode(self, data: Any, **keywords: Any) -> dict[str, Array]:

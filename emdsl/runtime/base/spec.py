@@ -118,6 +118,21 @@ class Latent:
 
 
 @dataclass(frozen=True)
+class Predictable:
+    """An observation, a latent or a `let`."""
+
+    name: str
+    dims: tuple[str, ...]
+    law: Callable[..., list[Any]]  # (p, g, raw block) -> its `LawPart`s, where the block's data hold the latents too
+    reads: tuple[str, ...] = ()
+    labels: str | None = None
+    noise: str = ""  # the variable whose quantile residuals are its own, if there is one
+    lag: int = 0  # the most steps that it looks back
+    random: bool = True  # its distribution depends on the posterior
+    refused: str = ""  # why it cannot be predicted
+
+
+@dataclass(frozen=True)
 class Frame:
     """An input, measured from another origin (see `Spec.movable`) and then in another basis (see `Spec.designs`)."""
 
@@ -230,11 +245,14 @@ class Spec:
     # groups lie far apart. `general` takes empty cells, and keeps squares as squared residuals.
     fast: Form
     general: Form
-    # These four take the values of the general form. Their arrays have the plate last, as in a block.
+    # These six take the values of the general form. Their arrays have the plate last, as in a block.
     unit_loglik: Callable[..., list[tuple[str | None, Array]]]  # (d, c, post, g) -> weighted terms, with their plates
     marginals: Callable[..., dict[str, Array]]  # (d, c, post, g) -> by latent: a mean, or probabilities on a first axis
     variances: Callable[..., dict[str, Array]]  # (d, c, post, g) -> by latent that is not finite
     expected_loglik: Callable[..., float]  # (d, c, post, g, p) -> the block's share of Q(p), without the prior
+    posterior_draw: Callable[..., dict[str, Array]]  # (d, c, post, g, noise) -> by latent: values, or their positions
+    predictive: Callable[..., list[Any] | None]  # (d, c, post, g, name) -> `LawPart`s; None where draws must serve
+    predictables: tuple[Predictable, ...]
     log_prior: Callable[..., float]  # (p, g)
     derived: Callable[..., dict[str, Array]]  # (p, g) -> the `let`s made of parameters alone
     derived_dims: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
@@ -247,6 +265,9 @@ class Spec:
     interior: Form | None = None
     notes: tuple[str, ...] = ()  # for `emdsl check`
     outcomes_in_inputs: bool = False  # bounds or times of death, which `simulate` cannot draw anew
+    censored: tuple[str, ...] = ()  # the latents that a `between` bounds
+    censoring: tuple[str, ...] = ()  # the inputs, other than bounds, that only a `between` reads
+    filtered_by_rule: tuple[str, ...] = ()  # the latents on the steps of a chain whose own recursion filters them
     has_prior: bool = False
     has_quadrature: bool = False
     factorised: bool = False  # the E-step may be a factorised q, which has many optima

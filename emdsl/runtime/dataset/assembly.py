@@ -148,8 +148,19 @@ def assemble_dataset(intake: Intake, readings: Mapping[str, Reading], weight: Ar
         gaps,
         intake.notes,
         places=_user_places(intake, size, orders, unknown),
+        unknown_inputs=_unknown_inputs(intake, readings),
         unseen=0.0 if unseen is None else float(unseen.sum() if weight is None else weight[unseen].sum()),
     )
+
+
+def _unknown_inputs(intake: Intake, readings: Mapping[str, Reading]) -> dict[str, tuple[tuple[str, ...], Array]]:
+    found = {}
+    for name, reading in readings.items():
+        if reading.column.used_by and not reading.column.only_bound and reading.by_rows and reading.empty is not None:
+            empty = np.zeros((intake.length, *reading.empty.shape[:-1]), bool)
+            empty[slice(None) if intake.kept is None else intake.kept] = np.moveaxis(reading.empty, -1, 0)
+            found[name] = (intake.spec.plates[0], *reading.column.dims[1:]), empty
+    return found
 
 
 def _user_places(

@@ -72,7 +72,7 @@ class Binding:
             self.table: Table = cell_table(data, cells, self.hints)
             self._weight_position: int | None = 2
         else:
-            self.table = as_table(data, self.hints) or _bare_table(spec, data, bound)
+            self.table = as_table(data, self.hints) or bare_table(spec, data, bound)
             self._weight_position = (
                 self.table.locate(weights, f"which {option('weights')} names") if weight_name else None
             )
@@ -194,7 +194,7 @@ def bind_data(spec: Spec, data: Any, **options: Any) -> Dataset:
     return Binding(spec, data, **options).dataset()
 
 
-def _bare_table(spec: Spec, data: Any, bind: dict[str, list[str]]) -> Table:
+def bare_table(spec: Spec, data: Any, bind: dict[str, list[str]]) -> Table:
     names = [column.name for column in table_variables(spec)]
     if len(names) != 1:
         raise InputError(f"the model reads {', '.join(names)}, so it needs a data frame or a mapping, not one array.")

@@ -71,6 +71,8 @@ class Dataset:
     unseen: float = 0.0  # the part of `n` that is rows in which nothing is seen
     # Where only inputs were read: the columns that their formulas name, which simulated data repeat.
     formula_cells: dict[str, Array | CodedCells] = field(default_factory=dict)
+    # Inputs with empty cells that nothing seen needs: their dimensions, and those cells in the user's order.
+    unknown_inputs: dict[str, tuple[tuple[str, ...], Array]] = field(default_factory=dict)
     # True of emdsl.scale's data sets, which lie on disk or on a cluster. They have no `whole`, and make their engines.
     in_parts: ClassVar[bool] = False
 

@@ -88,6 +88,10 @@ def _chain_posterior(
     if invented is not None:
         weights = axes.flatten(np.broadcast_to(np.maximum(invented, 1e-200), (size, *shape)), 1)
         result = _invented_chain(sequences, weights, log_local, log_move)
+    elif infer.filtered:
+        steps, _, messages, _ = _log_forward(LogSteps, sequences, log_local, log_move)
+        forward = np.exp(steps.lanes.join(messages))
+        result = _log_chain(sequences, log_local, log_move)._replace(marginal=forward / forward.sum(0))
     elif infer.hard:
         result = _best_chain(sequences, log_local, log_move)
     else:

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from emdsl.runtime.base.spec import Array
+from emdsl.runtime.kernels.chains.filtering import filtered_moments
 from emdsl.runtime.kernels.chains.sequences import ChainAxes, Sequences
 from emdsl.runtime.kernels.chains.steady_chain import steady_chain
 from emdsl.runtime.kernels.chains.stiff_chain import block_product, stiff_chain
@@ -58,6 +59,9 @@ def normal_chain(infer: Any, sequences: Sequences | None, *terms: Array) -> Chai
     found = _mostly_steady_moments(*joined, shift, starts) or _moments(*joined, shift, starts)
     if seen and _is_stiff(own, found):
         found = ChainMoments(*stiff_chain(own, cross, linear, seen[0], seen[1], starts, shift.shape))
+    if infer.filtered:
+        mean, covariance = filtered_moments(flat, starts, shift.shape)
+        found = found._replace(mean=mean, covariance=covariance)
     log_volume = found.log_volume
     log_volume += size * math.log(2 * math.pi) / 2
     if infer.hard:
