@@ -13,7 +13,7 @@ from emdsl.algebra.expr import Expr, Index
 from emdsl.codegen.facts import columns
 from emdsl.codegen.forms import STAGES, FormBuilder
 from emdsl.codegen.lower import Lowering
-from emdsl.codegen.program import Op, Routine, literal
+from emdsl.codegen.program import Op, Scope, literal
 from emdsl.codegen.references import in_full, in_full_core
 from emdsl.codegen.simulation import Simulation
 from emdsl.codegen.values import slots, tuple_slots
@@ -73,28 +73,29 @@ def _returned(lower: Lowering, target: Target, parts: Sequence[Summand]) -> Op:
             return lower.at(lower.separator.regrouped(expr), axes, full_rank=bool(expr.free))
 
         arguments = list(map(array, part.arguments))
-        op = lower.scope.call("LawPart", lower.scope.constant(part.family))
-        op.pass_also(lower.scope.add(tuple_slots(arguments), *arguments, cheap=True))
-        for keyword in ("weight", "low", "high"):
-            if getattr(part, keyword) != getattr(_WHOLE, keyword):
-                op.pass_also(array(getattr(part, keyword)), keyword)
-        for keyword, axes in ("atoms", atoms), ("nodes", part.nodes):
-            if axes:
-                op.pass_also(lower.scope.constant(len(axes)), keyword)
+        leading = lower.scope.constant(part.family), lower.scope.add(tuple_slots(arguments), *arguments, cheap=True)
+        keywords = {
+            name: array(getattr(part, name))
+            for name in ("weight", "low", "high")
+            if getattr(part, name) != getattr(_WHOLE, name)
+        }
+        counts = {"atoms": len(atoms), "nodes": len(part.nodes)}
+        keywords |= {name: lower.scope.constant(count) for name, count in counts.items() if count}
         if part.covariance:
-            op.pass_also(in_full_core(lower, part.covariance, cells), "covariance")
-        op.hint = "part"
-        found.append(op)
+            keywords["covariance"] = in_full_core(lower, part.covariance, cells)
+        found.append(lower.scope.call("LawPart", *leading, hint="part"))
+        for name, op in keywords.items():
+            found[-1].pass_also(op, name)
     return lower.scope.add(f"[{slots(found)}]", *found)
 
 
-def law_functions(simulation: Simulation, targets: Sequence[Target]) -> dict[str, Routine]:
+def law_functions(simulation: Simulation, targets: Sequence[Target]) -> dict[str, Scope]:
     """For each target, a function that reads the latents as data."""
     simulation.translate.readers = {name: given(symbol) for name, symbol in simulation.symbols.items()}
     routines, lower = {}, simulation.lower
     for target in targets:
         name = lower.glossary.name(("law", target.name), f"law_of_{target.name}", "law")
-        routines[target.name] = Routine(name, "p, g, d")
+        routines[target.name] = Scope(name, "p, g, d")
         lower.begin(routines[target.name], hoists=False)
         lower.scope.returns = _returned(lower, target, target.parts(simulation.densities))
     return routines
