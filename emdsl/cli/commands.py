@@ -6,7 +6,9 @@ import json
 import sys
 from argparse import Namespace
 from collections.abc import Iterable, Sequence
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import emdsl
 from emdsl.runtime.api.arguments import (
@@ -86,15 +88,52 @@ def select(args: Namespace) -> None:
     deliver_fit(selection.best, args, selection.to_json if args.json else tables)
 
 
-def predict(args: Namespace) -> None:
-    """Write the posteriors of the latents as CSV, a row for each unit."""
-    from emdsl.cli.predicting import predictions
-
-    check_output_paths([args.output], [args.model, args.fit, args.data])
+def _saved_fit(args: Namespace) -> tuple[Any, dict[str, Any]]:
+    """And the options by which to read its data."""
+    check_output_paths([args.output], [args.model, args.fit, args.data, getattr(args, "inputs", None)])
     fitted = emdsl.load(args.model).load(args.fit)
-    options = fitted.data_options({"memory": args.memory, **data_keywords(args)})
-    latents, keep = ([name for text in texts for name in comma_separated(text)] for texts in (args.latent, args.keep))
-    _write(args.output, predictions(fitted, args.data, latents, list(dict.fromkeys(keep)), options))
+    return fitted, fitted.data_options({"memory": args.memory, **data_keywords(args)})
+
+
+def predict(args: Namespace) -> None:
+    """Write the posteriors of the latents, or predictions and forecasts, as CSV."""
+    from emdsl.cli.predicting import predictions
+    from emdsl.cli.sheets import posterior_columns, prediction_columns, target_columns
+    from emdsl.data.writing import csv_bytes
+    from emdsl.runtime.analysis.intervals import normal_quantile
+
+    fitted, options = _saved_fit(args)
+    latents, targets, keep = (
+        list(dict.fromkeys(name for text in texts for name in comma_separated(text)))
+        for texts in (args.latent, args.target, args.keep)
+    )
+    normal_quantile(args.level)
+    if args.steps is None and args.inputs is None:
+        sheet = partial(target_columns, fitted, targets, args.level, args.seed) if targets else None
+        _write(args.output, predictions(fitted, args.data, sheet or partial(posterior_columns, latents), keep, options))
+        return
+    if args.steps is None or keep or latents:
+        raise InputError("a forecast takes --steps and --target, and neither --keep nor --latent")
+    options.pop("memory", None)
+    found = [
+        fitted.forecast(args.data, name, args.steps, args.inputs, args.level, seed=args.seed, **options)
+        for name in targets or [None]
+    ]
+    columns = [column for each in found for column in prediction_columns(each.dataset, each, fitted.spec.plates[0])]
+    _write(args.output, csv_bytes([*found[0].rows.items(), *columns]))
+
+
+def impute(args: Namespace) -> None:
+    """Write a table again, with its empty observations filled in."""
+    from emdsl.cli.predicting import predictions
+    from emdsl.cli.sheets import imputed_columns
+    from emdsl.runtime.api.data_questions import LaterData
+
+    fitted, options = _saved_fit(args)
+    if options.get("cells") or not fitted.spec.plates or not any(each.observed for each in fitted.spec.columns):
+        raise InputError("impute needs a table whose rows hold observations; predict gives latents")
+    names = [name for name in LaterData(fitted, data_keywords(args)).table(args.data).names if name]
+    _write(args.output, predictions(fitted, args.data, partial(imputed_columns, fitted, args.seed), names, options))
 
 
 def estimate(args: Namespace) -> None:

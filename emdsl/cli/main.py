@@ -81,15 +81,28 @@ def build_parser() -> argparse.ArgumentParser:
     select.add_argument("--over", action="append", required=True, metavar="NAME=VALUES", help=about)
     add_fit_arguments(select)
 
-    example = "mixture.em fit.json new.csv --keep id -o classes.csv"
-    predict = command(commands.predict, "predict MODEL FIT.json DATA [options]", example, MODEL_OR_FITTER)
-    predict.add_argument("fit", metavar="FIT.json", help="from emdsl fit -o")
-    predict.add_argument("data", metavar="DATA", help="a table; by default it is read as the fit's data were")
-    predict.add_argument("--latent", action="append", default=[], metavar="NAME", help="default: every latent")
-    predict.add_argument("--keep", action="append", default=[], metavar="COLUMN", help="copy a column of the data")
-    add_memory_argument(predict)
-    add_output(predict, "OUT.csv")
-    add_data_arguments(predict)
+    def on_later_data(run: Callable[..., None], example: str) -> argparse.ArgumentParser:
+        added = command(run, f"{run.__name__} MODEL FIT.json DATA [options]", example, MODEL_OR_FITTER)
+        added.add_argument("fit", metavar="FIT.json", help="from emdsl fit -o")
+        added.add_argument("data", metavar="DATA", help="a table; by default it is read as the fit's data were")
+        add_memory_argument(added)
+        add_output(added, "OUT.csv")
+        add_data_arguments(added)
+        return added
+
+    predict = on_later_data(commands.predict, "mixture.em fit.json new.csv --keep id -o classes.csv")
+    add = predict.add_mutually_exclusive_group().add_argument
+    add("--latent", action="append", default=[], metavar="NAME", help="default: every latent")
+    add("--target", action="append", default=[], metavar="NAME", help="predict this observation, latent or let")
+    add = predict.add_argument
+    add("--keep", action="append", default=[], metavar="COLUMN", help="copy a column of the data")
+    add("--level", type=float, default=0.95, help="of a target's intervals; default: 0.95")
+    add("--steps", type=int, metavar="H", help="forecast this many steps after the end of each sequence")
+    add("--inputs", metavar="DATA", help="a table of the inputs at those steps")
+    add("--seed", type=int, default=0, metavar="S", help="of the draws, where no rule gives a target's distribution")
+
+    impute = on_later_data(commands.impute, "normal.em fit.json gaps.csv -o filled.csv")
+    impute.add_argument("--seed", type=int, metavar="S", help="fill with a random draw, instead of with means")
 
     example = "logit.em fit.json data.csv 'exp(b[1] - b[0])' --cluster school"
     usage = "estimate MODEL FIT.json DATA [EXPRESSION ...] [options]"

@@ -1,18 +1,20 @@
-"""The CSV of `predict`, from data in memory or in parts."""
+"""The CSV of `predict` and `impute`, from data in memory or in parts."""
 
 from __future__ import annotations
 
 import heapq
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from itertools import chain, islice
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from emdsl.cli.sheets import kept_columns, posterior_columns
-from emdsl.data.writing import csv_bytes, encoded_lines, header_line, line_runs
+from emdsl.cli.sheets import kept_columns
+from emdsl.data.writing import NamedColumn, csv_bytes, encoded_lines, header_line, line_runs
 from emdsl.runtime.analysis.evaluation import Evaluation
+from emdsl.runtime.api.data_questions import LaterData
+from emdsl.runtime.base.spec import Array
 from emdsl.runtime.dataset.cells import as_written
 
 if TYPE_CHECKING:
@@ -22,26 +24,32 @@ FEWEST_LINES_IN_A_RUN = 64
 LINES_WRITTEN_AT_ONCE = 20_000
 
 KeyedLines = tuple[list[Any], list[str]]  # the keys rise, and give the lines' places in the whole
+# From some data, their kept columns and a number for their random stream: the plate of the lines, and the columns.
+Sheet = Callable[[Evaluation, Mapping[str, Array], int], tuple[str | None, list[NamedColumn]]]
 
 
 def predictions(
-    fitted: Any, path: str, latents: Sequence[str], keep: Sequence[str], options: Mapping[str, Any]
+    fitted: Any, path: str, sheet: Sheet, keep: Sequence[str], options: Mapping[str, Any]
 ) -> Iterator[bytes]:
     """Any fault comes before the first bytes."""
-    evaluation = fitted.evaluate(path, every_row=True, in_parts=True, keep=keep, **options)
+    later = LaterData(fitted, {name: value for name, value in options.items() if name != "memory"})
+    if later.new_groups or (not later.cells and later.headings.completed(table := later.table(path)) is not table):
+        evaluation = later.evaluation(later.headings.completed(later.table(path)))
+    else:
+        evaluation = fitted.evaluate(path, every_row=True, in_parts=True, keep=keep, **options)
     with closing(evaluation.dataset) as dataset:
         if dataset.in_parts:
-            yield from _PartedSheet(evaluation, dataset.parts, latents, keep).content(dataset.budget.part_rows)
+            yield from _PartedSheet(evaluation, dataset.parts, sheet, keep).content(dataset.budget.part_rows)
         else:
             kept = kept_columns(path, options, keep, dataset.bind)
-            yield from csv_bytes(posterior_columns(evaluation, latents, kept)[1])
+            yield from csv_bytes(sheet(evaluation, kept, 0)[1])
 
 
 class _PartedSheet:
     """The same lines as in memory, made a part at a time. The parts are in this process's store."""
 
-    def __init__(self, evaluation: Evaluation, parts: Parts, latents: Sequence[str], keep: Sequence[str]) -> None:
-        self._evaluation, self._parts, self._latents, self._keep = evaluation, parts, latents, keep
+    def __init__(self, evaluation: Evaluation, parts: Parts, sheet: Sheet, keep: Sequence[str]) -> None:
+        self._evaluation, self._parts, self._sheet, self._keep = evaluation, parts, sheet, keep
         self._rows = evaluation.spec.plates[0]
         self._plate, columns = self._asked(self._columns, parts.stored[0].handle)
         self._names = [name for name, _ in columns]
@@ -55,7 +63,7 @@ class _PartedSheet:
     def _columns(self, part: Part) -> tuple[Any, list[Any]]:
         dataset = part.dataset(self._evaluation.spec, self._parts.outline.givens)
         dataset.bind = self._parts.outline.bind
-        return posterior_columns(self._evaluation.of(dataset), self._latents, self._kept(part))
+        return self._sheet(self._evaluation.of(dataset), self._kept(part), int(part.origin[0]))
 
     def _lines(self, part: Part) -> Iterator[list[str]]:
         if part.whole.size:

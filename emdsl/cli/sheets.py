@@ -1,4 +1,4 @@
-"""The columns that `predict` and `simulate` write."""
+"""The columns that `predict`, `impute` and `simulate` write."""
 
 from __future__ import annotations
 
@@ -9,16 +9,18 @@ from typing import Any
 import numpy as np
 
 from emdsl.data.writing import NamedColumn
-from emdsl.runtime.analysis.evaluation import Evaluation, owners_in_user_order, plate_among, spread_over
+from emdsl.runtime.analysis.evaluation import Evaluation, labels_at, owners_in_user_order, plate_among, spread_over
 from emdsl.runtime.analysis.simulation import simulated_variables
+from emdsl.runtime.api.data_questions import predictor_for, target_named
 from emdsl.runtime.api.keywords import refuse_unknown_name
+from emdsl.runtime.api.predictions import Prediction, labels_of
 from emdsl.runtime.base.faults import InputError
 from emdsl.runtime.base.spec import Array, Latent
 from emdsl.runtime.dataset.cells import as_written
 from emdsl.runtime.dataset.dataset import Dataset
 from emdsl.runtime.dataset.matrices import cell_table
 from emdsl.runtime.dataset.opening import as_table
-from emdsl.runtime.dataset.tables import FileHints
+from emdsl.runtime.dataset.tables import FileHints, match_columns
 
 
 def _by_element(dataset: Dataset, name: str, dims: Sequence[str], values: Array) -> Iterator[NamedColumn]:
@@ -47,7 +49,7 @@ def _chosen_latents(evaluation: Evaluation, names: Sequence[str], available: Map
 
 
 def posterior_columns(
-    evaluation: Evaluation, names: Sequence[str], kept: Mapping[str, Array]
+    names: Sequence[str], evaluation: Evaluation, kept: Mapping[str, Array], stream: int
 ) -> tuple[str | None, list[NamedColumn]]:
     """The innermost plate that has one of the latents, and a row for each of its elements. Outer latents repeat."""
     means, spreads = evaluation.posterior_and_sd()
@@ -74,6 +76,60 @@ def _latent_columns(
         for name, chances in elements(mean):
             for at, label in enumerate(evaluation.labels[latent.labels]):
                 yield f"P({name}={label})", chances[at]
+
+
+def prediction_columns(dataset: Dataset, prediction: Prediction, plate: str | None) -> Iterator[NamedColumn]:
+    dims = prediction.dims
+    for title, values in prediction.summaries():
+        for name, cells in _by_element(dataset, prediction.name, dims, _on_rows_of(dataset, plate, dims, values)):
+            yield name if title == "mean({})" else title.replace("{}", name, 1), cells
+
+
+def target_columns(
+    fitted: Any,
+    names: Sequence[str],
+    level: float,
+    seed: int,
+    evaluation: Evaluation,
+    kept: Mapping[str, Array],
+    stream: int,
+) -> tuple[str | None, list[NamedColumn]]:
+    """As `posterior_columns`, for the distributions that `fit.predict` gives."""
+    predictor, targets = (
+        predictor_for(fitted, evaluation, seed, stream),
+        [target_named(fitted.spec, name) for name in names],
+    )
+    plate = plate_among(fitted.spec, [dim for target in targets for dim in target.dims])
+    columns = list(_identifying_columns(evaluation.dataset, plate, kept))
+    for target in targets:
+        columns += prediction_columns(evaluation.dataset, Prediction(predictor, target, level), plate)
+    return plate, columns
+
+
+def imputed_columns(
+    fitted: Any, seed: int | None, evaluation: Evaluation, kept: Mapping[str, Array], stream: int
+) -> tuple[str | None, list[NamedColumn]]:
+    """The kept columns, with a mean or the likeliest label in each empty observation; or with a seed, one joint draw."""
+    dataset, predictor = evaluation.dataset, predictor_for(fitted, evaluation, seed or 0, stream)
+    rows, columns = dataset.spec.plates[0], dict(kept)
+    targets = [target_named(fitted.spec, name) for name, seen in dataset.whole.seen.items() if not seen.all()]
+    draws = predictor.sample(targets, 1) if seed is not None and targets else ()
+    for number, target in enumerate(targets):
+        if seed is None:
+            filling = next(Prediction(predictor, target, 0.5).summaries())[1]
+        else:
+            labels = labels_of(predictor, target)
+            filling = draws[number][0] if labels is None else labels_at(labels, draws[number][0])
+        lines = [
+            [cells for _, cells in _by_element(dataset, "", target.dims, _on_rows_of(dataset, rows, target.dims, each))]
+            for each in (predictor.observed(target), filling)
+        ]
+        for heading, seen, filled in zip(dataset.bind.get(target.name, [target.name]), *lines):
+            heading = next((list(kept)[at] for at in match_columns(heading, list(kept))), heading)
+            columns[heading] = np.where(
+                np.isnan(seen) & (filled == filled), filled.astype(object), columns.get(heading)
+            )  # type: ignore[arg-type]
+    return rows, list(columns.items())
 
 
 def _identifying_columns(dataset: Dataset, plate: str | None, kept: Mapping[str, Array]) -> Iterator[NamedColumn]:

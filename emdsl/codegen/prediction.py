@@ -188,6 +188,7 @@ def _predictable(joint: Joint, model: tree.Model, target: Target, law: object) -
         lag.steps if lag else 0,
         is_random(joint, target),
         refused,
+        getattr(getattr(statement, "initially", None), "name", "") == tree.GIVEN,
     )
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -36,11 +36,11 @@ class Part:
     labels: dict[str, list[LabelText]]  # of its own groups
     origin: Array  # of the rows as they were read
     kept: Sequence[Array | CodedCells] = ()  # the cells of `Recipe.kept` in those rows
+    unknown_inputs: dict[str, tuple[tuple[str, ...], Array]] = field(default_factory=dict)
 
     def dataset(self, spec: Spec, givens: Givens) -> Dataset:
-        return Dataset(
-            spec, replace(givens, labels=givens.labels | self.labels), self.whole, self.n, places=self.places
-        )
+        givens = replace(givens, labels=givens.labels | self.labels)
+        return Dataset(spec, givens, self.whole, self.n, places=self.places, unknown_inputs=self.unknown_inputs)
 
     def __sizeof__(self) -> int:
         """By which a cluster decides what to move and what to spill."""
@@ -156,7 +156,7 @@ def _bind_part(
         data.unseen,
         binding.row_spaces,
     )
-    return [Part(data.whole, data.n, data.places, own, rows.origin, kept)], (omissions, outline)
+    return [Part(data.whole, data.n, data.places, own, rows.origin, kept, data.unknown_inputs)], (omissions, outline)
 
 
 def _label_with_word(part: Part, plate: str, word: int) -> list[LabelText]:

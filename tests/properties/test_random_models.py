@@ -15,6 +15,7 @@ from emdsl.language.catalog import COMPARISONS, DOMAINS, FAMILIES, FUNCTIONS, IN
 
 from .laws import DEFINITIONS
 from .outlines import OUTLINES, REFUSED
+from .predictions import PREDICTION_PROPERTIES
 from .properties import PROPERTIES
 from .recipes import RECIPES
 from .trial import Trial
@@ -35,6 +36,16 @@ def own_cache(tmp_path_factory, monkeypatch):
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("recipe", [name for name in RECIPES | OUTLINES if name not in REFUSED])
 def test_random_model(recipe, seed, check):
+    trial = latest_trial(recipe, seed)
+    print(trial.text)
+    settle(trial, check)
+
+
+@pytest.mark.parametrize("check", PREDICTION_PROPERTIES, ids=lambda check: check.__name__)
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_predictions_of_a_random_model(recipe, seed, check, monkeypatch):
+    monkeypatch.setattr("emdsl.runtime.analysis.prediction._LATTICES", (251,))
     trial = latest_trial(recipe, seed)
     print(trial.text)
     settle(trial, check)

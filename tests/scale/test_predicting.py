@@ -1,6 +1,7 @@
 """`predict` and reports on files that are streamed."""
 
 import tracemalloc
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -10,6 +11,7 @@ from scipy.stats import norm
 
 from emdsl.cli import predicting
 from emdsl.cli.main import main
+from emdsl.cli.sheets import posterior_columns
 
 
 @pytest.fixture
@@ -89,7 +91,9 @@ def test_more_rows_take_no_more_memory(name, tmp_path):
         data["subject"] = data.get("subject", 0) + 100 * data["copy"]
         data.to_parquet(tmp_path / "data.parquet", row_group_size=2000)
         tracemalloc.start()
-        runs = predicting.predictions(fit, tmp_path / "data.parquet", [], [], fit.data_options({"memory": "4MB"}))
+        runs = predicting.predictions(
+            fit, tmp_path / "data.parquet", partial(posterior_columns, []), [], fit.data_options({"memory": "4MB"})
+        )
         assert sum(run.count(b"\n") for run in runs) == len(data) + 1
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()

@@ -48,7 +48,7 @@ from emdsl.derive.prediction.posteriors import (
     over,
 )
 from emdsl.language import model as tree
-from emdsl.runtime.kernels.laws import EXACTLY, FAMILY_LAWS, LABELS
+from emdsl.runtime.kernels.laws import BLURRED, EXACTLY, FAMILY_LAWS, LABELS
 
 MOST_PARTS = 12
 MOST_AXES_OF_NODES = 2
@@ -262,6 +262,10 @@ class Averager:
             return self._scalar(posterior, part, laws, ref(_FORM))
         if smooth and not isinstance(self.target.statement, tree.Draw):
             _require_smooth(part, [symbol])
+        if smooth and posterior.event and part.family == EXACTLY and _holds(part.arguments, [symbol]):
+            if degree(part.arguments[0], [symbol]) != 1:
+                raise Inapplicable("the nodes of a vector are too few")
+            part = dataclasses.replace(part, family=BLURRED)
         befores = [latent.before for latent in posterior.latents if latent.before]
         atoms, weight, values = posterior.atoms(_holds(part.exprs, befores))
         weight = replace(weight, self._element(posterior, part, posterior.unit))

@@ -185,7 +185,7 @@ class SplitPosterior(LatentPosterior):
         events: list[Loops] = [value.args[len(self.unit) :] for value in self.conditional.values]  # type: ignore[misc]
         means = [Operand(event, put(mean)) for event, mean in zip(events, self.results.values())]
         operands = [put(seen.value), seen.seen, *means]
-        counts = self._drawn("draw_split", operands, *events, vectors=tuple(map(bool, events)))
+        counts = self._drawn("draw_split", operands, *events, is_vector=tuple(map(bool, events)))
         return {
             latent.symbol: over(count, value.args)
             for latent, count, value in zip(self.latents, counts, self.conditional.values)

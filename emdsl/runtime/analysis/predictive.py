@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from emdsl.runtime.base.spec import IMPOSSIBLE, Array
-from emdsl.runtime.kernels.laws import EXACTLY, LawPart, ScalarLaw
+from emdsl.runtime.kernels.laws import BLURRED, EXACTLY, NODE_SHRINKAGE, LawPart, ScalarLaw
 
 _TOLERANCE = 1e-11
 _MOST_WIDENINGS, _MOST_NARROWINGS = 200, 400
@@ -81,7 +81,18 @@ def _stretches(points: Array, weight: Array) -> list[Array]:
     return [weight, *[np.where(np.isfinite(end), end, points) for end in ends], points]
 
 
+def _blurred(part: LawPart) -> LawPart:
+    """Normals that together have the nodes' mean and variance."""
+    points, weight = np.broadcast_arrays(part.arguments[0], part.weight)
+    axes = tuple(range(part.atoms - part.nodes, part.atoms))
+    share = np.nan_to_num(weight / weight.sum(axes, keepdims=True))
+    mean = (share * points).sum(axes, keepdims=True)
+    variance = (share * (points - mean) ** 2).sum(axes, keepdims=True) * (1 - NODE_SHRINKAGE**2)
+    return part._replace(family="Normal", arguments=(mean + NODE_SHRINKAGE * (points - mean), np.sqrt(variance)))
+
+
 def _atoms_of(part: LawPart, shape: tuple[int, ...]) -> _Atoms:
+    part = _blurred(part) if part.family == BLURRED else part
     rank = part.atoms + len(shape)
     arrays = [np.asarray(each, float) for each in (part.weight, part.low, part.high, *part.arguments)]
     arrays = [each.reshape((1,) * (rank - each.ndim) + each.shape) for each in arrays]

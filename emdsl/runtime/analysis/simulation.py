@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -35,9 +35,13 @@ def sizes_of_values(spec: Spec, params: Mapping[str, Any]) -> dict[str, int]:
     return sizes
 
 
-def inputs_only(spec: Spec) -> Spec:
-    """The model as it reads a table of inputs."""
-    inputs = tuple(replace(column, used_by=()) for column in spec.columns if not column.observed)
+def inputs_only(spec: Spec, given: Collection[str] = ()) -> Spec:
+    """The model as it reads a table of inputs. The observations whose first steps are `given` there may be empty later."""
+    inputs = tuple(
+        replace(column, used_by=(), observed=False, only_bound=column.only_bound or column.observed)
+        for column in spec.columns
+        if not column.observed or column.name in given
+    )
     if not inputs:
         raise InputError(f"the model has no inputs; give the number of rows instead, as in {option('set', {'N': 100})}")
     return replace(spec, columns=inputs)

@@ -50,7 +50,7 @@ def predictor_for(fit: Any, evaluation: Evaluation, seed: int, stream: int = 0) 
     return Predictor(evaluation, medians, whole_number("seed", seed, 0), stream)
 
 
-class _Reader:
+class LaterData:
     """Reads data as the fit's were, but for new groups and absent columns."""
 
     def __init__(self, fit: Any, keywords: Mapping[str, Any]) -> None:
@@ -58,6 +58,7 @@ class _Reader:
         spec, self.fit, self.options = fit.spec, fit, fit.data_options(keywords)
         groups = {dim for latent in spec.latents for dim in latent.loops} & {each.labels for each in spec.columns}
         groups -= {dim for each in (*spec.parameters, *spec.columns) for dim in each.dims}
+        self.new_groups = groups - set(spec.plates)  # which the fit lists, but of which later data may have others
         self.labels = {dim: labels for dim, labels in fit.params.labels.items() if dim not in groups}
         self.headings, self.missing = (
             Headings(spec, self.options["bind"], self.labels),
@@ -79,15 +80,17 @@ class _Reader:
             raise InputError(f"with earlier rows, {option('weights')} must name a column that both tables have")
         return StackedTable(earlier, later, self.headings, self.missing)
 
-    def predictor(self, table: Table, seed: int, spec: Spec | None = None) -> Predictor:
+    def evaluation(self, table: Table, spec: Spec | None = None) -> Evaluation:
         fit = self.fit
         dataset = fit.fitter.read(table, fit.params.settings, self.options, spec, self.labels)
         for note in dataset.notes:
             if note not in fit.warnings:
-                warn(note, stacklevel=5)
+                warn(note, stacklevel=6)
         threads = self.options.get("threads", fit.threads)
-        evaluation = Evaluation(fit.spec, replace(dataset, spec=fit.spec), fit.params, fit.quadrature_level, threads)
-        return predictor_for(fit, evaluation, seed)
+        return Evaluation(fit.spec, replace(dataset, spec=fit.spec), fit.params, fit.quadrature_level, threads)
+
+    def predictor(self, table: Table, seed: int, spec: Spec | None = None) -> Predictor:
+        return predictor_for(self.fit, self.evaluation(table, spec), seed)
 
     def conditioned(self, data: Any, given: Any, seed: int) -> tuple[Predictor, int]:
         """And the number of rows that come before the data's own."""
@@ -128,7 +131,7 @@ class DataQuestions:
         """
         asked = target_named(self.spec, target)
         normal_quantile(level)
-        predictor, earlier = _Reader(self, keywords).conditioned(data, given, seed)
+        predictor, earlier = LaterData(self, keywords).conditioned(data, given, seed)
         return Prediction(predictor, asked, level, earlier)
 
     @entry_point
@@ -144,7 +147,7 @@ class DataQuestions:
         **keywords: Any,
     ) -> Prediction:
         """`predict`, for the steps after the end of each sequence in turn. `inputs` has a row for each of them."""
-        spec, reader, asked = self.spec, _Reader(self, keywords), target_named(self.spec, target)
+        spec, reader, asked = self.spec, LaterData(self, keywords), target_named(self.spec, target)
         normal_quantile(level)
         if not spec.sequence or spec.plates[0] not in asked.dims:
             raise InputError(
@@ -166,7 +169,7 @@ class DataQuestions:
     @entry_point
     def sample(self: Any, data: Any, draws: int = 100, seed: int = 0, **keywords: Any) -> PosteriorDraws:
         """By name, joint draws of the latents, and of the observations with their empty cells filled."""
-        predictor = _Reader(self, keywords).conditioned(data, None, seed)[0]
+        predictor = LaterData(self, keywords).conditioned(data, None, seed)[0]
         targets, found = drawn_targets(predictor), PosteriorDraws()
         found.axes = {}
         for target, values in zip(targets, predictor.sample(targets, whole_number("draws", draws, 1))):
@@ -190,7 +193,7 @@ class DataQuestions:
             raise InputError(f"{asked.name} is not an observation, so it has no response residuals")
         if kind == "quantile" and not asked.noise:
             raise InputError(f"{asked.name} has no distribution of its own, so it has no quantile residuals")
-        reader = _Reader(self, keywords)
+        reader = LaterData(self, keywords)
         predictor = reader.predictor(reader.table(data), seed)
         if kind == "quantile":
             values = predictor.residuals(asked)

@@ -24,7 +24,10 @@ from emdsl.runtime.dataset.binding import bind_data
 from emdsl.runtime.dataset.dataframes import is_dask_frame
 from emdsl.runtime.dataset.dataset import Dataset
 from emdsl.runtime.dataset.dimensions import givens_for
+from emdsl.runtime.dataset.opening import as_table
 from emdsl.runtime.dataset.sources import table_variables
+from emdsl.runtime.dataset.stacking import Headings
+from emdsl.runtime.dataset.tables import FileHints
 from emdsl.runtime.objective.constraints import checked_params
 from emdsl.runtime.optimise.settings import Options
 
@@ -140,11 +143,16 @@ class Fitter:
         if given.get("inputs") is None:
             design = invented_design(spec, givens_for(spec, settings, labels))
         else:
-            inputs = inputs_only(spec)
             bound = getattr(values, "bind", {})
-            known = {each.name: bound[each.name] for each in table_variables(inputs) if each.name in bound}
             reading = {name: value for name, value in getattr(values, "reading", {}).items() if name != "cells"}
             given = reading | {name: value for name, value in given.items() if value is not None}
+            starting = [each.name for each in spec.predictables if each.starts_given]
+            hints = FileHints.of((), given.get("encoding"), given.get("columns"))
+            if starting and (table := as_table(given["inputs"], hints)):
+                headings = Headings(spec, {**bound, **(given.get("bind") or {})}, {})
+                starting = [name for name in starting if headings.is_in(table, name)]
+            inputs = inputs_only(spec, starting)
+            known = {each.name: bound[each.name] for each in table_variables(inputs) if each.name in bound}
             given["bind"] = {**known, **(given.get("bind") or {})}
             design = replace(self.read(given["inputs"], settings, given, inputs, labels), spec=spec)
         return draw_data(spec, design, values, given.get("seed")), design

@@ -60,9 +60,10 @@ class Prediction:
         self, predictor: Predictor, target: Predictable, level: float, skipped: int = 0, rows: Mapping[str, Array] = {}
     ) -> None:
         """The first rows of the data may be `skipped`; `rows` are columns that name the others."""
-        self._predictor, self._target, self._rows = predictor, target, rows
+        self._predictor, self._target, self.dataset, self.rows = predictor, target, predictor.dataset, rows
         self._kept = tuple(slice(skipped * (dim in predictor.spec.plates[:1]), None) for dim in target.dims)
         self.name, self.level, self.labels = target.name, level, labels_of(predictor, target)
+        self.dims = target.dims
         if self.labels is None:
             self._moments = self._ask(CellMixture.moments)
         else:
@@ -146,9 +147,9 @@ class Prediction:
 
     def _columns(self, cells: slice, most_labels: float = math.inf) -> dict[str, Array]:
         index = _index_columns(self.axes, cells)
-        if self._rows and "row" in index:
+        if self.rows and "row" in index:
             rows = index.pop("row")
-            index = {name: values[rows] for name, values in self._rows.items()} | index
+            index = {name: values[rows] for name, values in self.rows.items()} | index
         titles = {
             title: title.removesuffix("({})").replace("{}", self.name, 1) for title, _ in self.summaries(most_labels)
         }

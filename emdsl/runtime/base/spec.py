@@ -130,6 +130,7 @@ class Predictable:
     lag: int = 0  # the most steps that it looks back
     random: bool = True  # its distribution depends on the posterior
     refused: str = ""  # why it cannot be predicted
+    starts_given: bool = False
 
 
 @dataclass(frozen=True)

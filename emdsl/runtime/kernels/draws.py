@@ -10,9 +10,7 @@ import numpy as np
 
 from emdsl.runtime.base.grouping import look_up_keys
 from emdsl.runtime.base.spec import Array
-from emdsl.runtime.kernels.laws import ScalarLaw
-
-_NODE_SHRINKAGE = 0.9
+from emdsl.runtime.kernels.laws import NODE_SHRINKAGE, ScalarLaw
 
 
 class NoClosedForm(Exception):
@@ -76,13 +74,13 @@ def draw_shares(uniform: Array, total: Any, rates: Array) -> Array:
     return counts
 
 
-def draw_split(noise: Noise, cells: Array, total: Any, seen: Any, *means: Array, name: str, vectors: Any) -> Any:
-    parts = [mean if vector else np.asarray(mean)[None] for mean, vector in zip(means, vectors)]
+def draw_split(noise: Noise, cells: Array, total: Any, seen: Any, *means: Array, name: str, is_vector: Any) -> Any:
+    parts = [mean if vector else np.broadcast_to(mean, (1, *np.shape(cells))) for mean, vector in zip(means, is_vector)]
     rates = np.concatenate([np.broadcast_to(part, (len(part), *np.shape(cells))) for part in parts])
     unseen = draw_law(noise, cells, -np.inf, np.inf, rates.sum(0), name=f"{name} total", family="Poisson")
     counts = draw_shares(noise.uniform(name, rates.shape), np.where(seen, total, unseen), rates)
     pieces = np.split(counts, np.cumsum([len(part) for part in parts])[:-1])
-    found = [piece if vector else piece[0] for piece, vector in zip(pieces, vectors)]
+    found = [piece if vector else piece[0] for piece, vector in zip(pieces, is_vector)]
     return found if len(found) > 1 else found[0]
 
 
@@ -127,11 +125,11 @@ def draw_normal(noise: Noise, cells: Array, mean: Array, covariance: Array, name
 
 
 def draw_vector_node(noise: Noise, cells: Array, nodes: Array, probability: Array, name: str) -> Array:
-    """A node, drawn towards the mean and then blurred, which keeps the mean and the covariance (Liu and West, 2001)."""
+    """A node, drawn towards the mean and then blurred, which keeps the mean and the covariance."""
     place, mean = draw_state(noise, cells, probability, name), (nodes * probability).sum(1)
     offsets = nodes - mean[:, None]
-    covariance = np.einsum("aq...,bq...,q...->ab...", offsets, offsets, probability) * (1 - _NODE_SHRINKAGE**2)
-    centre = mean + _NODE_SHRINKAGE * np.array([_chosen(each, place) for each in offsets])
+    covariance = np.einsum("aq...,bq...,q...->ab...", offsets, offsets, probability) * (1 - NODE_SHRINKAGE**2)
+    centre = mean + NODE_SHRINKAGE * np.array([_chosen(each, place) for each in offsets])
     return draw_normal(noise, cells, centre, covariance, f"{name} blur", True)
 
 
@@ -196,4 +194,4 @@ def field_covariance(field: Any, covariances: Array, first: Array, second: Array
         if not np.isin(keys, edges).all():
             raise NoClosedForm
         entries[apart] = pattern.size + look_up_keys(edges, keys)
-    return covariances[entries]
+    return covariances.ravel()[entries]
