@@ -109,7 +109,7 @@ def target_columns(
 def imputed_columns(
     fitted: Any, seed: int | None, evaluation: Evaluation, kept: Mapping[str, Array], stream: int
 ) -> tuple[str | None, list[NamedColumn]]:
-    """The kept columns, with a mean or the likeliest label in each empty observation; or with a seed, one joint draw."""
+    """The kept columns, with a mean or the likeliest label in each empty cell; or with a seed, one joint draw."""
     dataset, predictor = evaluation.dataset, predictor_for(fitted, evaluation, seed or 0, stream)
     rows, columns = dataset.spec.plates[0], dict(kept)
     targets = [target_named(fitted.spec, name) for name, seen in dataset.whole.seen.items() if not seen.all()]

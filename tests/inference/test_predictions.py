@@ -213,7 +213,7 @@ for i in N:
     close(fit.predict(data, "u").cdf(0.3), mass(np.ones_like, 0.3) / mass(np.ones_like), 1e-3)
 
 
-ROWS = "dim N\ndim D = 3\ndim K = 2\nparam w[K] : simplex\nparam m[K] : real\nfor i in N:\n    latent z[i] ~ Categorical(w)\n    "
+ROWS = "dim N\ndim K = 2\nparam w[K] : simplex\nparam m[K] : real\nfor i in N:\n    latent z[i] ~ Categorical(w)\n    "
 
 
 @pytest.mark.parametrize(

@@ -91,6 +91,7 @@ class Conditional:
     log_joint: Expr = ZERO  # the terms that hold the latents, for one unit
     log_normaliser: Expr = ZERO
     exact: bool = True  # false where it is the best of a family, and not the posterior itself
+    block: Hidden | None = None  # of a factorised q: the latent, in the units that q keeps apart
 
     def with_expressions(self, change: Callable[[Expr], Expr]) -> Conditional:
         return replace(

@@ -155,10 +155,10 @@ def _linear_parts(expr: Expr, symbols: Collection[Symbol]) -> Iterator[Expr]:
 class Averager:
     def __init__(self, joint: Joint, posteriors: Sequence[LatentPosterior], target: Target) -> None:
         self.joint, self.posteriors, self.target = joint, posteriors, target
-        self.places = joint.plates.places(target.loops)
+        self.places: dict[LatentPosterior, Places] = {}
 
     def mixture(self, parts: Sequence[Summand]) -> list[Summand]:
-        self._require_own_units(parts)
+        self._locate(parts)
         pending: list[_Pending] = [(part, None) for part in parts]
         for posterior in self.posteriors:
             pending = [each for part, law in pending for each in self._step(posterior, part, law)]
@@ -170,18 +170,27 @@ class Averager:
         nodes = walk(*exprs, into_calls=True)
         return {node.args for node in nodes if getattr(node, "array", None) in symbols}
 
-    def _require_own_units(self, parts: Sequence[Summand]) -> None:
+    def _locate(self, parts: Sequence[Summand]) -> None:
+        """Find the one unit of each latent that a cell reads, directly or through those that lie under it."""
         exprs = [expr for part in parts for expr in part.exprs]
-        for posterior in self.posteriors:
-            own = tuple(self.places.get(index) for index in posterior.latent.unit)
-            reads = self._reads(exprs, posterior.symbols)
-            if not isinstance(posterior, FieldPosterior) and any(read[: len(own)] != own for read in reads):
+        above = self.joint.plates.places(self.target.loops)
+        for posterior in (each for each in self.posteriors if not isinstance(each, FieldPosterior)):
+            unit = posterior.latent.unit
+            reads = {read[: len(unit)] for read in self._reads(exprs, posterior.symbols)}
+            if not posterior.conditional.block and above.keys() >= set(unit):
+                reads.add(tuple(above[index] for index in unit))
+            elif not posterior.conditional.block and reads:
+                raise Inapplicable("it reads a latent that it does not lie under")
+            if len(reads) > 1 or any(x.has("latent") or {*x.free} - {*self.target.axes} for read in reads for x in read):
                 raise Inapplicable("it reads the latents of several units")
+            self.places |= {posterior: dict(zip(unit, read)) for read in reads}
 
     def _step(self, posterior: LatentPosterior, part: Summand, law: Summand | None) -> list[_Pending]:
         exprs = part.exprs + (law.arguments if law else ())
         if not _holds(exprs, posterior.symbols):
             return [(part, law)]
+        if posterior not in self.places and not isinstance(posterior, FieldPosterior):
+            raise Inapplicable("it depends on the latents of several units")
         if isinstance(posterior, NormalPosterior | FieldPosterior):
             put = substitution(posterior.outer)
             part, law = part.mapped(put), law and law.mapped(put)
@@ -190,7 +199,7 @@ class Averager:
                 and not _holds([*part.exprs, law.arguments[1]], posterior.inner)
                 and degree(law.arguments[0], posterior.inner) == 1
             ):
-                mean, variance = posterior.moments(law.arguments[0], self.places)
+                mean, variance = posterior.moments(law.arguments[0], self.places.get(posterior, {}))
                 return [
                     (part, dataclasses.replace(law, arguments=(mean, sqrt(add(square(law.arguments[1]), variance)))))
                 ]
@@ -218,17 +227,17 @@ class Averager:
             if not options:
                 raise Inapplicable("it enters through several linear forms")
             forms[linear] = options[0]
-        mean, variance = posterior.moments(linears[0], self.places)
+        mean, variance = posterior.moments(linears[0], self.places.get(posterior, {}))
         return part.mapped(partial(replace, changes=forms)), Summand(ONE, "Normal", (mean, sqrt(variance)))
 
     def _element(self, posterior: LatentPosterior, part: Summand, axes: Sequence[Index]) -> Places:
         """Where the part lies along these axes of the latent, which may go beyond its unit."""
-        places, depth = {index: self.places[index] for index in posterior.latent.unit}, len(posterior.latent.unit)
+        places, depth = self.places[posterior], len(posterior.latent.unit)
         if len(axes) > depth:
             (read, *others) = {read[depth : len(axes)] for read in self._reads(part.exprs, posterior.symbols)}
             if others or not set(free_in(read)) <= set(self.target.axes + part.atoms):
                 raise Inapplicable("it reads several elements")
-            places |= dict(zip(axes[depth:], read))
+            return places | dict(zip(axes[depth:], read))
         return places
 
     def _own_laws(self, posterior: LatentPosterior) -> list[Summand]:

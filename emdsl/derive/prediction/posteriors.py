@@ -47,7 +47,7 @@ class LatentPosterior:
 
     def __init__(self, joint: Joint, conditional: Conditional) -> None:
         self.joint, self.conditional, self.results = joint, conditional, conditional.results
-        self.latents = [joint.hidden[name] for name in conditional.names]
+        self.latents = [conditional.block or joint.hidden[name] for name in conditional.names]
         self.latent, self.name = self.latents[0], "_".join(conditional.names)
         self.axes: Loops = tuple(each for each in conditional.values[0].args if isinstance(each, Index))
         self.unit, self.event = self.axes, self.axes[:0]

@@ -96,7 +96,7 @@ def law_over(block: Completed, target: Predictable, draws: Iterator[list[LawPart
 class Predictor:
     """`totals` are the usual ones of the Multinomials. Parts of one data set have a `stream` of numbers each."""
 
-    def __init__(self, evaluation: Evaluation, totals: Mapping[str, float], seed: int, stream: int = 0) -> None:
+    def __init__(self, evaluation: Evaluation, totals: Mapping[str, float], exact: bool, seed: int, stream: int) -> None:
         self.spec, self.dataset, self.values = evaluation.spec, evaluation.dataset, evaluation.values
         self.totals, self.seed, self.stream, self.threads = totals, seed, stream, evaluation.threads
         self.targets = {each.name: each for each in self.spec.predictables}
@@ -104,7 +104,7 @@ class Predictor:
         form = self.spec.general
         single = set(form.integrals) <= {"#number", "#count"} and all(w.count("#nodes") < 2 for w in form.widths)
         self.level = max(evaluation.level, _FINE_LEVEL if single else 1) if form.integrals else evaluation.level
-        self.exact = not self.spec.approximation
+        self.exact = exact  # until draws have had to serve
         self._laws: dict[tuple[str, int], tuple[BlockPosterior, Law]] = {}
 
     @cached_property

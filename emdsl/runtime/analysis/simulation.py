@@ -36,7 +36,7 @@ def sizes_of_values(spec: Spec, params: Mapping[str, Any]) -> dict[str, int]:
 
 
 def inputs_only(spec: Spec, given: Collection[str] = ()) -> Spec:
-    """The model as it reads a table of inputs. The observations whose first steps are `given` there may be empty later."""
+    """The model as it reads a table of inputs. Observations whose first steps are `given` may be empty later."""
     inputs = tuple(
         replace(column, used_by=(), observed=False, only_bound=column.only_bound or column.observed)
         for column in spec.columns

@@ -47,7 +47,7 @@ def predictor_for(fit: Any, evaluation: Evaluation, seed: int, stream: int = 0) 
         name: totals[int(np.searchsorted(np.cumsum(rows), sum(rows) / 2))]
         for name, (totals, rows) in fit.totals.items()
     }
-    return Predictor(evaluation, medians, whole_number("seed", seed, 0), stream)
+    return Predictor(evaluation, medians, fit.exact, whole_number("seed", seed, 0), stream)
 
 
 class LaterData:
