@@ -181,7 +181,9 @@ class Averager:
                 reads.add(tuple(above[index] for index in unit))
             elif not posterior.conditional.block and reads:
                 raise Inapplicable("it reads a latent that it does not lie under")
-            if len(reads) > 1 or any(x.has("latent") or {*x.free} - {*self.target.axes} for read in reads for x in read):
+            if len(reads) > 1 or any(
+                x.has("latent") or {*x.free} - {*self.target.axes} for read in reads for x in read
+            ):
                 raise Inapplicable("it reads the latents of several units")
             self.places |= {posterior: dict(zip(unit, read)) for read in reads}
 

@@ -96,7 +96,9 @@ def law_over(block: Completed, target: Predictable, draws: Iterator[list[LawPart
 class Predictor:
     """`totals` are the usual ones of the Multinomials. Parts of one data set have a `stream` of numbers each."""
 
-    def __init__(self, evaluation: Evaluation, totals: Mapping[str, float], exact: bool, seed: int, stream: int) -> None:
+    def __init__(
+        self, evaluation: Evaluation, totals: Mapping[str, float], exact: bool, seed: int, stream: int
+    ) -> None:
         self.spec, self.dataset, self.values = evaluation.spec, evaluation.dataset, evaluation.values
         self.totals, self.seed, self.stream, self.threads = totals, seed, stream, evaluation.threads
         self.targets = {each.name: each for each in self.spec.predictables}

@@ -134,7 +134,9 @@ class Factor:
     @property
     def conditional(self) -> Conditional:
         found = self.step.conditional
-        return dataclasses.replace(found, log_joint=self.joint, log_normaliser=self.step.log_normaliser, block=self.latent)
+        return dataclasses.replace(
+            found, log_joint=self.joint, log_normaliser=self.step.log_normaliser, block=self.latent
+        )
 
 
 def fixed_point(naturals: Sequence[Natural], updates: Sequence[Expr], bound: Expr) -> Callable[[Expr], Expr]:
