@@ -83,7 +83,8 @@ def _returned(lower: Lowering, target: Target, parts: Sequence[Summand]) -> Op:
         keywords |= {name: lower.scope.constant(count) for name, count in counts.items() if count}
         if part.covariance:
             keywords["covariance"] = in_full_core(lower, part.covariance, cells)
-        found.append(lower.scope.call("LawPart", *leading, hint="part"))
+        title = f"part_{len(found) + 1}"
+        found.append(lower.scope.call("LawPart", *leading, hint=title, meaning=("summand", title)))
         for name, op in keywords.items():
             found[-1].pass_also(op, name)
     return lower.scope.add(f"[{slots(found)}]", *found)
@@ -148,7 +149,8 @@ def build_predictions(form: FormBuilder, prefix: str, targets: Sequence[Target])
         prefix + "predictive", ", name", "A variable's distribution given the data, if the rules give it."
     )
     table = ", ".join(f"{literal(name)}: {function}" for name, function in functions.items())
-    scope.returns = scope.add("{{" + table + "}}.get(name, lambda *_: None)(d, c, post, g)")
+    exact = scope.add("{{" + table + "}}", hint="exact", meaning="exact predictives", named=True)
+    scope.returns = scope.add("{0}[name](d, c, post, g) if name in {0} else None", exact)
 
 
 def is_random(joint: Joint, target: Target) -> bool:

@@ -185,7 +185,8 @@ class Averager:
                 x.has("latent") or {*x.free} - {*self.target.axes} for read in reads for x in read
             ):
                 raise Inapplicable("it reads the latents of several units")
-            self.places |= {posterior: dict(zip(unit, read)) for read in reads}
+            if reads:
+                self.places[posterior] = dict(zip(unit, reads.pop()))
 
     def _step(self, posterior: LatentPosterior, part: Summand, law: Summand | None) -> list[_Pending]:
         exprs = part.exprs + (law.arguments if law else ())

@@ -9,6 +9,8 @@ from contextlib import closing
 from dataclasses import fields, replace
 from typing import Any
 
+import numpy as np
+
 from emdsl.runtime.analysis.frames import estimate_in_frames
 from emdsl.runtime.analysis.simulation import draw_data, inputs_only, invented_design, sizes_of_values
 from emdsl.runtime.api.command import run_fitter_script
@@ -155,6 +157,7 @@ class Fitter:
             known = {each.name: bound[each.name] for each in table_variables(inputs) if each.name in bound}
             given["bind"] = {**known, **(given.get("bind") or {})}
             design = replace(self.read(given["inputs"], settings, given, inputs, labels), spec=spec)
+            design.whole.seen |= {name: np.ones(1) for name in starting}
         return draw_data(spec, design, values, given.get("seed")), design
 
     def read(

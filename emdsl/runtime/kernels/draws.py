@@ -179,8 +179,9 @@ def draw_field(noise: Noise, field: Any, name: str) -> Array:
     q, pattern = field.q, field.q.terms.pattern
     if not field.draws:
         return q.mean + q.factor.correlated(noise.normal(name, (pattern.size, 1)))[:, 0]
-    chosen = draw_state(noise, pattern.leader, field.draws.weights.T, name)
-    return q.mean + field.draws.offsets[np.arange(pattern.size), chosen[pattern.component]]
+    chosen = draw_state(noise, pattern.leader, np.concatenate(field.draws.weights), name)[pattern.component]
+    side, pair = np.divmod(chosen, len(field.draws.offsets))
+    return q.mean + (1 - 2 * side) * field.draws.offsets[pair, np.arange(pattern.size)]
 
 
 def field_covariance(field: Any, covariances: Array, first: Array, second: Array) -> Array:
