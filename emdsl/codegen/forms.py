@@ -118,8 +118,8 @@ class FormBuilder:
         self._centres()
         self.lower.begin(self.lower.stages["e_step"], STAGES)
         loglik = self.lower(self.separator.regrouped(self.algorithm.loglik)).op
-        own = loglik.scope is self.lower.scope and not loglik.cheap and bool(loglik.template)
-        self.lower.scope.exports[loglik if own else self.lower.scope.add("{0}", loglik)] = "loglik"
+        is_own = loglik.scope is self.lower.scope and not loglik.cheap and bool(loglik.template)
+        self.lower.scope.exports[loglik if is_own else self.lower.scope.add("{0}", loglik)] = "loglik"
         sweeps = [self._pass(number) for number in range(len(self.statistics.passes))]
         self._m_step(planned, sweeps)
         self.lower.begin(

@@ -149,10 +149,10 @@ class _Series:
         for run, basis in self._runs(max(4 * _CACHED_CELLS // len(lines) ** 2, 64)):
             each = (table @ basis[1:]).reshape(len(used), len(lines), basis.shape[1])
             np.einsum("ain,an->in", each, lines[used, run], out=result[:, run])
-        result = result.reshape(weights.shape)
+        shaped: Array = result.reshape(weights.shape)
         if len(far := self.far):
-            result[..., far] = _separately(self.matrix, self.times[far], weights[..., far], self.stochastic)
-        return result
+            shaped[..., far] = _separately(self.matrix, self.times[far], weights[..., far], self.stochastic)
+        return shaped
 
     def total_gradient(self, weights: Array) -> Array:
         """The sum of `gradients`, from the weights' moments in the basis."""

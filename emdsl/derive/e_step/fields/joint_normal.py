@@ -146,7 +146,7 @@ class JointNormal:
 
     def _pairs(self, terms: Sequence[Term]) -> dict[object, list[Operand]]:
         """The pairs of elements that share a term, by their form."""
-        found = {}
+        found: dict[object, list[Operand]] = {}
         for piece in (piece for term in terms for piece in self.pieces(term)):
             if piece.quadratic:
                 pairs = [(a, b) for a, b, _, _ in self._curvatures(piece.expr)]
