@@ -230,15 +230,34 @@ def test_chains_are_exact_up_to_a_limit_and_factorised_beyond():
     assert np.allclose(many.posterior(data)["z"][:, 0], few.posterior(data)["z"][:, 0], atol=1e-5)
 
 
-@pytest.mark.parametrize(
-    ("source", "truth"), [(PRODUCT, {"tau": 1.5, "sigma": 0.5}), (GAMMA_FACTORS, {"shape": 2.0, "rate": 0.5})]
-)
-def test_products_recover_their_parameters(source, truth):
-    model, (a, b) = emdsl.loads(source), grid(60, 50)
+def test_a_product_of_normal_vectors_recovers_its_parameters():
+    model, (a, b), truth = emdsl.loads(PRODUCT), grid(60, 50), {"tau": 1.5, "sigma": 0.5}
     data = model.simulate(truth, inputs={"a": a, "b": b}, seed=1)
     fit = model.fit({name: data[name] for name in "aby"}, restarts=1)
     assert fit.converged and np.all(np.diff(fit.trace) >= 0)
-    assert {name: float(value) for name, value in fit.params.items()} == pytest.approx(truth, rel=0.3)
+    assert fit.params["sigma"] == pytest.approx(0.5, rel=0.05) and fit.params["tau"] == pytest.approx(1.5, rel=0.25)
+
+
+def test_gamma_factors_of_split_counts_agree_with_updates_by_hand():
+    rng, (a, b) = np.random.default_rng(3), grid(5, 4)
+    y = rng.poisson(rng.gamma(2, size=(5, 2)) @ rng.gamma(1, 2, size=(2, 4)))
+    u, v = (rng.uniform(1, 2, (5, 2)), 1.0), (rng.uniform(1, 2, (4, 2)), 1.0)  # shapes and rates
+
+    def geometric(shape, rate):
+        return np.exp(special.digamma(shape)) / rate
+
+    def divergence(q, shape, rate):
+        log_prior = shape * np.log(rate) - special.gammaln(shape) + (shape - 1) * np.log(geometric(*q))
+        return -(log_prior - rate * q[0] / q[1] + stats.gamma.entropy(q[0], scale=1 / q[1])).sum()
+
+    for _ in range(1000):
+        ratio = y / (geometric(*u) @ geometric(*v).T)
+        counts = geometric(*u) * (ratio @ geometric(*v)), geometric(*v) * (ratio.T @ geometric(*u))
+        u = 2 + counts[0], 1 + (v[0] / v[1]).sum(0)
+        v = 1 + counts[1], 0.5 + (u[0] / u[1]).sum(0)
+    cells = y * np.log(geometric(*u) @ geometric(*v).T) - (u[0] / u[1]) @ (v[0] / v[1]).T - special.gammaln(y + 1)
+    fit = at(GAMMA_FACTORS, {"a": a, "b": b, "y": y.ravel()}, {"shape": 2, "rate": 0.5})
+    assert fit.bound == pytest.approx(cells.sum() - divergence(u, 2, 1) - divergence(v, 1, 0.5), abs=1e-4)
 
 
 def test_a_saved_fit_keeps_its_blocks(tmp_path):

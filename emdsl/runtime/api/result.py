@@ -113,7 +113,7 @@ class Fit(ParameterQuestions, DataQuestions):
     exact: bool  # false where the posterior was approximated
     bound: float  # Jensen's lower bound on the log-likelihood
     loglik_error: float | None  # of importance sampling; None where `loglik` is only the bound
-    factors: Array | None  # the natural parameters of a factorised q, from which later questions start
+    factors: list[Array] | None  # the natural parameters of a factorised q, from which later questions start
     n: float
     aic: float
     bic: float
@@ -156,7 +156,7 @@ class Fit(ParameterQuestions, DataQuestions):
 
     def _suggest_factors(self, dataset: Dataset | None) -> None:
         if dataset is not None and self.factors is not None:
-            lineage_of(dataset).fitted = np.asarray(self.factors, dtype=float)
+            lineage_of(dataset).fitted = [np.asarray(each, dtype=float) for each in self.factors]
 
     @entry_point
     def evaluate(

@@ -40,7 +40,7 @@ class Lineage:
         self._living: WeakValueDictionary[int, Ancestor] = WeakValueDictionary()
         self._latest: Ancestor | None = None
         self._born = 0
-        self.fitted: Array | None = None  # the q of a fit, which is tried where no other is at hand
+        self.fitted: list[Array] = []  # by block, the q of a fit, which is tried where no other is at hand
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Lineage, ()
@@ -54,8 +54,8 @@ class Lineage:
             settled = same and new.distance(parent) < _SAME_PARAMETERS
             new.level = parent.level if settled else new.level
             new.blocks.update({n: FactorMemory(each.found, settled) for n, each in parent.blocks.items()})
-        elif self.fitted is not None:
-            new.blocks[0].suggested = self.fitted
+        else:
+            new.blocks.update({n: FactorMemory(suggested=each) for n, each in enumerate(self.fitted)})
         new.invented, self._born = invented, self._born + 1
         self._latest = new if invented else None
         self._living[self._born] = new

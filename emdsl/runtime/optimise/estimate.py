@@ -14,6 +14,7 @@ from emdsl.runtime.base.spec import Array, Spec
 from emdsl.runtime.dataset.dataset import Dataset
 from emdsl.runtime.objective.constraints import Space
 from emdsl.runtime.objective.engine import engine_for
+from emdsl.runtime.objective.function import Objective
 from emdsl.runtime.objective.restricted import integrated_elements
 from emdsl.runtime.optimise.convergence import Convergence, Outcome, Stop
 from emdsl.runtime.optimise.correction import corrected
@@ -56,7 +57,7 @@ class Estimate:
     findings: list[Finding]
     starts: int
     starts_at_best: int
-    factors: Array | None  # the natural parameters of a factorised q that ties all the data together
+    factors: list[Array] | None  # by block, the natural parameters of a factorised q
     level: int  # of quadrature; later work on this fit should use the same
 
     @property
@@ -179,6 +180,13 @@ def _findings(search: Search, outcome: Outcome, x: Array, source: Array) -> list
     return found
 
 
+def _factors(objective: Objective, x: Array) -> list[Array] | None:
+    """The q of a small unit can be found again from the parameters, but not that of a network or a long sequence."""
+    spec = objective.engine.spec
+    found = objective.at(x).expectation if spec.factorised and (spec.sequence or not spec.divisible) else None
+    return [np.asarray(each.found) for _, each in sorted(found.q.blocks.items())] if found and found.q else None
+
+
 def _estimate_from(search: Search, outcome: Outcome) -> Estimate:
     state, stages, space, climb = search.state, search.stages, search.stages.space, outcome.climb
     trace, passes, point = list(climb.trace), climb.objective.passes, climb.point
@@ -191,9 +199,6 @@ def _estimate_from(search: Search, outcome: Outcome) -> Estimate:
     point = final.point
     sample = replace(stages.in_same_form(objective, 0), hard=False, level=objective.level)
     x, source = canonical_form(objective, sample, point.x, bool(state.options.init), state.options._restated)
-    factors = None
-    if stages.spec.factorised and not stages.spec.divisible and (shown := objective.at(x).expectation) and shown.q:
-        factors = shown.q.blocks[0].found
     flat = outcome.curvature.directions[1].shape[1] if outcome.stop is Stop.CONVERGED and outcome.curvature else None
     flat = 0 if search.regular else flat
     findings = _findings(search, outcome, x, source)
@@ -216,7 +221,7 @@ def _estimate_from(search: Search, outcome: Outcome) -> Estimate:
         findings=findings,
         starts=search.started,
         starts_at_best=search.starts_at_best,
-        factors=factors,
+        factors=_factors(objective, x),
         level=objective.level,
     )
 

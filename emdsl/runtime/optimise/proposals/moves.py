@@ -45,8 +45,8 @@ class Moves:
         for (marginals, terms), block in zip(parts, engine.raw):
             for latent in self.latents:
                 own, part = str(self.starts.plate_of(latent)), marginals[latent.name]
-                r.setdefault(latent.name, np.zeros((*part.shape[:-1], whole.size[own])))
-                r[latent.name][..., block.origin[own]] = part
+                r.setdefault(latent.name, np.zeros((*part.shape[:-1], self.starts.size(own))))
+                r[latent.name][..., block.origin.get(own, slice(None))] = part
             for plate, term in terms:
                 if plate is not None and plate in loglik:
                     loglik[plate][block.origin[plate]] += term
@@ -120,7 +120,9 @@ class Moves:
         for membership in [*groups, *(r if len(groups) < len(r) <= 2 * _MOST_BIRTHS and thorough else ())]:
             centres = min(TUNING.clump_centres[thorough], max(4000 // len(r), TUNING.clump_centres[0]))
             yield from clumps(profile, membership, weight, centres, self.rng)
-        loglik = self._posterior[1][plate] / (whole.weight if plate == self.general.spec.plates[0] else 1.0)
+        loglik = self._posterior[1].get(plate, np.zeros(0)) / (
+            whole.weight if plate == self.general.spec.plates[0] else 1.0
+        )
         lines = profile[:_MOST_LINES]
         if len(loglik) == len(weight) and np.isfinite(loglik).all() and loglik.any():
             yield from worst_predicted(loglik, weight)

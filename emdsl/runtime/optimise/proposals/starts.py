@@ -20,6 +20,7 @@ from emdsl.runtime.optimise.left_to_right import (
     progress_in_sequence,
     stretches_in_turn,
 )
+from emdsl.runtime.optimise.proposals.links import linked_profile
 from emdsl.runtime.optimise.proposals.magnitudes import RoughPoint, neutral_point
 from emdsl.runtime.optimise.proposals.partitions import running_mean, seeded_partition, tightest_partition
 from emdsl.runtime.optimise.proposals.scans import Scans
@@ -86,7 +87,14 @@ class Starts:
         return x
 
     def plate_of(self, latent: Latent) -> str | None:
-        return next((plate for plate in self.objective.engine.spec.plates if plate in latent.loops), None)
+        """Under a factorised q, the one dimension of a latent that lies on no plate serves as well."""
+        spec = self.objective.engine.spec
+        linked = latent.loops[0] if spec.factorised and len(latent.loops) == 1 and not latent.chain else None
+        return next((plate for plate in spec.plates if plate in latent.loops), linked)
+
+    def size(self, plate: str) -> int:
+        dataset = self.objective.engine.dataset
+        return dataset.whole.size[plate] if plate in dataset.whole.size else dataset.givens.size[plate]
 
     def _cells(self, latent: Latent) -> Array | None:
         """Of a latent for each cell of a table of numbers: those numbers."""
@@ -111,8 +119,10 @@ class Starts:
         if latent.name not in self._profiles:
             spec, whole = self.objective.engine.spec, self.objective.engine.dataset.whole
             plate, cells = str(self.plate_of(latent)), self._cells(latent)
-            weight = whole.weight if plate == spec.plates[0] else np.ones(whole.size[plate])
-            if cells is None:
+            weight = whole.weight if plate == spec.plates[0] else np.ones(self.size(plate))
+            if plate not in spec.plates:
+                self._profiles[latent.name] = linked_profile(self.objective.engine.dataset, plate), weight
+            elif cells is None:
                 self._profiles[latent.name] = block_profile(spec, whole, plate), weight
             else:
                 line = (cells - cells.mean()).reshape(1, -1)
@@ -138,8 +148,8 @@ class Starts:
     def _of_block(self, latent: Latent, posterior: Array, block: int, shape: tuple[int, ...]) -> Array | None:
         """A block's part of a posterior; None if the block has more elements than that."""
         engine, plate = self.objective.engine, str(self.plate_of(latent))
-        part = posterior.reshape(len(posterior), -1, engine.dataset.whole.size[plate])
-        part = part[..., engine.raw[block].origin[plate]]
+        part = posterior.reshape(len(posterior), -1, self.size(plate))
+        part = part[..., engine.raw[block].origin.get(plate, slice(None))]
         return part.reshape(shape).copy() if part.size == math.prod(shape) else None
 
     def _from_invented(self, x: Array, invent: Inventor) -> Array:
@@ -163,7 +173,7 @@ class Starts:
                 return None
             latent, plate = self.finite[name], self.plate_of(self.finite[name])
             rng = np.random.default_rng([self.seed, 3, number, list(self.finite).index(name)])
-            if plate is None or len(shape) < 2 or engine.raw[block].size[plate] != shape[-1]:
+            if plate is None or len(shape) < 2 or engine.raw[block].size.get(plate, self.size(plate)) != shape[-1]:
                 return rng.exponential(size=shape) ** 2
             if len(order := self.orders.get(name, ())) == shape[0] and not engine.spec.sequence:  # steps are columns
                 turns = stretches_in_turn((np.arange(shape[1]) + 0.5) / shape[1], len(order), rng, even=number == 0)
@@ -172,7 +182,7 @@ class Starts:
                 made[name, shape[0]] = self.in_order(latent, self._posterior(latent, plate, shape[0], number, rng))
             if (part := self._of_block(latent, made[name, shape[0]], block, shape)) is not None:
                 return part
-            part = made[name, shape[0]][:, engine.raw[block].origin[plate]]
+            part = made[name, shape[0]][:, engine.raw[block].origin.get(plate, slice(None))]
             return (np.expand_dims(part, tuple(range(1, len(shape) - 1))) + 0.1) * rng.exponential(size=shape)
 
         return lambda block: lambda name, shape: invented(block, name, shape)
@@ -204,8 +214,8 @@ class Starts:
     def _random_posterior(self, latent: Latent, plate: str, states: int, rng: np.random.Generator) -> Array:
         """Independent draws average out over many elements, so those with one label, or close in time, share theirs."""
         spec, whole = self.objective.engine.spec, self.objective.engine.dataset.whole
-        size = whole.size[plate]
-        groupings = [whole.data[c.name] for c in spec.columns if c.labels and c.dims == (plate,) and not c.observed]
+        size, inputs = self.size(plate), [c for c in spec.columns if c.name in whole.data and not c.observed]
+        groupings = [whole.data[c.name] for c in inputs if c.labels and c.dims == (plate,)]
         if latent.chain:
             groupings.append(np.arange(size) // rng.integers(2, 20))
         posterior = rng.exponential(size=(states, size)) ** 2
