@@ -1,11 +1,12 @@
 """Latent Dirichlet allocation beside scikit-learn's, to the same perplexity on held-out words.
 
-emdsl has its defaults, but for one start, since the peer makes one. The peer runs in batches, and its clock stops at the
-first iteration whose topics are as good as emdsl's, to 0.2%, or else where it stops gaining. Both sets of topics are
-judged alike: half of each new document's words give its proportions, and the other half are predicted.
+emdsl has its defaults, but for one start, since the peer makes one. The peer runs in batches, and its clock stops at
+the first iteration whose topics are as good as emdsl's, to 0.2%, or else where it stops gaining. Both sets of topics
+are judged alike: half of each new document's words give its proportions, and the other half are predicted.
 """
 
 import time
+from contextlib import suppress
 
 import numpy as np
 from scipy import sparse
@@ -65,10 +66,8 @@ def peer(counts, topics, target, halves):
                 raise StopIteration
 
     took, reached = [], []
-    try:
+    with suppress(StopIteration):
         Watched(topics, doc_topic_prior=ALPHA, topic_word_prior=0.01, max_iter=300, random_state=0).fit(counts)
-    except StopIteration:
-        pass
     return sum(took), reached[-1]
 
 
