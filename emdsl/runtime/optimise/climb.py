@@ -181,6 +181,18 @@ class Climb:
             if watch and watch(self):
                 break
 
+    def follow_score(self, tol: float, most: int, slack: float) -> None:
+        """Quasi-Newton steps to a root of a sampled score. The values, noisy by `slack`, only guard against a fall."""
+        while self.iterations < most:
+            here = self.slopes()
+            direction = here.em if (found := self._direction(here)) is None else self._restrained(here, found)
+            if not here.gradient @ direction > tol:
+                return
+            trials = (self.objective.at(self.chart.point(here.u + length * direction)) for length in (1, 0.3))
+            if not (reached := next((point for point in trials if point.value > self.value - slack), None)):
+                return
+            self.accept(reached)
+
     def _plain_iteration(self, tol: float) -> None:
         reached = self.objective.em_step(self.point)
         gain = reached.value - self.value

@@ -50,8 +50,8 @@ def corrected(objective: Objective, point: Point, climb: Climb | None) -> Correc
     if climb and objective.engine.spec.has_quadrature and not objective.engine.spec.factorised:
         climb = climb.moved(sampled(objective, rough=True))
         if is_worth_correcting(report := report_at(climb.point)):
-            noise = report.variance / report.approximations
-            climb.advance(max(TUNING.sampled_tol, noise), TUNING.sampled_iterations)
+            noise = TUNING.sampled_noise * climb.chart.size * report.variance / report.approximations
+            climb.follow_score(max(TUNING.sampled_tol, noise), TUNING.sampled_iterations, 2 * report.variance**0.5)
             if climb.iterations and not report_at(climb.point).untrusted:
                 point = objective.at(climb.point.x)
     report = report_at(estimated := sampled(objective).at(point.x))

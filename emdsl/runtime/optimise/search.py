@@ -98,7 +98,7 @@ class Search:
             return None
         state.current = climb
         self.scouts.run(climb)
-        curvature = Curvature(climb.objective, climb.chart, climb.point)
+        curvature = Curvature(climb.objective, climb.chart, climb.point, hasty=True)
         if (
             not climb.predicted_gain < 1
             or curvature.on_edge.any()

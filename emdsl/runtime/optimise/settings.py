@@ -109,6 +109,7 @@ class Tuning:
     # Importance sampling
     uneven_weights: float = 0.3  # a variance of the log weights, above which the bound's maximum is corrected
     sampled_tol: float = 2e-3  # finer than the noise of the draws
+    sampled_noise: float = 0.2  # the gain that chance predicts, for each free value, where one draw is effective
     sampled_iterations: int = 12
     # Walls
     first_barrier: float = 1e-2  # its weight for each row; on large data it is 1 for all of them together

@@ -14,7 +14,7 @@ from functools import cached_property
 
 import numpy as np
 
-from emdsl.runtime.base.spec import Array
+from emdsl.runtime.base.spec import Array, Values
 from emdsl.runtime.kernels.fields.pattern import Factor, PrecisionPattern
 from emdsl.runtime.kernels.fields.sites import Site, SiteMeans
 
@@ -126,11 +126,22 @@ class NormalCandidate:
         return self.terms.pattern.by_component(along) + other.remainder - self.remainder
 
 
+def _resumed(terms: FieldTerms) -> NormalCandidate | None:
+    """The last q under the new terms. Where its precision is still the same, so are its factor and its covariance."""
+    remembered = terms.pattern.remembered
+    if (last := remembered.get(terms.rough) or remembered.get(not terms.rough)) is None:
+        return None
+    q = NormalCandidate(terms, last.mean, last.site_precisions)
+    alike = last.plan is terms.plan and last.temperature == terms.temperature
+    if alike and np.array_equal(last.precision, q.precision):
+        q.factor, q.covariance = last.factor, last.covariance
+    return q
+
+
 def _start(terms: FieldTerms) -> NormalCandidate:
-    if terms.pattern.remembered is not None:
-        warm = NormalCandidate(terms, *terms.pattern.remembered)
-        if np.isfinite(warm.remainder).all() and warm.predicted_gain.sum() < 1e3 * terms.pattern.size:
-            return warm
+    warm = _resumed(terms)
+    if warm and np.isfinite(warm.remainder).all() and warm.predicted_gain.sum() < 1e3 * terms.pattern.size:
+        return warm
     units = [np.eye(len(site.forms.slopes))[(..., *[None] * len(site.forms.read.loops))] for site in terms.sites]
     shapes = [np.broadcast_shapes(s.forms.slopes.shape[2:], s.forms.read.numbers.shape[1:]) for s in terms.sites]
     precisions = [np.broadcast_to(unit, unit.shape[:2] + shape) for unit, shape in zip(units, shapes)]
@@ -138,20 +149,14 @@ def _start(terms: FieldTerms) -> NormalCandidate:
 
 
 def _exact_normal(terms: FieldTerms) -> NormalCandidate:
-    q, last = NormalCandidate(terms, terms.linear, []), terms.pattern.factorised
-    alike = last and last.terms.plan is terms.plan and last.terms.temperature == terms.temperature
-    if alike and np.array_equal(last.precision, q.precision):
-        q.factor, q.covariance = last.factor, last.covariance
-    q.mean = q.solve(terms.linear, last and last.mean)
+    q = _resumed(terms) or NormalCandidate(terms, np.zeros(terms.pattern.size), [])
+    q.mean = q.solve(terms.linear, q.mean)
     if terms.is_whole:  # one step of iterative refinement
         q.mean = q.mean + q.solve(terms.linear - terms.times(q.mean))
-    terms.pattern.factorised = q
     return q
 
 
-def best_normal(terms: FieldTerms) -> NormalCandidate:
-    if not terms.sites:
-        return _exact_normal(terms)
+def _ascended(terms: FieldTerms) -> NormalCandidate:
     q, length = _start(terms), np.ones(terms.pattern.components)
     tolerance = _GAIN_PER_TERM * q.over_sites([1 + abs(site.value) for site in q.sites])
     for _ in range(_MOST_STEPS):
@@ -166,6 +171,12 @@ def best_normal(terms: FieldTerms) -> NormalCandidate:
             q, length = moved, np.minimum(np.where(length > _SHORTEST_STEP, 1.5 * length, 0), 1)
         else:
             length = np.where(good, length, length / np.where(np.isfinite(moved.predicted_gain), 2, 4))
-    if np.isfinite(q.remainder).all():
-        terms.pattern.remembered = q.mean, q.site_precisions
+    return q
+
+
+def best_normal(terms: FieldTerms) -> NormalCandidate:
+    q = _ascended(terms) if terms.sites else _exact_normal(terms)
+    if np.isfinite(q.remainder).all() and np.isfinite(q.mean).all():
+        kept = {name: getattr(q, name) for name in ("mean", "site_precisions", "precision", "factor", "covariance")}
+        terms.pattern.remembered[terms.rough] = Values(**kept, plan=terms.plan, temperature=terms.temperature)
     return q

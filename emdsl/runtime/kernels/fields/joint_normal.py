@@ -85,8 +85,9 @@ def field_nodes(field: NormalField, forms: LinearForms, of_forms: bool) -> tuple
     standard, weights = (rule.nodes[:, :1] * 0, np.ones(1)) if field.hard else (rule.nodes, rule.projection[0])
     nodes, weights = nodes_around(centre, root, standard), weights.reshape(-1, *[1] * len(read.loops))
     if field.draws:
-        draws = field.draws.fewer()
+        draws = field.draws.fewer
         moved = forms.of_draws(draws.offsets) if of_forms else draws.offsets.take(read.numbers, 1).swapaxes(0, 1)
+        nodes = nodes + (forms.of(draws.recentring) if of_forms else draws.recentring[read.numbers])[:, None]
         sides = (side(centre[:, None], moved) for side in (np.add, np.subtract))
         nodes = np.concatenate([nodes, *(np.broadcast_to(x, x.shape[:2] + nodes.shape[2:]) for x in sides)], 1)
         excess = np.concatenate(draws.excess(read.numbers[0]))

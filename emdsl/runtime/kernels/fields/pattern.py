@@ -65,8 +65,7 @@ class PrecisionPattern:
         self.component = _components(size, self.first, self.second)
         self.components = int(self.component.max(initial=-1)) + 1
         self.leader = np.unique(self.component, return_index=True)[1]
-        self.remembered: Any = None  # the last q, from which the next is sought
-        self.factorised: Any = None  # the last exact q, whose factor serves again if only its mean changes
+        self.remembered: dict[bool, Any] = {}  # the last q, rough and not, from which the next is sought
         self._own_edges = np.divmod(_distinct(keys[:own]), size)
         self._plans: dict[bool, tuple[Plan, bool]] = {}
 

@@ -67,8 +67,9 @@ class ElementsRead:
     def stacked(self, parts: Any, lead: int) -> Array:
         """One array for each operand, joined along an axis of slots, which follows `lead` others."""
         loops = np.broadcast_shapes(*[part.shape[lead + len(own) :] for part, own in zip(parts, self.shapes)])
-        full = [np.broadcast_to(part, part.shape[:lead] + own + loops) for part, own in zip(parts, self.shapes)]
-        return np.concatenate([part.reshape(*part.shape[:lead], -1, *loops) for part in full], lead)
+        front = np.broadcast_shapes(*[part.shape[:lead] for part in parts])
+        full = [np.broadcast_to(part, front + own + loops) for part, own in zip(parts, self.shapes)]
+        return np.concatenate([part.reshape(*front, -1, *loops) for part in full], lead)
 
     def parted(self, slots: Array) -> list[Array]:
         ends = np.cumsum([math.prod(shape) for shape in self.shapes])
