@@ -113,7 +113,9 @@ def uncertainty(
         stages = Stages(dataset.spec, dataset, space, threads)
         stages.level, stages.integrated = level, integrated_elements(space) if reml else None
         objective = stages.objective(general=not stages.fast_is_accurate(x, 1e-2))
-        if space.spec.approximation and is_worth_correcting(report_at((sampling := sampled(objective, True)).at(x))):
+        if space.spec.approximation and is_worth_correcting(
+            report_at((sampling := sampled(objective, True)).at(x, False))
+        ):
             objective = sampling
         walled = _held_by_walls(objective, x) if space.spec.interior else np.zeros(len(x), bool)
         if (held := _held_at_infinity(objective, x, infinite) | walled).any():

@@ -45,6 +45,7 @@ class Inference:
     memory: NodeMemory | None = None  # the block's quadrature nodes, from earlier passes
     factors: FactorMemory | None = None
     rough: bool = False  # a cheaper approximation will do; a level from `roughly` says the same
+    climbing: bool = False  # after a long step, an iterative rule may stop a little short
     # If given, a rule that approximates corrects itself by importance sampling where it can, and says here how it went.
     reports: list[SamplingReport] | None = None
 

@@ -48,14 +48,19 @@ def _root_if_firm(matrix: Array) -> Array | None:
 class Curvature:
     """Minus the Hessian at a point, over the chart's independent coordinates, scaled to a unit diagonal."""
 
-    def __init__(self, objective: Objective, chart: Chart, point: Point, central: bool = False, hasty: bool = False) -> None:
+    def __init__(
+        self, objective: Objective, chart: Chart, point: Point, central: bool = False, hasty: bool = False
+    ) -> None:
         """`central` asks for the accuracy of central differences, which on large data one side alone may have.
 
-        `hasty` spends no passes on edges or on rounding, for a caller that will discard all but a regular maximum.
+        `hasty` spends no passes on edges or rounding, for a caller that keeps only a regular maximum.
         """
         self._frugal = central and objective.n >= _ONE_SIDED_ROWS and objective.cost >= _ONE_SIDED_COST
         self.objective, self.chart, self.central = objective, chart, central
         self.smooth: bool = True
+        if objective.engine.spec.approximation and objective.engine.spec.has_quadrature:
+            objective.value(point.x)  # unlike a climb's pass, this one takes the E-step to its end
+            point = again if (again := objective.at(point.x, for_m_step=False)).valid else point
         self._stand_at(point)
         self._lifted = np.zeros(chart.size, bool) if hasty else self._step_off_edges()
         self._noise = np.zeros(chart.size) if hasty else self._rounding_of_gradient()

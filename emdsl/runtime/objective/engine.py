@@ -196,7 +196,7 @@ class Engine:
         With `curved`, the sums include those of `Form.curvature`.
         """
         keep = self.cells <= (_KEPT_POSTERIOR_CELLS if keep else _SMALL_PASS_CELLS)
-        infer = Inference(hard, level)
+        infer = Inference(hard, level, climbing=True)
         ancestor = self._ancestor(p, infer, invent)
         logliks: list[float] = []
         kept: list[tuple[Any, ...]] = []

@@ -45,6 +45,11 @@ class Renewal:
             growth = self.engine.dataset.n / other.engine.dataset.n
             self.whole, self._pieces = True, [(*piece[:3], growth * piece[3]) for piece in other._pieces]
 
+    def borrow(self, other: Renewal) -> None:
+        """Keep for good what was measured on the same data, where a pass was far cheaper."""
+        if other._pieces:
+            self.always, self.whole, self.price, self._pieces = False, not other.is_diagonal, math.inf, other._pieces
+
     def forget(self, expectation: Expectation | None) -> bool:
         """Ask for a curvature that is measured at this E-step. Says whether the last one was not."""
         if stale := not self.always and self._source is not expectation:

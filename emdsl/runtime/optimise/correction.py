@@ -48,13 +48,15 @@ def corrected(objective: Objective, point: Point, climb: Climb | None) -> Correc
     if not objective.engine.spec.approximation:
         return Corrected(point, point.loglik, 0.0, True)
     if climb and objective.engine.spec.has_quadrature and not objective.engine.spec.factorised:
-        climb = climb.moved(sampled(objective, rough=True))
+        sampling = sampled(objective, rough=True)
+        sampling.renewal.borrow(climb.objective.renewal)
+        climb = climb.moved(sampling)
         if is_worth_correcting(report := report_at(climb.point)):
             noise = TUNING.sampled_noise * climb.chart.size * report.variance / report.approximations
             climb.follow_score(max(TUNING.sampled_tol, noise), TUNING.sampled_iterations, 2 * report.variance**0.5)
             if climb.iterations and not report_at(climb.point).untrusted:
                 point = objective.at(climb.point.x)
-    report = report_at(estimated := sampled(objective).at(point.x))
+    report = report_at(estimated := sampled(objective).at(point.x, for_m_step=False))
     if not report.approximations:
         return Corrected(point, point.loglik, 0.0, True)
     if report.untrusted:

@@ -19,6 +19,7 @@ from emdsl.runtime.kernels.fields.pattern import Factor, PrecisionPattern
 from emdsl.runtime.kernels.fields.sites import Site, SiteMeans
 
 _GAIN_PER_TERM = 1e-14  # what may be left; the score's relative error is its square root
+_LEFT_IN_A_CLIMB = 1e-4  # times the square of the first predicted gain, or of 1, as in an inexact Newton method
 _NEARLY_THERE = 1e-4  # below this predicted gain, that is a finer guide than the bound, whose sites are sums on nodes
 _MOST_STEPS = 400
 _SHORTEST_STEP = 1e-12
@@ -36,6 +37,7 @@ class FieldTerms:
     level: int
     temperature: float
     rough: bool
+    climbing: bool
 
     def __post_init__(self) -> None:
         self.plan, self.is_whole = self.pattern.plan(self.rough)
@@ -159,9 +161,9 @@ def _exact_normal(terms: FieldTerms) -> NormalCandidate:
 def _ascended(terms: FieldTerms) -> NormalCandidate:
     q, length = _start(terms), np.ones(terms.pattern.components)
     tolerance = _GAIN_PER_TERM * q.over_sites([1 + abs(site.value) for site in q.sites])
+    enough = max(tolerance.sum(), terms.climbing * _LEFT_IN_A_CLIMB * min(q.predicted_gain.sum(), 1) ** 2)
     for _ in range(_MOST_STEPS):
-        open_ = (q.predicted_gain > tolerance) & (length > _SHORTEST_STEP)
-        if not open_.any() or not np.isfinite(q.predicted_gain).all():
+        if q.predicted_gain[length > _SHORTEST_STEP].sum() <= enough or not np.isfinite(q.predicted_gain).all():
             break
         moved = q.stepped(length * (length > _SHORTEST_STEP))
         closer = moved.predicted_gain < np.maximum(q.predicted_gain, tolerance)

@@ -42,8 +42,8 @@ def _log_weights(q: NormalCandidate, offsets: Array) -> Array:
     for site, precision in zip(q.terms.sites, q.site_precisions):
         forms, centre = site.forms, site.forms.of(q.mean)[:, None]
         for run in even_slices(len(offsets), max(_CACHED_CELLS // centre.size, 1)):
-            moved = forms.of_draws(offsets[run])
-            square = (moved * forms.product("fg*,gd*->fd*", precision / 2, moved)).sum(0)
+            moved = np.ascontiguousarray(forms.of_draws(offsets[run]))
+            square = np.einsum("fd...,fg...,gd...->d...", moved, precision / 2, moved)
             for side, nodes in enumerate((centre + moved, centre - moved)):
                 found[side, run] += pattern.by_draw(site.at(nodes) + square, forms.read.numbers[0])
     return found
@@ -101,12 +101,12 @@ class WeightedDraws:
             steps = _DIFFERENCE * np.sqrt(np.moveaxis(means.covariance.diagonal(), -1, 0))
             excess, rises = self.excess(forms.read.numbers[0]), np.zeros(means.gradient.shape)
             for run in even_slices(len(self.offsets), max(_CACHED_CELLS // centre.size, 1)):
-                moved = forms.of_draws(self.offsets[run])
+                moved = np.ascontiguousarray(forms.of_draws(self.offsets[run]))
                 for side, nodes in enumerate((centre + moved, centre - moved)):
                     here = site.at(nodes).copy()
                     for form, step in enumerate(steps):
                         nodes[form] += step
-                        rises[form] += forms.product("d*,d*->*", excess[side, run], site.at(nodes) - here)
+                        rises[form] += np.einsum("d...,d...->...", excess[side, run], site.at(nodes) - here)
                         nodes[form] -= step
             forms.add_gradient(gradient, rises / np.where(steps > 0, steps, 1.0))
         return np.nan_to_num(q.solve(gradient))

@@ -55,7 +55,8 @@ def joint_normal(infer: Inference, pattern: PrecisionPattern, *parts: Any) -> tu
     sites = [part for part in parts if isinstance(part, Site)]
     rough = infer.rough and infer.reports is None  # in sampling, only the draws are fewer
     level, temperature = -1 if rough else infer.level, _COLD if infer.hard else 1.0
-    q = best_normal(FieldTerms(pattern, precision, linear, sites, level, temperature, rough))
+    climbing = infer.climbing and not infer.hard and (infer.rough or infer.reports is None)
+    q = best_normal(FieldTerms(pattern, precision, linear, sites, level, temperature, rough, climbing))
     mean, covariance, remainder, draws = q.mean, q.covariance * 0 if infer.hard else q.covariance, q.remainder, None
     if infer.reports is not None and (sites or not q.terms.is_whole):
         if q.terms.is_whole and not infer.hard and np.isfinite(remainder).all():
