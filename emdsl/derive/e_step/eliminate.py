@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from emdsl.algebra.build import ZERO, add, delta, ref, square, sub
+from emdsl.algebra.calculus import degree
 from emdsl.algebra.calls import define, substitute, substitution
 from emdsl.algebra.expr import Expr, Index, Symbol, terms_of
 from emdsl.derive.density.distributions import masked
@@ -196,6 +197,10 @@ class Elimination:
     def _separable_axes(self, latent: Hidden) -> int:
         return len(latent.event) * all(is_separable(latent, term.expr) for term in self._holding([latent]))
 
+    def _shows_polynomials(self) -> bool:
+        latents = [latent.symbol for latent in self.joint.hidden.values()]
+        return bool(self.moments) and all(degree(term.expr, latents) <= 2 for term, _ in self.joint.values.values())
+
     def _quadrature(self, latent: Hidden, joint: Expr, own: Expr) -> Step:
         length = math.prod(self.joint.translate.usual_size(dim) or 1 for dim in latent.event)
         dimensions = self.dimensions.get(latent.symbol, 0) + length
@@ -204,7 +209,7 @@ class Elimination:
                 f"it needs quadrature in {dimensions} dimensions a unit; the limit is {MOST_QUADRATURE_DIMENSIONS}"
             )
         self.dimensions[latent.symbol] = dimensions
-        return quadrature(latent, joint, own)
+        return quadrature(latent, joint, [term.expr for term in self.joint.terms], self._shows_polynomials())
 
     def _apply(self, latents: Sequence[Hidden], rule: Callable[[Expr, Expr], Step]) -> None:
         unit, terms = latents[0].unit, self._holding(latents)

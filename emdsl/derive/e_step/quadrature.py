@@ -2,14 +2,23 @@
 
 from __future__ import annotations
 
-from emdsl.algebra.build import add, extent
+from collections.abc import Iterable
+
+from emdsl.algebra.build import add, extent, sub
 from emdsl.algebra.calls import invoke, substitution
-from emdsl.algebra.expr import Expr, Index, Operand
+from emdsl.algebra.convexity import Convexity
+from emdsl.algebra.expr import Expr, Index, Operand, is_apply, walk
 from emdsl.derive.density.terms import Conditional, Hidden, Inapplicable, Step
 from emdsl.derive.e_step.finite import Places, weighted_sum
 
 
-def quadrature(latent: Hidden, joint: Expr, own: Expr) -> Step:
+def _is_log_concave(latent: Hidden, joint: Expr, terms: Iterable[Expr]) -> bool:
+    failures = {sub(*node.args).form for node in walk(*terms) if is_apply(node, "log_choose")}  # a binomial's, >= 0
+    return latent.support != "count" and Convexity(frozenset([latent.symbol]), failures).is_concave(joint)
+
+
+def quadrature(latent: Hidden, joint: Expr, terms: Iterable[Expr], polynomial: bool) -> Step:
+    """`terms` are all the model's. `polynomial` says that the moments which users can ask for are of polynomials."""
     if latent.event and (latent.support != "real" or len(latent.event) > 1):
         raise Inapplicable("quadrature covers numbers, and vectors of real numbers")
     node, name, unit = Index("#nodes"), latent.name, latent.unit[::-1]
@@ -23,6 +32,8 @@ def quadrature(latent: Hidden, joint: Expr, own: Expr) -> Step:
             [joint, latent.low, latent.high],
             {"discrete": latent.support == "count"},
         )
+    if _is_log_concave(latent, joint, terms):
+        options |= {"concave": True} | ({"polynomial": True} if polynomial else {})
     nodes, log_weight = invoke(
         function, operands, results, unit, pinned=True, integrand=latent.symbol, infer=True, name=title, **options
     )

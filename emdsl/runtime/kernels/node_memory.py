@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -12,6 +13,8 @@ from emdsl.runtime.base.spec import Array
 
 _Posterior = TypeVar("_Posterior")
 
+ROUGH_LEVEL = -1  # for ranking starts, where integrals are nested; no fit ends on it
+_MOST_RUNS = 12  # of one E-step, on nodes that are a guess
 _TOLERATED_GROWTH = 1.5  # of a misfit that was above 1 already when the nodes were placed
 
 
@@ -23,6 +26,20 @@ class Rule:
     log_weight: Array
     misfit: Callable[[Array], Array] | None = None  # None where the posterior cannot tell
     irregular: bool = False  # the survey found several peaks, or an end of the support
+    # In place of `misfit`, for nodes that are only a guess until the posterior on them has passed this test.
+    verify: Callable[[Array], bool] | None = None
+
+
+@dataclass
+class Placement:
+    """What has been learnt of a latent's log-concave posteriors, from which the next Gauss-Hermite rule is made."""
+
+    centre: Array
+    spread: Array
+    count: int = 0  # of nodes; 0 if unknown
+    fresh: bool = False  # `centre` and `spread` were measured at these parameters and outer nodes
+    failures: int = 0  # since nodes last passed
+    abandoned: bool = False  # the posteriors are too far from normal
 
 
 @dataclass
@@ -30,57 +47,85 @@ class _Kept:
     rule: Rule
     bounds: tuple[Any, ...]
     allowed: Array | None = None
+    passed: bool = False  # its `verify`, in this run of the E-step
+
+    @property
+    def is_verified(self) -> bool:
+        return self.passed or self.rule.verify is None
 
 
 class NodeMemory:
-    """The rules of one block at one level, by latent. Inner nodes depend on outer ones, so all are kept, or none."""
+    """The rules of one block at one level, by latent. Inner nodes depend on outer ones, and are dropped with them."""
 
     def __init__(self, most_bytes: int, level: int) -> None:
         self.most_bytes, self.level = most_bytes, level
         self.surveys = True
-        self.kept: dict[str, _Kept] = {}
+        self.kept: dict[str, _Kept] = {}  # outer latents first
+        self.placements: dict[str, Placement] = {}
+        self.grids: dict[str, Any] = {}  # of shared nodes, as this run last found them
         self.depth = 1  # how many placements are under way, one inside another; 1 too between E-steps
-        self.reusing = self.failed = False
+        self.locating = False  # the outermost of them only looks for the peak of a log-concave density
+        self.moved = False  # this run has placed some nodes anew
+        self.guessing = True  # it may place nodes that are yet to be verified
+        self.failed = False
         self.inner: set[str] = set()  # latents that are integrated for each node of another
         self.sharing = True  # no integral of this E-step has given each unit nodes of its own
         self.irregular: set[str] = set()  # latents that must be surveyed even during such a search
+        self.ambiguous: set[str] = set()  # latents with two integrals, whose posteriors cannot be told apart
+        self._met: set[str] = set()  # in this run
 
     def e_step(self, run: Callable[[], _Posterior]) -> _Posterior:
-        """Run an E-step on the kept nodes, and again on new ones if they fail."""
-        while True:
-            self.reusing, self.failed, self.depth = bool(self.kept), False, 0
-            self.sharing, irregular = True, len(self.irregular)
-            try:
-                posterior = run()
-            except BaseException:
-                self.kept = {}
-                raise
-            finally:
-                self.depth = 1
-            again = (self.reusing and self.failed) or (len(self.kept) > 1 and len(self.irregular) > irregular)
-            arrays = [each for kept in self.kept.values() for each in (kept.rule.nodes, kept.rule.log_weight)]
-            size = sum(each.nbytes for each in arrays if each.strides[-1])
-            unchecked = any(kept.allowed is None for kept in self.kept.values())
-            # A survey multiplies the cost of nested integrals. At level 0, which the fit checks against level 1, only
-            # the first E-step has one.
-            self.surveys = self.surveys and (again or self.level > 0 or len(self.kept) < 2)
-            if again or self.failed or unchecked or size > self.most_bytes:
-                self.kept = {}
-            if not again:
-                return posterior
+        """Run an E-step on the kept nodes, and again on new ones until they pass."""
+        for runs in itertools.count():
+            reusing, irregular, ambiguous = bool(self.kept), len(self.irregular), len(self.ambiguous)
+            self.guessing = runs < _MOST_RUNS
+            posterior = self._run(run)
+            sound = list(itertools.takewhile(lambda name: self.kept[name].is_verified, self.kept))
+            surprised = len(self.ambiguous) > ambiguous or (len(self.kept) > 1 and len(self.irregular) > irregular)
+            stale = (reusing and self.failed) or surprised
+            if not stale and len(sound) == len(self.kept):
+                break
+            self.kept = {} if stale else {name: self.kept[name] for name in sound}
+        # A survey multiplies the cost of nested integrals. At level 0, which the fit checks against level 1, only the
+        # first E-step has one.
+        self.surveys = self.surveys and (self.level > 0 or len(self.kept) < 2)
+        rules = [kept.rule for kept in self.kept.values()]
+        size = sum(each.nbytes for rule in rules for each in (rule.nodes, rule.log_weight) if each.strides[-1])
+        unchecked = any(kept.allowed is None and not kept.passed for kept in self.kept.values())
+        if self.failed or unchecked or size > self.most_bytes:
+            self.kept = {}
+        for name, placement in list(self.placements.items()):
+            placement.fresh, placement.failures = False, 0
+            if placement.abandoned or 2 * placement.centre.nbytes > self.most_bytes:
+                del self.placements[name]
+        return posterior
+
+    def _run(self, run: Callable[[], _Posterior]) -> _Posterior:
+        self.sharing = self.sharing or not self.kept
+        self.failed, self.moved, self.depth, self._met, self.grids = False, False, 0, set(), {}
+        try:
+            return run()
+        except BaseException:
+            self.kept, self.placements = {}, {}
+            raise
+        finally:
+            self.depth, self.locating = 1, False
 
     def rule(self, name: str, bounds: tuple[Any, ...], place: Callable[[bool], Rule]) -> Rule:
         """The kept rule, or `place(survey)`. While an outer latent is searched, a rough inner integral will do."""
         if self.depth:
             self.inner.add(name)
             return self._placed(place, name in self.irregular)
-        if self.reusing:
-            if not all(map(np.array_equal, bounds, self.kept[name].bounds)):  # they move with the parameters
+        if name in self._met:
+            self.ambiguous.add(name)
+        self._met.add(name)
+        if name not in self.ambiguous and (kept := self.kept.get(name)):
+            if not all(map(np.array_equal, bounds, kept.bounds)):  # they move with the parameters
                 self.failed, self.most_bytes = True, -1
-            return self.kept[name].rule
-        self.failed |= name in self.kept  # two integrals over one latent cannot be told apart
+            kept.passed = False
+            return kept.rule
         rule = self._placed(place, self.surveys or name in self.irregular)
-        self.kept[name] = _Kept(rule, bounds)
+        self.kept[name], self.moved = _Kept(rule, bounds), True
         if rule.irregular:
             self.irregular.add(name)
         return rule
@@ -92,7 +137,9 @@ class NodeMemory:
         return rule
 
     def check(self, name: str, posterior: Array) -> None:
-        kept = None if self.depth or self.failed else self.kept.get(name)
+        kept = None if self.depth or self.failed or name in self.ambiguous else self.kept.get(name)
+        if kept is not None and kept.rule.verify is not None:
+            kept.passed = kept.rule.verify(posterior)
         if kept is None or kept.rule.misfit is None:
             return
         misfit = kept.rule.misfit(posterior)

@@ -52,9 +52,19 @@ class Outcome:
     at_wall: bool = False
 
 
+def _at_level(climb: Climb, level: int) -> Climb:
+    """With at least this level of quadrature."""
+    if climb.objective.level >= level:
+        return climb
+    finer = climb.moved(replace(climb.objective, level=level))
+    finer.trace[:0] = np.minimum(climb.trace[:-1], finer.value).tolist()
+    return finer
+
+
 class Convergence:
     def __init__(self, state: FitState) -> None:
         self.state, self.stages = state, state.stages
+        self.stages.level = max(self.stages.level, 0)
         self._suspect = False  # a sample shows an edge or a level direction, so the curvature of the whole is measured
         self._outward: list[Array] = []  # how the climb on a sample went to infinity
         self._stop, self._nodes_settled = Stop.MAX_ITER, True
@@ -66,13 +76,14 @@ class Convergence:
         costly = climb.chart.size * climb.objective.cost > TUNING.inspection_work / 10
         if not climb.accelerate or costly and not climb.may_creep:
             return
+        scout, climb = climb, _at_level(climb, 0)
         climb.advance(1e-6, min(climb.iterations + 30, self.state.max_iter))
         if (outward := outward_direction(climb, outward_directions(climb))) is not None:
             self._suspect, self._outward = True, [outward]
             return
         curvature = Curvature(climb.objective, climb.chart, climb.point)
         if climb.may_creep:
-            climb.reserve = curvature.newton_factor()
+            scout.reserve = curvature.newton_factor()
         level = curvature.directions[1].size or len(curvature.dead)
         self._suspect = bool(level or curvature.on_edge[~climb.chart.share].any())
 
@@ -82,7 +93,7 @@ class Convergence:
         state.current, infinite = climb, np.zeros(space.size, bool)
         if self.stages.spec.has_quadrature and state.tol:
             climb.advance(TUNING.scout_tol, min(TUNING.scout_iterations[1], state.max_iter))
-        climb = self._with_enough_nodes(climb)
+        climb = self._with_enough_nodes(_at_level(climb, 0))
         if (sound := state.sound(climb, self.stages.last, self._converge)) is None:
             return None
         climb = sound
@@ -103,8 +114,7 @@ class Convergence:
     def _with_enough_nodes(self, climb: Climb) -> Climb:
         for attempt in range(TUNING.highest_level + 1):
             if self._needs_more_nodes(climb):
-                earlier, climb = climb.trace[:-1], climb.moved(replace(climb.objective, level=self.stages.level))
-                climb.trace[:0] = np.minimum(earlier, climb.value).tolist()
+                climb = _at_level(climb, self.stages.level)
             elif attempt:
                 break
             checked_at = climb.value

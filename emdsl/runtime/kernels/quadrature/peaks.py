@@ -35,8 +35,8 @@ def covered_depth(infer: Inference) -> float:
 class Integrand:
     """A log density that never gives NaN or an infinity, and remembers whether it had to replace one."""
 
-    def __init__(self, log_density: LogDensity, shape: tuple[int, ...]) -> None:
-        self.log_density, self.shape = log_density, shape
+    def __init__(self, log_density: LogDensity, shape: tuple[int, ...], concave: bool = False) -> None:
+        self.log_density, self.shape, self.concave = log_density, shape, concave
         self.faulty = False
 
     def __call__(self, x: Array) -> Array:

@@ -13,6 +13,7 @@ import numpy as np
 from emdsl.runtime.base.spec import IMPOSSIBLE, LOG_ZERO, Array
 from emdsl.runtime.kernels.inference import Inference
 from emdsl.runtime.kernels.node_memory import Rule
+from emdsl.runtime.kernels.quadrature.concave import concave_rule
 from emdsl.runtime.kernels.quadrature.counts import COUNT_NODES, count_rule
 from emdsl.runtime.kernels.quadrature.hermite import drift, hermite_rule, nodes_if_nearly_normal
 from emdsl.runtime.kernels.quadrature.panels import panel_rule
@@ -33,7 +34,7 @@ from emdsl.runtime.kernels.quadrature.peaks import (
     pick_along_first,
     sinh_rule,
 )
-from emdsl.runtime.kernels.quadrature.shared_nodes import FEWEST_SHARING_UNITS, grid_misfit, shared_grid
+from emdsl.runtime.kernels.quadrature.shared_nodes import FEWEST_SHARING_UNITS, shared_grid
 from emdsl.runtime.kernels.quadrature.support import Support
 from emdsl.runtime.kernels.quadrature.survey import (
     Scan,
@@ -87,7 +88,10 @@ def _padded(nodes: Array, log_weight: Array, count: int) -> list[Array]:
     return [np.pad(nodes, more, mode="edge"), np.pad(log_weight, more, constant_values=LOG_ZERO)]
 
 
-def _tails(height: LogDensity, peak: Peak, infer: Inference) -> Array:
+def _tails(support: Support, peak: Peak, infer: Inference) -> Array:
+    height = support.mass_height
+    if support.integrand.concave and support.whole_line:
+        return find_tails(height, peak, covered_depth(infer))
     tails = find_tails(height, peak, COVERED_DEPTH[infer.level])
     if infer.moments:
         ladder = np.geomspace(tails, np.maximum(find_tails(height, peak, MOMENT_DEPTH), tails), _MOMENT_NODES)
@@ -130,7 +134,7 @@ def _interval_rule(infer: Inference, support: Support, survey: bool, narrowed: b
     """A rule around one peak; and for the units where a survey shows that this will not do, adaptive panels."""
     height, level = support.mass_height, infer.level
     peak = find_peak(height, np.zeros(support.integrand.shape))
-    tails = _tails(height, peak, infer)
+    tails = _tails(support, peak, infer)
     rule = _one_peak_rule(peak, tails, infer, survey)
     seen, failed = _surveyed(height, peak, tails, rule, level) if survey else (None, np.False_)
     if seen and failed.any():
@@ -150,23 +154,30 @@ def _interval_rule(infer: Inference, support: Support, survey: bool, narrowed: b
     return rule
 
 
-def _rule_for_all(infer: Inference, integrand: Integrand, low: Array, high: Array, survey: bool) -> Rule | None:
+def _rule_for_all(
+    infer: Inference, integrand: Integrand, low: Array, high: Array, survey: bool, name: str
+) -> Rule | None:
     shape = integrand.shape
     if math.prod(shape) < FEWEST_SHARING_UNITS:
         return None
     support = Support(integrand, low, high)
-    grid = shared_grid(support, infer, survey)
+    grids = infer.memory.grids if infer.memory and integrand.concave else {}
+    # With no survey, the search for an outer latent's grid ended on that grid, so the inner one was made for it.
+    grid = grids.get(name) if infer.memory and infer.memory.depth == 1 and support.whole_line else None
+    grids[name] = grid = grid or shared_grid(support, infer, survey)
     if grid is None:
         return None
     x, log_slope = support.place(down_first_axis(grid[0], len(shape)))
     log_weight = np.broadcast_to(log_slope + math.log(grid[1]), (len(x), *shape))
-    return Rule(x, log_weight, partial(grid_misfit, level=infer.level, survey=survey))
+    return Rule(x, log_weight, grid[2].misfit)
 
 
 def _open_rule(infer: Inference, integrand: Integrand, low: Array, high: Array, discrete: bool, survey: bool) -> Rule:
     if discrete:
         return count_rule(infer, integrand, low, high)
     support = Support(integrand, low, high)
+    if integrand.concave and support.whole_line and infer.memory and infer.memory.inner and infer.level < 2:
+        survey = False  # it could only find a steep wall, which the check at the next level finds too
     if infer.hard:
         return Rule(_interval_mode(infer, support), np.zeros((1, *integrand.shape)))
     return _interval_rule(infer, support, survey)
@@ -215,15 +226,20 @@ def quadrature_nodes(
     discrete: bool = False,
     separable: bool = False,
     name: str = "",
+    concave: bool = False,
+    polynomial: bool = False,
 ) -> tuple[Array, Array]:
     """Nodes x and log weights, both [q, *shape], for integrating exp(log_density) over [low, high].
 
     `log_density` maps [m, *shape] to [m, *shape]. Equal bounds are a point of weight 1, and an empty interval has no
     weight. If `discrete`, the integral is a sum over integers. `separable` says that `log_density` is much quicker at
     points [m, 1, ...] that all units share, and allows x to have that shape. Under a `name`, the nodes may be kept for
-    later passes.
+    later passes. `concave` says that `log_density` is, and `polynomial` that no other moments will be asked for.
     """
-    shape = tuple(shape)
+    shape, memory = tuple(shape), infer.memory
+    whole_line = bool(np.all(np.isinf(low) & np.isinf(high)))
+    moments = infer.moments and not (concave and whole_line and (polynomial or (memory and memory.depth)))
+    infer = replace(infer, level=max(infer.level, 0), moments=moments)
     low, high = np.asarray(low, dtype=float), np.asarray(high, dtype=float)
     if not shape:
         x, log_weight = quadrature_nodes(infer, lambda x: log_density(x[:, 0])[:, None], (1,), low, high, discrete)
@@ -231,19 +247,22 @@ def quadrature_nodes(
     if discrete:
         low, high = np.ceil(low), np.floor(high)
 
-    memory = infer.memory
-
     def place(survey: bool) -> Rule:
         if not (low < high).all() or 0 in shape:
             return _rule_beside_points(infer, Integrand(log_density, shape), low, high, discrete, survey)
         # Nested integrals gain from shared nodes only if all of them have such.
         apart = memory is not None and name in memory.inner and not memory.sharing
         sharing = separable and not (infer.hard or apart) and low.size == high.size == 1
-        if sharing and (shared := _rule_for_all(infer, Integrand(log_density, shape), low, high, survey)):
+        if sharing and (
+            shared := _rule_for_all(infer, Integrand(log_density, shape, concave), low, high, survey, name)
+        ):
             return shared
         if memory:
             memory.sharing = False
-        return _open_rule(infer, Integrand(log_density, shape), low, high, discrete, survey)
+            one_hill = concave and whole_line and name and not (infer.hard or moments)
+            if one_hill and (rule := concave_rule(memory, name, Integrand(log_density, shape))):
+                return rule
+        return _open_rule(infer, Integrand(log_density, shape, concave), low, high, discrete, survey)
 
     rule = memory.rule(name, (low, high), place) if memory and name else place(True)
     return rule.nodes, rule.log_weight

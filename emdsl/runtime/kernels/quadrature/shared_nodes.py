@@ -7,11 +7,13 @@ units' log densities are a matrix product. That repays several times as many nod
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 
 import numpy as np
 
 from emdsl.runtime.base.spec import IMPOSSIBLE, Array
 from emdsl.runtime.kernels.inference import Inference
+from emdsl.runtime.kernels.node_memory import ROUGH_LEVEL
 from emdsl.runtime.kernels.quadrature.peaks import COVERED_DEPTH, LogDensity, covered_depth, down_first_axis
 from emdsl.runtime.kernels.quadrature.support import Support
 from emdsl.runtime.kernels.quadrature.survey import missed_peaks, scan_points
@@ -19,9 +21,9 @@ from emdsl.runtime.kernels.quadrature.survey import missed_peaks, scan_points
 FEWEST_SHARING_UNITS = 256
 # By level. Halving the spacing squares the error at least, and for a normal density takes its fourth power.
 _HALF_GRID_ERROR = (3e-4, 1e-5, 1e-6)
-_UNSURVEYED_ERROR = 1e-2  # in nested integrals, where the fit's check at the next level stands in for a survey
+_NESTED_ERROR = (1e-2, 2e-3, 1e-5)  # where the fit's check at the next level, or concavity, stands in for a survey
 _MOST_SHARED_NODES = (160, 256, 320)
-_FEWEST_NODES_WITH_MASS = 2.3  # a unit's total, in multiples of its greatest node
+_DEPTH_MARGIN = 2.0  # with half the allowed error, it lets a grid serve later passes too
 _SURVEY_POINTS = 17
 _SURVEY_ROUNDS = 5
 _SPACINGS_PER_OCTAVE = 8
@@ -52,33 +54,42 @@ def _bounds(height: LogDensity, ndim: int, depth: float) -> tuple[float, float, 
     return None
 
 
-def _allowed(level: int, survey: bool) -> float:
-    return _HALF_GRID_ERROR[level] if survey else _UNSURVEYED_ERROR
+@dataclass(frozen=True)
+class GridAccuracy:
+    error: float  # between the sums over even and odd nodes
+    depth: float
+    fewest_with_mass: float = 2.3  # a unit's total, in multiples of its greatest node
+
+    def misfit(self, shares: Array) -> Array:
+        """Above 1 where every second node gives another integral, or the grid's ends hold mass."""
+        index = np.arange(len(shares))
+        signs, ends = (-1.0) ** index, np.isin(index, index[[0, -1]])
+        difference, at_ends = np.tensordot([signs / self.error, ends * math.exp(self.depth)], shares, 1)
+        # A peak midway between two nodes gives equal sums however narrow it is, but then they hold all the mass.
+        return np.maximum(np.maximum(abs(difference), at_ends), self.fewest_with_mass * shares.max(0))
 
 
-def grid_misfit(shares: Array, level: int, survey: bool) -> Array:
-    """Above 1 where every second node gives another integral, or the grid's ends hold mass."""
-    index = np.arange(len(shares))
-    signs, ends = (-1.0) ** index, np.isin(index, index[[0, -1]])
-    difference, at_ends = np.tensordot(
-        [signs / _allowed(level, survey), ends * math.exp(COVERED_DEPTH[level])], shares, 1
-    )
-    # A peak midway between two nodes gives equal sums however narrow it is, but then they hold all the mass.
-    return np.maximum(np.maximum(abs(difference), at_ends), _FEWEST_NODES_WITH_MASS * shares.max(0))
+def _accuracy(infer: Inference, survey: bool, concave: bool) -> GridAccuracy:
+    memory = infer.memory
+    if concave and memory and memory.level == ROUGH_LEVEL:
+        return GridAccuracy(0.2, 9.0, 1.6)
+    if concave and memory and memory.inner:
+        return GridAccuracy(_NESTED_ERROR[infer.level], covered_depth(infer) - 3)
+    return GridAccuracy(_HALF_GRID_ERROR[infer.level] if survey else _NESTED_ERROR[0], covered_depth(infer))
 
 
-def shared_grid(support: Support, infer: Inference, survey: bool) -> tuple[Array, float] | None:
+def shared_grid(support: Support, infer: Inference, survey: bool) -> tuple[Array, float, GridAccuracy] | None:
     """Nodes and their spacing, checked for each unit against every second node. None if too many would be needed."""
     height, ndim, level = support.mass_height, len(support.integrand.shape), infer.level
     if level >= len(_HALF_GRID_ERROR):
         return None
-    # The margins let the grid serve later passes too.
-    depth, allowed = covered_depth(infer) + 2, _allowed(level, survey) / 2
-    was_sharing = infer.memory and infer.memory.sharing
-    bounds = _bounds(height, ndim, depth)
+    concave, was_sharing = support.integrand.concave and support.whole_line, infer.memory and infer.memory.sharing
+    bounds = _bounds(height, ndim, _accuracy(infer, survey, concave).depth + _DEPTH_MARGIN)
     if bounds is None or (infer.memory and was_sharing and not infer.memory.sharing):  # an inner integral gave up
         return None
     low, high, spread = bounds
+    accuracy = _accuracy(infer, survey, concave)  # that search has shown whether there are inner integrals
+    depth, allowed = accuracy.depth + _DEPTH_MARGIN, accuracy.error / 2
     spacing = 0.9 * spread * math.pi / math.sqrt(2 * math.log(2 / allowed))
     while True:
         # Rounded, so that a small change of the parameters seldom moves the nodes.
@@ -95,11 +106,10 @@ def shared_grid(support: Support, infer: Inference, survey: bool) -> tuple[Array
         mass = np.exp(np.maximum(falls[first : last + 1], np.full(falls.shape[1], -2 * depth)))
         even, odd = mass[::2].sum(0), mass[1::2].sum(0)
         error = float(np.max(abs(even - odd) / (even + odd)))
-        if error < allowed and (even + odd).min() > _FEWEST_NODES_WITH_MASS:
+        if error < allowed and (even + odd).min() > accuracy.fewest_with_mass:
             kept = slice(first - 1, last + 2)
-            return (
-                None if survey and _misses_peak(height, points[kept], heights[kept], level) else (points[kept], spacing)
-            )
+            missed = survey and not concave and _misses_peak(height, points[kept], heights[kept], level)
+            return None if missed else (points[kept], spacing, accuracy)
         low, high = points[first - 1], points[last + 1]
         spacing *= min(max(math.log(2 / max(error, allowed)) / math.log(2 / allowed), 0.5), 0.85)
 

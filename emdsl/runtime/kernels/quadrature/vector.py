@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -83,6 +84,7 @@ def _vector_rule(infer: Inference, integrand: Integrand, length: int, survey: bo
         return Rule(centre[:, None], np.zeros((1, *integrand.shape)))
     first = Mode(centre, frame, integrand(centre[:, None])[0])
     # Faults far from the nodes are of no concern to them.
+    survey = survey and not integrand.concave
     modes = all_modes(Integrand(integrand.log_density, integrand.shape), first, infer.level) if survey else [first]
     if len(modes) > 1 and length == 2 and infer.level >= 3:
         return _iterated_rule(integrand, Inference(level=infer.level - 3))
@@ -100,7 +102,13 @@ def _vector_rule(infer: Inference, integrand: Integrand, length: int, survey: bo
 
 
 def vector_quadrature_nodes(
-    infer: Inference, log_density: LogDensity, length: int, shape: tuple[int, ...], name: str = ""
+    infer: Inference,
+    log_density: LogDensity,
+    length: int,
+    shape: tuple[int, ...],
+    name: str = "",
+    concave: bool = False,
+    polynomial: bool = False,
 ) -> tuple[Array, Array]:
     """Nodes x[length, q, *shape] and log weights [q, *shape] for integrating exp(log_density) over all vectors."""
     if length > MAX_QUADRATURE_LENGTH:
@@ -108,13 +116,22 @@ def vector_quadrature_nodes(
             f"a hidden vector of length {length} has no exact posterior in this model, "
             f"and numerical integration is limited to length {MAX_QUADRATURE_LENGTH}"
         )
-    shape = tuple(shape)
+    shape, infer = tuple(shape), replace(infer, level=max(infer.level, 0))
     if length == 1:
-        x, log_weight = quadrature_nodes(infer, lambda x: log_density(x[None]), shape, -np.inf, np.inf, name=name)
+        x, log_weight = quadrature_nodes(
+            infer,
+            lambda x: log_density(x[None]),
+            shape,
+            -np.inf,
+            np.inf,
+            name=name,
+            concave=concave,
+            polynomial=polynomial,
+        )
         return x[None], log_weight
     if not shape:
         x, log_weight = vector_quadrature_nodes(infer, lambda x: log_density(x[..., 0])[:, None], length, (1,))
         return x[..., 0], log_weight[:, 0]
-    place = partial(_vector_rule, infer, Integrand(log_density, shape), length)
+    place = partial(_vector_rule, infer, Integrand(log_density, shape, concave), length)
     rule = infer.memory.rule(name, (), place) if infer.memory and name else place(True)
     return rule.nodes, rule.log_weight
