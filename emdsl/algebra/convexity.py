@@ -74,10 +74,7 @@ class Convexity:
             return self._quadratic_form(expr) or _common(map(self.bend, expr.args))
         if isinstance(expr, Mul):
             varying = list(filter(self._varies, expr.args))
-            if len(varying) == 1:
-                inner = self.bend(varying[0])
-            else:
-                inner = _common(map(self._log_bend, varying)) & Bend.CONVEX
+            inner = self.bend(varying[0]) if len(varying) == 1 else _common(map(self._log_bend, varying)) & Bend.CONVEX
             return self._scaled(inner, [factor for factor in expr.args if factor not in varying])
         if isinstance(expr, Pow):
             base, exponent = expr.args

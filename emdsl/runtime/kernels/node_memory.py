@@ -31,7 +31,7 @@ class Rule:
 
 
 @dataclass
-class Placement:
+class NormalGuess:
     """What has been learnt of a latent's log-concave posteriors, from which the next Gauss-Hermite rule is made."""
 
     centre: Array
@@ -61,7 +61,7 @@ class NodeMemory:
         self.most_bytes, self.level = most_bytes, level
         self.surveys = True
         self.kept: dict[str, _Kept] = {}  # outer latents first
-        self.placements: dict[str, Placement] = {}
+        self.guesses: dict[str, NormalGuess] = {}
         self.grids: dict[str, Any] = {}  # of shared nodes, as this run last found them
         self.depth = 1  # how many placements are under way, one inside another; 1 too between E-steps
         self.locating = False  # the outermost of them only looks for the peak of a log-concave density
@@ -94,10 +94,10 @@ class NodeMemory:
         unchecked = any(kept.allowed is None and not kept.passed for kept in self.kept.values())
         if self.failed or unchecked or size > self.most_bytes:
             self.kept = {}
-        for name, placement in list(self.placements.items()):
-            placement.fresh, placement.failures = False, 0
-            if placement.abandoned or 2 * placement.centre.nbytes > self.most_bytes:
-                del self.placements[name]
+        for name, guess in list(self.guesses.items()):
+            guess.fresh, guess.failures = False, 0
+            if guess.abandoned or 2 * guess.centre.nbytes > self.most_bytes:
+                del self.guesses[name]
         return posterior
 
     def _run(self, run: Callable[[], _Posterior]) -> _Posterior:
@@ -106,7 +106,7 @@ class NodeMemory:
         try:
             return run()
         except BaseException:
-            self.kept, self.placements = {}, {}
+            self.kept, self.guesses = {}, {}
             raise
         finally:
             self.depth, self.locating = 1, False

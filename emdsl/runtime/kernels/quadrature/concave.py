@@ -13,7 +13,7 @@ from functools import partial
 import numpy as np
 
 from emdsl.runtime.base.spec import IMPOSSIBLE, Array
-from emdsl.runtime.kernels.node_memory import ROUGH_LEVEL, NodeMemory, Placement, Rule
+from emdsl.runtime.kernels.node_memory import ROUGH_LEVEL, NodeMemory, NormalGuess, Rule
 from emdsl.runtime.kernels.quadrature.hermite import hermite_rule
 from emdsl.runtime.kernels.quadrature.peaks import Integrand, down_first_axis, find_peak
 from emdsl.runtime.kernels.quadrature.survey import shares_of
@@ -31,7 +31,7 @@ _SLIGHT_DRIFT, _WASTEFUL_DRIFT, _LOST_DRIFT = 0.1, 0.6, 1.2
 def _probes(count: int) -> Array:
     """At the nodes: the powers 1 to 4, and the two highest orthonormal Hermite polynomials that they can tell apart."""
     nodes = hermite_rule(count)[0]
-    norms = np.sqrt([math.factorial(count - 2), float(math.factorial(count - 1))])
+    norms = [math.sqrt(math.factorial(degree)) for degree in (count - 2, count - 1)]
     highest = np.polynomial.hermite_e.hermevander(nodes, count - 1)[:, -2:] / norms
     return np.concatenate([nodes ** np.arange(1, 5)[:, None], highest.T])
 
@@ -58,30 +58,30 @@ def _count_by_shape(moments: list[Array], level: int) -> int:
     return count
 
 
-def _learn(placement: Placement, centre: Array, spread: Array, shares: Array, level: int) -> tuple[float, float]:
-    """Move `placement` to the posterior on a rule's nodes. Returns that rule's mean error and greatest drift."""
+def _learn(guess: NormalGuess, centre: Array, spread: Array, shares: Array, level: int) -> tuple[float, float]:
+    """Move `guess` to the posterior on a rule's nodes. Returns that rule's mean error and greatest drift."""
     *moments, second_last, last = np.tensordot(_probes(len(shares)), shares, 1)
     mean, variance = moments[0], np.maximum(moments[1] - moments[0] ** 2, 0.05)
     drift = float(np.maximum(abs(mean), abs(np.log(variance))).max())
-    placement.centre, placement.spread = centre + mean * spread, spread * np.sqrt(variance)
-    placement.fresh = drift < _LOST_DRIFT
-    placement.count = _count_by_shape(moments, level) if placement.fresh else 0
+    guess.centre, guess.spread = centre + mean * spread, spread * np.sqrt(variance)
+    guess.fresh = drift < _LOST_DRIFT
+    guess.count = _count_by_shape(moments, level) if guess.fresh else 0
     # The rule is exact to twice the degree of these coefficients, which fall off a little slower than geometrically.
     return float(np.mean((second_last**2 + last**2) ** 1.4)), drift
 
 
-def _verify(placement: Placement, centre: Array, spread: Array, level: int, shares: Array) -> bool:
+def _verify(guess: NormalGuess, centre: Array, spread: Array, level: int, shares: Array) -> bool:
     (tolerance, _, most), count = _ACCURACY[level], len(shares)
-    error, drift = _learn(placement, centre, spread, shares, level)
-    will_do = level == ROUGH_LEVEL and count == most and (drift < _LOST_DRIFT or placement.failures > 0)
+    error, drift = _learn(guess, centre, spread, shares, level)
+    will_do = level == ROUGH_LEVEL and count == most and (drift < _LOST_DRIFT or guess.failures > 0)
     if will_do or (drift < _WASTEFUL_DRIFT and error < tolerance):
-        placement.failures = 0
+        guess.failures = 0
         return True
-    placement.failures += 1
-    if drift < _SLIGHT_DRIFT or placement.failures > 2:
+    guess.failures += 1
+    if drift < _SLIGHT_DRIFT or guess.failures > 2:
         needed = (count + 2) * math.log(tolerance / 2) / math.log(min(error, 0.1) + 1e-300) - 2
-        placement.count = max(placement.count, count + 1, min(math.ceil(needed), 2 * count) if needed > 0 else 0)
-        placement.count = min(placement.count, max(most, count + 1))
+        guess.count = max(guess.count, count + 1, min(math.ceil(needed), 2 * count) if needed > 0 else 0)
+        guess.count = min(guess.count, max(most, count + 1))
     return False
 
 
@@ -93,12 +93,12 @@ def _start(values: Array, shape: tuple[int, ...]) -> Array:
     return np.broadcast_to(values[middle], shape)
 
 
-def _locate(placement: Placement, integrand: Integrand) -> bool:
-    """Move `placement` to the peaks, and say whether every unit has one."""
-    centre = np.clip(np.nan_to_num(_start(placement.centre, integrand.shape)), -1e9, 1e9)
-    spread = np.fmin(np.fmax(_start(placement.spread, integrand.shape), 1e-4), 1e4)
+def _locate(guess: NormalGuess, integrand: Integrand) -> bool:
+    """Move `guess` to the peaks, and say whether every unit has one."""
+    centre = np.clip(np.nan_to_num(_start(guess.centre, integrand.shape)), -1e9, 1e9)
+    spread = np.fmin(np.fmax(_start(guess.spread, integrand.shape), 1e-4), 1e4)
     peak = find_peak(lambda t: integrand(centre + spread * t), np.zeros(integrand.shape))
-    placement.centre, placement.spread = centre + spread * peak.position, spread * peak.spread
+    guess.centre, guess.spread = centre + spread * peak.position, spread * peak.spread
     return bool((peak.height > IMPOSSIBLE).all()) and not integrand.faulty
 
 
@@ -107,27 +107,27 @@ def concave_rule(memory: NodeMemory, name: str, integrand: Integrand) -> Rule | 
     level, shape = memory.level, integrand.shape
     if level not in _ACCURACY or name in memory.ambiguous or (memory.depth > 1 and not memory.locating):
         return None
-    if name not in memory.placements or memory.placements[name].centre.ndim != len(shape):
-        memory.placements[name] = Placement(np.zeros(shape), np.ones(shape))
-    placement, most = memory.placements[name], _ACCURACY[level][2]
+    if name not in memory.guesses or memory.guesses[name].centre.ndim != len(shape):
+        memory.guesses[name] = NormalGuess(np.zeros(shape), np.ones(shape))
+    guess, most = memory.guesses[name], _ACCURACY[level][2]
     if memory.locating:
-        placement.fresh = False
-        found = _locate(placement, integrand)
-        return _rule_at(placement.centre, placement.spread, _LOCATING_NODES) if found else None
-    placement.abandoned |= placement.failures > _MOST_FAILURES or not memory.guessing
-    if not placement.abandoned and (memory.moved or not placement.fresh):
+        guess.fresh = False
+        found = _locate(guess, integrand)
+        return _rule_at(guess.centre, guess.spread, _LOCATING_NODES) if found else None
+    guess.abandoned |= guess.failures > _MOST_FAILURES or not memory.guessing
+    if not guess.abandoned and (memory.moved or not guess.fresh):
         memory.locating = True
-        placement.abandoned = not _locate(placement, integrand)
-        if not (placement.abandoned or 0 < placement.count <= most):
-            probe = _rule_at(placement.centre, placement.spread, _PROBING_NODES)
+        guess.abandoned = not _locate(guess, integrand)
+        if not (guess.abandoned or 0 < guess.count <= most):
+            probe = _rule_at(guess.centre, guess.spread, _PROBING_NODES)
             shares = shares_of(integrand(probe.nodes) + probe.log_weight)[0]
-            _learn(placement, placement.centre, placement.spread, shares, level)
+            _learn(guess, guess.centre, guess.spread, shares, level)
         memory.locating = False
     if level == ROUGH_LEVEL:
-        placement.count = most if placement.failures > 2 else min(placement.count or most, most)
-    placement.abandoned |= not 0 < placement.count <= most
-    if placement.abandoned:
+        guess.count = most if guess.failures > 2 else min(guess.count or most, most)
+    guess.abandoned |= not 0 < guess.count <= most
+    if guess.abandoned:
         return None
-    rule = _rule_at(placement.centre, placement.spread, placement.count)
-    rule.verify = partial(_verify, placement, placement.centre, placement.spread, level)
+    rule = _rule_at(guess.centre, guess.spread, guess.count)
+    rule.verify = partial(_verify, guess, guess.centre, guess.spread, level)
     return rule
