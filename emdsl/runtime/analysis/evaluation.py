@@ -174,7 +174,8 @@ class Evaluation:
             impossible = not state[2].loglik >= IMPOSSIBLE
             return [*(function(*state) for function in functions), self.spec.unit_loglik(*state) if impossible else []]
 
-        *found, flagged = zip(*self.engine.posteriors(self.values, summarise, hard, self.level, moments=True))
+        blocks = self.engine.posteriors(self.values, summarise, hard, self.level, moments=True, only_shown=True)
+        *found, flagged = zip(*blocks)
         terms = self._unit_terms() if self._further else flagged
         return [{name: self._joined(name, [own[name] for own in each], terms) for name in each[0]} for each in found]
 

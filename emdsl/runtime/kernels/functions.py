@@ -102,7 +102,8 @@ def log_normal_interval(a: Any, b: Any) -> Array:
     result = np.asarray(np.log(mass))
     # The plain difference loses digits where it is tiny or cancels, and its logarithm does where it is nearly 1.
     delicate = ~((mass > 1e-290) & (mass > 0.01 * upper) & (mass < 0.999))
-    result[delicate] = _log_delicate_interval(low[delicate], high[delicate])
+    if delicate.any():
+        result[delicate] = _log_delicate_interval(low[delicate], high[delicate])
     return result[()]
 
 

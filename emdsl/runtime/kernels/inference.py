@@ -41,6 +41,7 @@ class Inference:
     invented: Callable[[str, tuple[int, ...]], Array | None] | None = None
     in_full: bool = False  # also make the parts of the posterior that only questions about a fit need
     moments: bool = False  # posterior moments will be asked for, which need nodes farther out in the tails
+    only_shown: bool = False  # they are those of the model's own latents and `let`s, which the compiler has seen
     filtered: bool = False  # each step of a chain is given only the steps up to it; for its marginals alone
     memory: NodeMemory | None = None  # the block's quadrature nodes, from earlier passes
     factors: FactorMemory | None = None

@@ -13,7 +13,7 @@ from emdsl.runtime.base.spec import Array
 
 _Posterior = TypeVar("_Posterior")
 
-ROUGH_LEVEL = -1  # for ranking starts, where integrals are nested; no fit ends on it
+ROUGH_LEVEL = -1  # level 0 with `Inference.rough`
 _MOST_RUNS = 12  # of one E-step, on nodes that are a guess
 _TOLERATED_GROWTH = 1.5  # of a misfit that was above 1 already when the nodes were placed
 

@@ -15,7 +15,7 @@ from emdsl.runtime.base.threads import available_cores, map_on_threads, one_blas
 from emdsl.runtime.dataset.blocks import Block
 from emdsl.runtime.dataset.dataset import Dataset
 from emdsl.runtime.kernels.inference import Inference
-from emdsl.runtime.kernels.node_memory import NodeMemory
+from emdsl.runtime.kernels.node_memory import ROUGH_LEVEL, NodeMemory
 from emdsl.runtime.kernels.quadrature.scalar import most_nodes
 from emdsl.runtime.objective.constraints import LEAST_POSITIVE, fitted_domain
 from emdsl.runtime.objective.lineage import Ancestor, lineage_of
@@ -163,9 +163,10 @@ class Engine:
             inference = replace(inference, factors=ancestor.blocks[number]) if ancestor else inference
             if not form.integrals:
                 return function(d, c, form.e_step(d, c, g, inference), g)
-            memory = NodeMemory(_KEPT_NODE_BYTES // len(self.blocks), infer.level)
+            level = ROUGH_LEVEL if infer.rough and not infer.level else infer.level
+            memory = NodeMemory(_KEPT_NODE_BYTES // len(self.blocks), level)
             if not (invent or infer.hard or infer.moments):
-                memory = self._node_memories.setdefault((number, infer.level), memory)
+                memory = self._node_memories.setdefault((number, level), memory)
             return function(d, c, memory.e_step(partial(form.e_step, d, c, g, replace(inference, memory=memory))), g)
 
         return self._each(visit, list(range(len(self.blocks))))
@@ -177,9 +178,11 @@ class Engine:
         hard: bool = False,
         level: int = 0,
         moments: bool = False,
+        only_shown: bool = False,
     ) -> list[_BlockResult]:
-        """`function(d, c, post, g)` for each block, after an E-step at `p`. See `Inference` for `moments`."""
-        return list(self._visit(p, function, Inference(hard, level, in_full=True, moments=moments)))
+        """`function(d, c, post, g)` for each block, after an E-step at `p`. See `Inference` for the last two."""
+        infer = Inference(hard, level, in_full=True, moments=moments, only_shown=only_shown)
+        return list(self._visit(p, function, infer))
 
     def visit(self, p: Values, function: Callable[..., _BlockResult], level: int) -> Iterator[_BlockResult]:
         """Like `posteriors`, one result at a time."""

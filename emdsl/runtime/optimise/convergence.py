@@ -54,7 +54,7 @@ class Outcome:
 
 def _at_level(climb: Climb, level: int) -> Climb:
     """With at least this level of quadrature."""
-    if climb.objective.level >= level:
+    if climb.objective.level >= level or climb.objective.engine.spec.approximation and not level:
         return climb
     finer = climb.moved(replace(climb.objective, level=level))
     finer.trace[:0] = np.minimum(climb.trace[:-1], finer.value).tolist()

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from emdsl.runtime.base.spec import Array
-from emdsl.runtime.kernels.node_memory import ROUGH_LEVEL
+from emdsl.runtime.kernels.inference import roughly
 from emdsl.runtime.optimise.climb import Climb
 from emdsl.runtime.optimise.degeneracy import collapsed_elements, vanished_scales
 from emdsl.runtime.optimise.settings import TUNING, Options
@@ -20,7 +20,7 @@ class FitState:
         self.stages, self.options = stages, options
         nested = any(dims.count("#nodes") > 1 for dims in stages.spec.fast.widths)
         if nested and options.searches and not stages.spec.approximation:
-            stages.level = ROUGH_LEVEL
+            stages.level = roughly(0)  # until `Convergence` takes over
         large = stages.last > 0 or stages.merged.rows * max(stages.merged.width, 1) > TUNING.large_cells
         self.tol = (TUNING.large_tol if large else TUNING.small_tol) if options.tol is None else float(options.tol)
         self.max_iter = TUNING.max_iter if options.max_iter is None else int(options.max_iter)

@@ -234,12 +234,13 @@ def quadrature_nodes(
     `log_density` maps [m, *shape] to [m, *shape]. Equal bounds are a point of weight 1, and an empty interval has no
     weight. If `discrete`, the integral is a sum over integers. `separable` says that `log_density` is much quicker at
     points [m, 1, ...] that all units share, and allows x to have that shape. Under a `name`, the nodes may be kept for
-    later passes. `concave` says that `log_density` is, and `polynomial` that no other moments will be asked for.
+    later passes. `concave` says that `log_density` is, and `polynomial` that the model shows no other moments.
     """
     shape, memory = tuple(shape), infer.memory
     whole_line = bool(np.all(np.isinf(low) & np.isinf(high)))
-    moments = infer.moments and not (concave and whole_line and (polynomial or (memory and memory.depth)))
-    infer = replace(infer, level=max(infer.level, 0), moments=moments)
+    searched = memory is not None and memory.depth > 0
+    moments = infer.moments and not (concave and whole_line and ((polynomial and infer.only_shown) or searched))
+    infer = replace(infer, moments=moments)
     low, high = np.asarray(low, dtype=float), np.asarray(high, dtype=float)
     if not shape:
         x, log_weight = quadrature_nodes(infer, lambda x: log_density(x[:, 0])[:, None], (1,), low, high, discrete)

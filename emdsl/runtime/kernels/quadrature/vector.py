@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -116,7 +115,7 @@ def vector_quadrature_nodes(
             f"a hidden vector of length {length} has no exact posterior in this model, "
             f"and numerical integration is limited to length {MAX_QUADRATURE_LENGTH}"
         )
-    shape, infer = tuple(shape), replace(infer, level=max(infer.level, 0))
+    shape = tuple(shape)
     if length == 1:
         x, log_weight = quadrature_nodes(
             infer,
