@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 
+from .forms import CONDITIONS, FIRST_STEPS, POINTS
 from .formulas import Formulas, Known
 from .parts import Choice, Scope, states
 from .recipes.layouts import groups, lagged, rows, steps
@@ -50,6 +51,7 @@ class Composer:
         model.kinks = self.axes < 2 and model.chance(0.4)
         self.added = {}  # the kind of each variable that others may use, and the dimension of its values
         self.childless = set()
+        self.kinds = {}  # of every variable that is drawn
 
     def formulas(self, level, axis=None, earlier=()):
         """Most variables that nothing depends on are to be used. So are those `earlier`, at the previous step."""
@@ -70,21 +72,36 @@ class Composer:
         scope = Scope(model, level.loops, tuple(needed), tuple(optional), plain=not level.loops)
         return Formulas(scope, known, axis, model.kinks)
 
-    def add(self, role, level, kind):
+    def add(self, role, level, kind, reused=True):
+        """Gives the name, and the kind and the dimension of its values as others use them."""
         model, details = self.model, {}
         axis = states(model, (2, 3)) if kind == "K" and model.chance(0.6) else None
         dim = model.dim("Two", 2) if kind == "B" else axis or model.dim("E", 2 if kind == "V" else model.choose(2, 3))
         # A chain of hidden values is finite here; the recipes draw normal ones.
         chain = level.loops[-1:] == "t" and model.chance(0.7 if role == "latent" else 0.3)
         chain &= kind in "BK" or (role == "observed" and kind in "RPUN")
-        law = self.formulas(level, axis, [("SELF", (kind, dim))] * chain).law(model.choose(0, 0, 1, 1, 1, 2), kind)
+        used_as = kind
+        if role == "observed" and kind in "BO" and model.chance(0.4):
+            used_as, dim, details["typed"] = "K", model.levels(3 if kind == "O" else 2), True
+        formulas = self.formulas(level, axis, [("SELF", (used_as, dim))] * chain)
+        formulas.numbers = used_as == kind
+        has_point = used_as in POINTS and level.loops and model.chance(0.12)
+        condition = formulas.draw("C", 1) if has_point else None
+        law = formulas.law(model.choose(0, 0, 1, 1, 1, 2), kind)
+        if has_point:
+            law = f"Exactly({model.choose(*POINTS[kind][: 1 if reused or chain else None])}) if {condition} else {law}"
         if "SELF" in law:
-            details |= {"initially": self.formulas(level, axis).law(0, kind, 1), "gaps": kind in FINITE}
+            details |= {"conditioned": role == "observed" and model.chance(0.5), "gaps": kind in FINITE}
+            plain = FIRST_STEPS.get(kind) or f"Categorical({[1 / model.sizes[dim]] * model.sizes[dim]})"
+            details["initially"] = (
+                plain if details["conditioned"] else self.formulas(level, axis).law(0, kind, used_as == kind)
+            )
         details |= {"gaps": False} if kind == "M" else {}
-        details |= {"labels": dim} if kind == "K" else {"categories": 3} if (kind, role) == ("O", "observed") else {}
+        details |= {"labels": dim} if used_as == "K" else {"categories": 3} if (kind, role) == ("O", "observed") else {}
         name = model.add(role, "u" if role == "latent" else "y", level.loops, law, **details)
         self.childless = {other for other in self.childless if not self.is_used(other)}
-        return name, dim
+        self.kinds[name] = kind
+        return name, (used_as, dim)
 
     def is_used(self, name):
         texts = (line for _, line in self.model.body)
@@ -96,12 +113,11 @@ class Composer:
         kinds = ["BBKKKKO", "RRRRPPPUNN", "RRPPUN" + wide][self.axes] if model.chance(0.75) else "BBKKKO"
         kind = model.choose(*kinds)
         self.axes -= GRID_AXES.get(kind, 0)
-        name, dim = self.add("latent", level, kind)
-        self.added[name] = kind, dim
+        name, self.added[name] = self.add("latent", level, kind)
         own = indexed(name, level.loops)
         if level is self.levels[-1] and kind in "RPUN" and model.chance(0.2):
             put_between(model, name, whole=kind == "N")
-        elif level is self.levels[-1] and kind in "RP" and model.chance(0.2):
+        elif level is self.levels[-1] and kind in "RP" and "Exactly" not in model.body[-1][1] and model.chance(0.2):
             losses = ANY_LOSSES | (REAL_LOSSES if kind == "R" else {})
             form = model.choose(*losses)
             model.add("function", "f", level.loops, form.format(own), preimage=losses[form])
@@ -113,10 +129,11 @@ class Composer:
         first = all(each.role != "observed" for each in model.variables.values())
         level = self.levels[-1] if first or model.chance(0.6) or not self.levels[0].loops else self.levels[0]
         kind = model.choose(*kinds)
-        name, dim = self.add("observed", level, kind)
+        reused = kind in "BKRPUN" and model.chance(0.25)
+        name, values = self.add("observed", level, kind, reused)
         model.variables[name].gaps &= level.loops != "g" or has_groups(model)
-        if kind in "BKRPUN" and model.chance(0.25):  # its empty cells then become latents
-            self.added[name] = kind, dim
+        if reused:  # its empty cells then become latents
+            self.added[name] = values
             model.variables[name].gaps &= self.axes >= GRID_AXES.get(kind, 0)
             self.axes -= GRID_AXES.get(kind, 0) * model.variables[name].gaps
 
@@ -131,6 +148,25 @@ class Composer:
         if len(numbers) > 1:
             model.add("function", "f", loops, model.choose(*FUNCTIONS_OF_FINITE).format(*numbers[-2:]))
 
+    def selection(self):
+        """A condition on one observation of the rows. To find its probability, the oracle hides them all."""
+        model = self.model
+        name, variable = model.choose(*(each for each in model.variables.items() if each[1].role == "observed"))
+        kind, own = self.kinds[name], indexed(name, variable.loops)
+        hidden = [other for other in self.kinds if other in (name, *self.added)]
+        if variable.typed or sum(GRID_AXES.get(self.kinds[other], 0) for other in hidden) > 2:
+            return
+        if any(each.conditioned for each in model.variables.values()):
+            return
+        if kind in CONDITIONS and variable.loops == "i":
+            condition, intervals = model.choose(*CONDITIONS[kind].items())
+            model.select(condition.format(own), lambda _: ([], intervals))
+        elif kind in "BO":
+            loop = variable.loops[1:]
+            total = f"sum({own} for {loop} in {LOOP_DIMS[loop]})" if loop else own
+            model.select(f"{total} {model.choose('> 0', '> 0', '< 2') if loop or kind == 'O' else '> 0'}")
+        variable.gaps &= not model.given
+
 
 def composed(model):
     model.twisted, composer = True, Composer(model)
@@ -143,6 +179,8 @@ def composed(model):
         composer.observation(*["ZZK"] * simplex)
         if model.parameters and not composer.childless and model.chance(0.85):
             break
+    if composer.levels[0].loops == "i" and model.chance(0.3):
+        composer.selection()
 
 
 def add_fixes(model):

@@ -120,8 +120,10 @@ class Evaluator:
             case ast.Call(ast.Name("sum"), [ast.GeneratorExp(term, [loop])]):
                 places = range(self.model.sizes[loop.iter.id])
                 return sum(self.inside({loop.target.id: place}).value(term) for place in places)
-            case ast.Call(ast.Name("Jump"), [rates, state, time]):
-                return LAWS["Jump"](self.value(rates), self.position(state), self.value(time))
+            case ast.Call(ast.Name("Jump"), [rates, state, time, *dead]):
+                return LAWS["Jump"](
+                    self.value(rates), self.position(state), self.value(time), *map(self.position, dead)
+                )
             case ast.Call(ast.Name(name), arguments):
                 values = list(map(self.value, arguments))
                 self.switches += SWITCHES[name](*values) if name in SWITCHES else []

@@ -10,6 +10,8 @@ A capital letter stands for any expression of its kind, and two that have the sa
 ordered parameter, and `LINE` a linear predictor that is positive for the values drawn but not for all.
 """
 
+import numpy as np
+
 FORMS = {
     "R": [
         "R + R", "R + R", "R - R", "R * R", "R * P", "R / P", "-R", "log(P)", "sin(R)", "cos(R)", "R^2", "P - 1",
@@ -120,4 +122,25 @@ BOUNDS = {
     "U": (["0", "0.2"], ["1", "0.85", "0.7 + C"]),
     "N": (["0", "1", "1", "C"], ["inf", "inf", "4", "2 + N", "3.5"]),
     "B": (["0"], ["1", "C"]),
+}
+# The values of a point mass beside each kind of distribution. The first is safe to use in any expression.
+POINTS = {"R": (0.37, 0), "P": (0.37, 0), "U": (0.37, 0, 1), "N": (0, 1), "B": (0, 1)}
+# For the first steps under `initially given`.
+FIRST_STEPS = {"R": "Normal(0, 1)", "P": "Gamma(3, 3)", "U": "Beta(2, 2)", "N": "Poisson(1)", "B": "Bernoulli(0.5)"}
+# Conditions for `given`, each with the intervals in which it holds.
+INF = float("inf")
+CONDITIONS = {
+    "R": {"{} > -0.3": [(-0.3, INF)], "-1 < {} < 1.2": [(-1, 1.2)], "abs({}) > 0.3": [(-INF, -0.3), (0.3, INF)]},
+    "P": {"{} > 0.45": [(0.45, INF)], "{} <= 2": [(0, 2)]},
+    "U": {"{} > 0.3": [(0.3, 1)]},
+    "N": {"{} > 0": [(1, INF)], "{} >= 2": [(2, INF)], "{} < 4": [(0, 3)], "{} != 1": [(0, 0), (2, INF)]},
+}
+# Formulas in a real v, a positive w and a factor f, and their columns. The levels of f are a, b and c.
+DESIGNS = {
+    "{v} + log({w})": lambda v, w, a, b, c: {"Intercept": v**0, "{v}": v, "log({w})": np.log(w)},
+    "{f} + {v}": lambda v, w, a, b, c: {"Intercept": v**0, "{f}[{b}]": b, "{f}[{c}]": c, "{v}": v},
+    "0 + {f}": lambda v, w, a, b, c: {"{f}[{a}]": a, "{f}[{b}]": b, "{f}[{c}]": c},
+    "{v} * {w}": lambda v, w, a, b, c: {"Intercept": v**0, "{v}": v, "{w}": w, "{v}:{w}": v * w},
+    "{f}:{v} - 1": lambda v, w, a, b, c: {"{f}[{a}]:{v}": a * v, "{f}[{b}]:{v}": b * v, "{f}[{c}]:{v}": c * v},
+    "I({v}^2)": lambda v, w, a, b, c: {"Intercept": v**0, "I({v}^2)": v**2},
 }

@@ -27,6 +27,7 @@ class Formulas:
         self.scope, self.model, self.known, self.axis, self.kinks = scope.lesser(), scope.model, known, axis, kinks
         self.unused = [*scope.needed, *known]
         self.used = {}
+        self.numbers = True  # the values of a distribution are numbers, and so can be truncated
 
     def dim(self):
         return self.axis or self.model.dim("E", self.model.choose(2, 2, 3))
@@ -104,14 +105,15 @@ class Formulas:
         domain = "between -1 and 1" if domain == "real" and model.twist(0.06) else domain
         scope = replace(scope, needed=tuple(choices), optional=tuple(c for c in scope.optional if c not in choices))
         self.unused = [other for other in self.unused if other not in choices]
-        text = scope.table("a", domain, [self.dim() for _ in range(rank)])
+        designed = kind == "R" and scope.predictor()
+        text = f"({designed})" if designed else scope.table("a", domain, [self.dim() for _ in range(rank)])
         self.used.setdefault(kind, []).append(text)
         return text
 
     def law(self, depth=2, kind=None, nesting=2):
         """A distribution whose values are of that kind: plain, truncated or chosen."""
         model, kind = self.model, kind or self.model.choose(*"RRRPPUNNBV")
-        if nesting and kind in BOUNDS and model.twist(0.16 if kind != "B" else 0.03):
+        if nesting and self.numbers and kind in BOUNDS and model.twist(0.16 if kind != "B" else 0.03):
             inner = self.law(depth, kind, nesting - 1)
             low, high = (self.fill(model.choose(*ends), 0 if self.kinks else -1) for ends in BOUNDS[kind])
             return f"Truncated({inner}, {low}, {high})"

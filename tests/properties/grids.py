@@ -43,6 +43,7 @@ def interval(low, high, step):
 def scalar_grid(law, points, intervals, kinks, step):
     """`points` have the weights of a density's change of variable."""
     pieces = [([point], [weight]) for point, weight in points]
+    pieces += [([atom], [1.0]) for atom in law.atoms if any(low <= atom <= high for low, high in intervals)]
     kinks = np.unique(np.concatenate([np.ravel(each) for each in (kinks, *law.kinks, *law.support)]).round(12))
     for low, high in intervals:
         low, high = max(low, np.min(law.support[0])), min(high, np.max(law.support[1]))

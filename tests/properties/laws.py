@@ -1,6 +1,6 @@
 """The distributions, from scipy.stats. Every array has one last axis for the points at which it is evaluated."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from scipy import linalg, special, stats
@@ -13,20 +13,23 @@ MOST_REJECTIONS = 100
 class Law:
     logp: object
     draw: object  # from a generator, for arguments at one point
-    kind: str = "continuous"  # or finite, count, normal vector, simplex, counts, matrix
+    kind: str = "continuous"  # or finite, count, normal vector, simplex, counts, matrix, point
     size: int = 0  # of the states or of the vector
     support: tuple = REAL  # each end is a number, or one for each point
     kinks: list = field(default_factory=list)  # the values at which the density bends or jumps
     mass: object = None  # of a closed interval, for a law of single numbers
     moments: tuple = ()  # the mean and covariance of a normal vector, with the points first
     rank: object = None  # of an array: from its value, P(a summary is less) and P(it is no more)
+    atoms: tuple = ()  # the values that may have a mass beside a density
+    unrecorded: object = None  # `logp` of an empty cell, where that differs
 
     def ranks(self, x):
         """P(X < x) and P(X <= x). For a draw from the law, a uniform point between the two is uniform."""
         if self.rank:
             return self.rank(x)
         upper = self.mass(-np.inf, x)
-        return upper - (self.kind != "continuous") * np.exp(self.logp(x)), upper
+        at_x = self.mass(x, x) if self.kind == "finite" or self.atoms else np.exp(self.logp(x)) * (self.kind == "count")
+        return upper - at_x, upper
 
 
 class Untamed(Exception):
@@ -75,6 +78,20 @@ def categorical(p):
 
 def expm(matrix):
     return np.moveaxis(linalg.expm(np.moveaxis(matrix, -1, 0).clip(-1e30, 1e30)), 0, -1).clip(0)
+
+
+def jump(rates, state, time, dead=None):
+    """A death at a known time has a density: the chance of each living state, times its rate of dying."""
+    reached = pick(expm(rates * time), state)
+    law = categorical(reached)
+    if dead is None:
+        return law
+    dying = np.log((reached * pick(rates.swapaxes(0, 1), dead)).sum(0))
+
+    def logp(death):
+        return lambda x: np.where((x == dead) & (state != dead), death, law.logp(x))
+
+    return replace(law, logp=logp(dying), unrecorded=logp(-np.inf))
 
 
 def ordered(cdf, eta, cuts):
@@ -177,7 +194,28 @@ def truncated(law, low, high):
     return Law(logp, draw, law.kind, law.size, support, [*law.kinks, low, high], mass)
 
 
+def point_or(condition, value, law):
+    """Where the point can occur, a density has no say at it."""
+    atoms = (value.item(),) if law.kind == "continuous" else ()
+
+    def logp(x):
+        return np.where(condition, np.log(x == value), np.where(np.isin(x, atoms), -np.inf, law.logp(x)))
+
+    return replace(
+        law,
+        logp=logp,
+        draw=lambda rng: value if condition.item() else law.draw(rng),
+        support=(np.minimum(law.support[0], value), np.maximum(law.support[1], value)),
+        kinks=[*law.kinks, *law.support, *atoms],
+        mass=lambda low, high: np.where(condition, (low <= value) & (value <= high), law.mass(low, high)),
+        atoms=atoms,
+    )
+
+
 def either(condition, first, second):
+    if first.kind == "point":
+        return point_or(condition, *first.atoms, second)
+
     def chosen(one, other):
         return np.where(condition, one, other)
 
@@ -218,7 +256,8 @@ LAWS = {
     "VonMises": lambda mean, kappa: scalar(stats.vonmises, (-np.pi, np.pi), kappa, mean),
     "OrderedLogistic": lambda eta, cuts: ordered(special.expit, eta, cuts),
     "OrderedProbit": lambda eta, cuts: ordered(special.ndtr, eta, cuts),
-    "Jump": lambda rates, state, time: categorical(pick(expm(rates * time), state)),
+    "Jump": jump,
+    "Exactly": lambda value: Law(None, None, "point", atoms=(value,)),
     "Truncated": truncated,
     "Rayleigh": lambda s: scalar(stats.rayleigh, POSITIVE, scale=s),
     "Wald": lambda m, k: scalar(stats.invgauss, POSITIVE, m / k, scale=k),

@@ -4,7 +4,7 @@ Each cell of each variable is one factor. Hidden cells are summed over grids, on
 normal are integrated as one dense vector instead.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial, reduce
 from itertools import combinations
 
@@ -14,6 +14,7 @@ from scipy import special
 from .expressions import Evaluator
 from .grids import Grid, grid_for, sign_changes
 from .laws import expected_with_gaps
+from .sketch import Variable
 
 
 @dataclass
@@ -32,6 +33,13 @@ def aligned(scope, table, target):
     return np.expand_dims(table, [axis for axis, key in enumerate(target) if key not in scope])
 
 
+def only_the_condition(model):
+    """The model in which nothing is seen of a unit, except that it was recorded."""
+    variables = {name: replace(each, bounds=None, preimage=None) for name, each in model.variables.items()}
+    variables["recorded"] = Variable("function", "i", model.given.condition, preimage=model.given.preimage)
+    return replace(model, variables=variables, observations={"recorded": np.ones(model.sizes["N"])}, given=None)
+
+
 class Oracle:
     def __init__(self, model, params, fineness=1):
         self.model, self.params, self.fineness = model, params, fineness
@@ -41,6 +49,8 @@ class Oracle:
             self.factors = self._unroll()
             self.units = self._connected()
             self.loglik = sum(map(self._integrate, self.units))
+        self.selection = Oracle(only_the_condition(model), params, fineness) if model.given else None
+        self.loglik -= self.selection.loglik if self.selection else 0.0
 
     def seen(self, key):
         name, place = key
@@ -71,7 +81,7 @@ class Oracle:
         kept = {key for key in parents if key not in hidden or self.model.variables[key[0]].role == "latent"}
         for key in reversed(parents):
             kept.update(parents[key] if key in kept else ())
-        factors = [factor for factor in factors if factor.key in kept]
+        factors = [factor for factor in factors if factor.key in kept and not self.model.is_conditioned_on(factor.key)]
         limits = {}
         for factor in factors:
             factor.scope = tuple(key for key in (*parents[factor.key], factor.key) if key in hidden)
@@ -139,7 +149,8 @@ class Oracle:
             # Two continuous latents are never both exactly at the value seen.
             ties = sum(points[key] == own for key in factor.scope if not self.grids[key].discrete)
             return np.where((abs(found - own) <= 1e-12 * abs(own)) & (ties < 2), 0.0, -np.inf)
-        heights = found.logp(own)
+        empty = factor.key in points and self.model.variables[factor.key[0]].role == "observed"
+        heights = (found.unrecorded if empty and found.unrecorded else found.logp)(own)
         if factor.key in points and found.kind == "continuous":  # a hidden angle goes round once
             heights = np.where((own >= found.support[0]) & (own <= found.support[1]), heights, -np.inf)
         return np.where(np.isfinite(heights), heights, -np.inf)
@@ -247,7 +258,8 @@ class Oracle:
         return float(total)
 
     def discrete(self):
-        return not self.normal and all(grid.discrete for grid in self.grids.values())
+        own = not self.normal and all(grid.discrete for grid in self.grids.values())
+        return own and (not self.selection or self.selection.discrete())
 
     def peak(self, chosen):
         """The highest log joint probability, with the cells in `chosen` held at their values."""

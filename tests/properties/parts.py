@@ -56,6 +56,13 @@ class Scope:
         name = model.choose(*alike) if alike and model.twist(0.3) else model.param(stem, domain, dims, closed, span)
         return indexed(name, [choice.text for choice in choices])
 
+    def predictor(self, closed=False):
+        """Now and then, a product of a design and its coefficients."""
+        if self.plain or LOOP_DIMS[self.loops[0]] != self.model.rows or not self.model.twist(0.07):
+            return None
+        name, dim = self.model.design()
+        return f"{name}[{self.loops[0]}] @ {self.table('b', 'real', [dim], closed)}"
+
     def unit(self):
         """The present row or group, as an index."""
         model, loop = self.model, self.loops[0]
@@ -69,7 +76,7 @@ class Scope:
 
     def real(self, closed=False):
         model, lesser = self.model, self.lesser()
-        terms = [self.table("a", "real", closed=closed)]
+        terms = [self.predictor(closed) or self.table("a", "real", closed=closed)]
         for shift in self.shifts:
             terms.append(f"{lesser.table('k', 'real', closed=closed)} * {shift}" if model.chance(0.5) else shift)
         if self.covariates(0.3):

@@ -84,6 +84,8 @@ def decoding_is_most_probable(trial):
 def q_agrees(trial):
     if trial.oracle.kinked:
         pytest.skip("the oracle's grid is cut for one set of parameters")
+    if trial.model.given:
+        pytest.skip("Q also holds the units that were never recorded")
     got = [trial.fit.q(params, trial.data, **trial.options) for params in (trial.params, trial.other)]
     expected = [trial.oracle.q(params) for params in (trial.params, trial.other)]
     agree(trial, got[1] - got[0], expected[1] - expected[0], "change in Q", 30)

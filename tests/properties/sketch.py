@@ -7,7 +7,8 @@ from itertools import product
 import numpy as np
 
 from .expressions import Evaluator
-from .laws import DEFINITIONS
+from .forms import DESIGNS
+from .laws import DEFINITIONS, MOST_REJECTIONS, Untamed
 
 LOOP_DIMS = {"i": "N", "j": "J", "g": "G", "h": "H", "t": "T", "b": "B"}
 
@@ -29,12 +30,20 @@ class Prior:
 
 
 @dataclass
+class Given:
+    condition: str  # for row i
+    preimage: object  # as for a function, whose value is 1
+
+
+@dataclass
 class Variable:
     role: str  # latent, observed or function
     loops: str
     text: str
     initially: str | None = None
+    conditioned: bool = False  # `initially given`: the first steps are drawn by `initially`, which the model lacks
     labels: str | None = None
+    typed: bool = False  # the statement names the dimension of its labels
     gaps: bool = True  # its cells may be empty
     categories: int = 0  # the data must show this many
     # Of a function: from its value, the points (with their weights) and intervals in which its latents may lie.
@@ -60,6 +69,9 @@ class Sketch:
     declarations: list = field(default_factory=list)
     body: list = field(default_factory=list)  # (loops, line)
     observations: dict = field(default_factory=dict)
+    designs: list = field(default_factory=list)  # inputs that the data lack, since a formula builds them
+    predictors: list = field(default_factory=list)  # the columns that those formulas read
+    given: Given | None = None
     rows: str = "N"
     by: str | None = None
     names: int = 0
@@ -89,6 +101,14 @@ class Sketch:
             self.labels[name] = {"sized": list(range(size)), "range": list(range(1, size + 1))}.get(style, texts)
             written = {"sized": f" = {size}", "range": f" = 1..{size}", "text": f" = {texts}".replace("'", '"')}
             self.declarations.append(f"dim {name}{written.get(style, '')}")
+        return name
+
+    def levels(self, size):
+        """A dimension whose labels are not in sorted order."""
+        name = f"Level{size}"
+        if name not in self.sizes:
+            self.sizes[name], self.labels[name] = size, {2: ["off", "active"], 3: ["low", "mid", "high"]}[size]
+            self.declarations.append(f"dim {name} = {self.labels[name]}")
         return name
 
     def label(self, dim, position):
@@ -142,6 +162,22 @@ class Sketch:
         self.declarations.append(f"input {indexed(name, dims)} : {kind}")
         return name
 
+    def design(self):
+        """A matrix of inputs for the rows, and the dimension of its columns."""
+        if not self.designs:
+            formula, columns = self.choose(*DESIGNS.items())
+            declared, level = len(self.declarations), self.dim("Site", 3, "data")
+            v, w, f = (self.input(stem, [self.rows], kind) for stem, kind in zip("vwf", ("real", "positive", level)))
+            del self.declarations[declared:]
+            names = dict(v=v, w=w, f=f, **dict(zip("abc", self.labels[level])))
+            columns = columns(self.inputs[v], self.inputs[w], *np.eye(3)[self.inputs[f].astype(int)].T)
+            name, dim = self.fresh("design"), self.dim("Term", len(columns), "data")
+            self.labels[dim] = [label.format(**names) for label in columns]
+            self.inputs[name], self.input_dims[name] = np.column_stack([*columns.values()]), (self.rows, dim)
+            self.declarations.append(f"input {name}[{self.rows}, {dim}] = design({formula.format(**names)})")
+            self.designs, self.predictors = [name], [each for each in (v, w, f) if each in formula.format(**names)]
+        return self.designs[0], "Term"
+
     def let(self, text, loops=""):
         name = self.fresh("e")
         self.lets[name] = loops, text
@@ -155,7 +191,8 @@ class Sketch:
         if variable.labels:
             self.label_dims[name] = variable.labels
         keyword, sign = ("observed", "=") if role == "function" else (role, "~")
-        first = f" initially {variable.initially}" if variable.initially else ""
+        sign = f": {variable.labels} {sign}" if variable.typed else sign
+        first = f" initially {'given' if variable.conditioned else variable.initially}" if variable.initially else ""
         self.body.append((loops, f"{keyword} {indexed(name, loops)} {sign} {variable.text}{first}"))
         return name
 
@@ -173,14 +210,25 @@ class Sketch:
     def shape(self, name):
         return tuple(self.sizes[LOOP_DIMS[loop]] for loop in self.variables[name].loops)
 
+    def select(self, condition, preimage=None):
+        self.given = Given(condition, preimage)
+        self.body.append(("i", f"given {condition}"))
+
+    def is_first(self, key):
+        """Whether a step comes before its variable's longest lag."""
+        variable = self.variables[key[0]]
+        lag = max(map(int, re.findall(r"\bt-(\d)", variable.text)), default=1)
+        return bool(variable.initially) and self.previous(key[1][variable.loops.index("t")], lag) is None
+
+    def is_conditioned_on(self, key):
+        return self.variables[key[0]].conditioned and self.is_first(key)
+
     def cells(self):
         """Each element of each variable, in order: its name and place, its loops' values, and its right-hand side."""
         for name, variable in self.variables.items():
-            lag = max(map(int, re.findall(r"\bt-(\d)", variable.text)), default=1)
             for place in product(*map(range, self.shape(name))):
                 loops = dict(zip(variable.loops, place))
-                first = variable.initially and self.previous(loops["t"], lag) is None
-                yield (name, place), loops, variable.initially if first else variable.text
+                yield (name, place), loops, variable.initially if self.is_first((name, place)) else variable.text
 
     def text(self):
         lines, current = list(self.declarations), ""
@@ -229,8 +277,20 @@ class Sketch:
 
     def draw_data(self, params, gaps):
         """Gives every value that was drawn, the hidden ones too."""
-        drawn = {}
-        for key, loops, text in self.cells():
+        drawn, cells = {}, list(self.cells())
+        if not self.given:
+            self.draw_cells(cells, drawn, params, gaps)
+        for row in range(self.sizes["N"] if self.given else 0):
+            for _ in range(MOST_REJECTIONS // 10):
+                self.draw_cells([cell for cell in cells if cell[1]["i"] == row], drawn, params, gaps)
+                if Evaluator(self, params, {"i": row}, lambda *key: drawn[key])(self.given.condition).item():
+                    break
+            else:
+                raise Untamed
+        return drawn
+
+    def draw_cells(self, wanted, drawn, params, gaps):
+        for key, loops, text in wanted:
             (name, place), variable = key, self.variables[key[0]]
             found = Evaluator(self, params, loops, lambda *other: drawn[other])(text)
             drawn[key] = value = found if variable.role == "function" else np.asarray(found.draw(self.rng), float)
@@ -243,10 +303,9 @@ class Sketch:
             if variable.role != "latent":
                 cells = self.observations.setdefault(name, np.zeros(self.shape(name) + value.shape[:-1]))
                 cells[place] = value[..., 0]
-                if variable.gaps and order >= max(variable.categories, 2):
+                if variable.gaps and order >= max(variable.categories, 2) and not self.is_conditioned_on(key):
                     each = np.shape(cells[place]) if getattr(found, "kind", "") == "normal vector" else ()
                     cells[place] = np.where(self.rng.random(each) < gaps, np.nan, cells[place])
-        return drawn
 
     def data(self):
         """The columns as a user would give them."""
@@ -257,7 +316,7 @@ class Sketch:
                 options = np.array([*labels, None], object) if isinstance(labels[0], str) else np.r_[labels, np.nan]
                 values = options[np.nan_to_num(values, nan=-1).astype(int)]
             columns[name] = np.where(np.isinf(values), np.nan, values) if values.dtype == float else values
-        return columns
+        return {name: values for name, values in columns.items() if name not in self.designs}
 
 
 def indexed(name, indices):

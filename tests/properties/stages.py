@@ -134,7 +134,8 @@ def errors_are_the_curvature(trial):
 def simulation_follows_the_model(trial):
     """Given its parents, each value is possible, and its rank in its distribution is uniform."""
     model, rng = trial.model, np.random.default_rng(0)
-    inputs = {each.name: trial.data[each.name] for each in trial.module.SPEC.columns if not each.observed}
+    used = {each.name for each in trial.module.SPEC.columns} | set(model.predictors)
+    inputs = {name: trial.data[name] for name in model.inputs if name in used and name in trial.data}
     design = {"inputs": inputs} if inputs else {}
     if not any(model.input_dims[name][0] == model.rows for name in inputs):
         design[model.rows] = model.sizes[model.rows]
@@ -160,9 +161,15 @@ def simulation_follows_the_model(trial):
             if key[0] not in ranks:
                 assert_allclose(value, np.broadcast_to(found, value.shape), 1e-9, 1e-12, err_msg="a simulated function")
                 continue
-            low, high = found.ranks(value)
-            ranks[key[0]] += list(low + (high - low) * rng.random(SIMULATIONS))
+            if not model.is_conditioned_on(key):
+                low, high = found.ranks(value)
+                ranks[key[0]] += list(low + (high - low) * rng.random(SIMULATIONS))
+    for row in range(model.sizes["N"] if model.given else 0):
+        assert Evaluator(model, trial.params, {"i": row}, read)(model.given.condition).all(), "an unrecorded unit"
     for name, values in ranks.items():
         values = np.array(values)
+        if not len(values):
+            continue
         assert np.mean((values > 0) & (values < 1)) > 0.97, f"simulation gives impossible values of {name}"
-        assert stats.kstest(values, "uniform", method="asymp").pvalue > LEAST_P_VALUE, f"simulation misdraws {name}"
+        if not model.given:  # selection tilts the ranks
+            assert stats.kstest(values, "uniform", method="asymp").pvalue > LEAST_P_VALUE, f"simulation misdraws {name}"

@@ -83,6 +83,7 @@ def test_the_draws_cover_the_language():
         *(f" {sign} " for sign in (*COMPARISONS, *"+-*/%@", "and", "or", "between", "initially", "by")),
         *(f"] : {kind}" for kind in (*DOMAINS, *INPUT_KINDS, "between")),
         *("^", "**", "not ", "pi", "inf", "const ", "let ", "fix ", ":]", "    prior ", "t-1]", "t-2]"),
+        *("Exactly(", "    given ", "initially given", "design(", ": Level2 ~", ": Level3 ~"),
     ]
     assert not [word for word in words if word not in text]
     assert {"N", "T", "G"} <= {dim for model in models for name in model.priors for dim in model.parameters[name].dims}

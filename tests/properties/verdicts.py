@@ -64,7 +64,7 @@ def settle(trial, check):
             try:
                 return check(trial)
             except properties.Mismatch as mismatch:
-                if mismatch.is_like(earlier) or not trial.oracle.grids:
+                if mismatch.is_like(earlier) or not (trial.oracle.grids or trial.model.given):
                     raise
                 earlier = mismatch
         pytest.skip("the oracle's grids do not settle")

@@ -1,6 +1,6 @@
 """The structures that are drawn. Each recipe composes random parts around one of them."""
 
-from .chains import chain_emissions, coupled_chains, finite_chain, normal_chain
+from .chains import chain_emissions, coupled_chains, finite_chain, normal_chain, timed_deaths
 from .conjugate import gamma_latent, gaps_with_children, normal_groups, normal_latents, normal_vector, proportions
 from .enumerated import (
     finite_cells,
@@ -20,5 +20,5 @@ UNUSUAL = [free_formulas, formulas_of_latents, unusual_layouts]
 CONJUGATE = [normal_latents, normal_vector, normal_groups, gamma_latent, proportions, gaps_with_children]
 RESTRICTED = [censored, far_and_narrow, lossy, switched, count_sums]
 INTEGRATED = [quadrature, quadrature_in_two, composition, hierarchy]
-CHAINS = [finite_chain, coupled_chains, chain_emissions, normal_chain]
+CHAINS = [finite_chain, coupled_chains, chain_emissions, normal_chain, timed_deaths]
 RECIPES = {recipe.__name__: recipe for recipe in FINITE + UNUSUAL + CONJUGATE + RESTRICTED + INTEGRATED + CHAINS}

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from ..parts import POSITIVE_LAWS, REAL_LAWS, Choice, emit, finite, states
+from ..parts import POSITIVE_LAWS, REAL_LAWS, Choice, emit, finite, numerically, states
 from ..sketch import indexed
 from .layouts import lagged, latent, steps
 from .restricted import censor, lose
@@ -103,3 +103,19 @@ def normal_chain(model):
             shifts.append(scalar(*model.choose((), (shifts[0],), (lagged(shifts[0]),))))
     for _ in range(model.choose(1, 1, 2)):
         emit(scope.shifted(*shifts), model.choose("Normal", "Normal", "LogNormal", "MvNormal"))
+
+
+def timed_deaths(model):
+    """A chain in continuous time, seen or hidden, whose last state is entered at the very time of a visit."""
+    scope, dim = steps(model, 12, above=0.3), states(model, (3,))
+    rates = model.param("Q", "generator", [dim, dim])
+    model.fix(rates, [2, None], 0)
+    rates += f" * {numerically(model, scope.positive)}" if scope.needed or model.chance(0.5) else ""
+    own, role = indexed("SELF", scope.loops), model.choose("observed", "observed", "latent")
+    law = f"Jump({rates}, {lagged(own)}, {scope.column('unit')}, {model.label(dim, 2)})"
+    conditioned = role == "observed" and model.chance(0.5)
+    first = "Categorical([0.5, 0.5, 0])" if conditioned else f"Categorical({scope.lesser().shares(dim)})"
+    name = model.add(role, "z", scope.loops, law, initially=first, conditioned=conditioned, labels=dim)
+    if role == "latent":
+        seen = emit(scope.lesser().given(Choice(indexed(name, scope.loops), dim, dim)))
+        model.variables[seen].gaps = False
