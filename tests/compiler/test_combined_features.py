@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from scipy import optimize, stats
+from scipy import optimize, special, stats
 
 import emdsl
 
@@ -197,3 +197,44 @@ for i in N:
     fit = model.fit({"x": [0, 1], "y": [1, 1]}, init={"s": 1}, max_iter=0)
     expected = [law.expect(stats.logistic.cdf) for law in (stats.weibull_min(1.5), stats.norm(-1))]
     assert_allclose(fit.loglik, np.log(expected).sum(), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("law", "cdf"),
+    [
+        ("Exponential(a)", lambda u: stats.expon.cdf(1.5 * u)),
+        ("Uniform(0, 1)", stats.uniform.cdf),
+        ("Laplace(0, a)", lambda u: stats.laplace.cdf(u / 1.5)),
+        ("Bowl(a)", lambda u: special.erfi(1.5**0.5 * u) / special.erfi(1.5**0.5)),
+    ],
+)
+def test_a_rounded_latent_may_be_normal_in_only_some_rows(law, cdf):
+    x, y = np.array([1, 1, 0, 0]), np.array([0, 0.5, -1, 0.5])
+    fit = emdsl.loads(f"""
+distribution Bowl(x | a) on unit = a * x^2
+dim N
+input x[N] : binary
+param a : positive
+for i in N:
+    latent u[i] ~ {law} if x[i] else Normal(0, a)
+    observed y[i] = floor(2 * u[i]) / 2
+""").fit({"x": x, "y": y}, init={"a": 1.5}, max_iter=0)
+    low, high = (np.where(x, cdf(end), stats.norm.cdf(end / 1.5)) for end in (y, y + 0.5))
+    assert_allclose(fit.loglik, np.log(high - low).sum(), atol=1e-6)
+
+
+def test_a_count_and_a_real_are_each_truncated_by_quadrature():
+    y, top = np.array([1, 3, 2]), np.array([4, 3, 5])
+    fit = emdsl.loads("""
+distribution Flat(x | m) on real = -(x - m)^4
+dim N
+input top[N] : count
+param m : real
+for i in N:
+    latent u[i] ~ Truncated(Flat(m), -1, 1.5)
+    observed y[i] ~ Truncated(Poisson(exp(u[i])), 1, top[i])
+""").fit({"y": y, "top": top}, init={"m": 0.3}, max_iter=0)
+    u, weights = np.polynomial.legendre.leggauss(60)
+    u = 0.25 + 1.25 * u
+    prior, counts = weights * np.exp(-((u - 0.3) ** 4)), stats.poisson(np.exp(u)[:, None])
+    assert_allclose(fit.loglik, np.log(prior @ (counts.pmf(y) / (counts.cdf(top) - counts.pmf(0))) / prior.sum()).sum())

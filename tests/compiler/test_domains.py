@@ -136,3 +136,10 @@ def test_a_numerical_normaliser_is_fitted_with_the_rest():
 def test_a_density_with_no_integral_is_refused(support, formula):
     with pytest.raises(ValueError, match="no finite integral"):
         emdsl.loads(OWN % (support, formula))
+
+
+def test_a_rate_whose_terms_cancel_in_some_rows_is_inside_its_domain():
+    x, y = np.array([0, 0, 1, 2, 3]), np.array([0, 0, 1, 2, 5])
+    text = "dim N\ninput x[N] : real\nparam b : real\nfor i in N:\n    observed y[i] ~ Poisson(exp(b * x[i]) - 1)\n"
+    best = stats.poisson.logpmf(y, np.expm1(np.linspace(0.3, 0.9, 6001)[:, None] * x)).sum(1).max()
+    assert emdsl.loads(text).fit({"x": x, "y": y}).loglik == pytest.approx(best, abs=1e-5)

@@ -297,7 +297,8 @@ class Densities:
         def density(at: Expr) -> Expr:
             return self.log_density(distribution, scope, Value(lambda: at, (), scalar.support, hidden=True))
 
-        return _log_integral(density, scalar.support, apply("max", low, start), apply("min", high, end), "support")
+        low, high = apply("max", low, start), apply("min", high, end)
+        return _log_integral(density, scalar.support, low, high, scalar.support)
 
 
 def _no_unseen_death(x: Value, matrix: Element, start: Element, time: Element, dead: Element | None = None) -> Expr:

@@ -36,7 +36,8 @@ from emdsl.algebra.build import (
 from emdsl.algebra.calculus import degree, derivative
 from emdsl.algebra.calls import Element, define, invoke, named, substitute, substitution
 from emdsl.algebra.collect import collect, common_factor, distribute, divided
-from emdsl.algebra.expr import SOFT, Const, Expr, Index, Operand, Symbol, terms_of
+from emdsl.algebra.expr import SOFT, Const, Expr, Index, Operand, Symbol, is_apply, terms_of, walk
+from emdsl.algebra.signs import is_condition, is_nonnegative
 from emdsl.derive.density.preimage import extended_log
 from emdsl.derive.density.terms import Conditional, Hidden, Inapplicable, Step, is_of_continuous_latents
 from emdsl.derive.density.translate import previous_step
@@ -149,7 +150,12 @@ def restricted_normal(latent: Hidden, joint: Expr, own: Expr) -> Step:
     slope = substitute(derivative(joint, x, []), {x: lambda *at: replace(start, dict(zip(latent.unit, at)))})
     centre = used_centre = add(start, *[div(term, precision) for term in terms_of(slope)])
     used = precision
-    if degree(own, [x]) < 2:
+    own_precision = add(neg(_curvature(own, x, [], x, [])))
+    # A choice may have a branch that is no normal, and a density on a bounded range may curve either way.
+    chosen = any(is_condition(node) or is_apply(node, "where", "select") for node in walk(own_precision))
+    if (chosen or latent.support in ("unit", "open_unit")) and not is_nonnegative(own_precision):
+        raise Inapplicable("the terms may be convex in it")
+    if chosen or own_precision == ZERO:
         # Where nothing is seen the terms are linear, as they are in the far tail of a very wide normal.
         endless = latent.high == INFINITY or latent.low == MINUS_INFINITY
         narrow = ZERO if endless else power(sub(latent.high, latent.low), -2)
