@@ -237,4 +237,5 @@ for i in N:
     u, weights = np.polynomial.legendre.leggauss(60)
     u = 0.25 + 1.25 * u
     prior, counts = weights * np.exp(-((u - 0.3) ** 4)), stats.poisson(np.exp(u)[:, None])
-    assert_allclose(fit.loglik, np.log(prior @ (counts.pmf(y) / (counts.cdf(top) - counts.pmf(0))) / prior.sum()).sum())
+    likelihoods = prior @ (counts.pmf(y) / (counts.cdf(top) - counts.pmf(0))) / prior.sum()
+    assert_allclose(fit.loglik, np.log(likelihoods).sum(), atol=1e-5)

@@ -11,6 +11,7 @@ from .forms import DESIGNS
 from .laws import DEFINITIONS, MOST_REJECTIONS, Untamed
 
 LOOP_DIMS = {"i": "N", "j": "J", "g": "G", "h": "H", "t": "T", "b": "B"}
+LARGEST_DRAW = 60
 
 
 @dataclass
@@ -276,7 +277,6 @@ class Sketch:
         return np.where(np.isnan(held), values, held)
 
     def draw_data(self, params, gaps):
-        """Gives every value that was drawn, the hidden ones too."""
         drawn, cells = {}, list(self.cells())
         if not self.given:
             self.draw_cells(cells, drawn, params, gaps)
@@ -287,13 +287,14 @@ class Sketch:
                     break
             else:
                 raise Untamed
-        return drawn
 
     def draw_cells(self, wanted, drawn, params, gaps):
         for key, loops, text in wanted:
             (name, place), variable = key, self.variables[key[0]]
             found = Evaluator(self, params, loops, lambda *other: drawn[other])(text)
             drawn[key] = value = found if variable.role == "function" else np.asarray(found.draw(self.rng), float)
+            if not abs(value).max() < LARGEST_DRAW:
+                raise Untamed
             order = np.ravel_multi_index(place, self.shape(name)) if place else 0
             if order < variable.categories:
                 drawn[key] = value = np.array([float(order)])

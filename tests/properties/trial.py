@@ -20,7 +20,6 @@ from .recipes import RECIPES
 from .sketch import LOOP_DIMS, Sketch
 
 KINDS = RECIPES | OUTLINES | {"composed": composed}
-LARGEST_DRAW = 60
 
 
 def with_elements(model, taken):
@@ -77,9 +76,8 @@ def tame_model(recipe, seed, twisted):
             model.inputs[model.by].sort()
         params, other = model.draw_params(), model.draw_params()
         with suppress(Untamed), np.errstate(all="ignore"):
-            drawn = model.draw_data(params, gaps=model.choose(0.0, 0.25))
-            tame = all(abs(value).max() < LARGEST_DRAW for value in drawn.values())
-            if tame and params and np.isfinite(log_prior(model, params) + log_prior(model, other)):
+            model.draw_data(params, gaps=model.choose(0.0, 0.25))
+            if params and np.isfinite(log_prior(model, params) + log_prior(model, other)):
                 return model, params, other
 
 
