@@ -82,8 +82,9 @@ def log_sum_exp(values: Array) -> Array:
 
 def log_softmax(values: Array) -> Array:
     """Over the first axis. The largest comes out near 0 however large the values are."""
-    below = values - values.max(0)
-    return below - np.log(np.exp(below).sum(0))
+    below = np.subtract(values, values.max(0), dtype=float)
+    below -= np.log(np.exp(below).sum(0))
+    return below
 
 
 def log_choose(n: Any, k: Any) -> Array:

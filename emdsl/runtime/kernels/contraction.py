@@ -281,7 +281,7 @@ def scatter(values: Any, labels: Array, size: int) -> Array:
 
 def _sum_rows_by_label(rows: Array, labels: Array, size: int) -> Array:
     count = len(labels)
-    if len(rows) > 1 and count * size <= 4096 or len(rows) >= 4 and size <= 8:
+    if len(rows) > 1 and count * size <= 4096 or len(rows) >= 4 and size <= min(max(len(rows), 8), 64):
         return np.dot(rows, (labels == np.arange(size)[:, None]).astype(float).T)
     result = np.zeros((len(rows), size))
     if (count >= 8 * size or len(rows) > 4) and (starts := run_starts(labels)) is not None:

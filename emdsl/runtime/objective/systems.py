@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ _UNDIVIDED_CELLS = 4096  # so small a system is solved whole sooner than SciPy i
 _WIDE_SYSTEM = 200  # from here a ridge takes the place of the eigenvalues, which cost ten factorisations
 _RIDGE = 1e-11  # above the rounding of a wide factorisation
 _MOST_DENSE_UNKNOWNS = 4000  # of a Schur complement; more take conjugate gradients
+_TRIAL_ITERATIONS = 100  # of conjugate gradients, which cost about as much as an elimination
 _MOST_FILL = 50_000_000  # products in one round of elimination
 
 
@@ -155,10 +156,20 @@ class Pattern:
             matrix.flat[:: self.size + 1] += _RIDGE
             return _refined(_cholesky_solver(matrix), matrix)
         from scipy import sparse
+        from scipy.sparse.linalg import cg
 
         ridged = sparse.csr_array((entries, (self.rows, self.columns)), (self.size,) * 2)
         ridged = ridged + _RIDGE * sparse.eye_array(self.size, format="csr")
-        return _refined(_sparse_solver(ridged), ridged)
+        direct = cache(lambda: _refined(_sparse_solver(ridged), ridged))
+
+        def solve(right: Array) -> Array:
+            if not direct.cache_info().currsize:  # where the links are well mixed, few iterations are needed
+                step, unfinished = cg(ridged, right, rtol=1e-10, maxiter=_TRIAL_ITERATIONS)
+                if not unfinished and step @ right >= 0:
+                    return step
+            return direct()(right)
+
+        return solve
 
     def _dense(self, entries: Array) -> Array:
         return np.bincount(self.rows * self.size + self.columns, entries, self.size**2).reshape(self.size, self.size)

@@ -121,7 +121,7 @@ class Updater:
 
 
 def _is_informative(matrices: Array) -> Array:
-    return np.isfinite(matrices).all((-1, -2), keepdims=True) & matrices.any((-1, -2), keepdims=True)
+    return np.asarray(np.isfinite(matrices).all((-1, -2), keepdims=True) & matrices.any((-1, -2), keepdims=True))
 
 
 def _towards_order(old: Array, new: Array) -> Array:

@@ -56,7 +56,8 @@ class RoughPoint:
         columns = [c for c in spec.columns if c.name in scales and np.isfinite(scales[c.name]).all()]
         self.summaries = [(*scales[column.name], column.dims[1:]) for column in columns]
         outcomes = [number for number, column in enumerate(columns) if column.observed or column.only_bound]
-        self.guides = [self.summaries[number] for number in outcomes or range(len(columns))][:_MOST_GUIDING_COLUMNS]
+        others = () if spec.unimodal else range(len(columns))
+        self.guides = [self.summaries[number] for number in outcomes or others][:_MOST_GUIDING_COLUMNS]
         slots = [slot for slot in self.space.slots.values() if slot.free.any()]
         self.reals = [slot for slot in slots if slot.domain in ("real", "ordered") and not slot.parameter.angle]
         self.scales = [slot for slot in slots if slot.domain in ("positive", "covariance")]
