@@ -140,7 +140,9 @@ class FormBuilder:
         pieces = [dataclasses.replace(piece, value=statistics(piece.value)) for piece in pieces]
         sums = self.function(f"statistics_of_{name}", "d, c, post, g, p", f"The sums that `{name}` needs.")
         lower.begin(sums, STAGES, hoists=name == "curvature")  # squares are not worth storing
+        widths = len(lower.widths)
         self._sums(statistics.passes[0], 0)
+        del lower.widths[widths:]  # they are no part of the usual pass
         lower.begin(self.function(name, "p, s, g", doc))
         operands: list[Op] = []
         lower.scope.returns = lower.scope.add(self._pieces(pieces, operands), *operands)

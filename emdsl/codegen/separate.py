@@ -114,6 +114,12 @@ class Separator:
         mixed: list[Expr] = [part for part in parts if isinstance(part, Add) and self._is_mixed(part)]
         return mixed if len(mixed) > 1 else []
 
+    def squares_a_design(self, expr: Expr) -> bool:
+        """As (y - x @ b)^2 does. Multiplied out, it would cost each row the square of the number of columns."""
+        inside = walk(*[part for node in walk(expr) for part in self._squared_parts(node)])
+        sums = [node for node in inside if isinstance(node, Sum) and self._is_mixed(node)]
+        return any(self.is_data(f) and set(node.bound) & set(f.free) for node in sums for f in factors_of(node.args[0]))
+
     def _find_centres(self, node: Expr) -> None:
         if isinstance(node, Mul) or (isinstance(node, Add | Sum) and not self.is_data(node)):
             for arg in node.args:
@@ -244,7 +250,11 @@ class Separator:
         )
         if found is None:
             return node
-        sums = [total([*m.bound, *groups], mul(m.coefficient, total([row], mul(belongs, m.basis)))) for m in found]
+        sums = []
+        for m in found:
+            pooled = bool(groups) and groups[0] not in (*m.coefficient.free, *m.basis.free)  # no table by group
+            inner = total([row], m.basis if pooled else mul(belongs, m.basis))
+            sums.append(total([*m.bound, *groups[pooled:]], mul(m.coefficient, inner)))
         return add(*sums)
 
     def statistics(self, node: Sum) -> list[tuple[tuple[Index, ...], Expr, Expr]]:

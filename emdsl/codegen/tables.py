@@ -119,7 +119,8 @@ class Tables:
             return None
         (row,), found, others = rows, [], []
         for term in terms_of(expr):
-            parts = None if term.has("soft", "nodes") else separator.features(term, separator.is_constant_over_rows)
+            whole = term.has("soft", "nodes") or separator.squares_a_design(term)
+            parts = None if whole else separator.features(term, separator.is_constant_over_rows)
             if parts is not None and all(
                 set(m.basis.free) <= {row, *m.bound} and (row in m.basis.free or m.basis == ONE) for m in parts
             ):
@@ -189,6 +190,9 @@ class Tables:
         data = [factor for factor in factors if separator.is_data(factor) and factor not in copies]
         rest = [factor for factor in factors if not separator.is_data(factor)]
         lead = [index for index in free_in(rest) if index is not row]
+        labels, others = by_label(data, expr.free)
+        if len(labels) > 1 and not lead and set(free_in(others)) <= {row}:
+            return None  # a cross table, which may be sparse
         if set(lead) & set(free_in(data)) or max(len(factor.free) for factor in rest) <= len(lead):
             return None
         weights = total([index for index in expr.bound if index in lead], mul(*rest))

@@ -1,11 +1,12 @@
 """Fits with hundreds or thousands of parameters, against Newton's method and least squares written out in full."""
 
+import tracemalloc
 import warnings
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from scipy import sparse, special
+from scipy import sparse, special, stats
 from scipy.sparse.linalg import lsqr
 
 import emdsl
@@ -169,3 +170,42 @@ def test_a_sparse_table_acts_as_its_array():
 )
 def test_only_a_concave_objective_gets_a_single_start(law, unimodal):
     assert emdsl.loads(REGRESSION.format(law)).SPEC.unimodal is unimodal
+
+
+def test_a_mixed_model_keeps_no_matrix_for_each_group():
+    text = """dim N, G, P
+input group[N] : G
+input x[N, P] : real
+param b[P] : real
+param tau, sigma : positive
+for g in G:
+    latent u[g] ~ Normal(0, tau)
+for i in N:
+    observed y[i] ~ Normal(u[group[i]] + x[i] @ b, sigma)
+"""
+    rng, model = np.random.default_rng(8), emdsl.loads(text)
+    x, group = rng.normal(size=(1200, 100)), np.arange(1200) % 300
+    y = x[:, 0] + rng.normal(size=300)[group] + rng.normal(size=1200)
+    tracemalloc.start()
+    fit = model.fit({"x": x, "group": group, "y": y})
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    found = fit.params
+    covariance = found["tau"] ** 2 + found["sigma"] ** 2 * np.eye(4)
+    residuals = (y - x @ found["b"]).reshape(4, 300).T
+    assert fit.loglik == pytest.approx(stats.multivariate_normal(cov=covariance).logpdf(residuals).sum())
+    assert peak < 50 * x.nbytes
+
+
+def test_players_who_meet_only_their_neighbours_are_ranked():
+    text = """dim N, Player
+input home[N] : Player
+input away[N] : Player
+param skill[Player] : real
+for i in N:
+    observed wins[i] ~ Binomial(20, sigmoid(skill[home[i]] - skill[away[i]]))
+"""
+    home, wins = np.arange(9000), np.random.default_rng(9).integers(3, 18, 9000)
+    fit = emdsl.loads(text).fit({"home": home, "away": home + 1, "wins": wins})
+    assert fit.converged
+    assert_allclose(-np.diff(fit.params["skill"]), special.logit(wins / 20), atol=1e-3)

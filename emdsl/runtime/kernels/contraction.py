@@ -146,6 +146,11 @@ def _plan_pair(left: str, right: str, out: str, sizes: _AxisSizes) -> _PairProdu
     method = _pair_method(left, right, out, sizes)
     if method == "einsum":
         return functools.partial(np.einsum, f"{left},{right}->{out}")
+    larger = max(left, right, key=lambda axes: _extent(axes, sizes))
+    summed = _axes_outside(larger, out)
+    if summed not in larger and 64 * _extent(summed[0] + out, sizes) < _extent(larger, sizes):
+        inner = _plan_pair(left, right, summed[0] + out, sizes)  # merging axes that lie apart would copy the operand
+        return lambda a, b: inner(a, b).sum(0)
     return (_plan_multiply if method == "multiply" else _plan_matmul)(left, right, out, sizes)
 
 

@@ -259,7 +259,7 @@ class Curvature:
         inside = np.flatnonzero(~self.on_edge[self.kept])
         matrix = self.matrix[np.ix_(inside, inside)]
         if len(inside) >= _FEWEST_FACTORED and (root := _root_if_firm(matrix)) is not None:
-            return self._spread(root, inside), *np.zeros((2, self.chart.size, 0))
+            return self._spread(root, inside), np.zeros((self.chart.size, 0)), np.zeros((self.chart.size, 0))
         roots, axes = np.linalg.eigh(matrix)
         weak = np.flatnonzero(abs(roots) < _WEAK_CURVATURE)
         if len(weak):  # these drown in the errors of the other entries, so probe along them directly

@@ -30,7 +30,7 @@ class _SystemRecorder:
         assert point.expectation
         self.engine, self.sweep = objective.engine, point.expectation.sweep
         self.p, self.attribute = objective.space.values(point.x), objective.engine.spec.attribute
-        self.systems: list[tuple[Sequence[str], Sequence[Piece]]] = []
+        self.systems: list[tuple[Sequence[str], Sequence[Piece]]] = [((), ())]
         self.engine.form.m_step(self.p, point.expectation.sums, self.engine.givens, self)
 
     def __getattr__(self, closed_update: str) -> Callable[..., Array]:
@@ -46,13 +46,16 @@ class _SystemRecorder:
         self.systems.append((names, curvature))
         return [getattr(self.p, self.attribute[name]) for name in names]
 
-    newton = solve
+    def newton(self, names: Sequence[str], gradients: Sequence[Array], curvature: Sequence[Piece]) -> list[Array]:
+        """Newton steps share no term of Q, so together they are one system."""
+        self.systems[0] = [*self.systems[0][0], *names], [*self.systems[0][1], *curvature]
+        return [getattr(self.p, self.attribute[name]) for name in names]
 
 
 def _largest_system(objective: Objective, point: Point) -> tuple[Array, Array]:
     """Its elements, and minus the Hessian of Q among them."""
     space = objective.space
-    systems = [((), ()), *_SystemRecorder(objective, point).systems]
+    systems = _SystemRecorder(objective, point).systems
     names, pieces = max(systems, key=lambda system: sum(space.slots[name].held.size for name in system[0]))
     chosen = space.join({name: name in names for name in space.slots}) > 0
     place, size = np.cumsum(chosen) - 1, int(chosen.sum())

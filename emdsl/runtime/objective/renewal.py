@@ -21,12 +21,22 @@ _MOST_ENTRIES = 50_000_000  # about 3 GB while they are assembled
 _STALE_RISE = 0.2  # of the objective for each row, after which the diagonal is measured again
 
 
+def _size_of_curvature(engine: Engine) -> tuple[int, int]:
+    """Its entries, and the multiplications that make them. A row has a part in just one element of a factor."""
+    code, size, rows = engine.form.curvature, engine.givens.size, engine.dataset.rows
+    factors = {column.labels for column in engine.spec.columns if not column.observed}
+    entries = products = 0
+    for dims in code.shapes if code else ():
+        whole, own = (math.prod(size.get(dim, 1) for dim in dims if dim not in left) for left in ((), factors))
+        entries, products = entries + (min(whole, 4 * rows) if own == 1 else whole), products + own * rows
+    return entries, products
+
+
 class Renewal:
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
-        code, size = engine.form.curvature, engine.givens.size
-        entries = sum(math.prod(size.get(dim, 1) for dim in dims) for dims in code.shapes) if code else 0
-        cells = entries * (_CELLS_PER_PRODUCT * engine.dataset.rows + _CELLS_PER_ENTRY)
+        entries, products = _size_of_curvature(engine)
+        cells = entries * _CELLS_PER_ENTRY + products * _CELLS_PER_PRODUCT
         price = cells / max(engine.cells, 1)
         self.always = price < _ALWAYS_MEASURED[0] or cells < _ALWAYS_MEASURED[1]  # it is measured in every pass
         self.price = min(price, _HIGHEST_PRICE) if entries <= _MOST_ENTRIES else math.inf  # in passes

@@ -162,14 +162,14 @@ class Pattern:
         ridged = ridged + _RIDGE * sparse.eye_array(self.size, format="csr")
         direct = cache(lambda: _refined(_sparse_solver(ridged), ridged))
 
-        def solve(right: Array) -> Array:
+        def iterated(right: Array) -> Array:
             if not direct.cache_info().currsize:  # where the links are well mixed, few iterations are needed
                 step, unfinished = cg(ridged, right, rtol=1e-10, maxiter=_TRIAL_ITERATIONS)
                 if not unfinished and step @ right >= 0:
                     return step
             return direct()(right)
 
-        return solve
+        return iterated
 
     def _dense(self, entries: Array) -> Array:
         return np.bincount(self.rows * self.size + self.columns, entries, self.size**2).reshape(self.size, self.size)

@@ -171,7 +171,8 @@ def through_infinity(climb: Climb) -> Point | None:
     In `a * (t - d)`, an `a` of the wrong sign cannot pass 0 while `a * d` stays as the data want it.
     """
     x, real = climb.point.x, climb.objective.space.mask("real")
-    for gap in (100, 10, 1, 0.1) if real.sum() > 1 and climb.accelerate else ():
+    worthwhile = real.sum() > 1 and climb.accelerate and not climb.objective.space.spec.unimodal
+    for gap in (100, 10, 1, 0.1) if worthwhile else ():
         ratio = x / next(earlier for value, earlier in climb.milestones if value >= climb.value - gap)
         growth = np.where(real & (ratio > 0) & (ratio < np.inf), np.log(ratio), 0.0)
         chosen = abs(growth) > 1

@@ -46,7 +46,7 @@ class FeatureMatrix:
     def __init__(self, matrix: Array) -> None:
         self._dense, self._row_sums = matrix, matrix.sum(1)
         self._recipes: Array | None = None
-        if matrix.size < _SMALLEST_SHRUNK:
+        if matrix.size < _SMALLEST_SHRUNK or 8 * len(matrix) > matrix.shape[1]:  # recipes are a square matrix
             return
         implied, relations = _implied_rows(matrix)
         own = np.delete(np.arange(len(matrix)), implied)
