@@ -74,7 +74,11 @@ class Derivation:
     @property
     def notes(self) -> tuple[str, ...]:
         """What a reader of the model would not expect."""
-        ways = {"formula": "which SymPy found", "quadrature": "which the fitter takes by quadrature"}
+        ways = {
+            "formula": "which SymPy found",
+            "number": "whose constant factor was found numerically",
+            "quadrature": "which the fitter takes by quadrature",
+        }
         return tuple(
             f"The density of {name} does not integrate to 1, so it is normalised: divided by its integral, {ways[way]}."
             for name, way in self.complete.joint.densities.divided.items()

@@ -93,6 +93,11 @@ OWN = (
         ("real", "-abs(x - a) / b - log(2 * b)", None),
         ("real", "a * x^2 - b * x^4", "normalised"),
         ("real", "-a * sqrt(1 + (x - b)^2)", "quadrature"),
+        ("real", "-log(exp((x - a) / b) + exp((a - x) / b))", "constant factor"),
+        ("real", "-(x - a) / b * (0.8 - (x < a))", "constant factor"),
+        ("real", "-abs((x - b) / b)^a", "normalised"),
+        ("real", "-sqrt(a + (x / b)^2)", "quadrature"),
+        ("positive", "a * log(x) - log(exp(x * b) + 1)", "quadrature"),
         ("positive", "(a - 1) * log(x) - b * x", "SymPy"),
         ("positive", "-(x - a)^2 / (2 * b^2) - log(b) - log(2 * pi) / 2", "normalised"),
         ("positive", "log(a) + a * log(b) - (a + 1) * log(x + b)", None),
@@ -106,8 +111,9 @@ def test_a_density_is_divided_by_its_integral(support, formula, note, tmp_path, 
     from scipy.special import gammaln
 
     def density(x):
-        names = dict(x=x, a=1.7, b=0.8, log=np.log, sqrt=np.sqrt, pi=np.pi, lgamma=gammaln)
-        return np.exp(eval(formula.replace("^", "**"), names))
+        names = dict(x=x, a=1.7, b=0.8, exp=np.exp, log=np.log, sqrt=np.sqrt, pi=np.pi, lgamma=gammaln)
+        with np.errstate(over="ignore"):
+            return np.exp(eval(formula.replace("^", "**"), names))
 
     y = np.array([0, 1, 4] if support == "count" else [0.2, 0.5, 0.9])
     ends = {"real": (-np.inf, np.inf), "positive": (0, np.inf), "unit": (0, 1)}

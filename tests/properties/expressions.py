@@ -121,9 +121,9 @@ class Evaluator:
                 places = range(self.model.sizes[loop.iter.id])
                 return sum(self.inside({loop.target.id: place}).value(term) for place in places)
             case ast.Call(ast.Name("Jump"), [rates, state, time, *dead]):
-                return LAWS["Jump"](
-                    self.value(rates), self.position(state), self.value(time), *map(self.position, dead)
-                )
+                first_label = (self.value(state) - self.position(state))[:1]
+                dead = [self.value(label) - first_label for label in dead]
+                return LAWS["Jump"](self.value(rates), self.position(state), self.value(time), *dead)
             case ast.Call(ast.Name(name), arguments):
                 values = list(map(self.value, arguments))
                 self.switches += SWITCHES[name](*values) if name in SWITCHES else []

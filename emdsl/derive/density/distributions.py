@@ -125,12 +125,13 @@ class Densities:
     def _own_density(self, user: tree.UserDistribution, x: Expr, *values: Expr) -> Expr:
         found, actual = self._normalised(user, values)
 
-        def density(at: Expr) -> Expr:
-            return _with_values(found.log_density, {**actual, _stand_in(user.support): at})
+        def value(expr: Expr, at: Expr) -> Expr:
+            return _with_values(expr, {**actual, _stand_in(user.support): at})
 
         if found.method != "quadrature":
-            return density(x)
-        return sub(density(x), _log_integral(density, user.support, *support_limits(user.support), user.name))
+            return value(found.log_density, x)
+        mass = _log_integral(partial(value, found.standard), user.support, *support_limits(user.support), user.name)
+        return sub(value(found.log_density, x), mass)
 
     def kernel(self, name: str, x: Expr, *values: Expr) -> Expr:
         """A scalar's log density, up to a term that does not hold `x`."""

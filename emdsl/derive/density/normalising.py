@@ -1,7 +1,8 @@
 """A user's density, divided by its integral.
 
 Integrals at trial values of the arguments tell whether that is 1 already; the density then stays as it was written.
-Otherwise SymPy gives the integral where it can, and the fitter takes it by quadrature where not.
+Otherwise SymPy gives the integral where it can. Where not, a change of variable takes a location and a scale out of it.
+What is left is a number, or the fitter takes it by quadrature.
 """
 
 from __future__ import annotations
@@ -14,10 +15,11 @@ from typing import Literal
 
 import numpy as np
 
-from emdsl.algebra.build import INFINITY, add, exp, log, sub, whole_number
-from emdsl.algebra.expr import Expr, Pow, is_apply, terms_of
+from emdsl.algebra.build import INFINITY, ZERO, add, const, exp, log, sub, whole_number
+from emdsl.algebra.expr import Expr, Pow, is_apply
 from emdsl.algebra.ranges import Range
 from emdsl.derive.density.densities import support_limits
+from emdsl.derive.density.standard_form import standard_form, terms_with
 from emdsl.derive.density.trial_integrals import Unevaluable, evaluate, integrals
 from emdsl.runtime.base.spec import Array
 
@@ -25,6 +27,7 @@ _TRIALS = 16
 _CANDIDATES = 2000
 _LEAST_SIZE, _SIZE_RATIO = 0.15, 25.0  # of trial values, whose logarithms are uniform
 _TOLERANCE = 1e-7
+_SAME_NUMBER = 1e-9
 
 
 @dataclass(frozen=True)
@@ -38,9 +41,10 @@ class Argument:
 
 @dataclass(frozen=True)
 class Normalised:
-    method: Literal["as written", "formula", "quadrature", "divergent"]
-    log_density: Expr  # for `quadrature`, still to be divided
+    method: Literal["as written", "formula", "number", "quadrature", "divergent"]
+    log_density: Expr  # for `quadrature`, still to be divided by the integral of exp(standard)
     positives: tuple[Expr, ...]  # the functions of the arguments that must be positive for it to exist
+    standard: Expr = ZERO
 
 
 def _positives(expr: Expr, x: Expr) -> Iterator[Expr]:
@@ -87,8 +91,9 @@ def _formula(kernel: Expr, x: Expr, support: str) -> Expr | None:
 @lru_cache(maxsize=256)
 def normalised(log_density: Expr, x: Expr, support: str, arguments: tuple[Argument, ...]) -> Normalised:
     positives = tuple(dict.fromkeys(_positives(log_density, x)))
-    kernel = add(*[term for term in terms_of(log_density) if not term.sources.isdisjoint(x.sources)])
-    by_quadrature = Normalised("quadrature", kernel, positives)
+    kernel = terms_with(log_density, x)
+    standard, log_factor = standard_form(kernel, x, support, [argument.formal for argument in arguments])
+    by_quadrature = Normalised("quadrature", sub(kernel, log_factor), positives, standard)
     try:
         with np.errstate(all="ignore"):
             candidates = _candidates(arguments)
@@ -118,6 +123,10 @@ def normalised(log_density: Expr, x: Expr, support: str, arguments: tuple[Argume
                 more = tuple(dict.fromkeys((*positives, *_positives(divided, x))))
                 if is_density(closed := Normalised("formula", divided, more)):
                     return closed
+            left = integrals(standard, x, support, trials, len(chosen))
+            if np.isfinite(left).all() and np.ptp(left) < _SAME_NUMBER * left.min():
+                log_mass = add(log_factor, const(math.log(np.median(left))))
+                return Normalised("number", sub(kernel, log_mass), positives)
     except Unevaluable:
         pass
     return by_quadrature
