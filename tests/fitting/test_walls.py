@@ -136,3 +136,28 @@ def test_a_held_slope():
 def test_walls_that_leave_no_room_are_an_error():
     with pytest.raises(emdsl.InputError, match="row"):
         emdsl.loads(REGRESSION % POISSON).fit({"x": [[-1.0], [1]], "y": [1, 2]})
+
+
+def test_a_wall_in_one_class_of_a_mixture():
+    text = """dim N
+input x[N] : real
+param w : unit
+param a, b : real
+param high : positive
+for i in N:
+    latent z[i] ~ Bernoulli(w)
+    observed y[i] ~ Poisson(high if z[i] else a + b * x[i])
+"""
+    rng = np.random.default_rng(0)
+    x = rng.uniform(0, 1, 300)
+    y = rng.poisson(np.where(rng.random(300) < 0.3, 20, 6 * x**3))
+
+    def loss(p):
+        line = stats.poisson.pmf(y, np.maximum(p[1] + p[2] * x, 0))
+        return -np.log(p[0] * stats.poisson.pmf(y, p[3]) + (1 - p[0]) * line).mean()
+
+    walls = optimize.LinearConstraint([[0, 1, x.min(), 0], [0, 1, x.max(), 0]], 0, np.inf)
+    found = optimize.minimize(loss, [0.3, 0.2, 3, 20], method="SLSQP", constraints=walls, tol=1e-13)
+    fit = emdsl.loads(text).fit({"x": x, "y": y})
+    assert is_on_a_wall(fit) and fit.loglik == pytest.approx(-300 * found.fun, abs=1e-4)
+    assert [bool(np.isnan(fit.stderr()[name])) for name in ("w", "a", "high")] == [False, True, False]
