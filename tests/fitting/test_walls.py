@@ -161,3 +161,12 @@ for i in N:
     fit = emdsl.loads(text).fit({"x": x, "y": y})
     assert is_on_a_wall(fit) and fit.loglik == pytest.approx(-300 * found.fun, abs=1e-4)
     assert [bool(np.isnan(fit.stderr()[name])) for name in ("w", "a", "high")] == [False, True, False]
+
+
+@pytest.mark.parametrize("weight", [1e-3, 1e3, 1e6])
+def test_a_wall_is_told_from_the_inside_at_any_number_of_rows(weight):
+    model, data, weights = emdsl.loads(REGRESSION % POISSON), drawn(POISSON, 100, 2), np.full(100, weight)
+    fit = model.fit(data, weights=weights)
+    assert is_on_a_wall(fit) and fit.loglik / weight == pytest.approx(constrained_maximum(POISSON, **data)[1], abs=1e-6)
+    inside = model.fit({**data, "y": data["y"] + 1}, weights=weights)
+    assert inside.converged and not inside.warnings

@@ -115,8 +115,7 @@ def _past_the_barrier(state: FitState, outcome: Outcome) -> Outcome:
         return replace(outcome, climb=outcome.climb.restarted(state.stages.objective(), outcome.climb.point.x))
     if not (state.stages.barrier or is_blocked(outcome.climb)):
         return outcome
-    climb, at_wall = without_barrier(state.stages, outcome.climb)
-    if at_wall:
+    if is_blocked(climb := without_barrier(state.stages, outcome.climb)):
         stop = Stop.CONVERGED if outcome.stop is Stop.STALLED else outcome.stop
         return replace(outcome, climb=climb, stop=stop, curvature=None, at_wall=True)
     freed = climb.restarted(state.stages.objective(), climb.point.x)

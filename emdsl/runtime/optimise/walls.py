@@ -6,6 +6,7 @@ towards 0, as in an interior-point method.
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -78,27 +79,23 @@ def centred(objective: Objective, x: Array) -> Array:
 
 
 def is_blocked(climb: Climb) -> bool:
-    """Whether the whole M-step would cross a wall. Shortened steps then creep up to it, and stop short of a maximum."""
+    """Whether the whole M-step would cross a wall. At the end of a climb, that shows that it stands at one."""
     return not climb.objective.at(climb.objective.m_step(climb.point)).valid
 
 
-def without_barrier(stages: Stages, climb: Climb) -> tuple[Climb, bool]:
-    """Follow the central path. Gives a climb on the objective itself, and whether that stands at a wall.
-
-    At a wall the objective gains in proportion to the barrier's weight, and elsewhere as its square.
-    """
+def without_barrier(stages: Stages, climb: Climb) -> Climb:
+    """Follow the central path to its end, and give a climb on the objective itself."""
     space, earlier = climb.objective.space, [] if stages.barrier else climb.trace[:-1]
     barred = replace(stages.interior(stages.last), space=space, plans={}, passes=climb.objective.passes)
     accelerate = climb.accelerate
     stages.lower_barrier()
     plain = replace(stages.objective(general=True), space=space, plans={})
     values = [*earlier, plain.value(climb.point.x)]
-    while space.barrier > TUNING.least_barrier:
-        weight, lighter = space.barrier, space.barrier / TUNING.barrier_shrinkage
+    # A row's barrier counts as often as the row does.
+    least = TUNING.least_barrier * min(1, stages.merged.rows / stages.dataset.n)
+    for _ in range(max(1, math.ceil(math.log(space.barrier / least, TUNING.barrier_shrinkage)))):
+        lighter = space.barrier / TUNING.barrier_shrinkage
         climb = _under_barrier(barred, climb.point.x, lighter, lighter / 100)
         values.append(plain.value(climb.point.x))
-    gained = values[-1] - values[-2]
-    climb.trace = np.minimum.accumulate(values[::-1])[::-1].tolist()
-    climb.accelerate = accelerate
-    climb = climb.restarted(plain, climb.point.x)
-    return climb, gained > weight / 20
+    climb.trace, climb.accelerate = np.minimum.accumulate(values[::-1])[::-1].tolist(), accelerate
+    return climb.restarted(plain, climb.point.x)
