@@ -22,7 +22,20 @@ with needing_extras("emdsl.Estimator"):
     from sklearn.base import BaseEstimator, TransformerMixin
     from sklearn.utils.validation import _check_feature_names_in, check_is_fitted, validate_data
 
-FIT_OPTIONS = ("set", "bind", "init", "fixed", "restarts", "seed", "max_iter", "tol", "accelerate", "hard", "threads")
+FIT_OPTIONS = (
+    "set",
+    "bind",
+    "init",
+    "fixed",
+    "restarts",
+    "seed",
+    "max_iter",
+    "tol",
+    "accelerate",
+    "hard",
+    "threads",
+    "reml",
+)
 
 
 class Estimator(TransformerMixin, BaseEstimator):
@@ -54,10 +67,11 @@ class Estimator(TransformerMixin, BaseEstimator):
         accelerate: bool = True,
         hard: bool = False,
         threads: int | None = None,
+        reml: bool = False,
     ) -> None:
         self.model, self.set, self.bind, self.latent, self.target = model, set, bind, latent, target
         self.init, self.fixed, self.restarts, self.seed, self.max_iter = init, fixed, restarts, seed, max_iter
-        self.tol, self.accelerate, self.hard, self.threads = tol, accelerate, hard, threads
+        self.tol, self.accelerate, self.hard, self.threads, self.reml = tol, accelerate, hard, threads, reml
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Estimator:
         model = self.model if isinstance(self.model, ModelModule) else load(self.model)

@@ -20,7 +20,9 @@ def test_the_suggested_command_reaches_the_reference(name, tmp_path, monkeypatch
     assert main([*shlex.split(copied.splitlines()[-1])[1:], "--json"]) == 0
     fit = json.loads(capsys.readouterr().out)
     assert fit["converged"]
-    assert fit["loglik"] == pytest.approx(example["loglik"], abs=1e-3), example["reference"]
+    assert fit["loglik"] == pytest.approx(example["loglik"], abs=1e-3 + 3 * (fit["loglik_error"] or 0)), example[
+        "reference"
+    ]
 
 
 def test_the_gallery_lists_every_example(capsys):

@@ -205,6 +205,13 @@ def test_the_weights_of_rows_scale_the_estimate_and_its_error():
     assert (often.loglik, often.loglik_error) == pytest.approx((50 * once.loglik, 50 * once.loglik_error))
 
 
+def test_a_start_far_in_an_exponential_tail_leaves_no_trace():
+    law = "distribution Extreme(x | m, s) on real = -log(s) - (x - m) / s - exp(-(x - m) / s)\n"
+    model, data = compiled(law + NORMAL.replace("Normal(eta", "Extreme(eta")), crossed_data(300, 20, 12)
+    searched, near = model.fit(data), model.fit(data, init={**TRUTH, "sigma": 1.0})
+    assert searched.bound == pytest.approx(near.bound, abs=1e-2)
+
+
 @pytest.mark.parametrize("accelerate", [True, False])
 def test_the_bound_never_falls(accelerate):
     fit = compiled(BINARY).fit(crossed_data(300, 25, 12, True), accelerate=accelerate, max_iter=25, restarts=1)

@@ -114,6 +114,11 @@ def find_plates(model: tree.Model, nested: bool = True) -> Plates:
         raise ModelError(by.index.span, f"only the rows ({order[0]}) can be cut into sequences with 'by'")
     drawn = (statement for statement in model.statements if isinstance(statement, tree.Draw) and statement.initially)
     times += [str(statement.loops[-1].index.labels) for statement in drawn if statement.loops and not times]
+    for dim in order[:-1]:
+        if edges[dim].labels in times:
+            raise ModelError(
+                edges[dim].span, f"the groups of '{edges[dim].name}' are steps, so they are not independent"
+            )
     sequence = bool(by) or (bool(order) and order[0] in times)
     return Plates(order, parents, joined, lagged, frozenset(times), sequence, by.by if by else None, reach, not nested)
 

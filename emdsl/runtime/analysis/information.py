@@ -113,16 +113,16 @@ def uncertainty(
         stages = Stages(dataset.spec, dataset, space, threads)
         stages.level, stages.integrated = level, integrated_elements(space) if reml else None
         objective = stages.objective(general=not stages.fast_is_accurate(x, 1e-2))
-        if space.spec.approximation and is_worth_correcting(
-            report_at((sampling := sampled(objective, True)).at(x, False))
-        ):
-            objective = sampling
         walled = _held_by_walls(objective, x) if space.spec.interior else np.zeros(len(x), bool)
         if (held := _held_at_infinity(objective, x, infinite) | walled).any():
             space = space.holding(held, x)
         if not (point := objective.at(x)).valid:
             raise FitError("there are no standard errors, as the likelihood is 0 or infinite at these parameters")
         curvature = Curvature(objective, Chart(space, x), point, central=True)
+        if space.spec.approximation and space.spec.has_quadrature:
+            sampling = sampled(objective, rough=True)
+            if is_worth_correcting(report_at(there := sampling.at(curvature.point.x, for_m_step=False))):
+                curvature.refine(sampling, there)
         jacobian = curvature.jacobian(lambda at: space.join(space.named(restated(at))))
         root, flat, rising = curvature.directions
         root = root if curvature.smooth else root[:, :0]

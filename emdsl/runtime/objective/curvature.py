@@ -32,6 +32,7 @@ _ONE_SIDED_ROWS, _ONE_SIDED_COST, _ONE_SIDED_ERROR = 10_000, 10, 1e-3
 _WEAK_CURVATURE = 2e-3
 _FLAT_CURVATURE = 1e-11
 _LEAST_NEWTON_CURVATURE = 1e-7
+_REFINED_DIRECTIONS = 20
 _RESCALINGS = 3  # of directions that seem flat
 _ROUNDED_CURVATURE = 1e-12  # sums of squares that were rounded once can give a steady curvature below this
 
@@ -236,6 +237,19 @@ class Curvature:
         directions = np.zeros((self.chart.size, scaled.shape[1]))
         directions[self.kept[among]] = scaled * self.scale[among, None]
         return directions
+
+    def refine(self, objective: Objective, point: Point) -> None:
+        """Measure the weakest directions again on a dearer objective, since their errors are the ones that show."""
+        inside, probes = np.flatnonzero(~self.on_edge[self.kept]), self.probes
+        self.objective, among = objective, np.ix_(inside, inside)
+        self._stand_at(point)
+        self.probes, axes = probes, np.linalg.eigh(self.matrix[among])[1][:, :_REFINED_DIRECTIONS]
+        change = np.zeros(axes.shape)
+        for at, direction in enumerate(self._spread(axes, inside).T):
+            if (fall := self._difference(direction * 3e-3, False)) is not None:
+                change[:, at] = (fall[self.kept] * self.scale)[inside] / 3e-3 - self.matrix[among] @ axes[:, at]
+        half = (change - axes @ (axes.T @ change) / 2) @ axes.T
+        self.matrix[among] += half + half.T
 
     def newton_factor(self) -> Array:
         """R such that R R' times the gradient is an ascent step: Newton's, where the objective is concave."""

@@ -21,6 +21,7 @@ from emdsl.runtime.kernels.fields.sites import Site, SiteMeans
 _GAIN_PER_TERM = 1e-14  # what may be left; the score's relative error is its square root
 _LEFT_IN_A_CLIMB = 1e-4  # times the square of the first predicted gain, or of 1, as in an inexact Newton method
 _NEARLY_THERE = 1e-4  # below this predicted gain, that is a finer guide than the bound, whose sites are sums on nodes
+_STUCK_GAIN, _FAR_GAIN = 0.1, 1e3  # predicted for each element: at the end of an ascent, and at its start
 _MOST_STEPS = 400
 _SHORTEST_STEP = 1e-12
 _LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
@@ -140,10 +141,7 @@ def _resumed(terms: FieldTerms) -> NormalCandidate | None:
     return q
 
 
-def _start(terms: FieldTerms) -> NormalCandidate:
-    warm = _resumed(terms)
-    if warm and np.isfinite(warm.remainder).all() and warm.predicted_gain.sum() < 1e3 * terms.pattern.size:
-        return warm
+def _fresh(terms: FieldTerms) -> NormalCandidate:
     units = [np.eye(len(site.forms.slopes))[(..., *[None] * len(site.forms.read.loops))] for site in terms.sites]
     shapes = [np.broadcast_shapes(s.forms.slopes.shape[2:], s.forms.read.numbers.shape[1:]) for s in terms.sites]
     precisions = [np.broadcast_to(unit, unit.shape[:2] + shape) for unit, shape in zip(units, shapes)]
@@ -158,8 +156,8 @@ def _exact_normal(terms: FieldTerms) -> NormalCandidate:
     return q
 
 
-def _ascended(terms: FieldTerms) -> NormalCandidate:
-    q, length = _start(terms), np.ones(terms.pattern.components)
+def _ascended(q: NormalCandidate) -> NormalCandidate:
+    terms, length = q.terms, np.ones(q.terms.pattern.components)
     tolerance = _GAIN_PER_TERM * q.over_sites([1 + abs(site.value) for site in q.sites])
     enough = max(tolerance.sum(), terms.climbing * _LEFT_IN_A_CLIMB * min(q.predicted_gain.sum(), 1) ** 2)
     for _ in range(_MOST_STEPS):
@@ -176,8 +174,23 @@ def _ascended(terms: FieldTerms) -> NormalCandidate:
     return q
 
 
+def _stuck(q: NormalCandidate) -> Array:
+    """By component. Far in an exponential tail the variance can shrink until the curvature is only rounding."""
+    return ~(q.predicted_gain < 1 + _STUCK_GAIN * np.bincount(q.terms.pattern.component))
+
+
+def _best_with_sites(terms: FieldTerms) -> NormalCandidate:
+    """A component whose ascent fails has the bound NaN, so that no fit can end there."""
+    warm = _resumed(terms)
+    near = warm and np.isfinite(warm.remainder).all() and warm.predicted_gain.sum() < _FAR_GAIN * terms.pattern.size
+    if not (warm and near) or _stuck(q := _ascended(warm)).any():
+        q = _ascended(_fresh(terms))
+        q.remainder = np.where(_stuck(q), np.nan, q.remainder)
+    return q
+
+
 def best_normal(terms: FieldTerms) -> NormalCandidate:
-    q = _ascended(terms) if terms.sites else _exact_normal(terms)
+    q = _best_with_sites(terms) if terms.sites else _exact_normal(terms)
     if np.isfinite(q.remainder).all() and np.isfinite(q.mean).all():
         kept = {name: getattr(q, name) for name in ("mean", "site_precisions", "precision", "factor", "covariance")}
         terms.pattern.remembered[terms.rough] = Values(**kept, plan=terms.plan, temperature=terms.temperature)

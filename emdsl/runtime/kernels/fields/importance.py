@@ -15,7 +15,7 @@ _MOST_PAIRS, _MOST_CELLS = 4096, 1 << 23
 _MOST_ROUGH_PAIRS, _MOST_ROUGH_CELLS = 2048, 1 << 21
 _FEWEST_PAIRS = 16
 _FEWEST_PAIRS_FOR_A_SCORE = 100  # over all components
-_ROUGH_PAIRS_OF_MANY = 256  # where there are many components, each of which is nearly normal
+_ROUGH_PAIRS_IN_ALL = 65_536  # over many components, each of which is nearly normal
 _MOST_NUMBERS = 1 << 21  # pairs times elements
 _CACHED_CELLS = 1 << 16
 _DIFFERENCE = 1e-4  # of a form's standard deviation
@@ -31,7 +31,7 @@ def _affordable_pairs(q: NormalCandidate, rough: bool) -> int:
     pairs = min(_MOST_PAIRS, _MOST_CELLS // terms, max(_MOST_NUMBERS // pattern.size, _FEWEST_PAIRS))
     if pairs < _FEWEST_PAIRS:
         return 0
-    few = min(max(_MOST_ROUGH_PAIRS // pattern.components, _ROUGH_PAIRS_OF_MANY), _MOST_ROUGH_CELLS // terms)
+    few = min(_MOST_ROUGH_PAIRS, _ROUGH_PAIRS_IN_ALL // pattern.components, _MOST_ROUGH_CELLS // terms)
     return min(pairs, max(few, _FEWEST_PAIRS)) if rough else pairs
 
 
