@@ -15,7 +15,7 @@ import numpy as np
 from emdsl.runtime.base.spec import Array, SamplingReport
 from emdsl.runtime.kernels.inference import Inference
 
-_MOST_SWEEPS = 2000
+_MOST_SWEEPS = (12, 2000)  # at level 0, and above
 _REMEMBERED_VALUES, _REMEMBERED_SWEEPS = 2_000_000, (3, 20)
 _LEFT_UNDONE = 0.03  # at level 0 a warm start stops when a sweep gains this share of all that it has gained
 _COLD_TRIES, _COLD_VALUES = 16, 20_000  # random starts for the q of finite latents, as long as it is small
@@ -97,7 +97,7 @@ class _Ascent:
         here = self.at(start)
         history, first, length, small = [here], here.bound, 1.0, 0
         room = int(np.clip(_REMEMBERED_VALUES // max(start.size, 1), *_REMEMBERED_SWEEPS))
-        for _ in range(_MOST_SWEEPS):
+        for _ in range(_MOST_SWEEPS[not left_undone]):
             least = tol + 1e-14 * abs(here.bound)
             reached = self.at(self._extrapolated(history)) if len(history) > 1 else None
             if reached and -np.inf < reached.bound < here.bound - least:  # it may only be off a curved ridge
@@ -131,11 +131,12 @@ def mean_field(infer: Inference, sweep: Callable[[list[Array]], Sweep], *shapes:
     elif memory and start is not None:
         state = start if memory.settled else ascent.climb(start, 0.0 if infer.level else _LEFT_UNDONE, tol).state
     else:
-        size, finite = ascent.ends[-1], any(shape.kind == "weight" for shape in shapes)
+        size, kinds = ascent.ends[-1], {shape.kind for shape in shapes}
+        finite, normal = "weight" in kinds, "linear" in kinds  # normal factors have many optima only by symmetry
         starts = [memory.suggested] if memory and memory.suggested is not None and memory.suggested.size == size else []
-        tries = np.clip(_COLD_VALUES // size, 1, _COLD_TRIES) if finite else 1 - len(starts)
+        tries = np.clip(_COLD_VALUES // size, 1, _COLD_TRIES) if finite else int(not (starts and normal))
         starts += [ascent.annealed(ascent.random(n)) if n % 2 else ascent.random(n) for n in range(tries)]
-        reached = [ascent.climb(start, 0.0 if infer.level else _LEFT_UNDONE**4, tol) for start in starts]
+        reached = [ascent.climb(start, 0.0 if infer.level else _LEFT_UNDONE**2, tol) for start in starts]
         state = next(each.state for each in reached if each.bound >= max(q.bound for q in reached) - _SAME_BOUND)
     if memory:
         memory.found = state

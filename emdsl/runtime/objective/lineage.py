@@ -53,11 +53,13 @@ class Lineage:
             same = not parent.invented and parent.level >= new.level and parent.hard == new.hard
             settled = same and new.distance(parent) < _SAME_PARAMETERS
             new.level = parent.level if settled else new.level
-            new.blocks.update({n: FactorMemory(each.found, settled) for n, each in parent.blocks.items()})
+            for number, each in parent.blocks.items():  # at a finer level, fresh starts compete with it
+                finer = new.level > parent.level and not parent.invented
+                new.blocks[number] = FactorMemory(suggested=each.found) if finer else FactorMemory(each.found, settled)
         else:
             new.blocks.update({n: FactorMemory(suggested=each) for n, each in enumerate(self.fitted)})
         new.invented, self._born = invented, self._born + 1
-        self._latest = new if invented else None
+        self._latest = new
         self._living[self._born] = new
         return new
 

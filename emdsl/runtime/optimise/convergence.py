@@ -92,7 +92,8 @@ class Convergence:
         state, space = self.state, self.stages.space
         state.current, infinite = climb, np.zeros(space.size, bool)
         if self.stages.spec.has_quadrature and state.tol:
-            climb.advance(TUNING.scout_tol, min(TUNING.scout_iterations[1], state.max_iter))
+            most = state.max_iter if state.tol > TUNING.scout_tol else min(TUNING.scout_iterations[1], state.max_iter)
+            climb.advance(max(TUNING.scout_tol, state.tol), most)
         climb = self._with_enough_nodes(_at_level(climb, 0))
         if (sound := state.sound(climb, self.stages.last, self._converge)) is None:
             return None
@@ -134,8 +135,9 @@ class Convergence:
         while stages.spec.has_quadrature and stages.level < TUNING.highest_level:
             finer = replace(objective, level=stages.level + 1).value(climb.point.x)
             objective.passes += 1
+            slack = self.state.tol * stages.spec.factorised
             self._nodes_settled = abs(finer - value) < 1e-3 + 1e-8 * objective.n
-            if abs(finer - value) < 1e-6 + 1e-9 * objective.n or finer == -np.inf:
+            if abs(finer - value) < 1e-6 + 1e-9 * objective.n + slack or finer == -np.inf:
                 break
             stages.level, value = stages.level + 1, finer
         return stages.level > objective.level

@@ -22,7 +22,10 @@ class FitState:
         if nested and options.searches and not stages.spec.approximation:
             stages.level = roughly(0)  # until `Convergence` takes over
         large = stages.last > 0 or stages.merged.rows * max(stages.merged.width, 1) > TUNING.large_cells
-        self.tol = (TUNING.large_tol if large else TUNING.small_tol) if options.tol is None else float(options.tol)
+        usual = TUNING.large_tol if large else TUNING.small_tol
+        if stages.spec.factorised and stages.space.free.sum() > TUNING.most_newton_values:
+            usual = TUNING.large_tol * stages.space.free.sum()  # units keep hopping between optima of q, for tiny gains
+        self.tol = usual if options.tol is None else float(options.tol)
         self.max_iter = TUNING.max_iter if options.max_iter is None else int(options.max_iter)
         self.current: Climb | None = None  # the climb to report if the user interrupts
         self.collapse: Array | None = None  # the elements to blame for the failed starts

@@ -18,7 +18,7 @@ from emdsl.derive.density.distributions import masked
 from emdsl.derive.density.plates import Loops, Plates
 from emdsl.derive.density.terms import Conditional, Hidden, Inapplicable, Step, Term
 from emdsl.derive.e_step.factors.natural import NaturalForm, Statistic, natural_forms
-from emdsl.derive.e_step.factors.units import Part, Place, Units, in_units
+from emdsl.derive.e_step.factors.units import Place, Summand, UnitReads, in_units
 
 STATE = Symbol("natural_parameters", "nodes")  # all of them, as the argument of a sweep
 
@@ -49,7 +49,7 @@ class Factor:
     ) -> None:
         self.plates, self.number = plates, number  # of the natural parameters before its own
         self.latent = in_units(latent, terms, plates)
-        self.units = Units(self.latent)
+        self.units = UnitReads(self.latent)
         self.copy = tuple(Index(index.dim) for index in self.latent.unit)
         parts = [(term.loops, part) for term in terms for part in self.units.parts(term)]
         self.left = [Term(total(p.bound, p.expr), loops) for loops, p in parts if not p.places]
@@ -67,7 +67,7 @@ class Factor:
     def _weight(self, loops: Loops) -> Expr:
         return self.plates.weight(loops) if self.plates.weight(self.latent.unit) == ONE else ONE
 
-    def _lifted(self, loops: Loops, part: Part) -> Expr:
+    def _lifted(self, loops: Loops, part: Summand) -> Expr:
         """Its sum over all the rows that read one unit."""
         expr = self.units.moved(part.expr, part.places[0], self.copy)
         summed = total(loops + part.bound, mul(expr, self._weight(loops), *map(delta, part.places[0], self.copy)))
@@ -100,14 +100,14 @@ class Factor:
             kept = tuple(message for message in messages if message.term.expr != ZERO)
             self.naturals.append(Natural(self.latent.name, statistic.kind, tuple(axes), element, kept))
 
-    def _shape(self, part: Part, place: Place) -> Expr:
+    def _shape(self, part: Summand, place: Place) -> Expr:
         """The part as a function of the unit at `place`, with unknown numbers for the others that it reads."""
         return self.units.averaged(part.expr, [each for each in part.places if each != place], self._unknown)
 
     def _unknown(self, expr: Expr, places: dict[Index, Expr]) -> Expr:
         return substitution({s: partial(ref, dataclasses.replace(s, role="data")) for s in self.latent.symbols})(expr)
 
-    def _messages(self, form: NaturalForm, loops: Loops, part: Part, place: Place) -> list[Message]:
+    def _messages(self, form: NaturalForm, loops: Loops, part: Summand, place: Place) -> list[Message]:
         expr = self.units.averaged(part.expr, [each for each in part.places if each != place], self.step.expect)
         # A subscript that holds another latent must be averaged too.
         inner = [index for index, subscript in zip(self.copy, place) if subscript.has("latent")]
@@ -122,7 +122,7 @@ class Factor:
             for each, value in zip(form.statistics, form.coefficients(expr))
         ]
 
-    def _mean(self, part: Part, step: Step, shown: bool = False) -> Expr:
+    def _mean(self, part: Summand, step: Step, shown: bool = False) -> Expr:
         expect = (step.moment or step.expect) if shown else step.expect
         return add(*[total(part.bound, each) for each in terms_of(self.units.averaged(part.expr, part.places, expect))])
 

@@ -19,7 +19,7 @@ Place = tuple[Expr, ...]  # the subscripts of one unit
 
 
 @dataclass(frozen=True)
-class Part:
+class Summand:
     """A summand of a term, for each of `bound`. Wherever it is not 0, the units that it reads are distinct."""
 
     expr: Expr
@@ -50,7 +50,7 @@ def in_units(latent: Hidden, terms: Sequence[Term], plates: Plates) -> Hidden:
     return dataclasses.replace(latent, unit=(*latent.unit, *more), event=event, prior_mean=None)
 
 
-class Units:
+class UnitReads:
     def __init__(self, latent: Hidden) -> None:
         self.latent, self.depth = latent, len(latent.unit)
         self._aside = {symbol: dataclasses.replace(symbol, name=f"{symbol.name}#aside") for symbol in latent.symbols}
@@ -67,7 +67,7 @@ class Units:
 
         return substitute(expr, {symbol: partial(element, symbol) for symbol in self.latent.symbols}, free_in(to))
 
-    def parts(self, term: Term) -> Iterator[Part]:
+    def parts(self, term: Term) -> Iterator[Summand]:
         symbols = self.latent.symbols
 
         def is_open(expr: Expr, bound: Loops) -> bool:
@@ -83,11 +83,11 @@ class Units:
                     raise Inapplicable("a term is a function of a sum over many of its elements, and no polynomial")
                 yield from self._told_apart(product, inner, (), self._places(product))
 
-    def _told_apart(self, expr: Expr, bound: Loops, known: tuple[Place, ...], rest: list[Place]) -> Iterator[Part]:
+    def _told_apart(self, expr: Expr, bound: Loops, known: tuple[Place, ...], rest: list[Place]) -> Iterator[Summand]:
         if expr == ZERO:
             return
         if not rest:
-            yield Part(expr, bound, known)
+            yield Summand(expr, bound, known)
             return
         same = [mul(*map(delta, rest[0], other)) for other in known]
         for other, condition in zip(known, same):

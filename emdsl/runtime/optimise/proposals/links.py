@@ -9,6 +9,7 @@ import numpy as np
 
 from emdsl.runtime.base.spec import Array
 from emdsl.runtime.dataset.dataset import Dataset
+from emdsl.runtime.optimise.proposals.partitions import seeded_partition
 
 _DIRECTIONS = 24
 
@@ -35,16 +36,47 @@ def _tables(dataset: Dataset, dim: str) -> Iterator[Any]:
         yield from by_partner.values()
 
 
-def linked_profile(dataset: Dataset, dim: str) -> Array:
+def _components(table: Any, count: int) -> Array:
     """[feature, element]: the leading principal components, by a randomised singular value decomposition."""
+    basis = np.random.default_rng(0).normal(size=(table.shape[0], count))
+    for _ in range(4):
+        basis = np.linalg.qr(table @ (table.T @ basis))[0]
+    _, lengths, turn = np.linalg.svd(table.T @ basis, full_matrices=False)
+    return lengths[:, None] * (turn @ basis.T)
+
+
+def linked_profile(dataset: Dataset, dim: str) -> Array:
     from scipy.sparse import hstack
 
     if not (tables := list(_tables(dataset, dim))):
         return np.zeros((1, dataset.givens.size[dim]))
-    table = hstack(tables).tocsr()
-    basis = np.random.default_rng(0).normal(size=(table.shape[0], _DIRECTIONS))
-    for _ in range(4):
-        basis = np.linalg.qr(table @ (table.T @ basis))[0]
-    profile = basis.T * np.linalg.norm(table.T @ basis, axis=0)[:, None]
+    profile = _components(hstack(tables).tocsr(), _DIRECTIONS)
     profile -= profile.mean(1, keepdims=True)
     return profile / (profile.std(1).max() or 1.0)
+
+
+def shares_by_group(dataset: Dataset, states: int, rng: np.random.Generator) -> Array | None:
+    """[state, row], where each row is one of many labels, as a word is, so that only its group says much of it.
+
+    In correspondence analysis, groups that mix a few states fill a simplex. Successive projections find its corners.
+    """
+    from scipy.sparse import coo_array
+
+    spec, whole = dataset.spec, dataset.whole
+    columns = [each for each in spec.columns if each.dims == spec.plates[:1] and each.name in whole.data]
+    seen, groups = ([whole.data[c.name] for c in columns if c.labels and c.observed == side] for side in (True, False))
+    if len(seen) != 1 or len(groups) != 1 or min(seen[0].max(), groups[0].max()) < 3 * states:
+        return None
+    (group,), (label,) = groups, seen
+    sizes, uses = np.bincount(group, whole.weight), np.bincount(label, whole.weight)
+    damped = np.sqrt(sizes[group] * (uses[label] + uses.mean()))  # a rare label is mostly noise
+    table = coo_array((whole.weight / damped, (group, label))).tocsr()
+    points = _components(table, states + 10)[:states] / np.sqrt(np.maximum(sizes, 1e-300))
+    members = seeded_partition(points, sizes, 3 * states, rng, careful=True) * sizes
+    centres = points @ members.T / members.sum(1)
+    left, corners = centres.copy(), []
+    for _ in range(states):
+        corners.append(corner := (left**2).sum(0).argmax())
+        left -= np.outer(left[:, corner], left[:, corner] @ left) / (left[:, corner] @ left[:, corner] + 1e-300)
+    shares = np.linalg.lstsq(centres[:, corners], points, rcond=1e-6)[0].clip(0)
+    return (shares + 0.03 / states * rng.exponential(size=shares.shape))[:, group]

@@ -20,7 +20,7 @@ from emdsl.runtime.optimise.left_to_right import (
     progress_in_sequence,
     stretches_in_turn,
 )
-from emdsl.runtime.optimise.proposals.links import linked_profile
+from emdsl.runtime.optimise.proposals.links import linked_profile, shares_by_group
 from emdsl.runtime.optimise.proposals.magnitudes import RoughPoint, neutral_point
 from emdsl.runtime.optimise.proposals.partitions import running_mean, seeded_partition, tightest_partition
 from emdsl.runtime.optimise.proposals.scans import Scans
@@ -195,6 +195,9 @@ class Starts:
             return stretches_in_turn(progress_in_sequence(first), states, rng, even=number == 1)
         if kind == 1:
             return self._random_posterior(latent, plate, states, rng)
+        on_rows = plate == spec.plates[0] and not latent.chain and kind != 3
+        if on_rows and (shares := shares_by_group(self.objective.engine.dataset, states, rng)) is not None:
+            return shares
         profile, weight = self.profile(latent)
         if number and len(profile) > 1 and kind != 2:  # a random emphasis lets weaker structure show
             profile = profile * rng.exponential(size=(len(profile), 1))
