@@ -15,9 +15,11 @@ import numpy as np
 from emdsl.runtime.base.spec import Array, SamplingReport
 from emdsl.runtime.kernels.inference import Inference
 
-_MOST_SWEEPS = (12, 2000)  # at level 0, and above
+# Each pair is for a rough q, as at level 0, and for a fine one.
+_MOST_SWEEPS = 12, 2000
+_LEAST_GAIN = 1e-7, 1e-10
+_WARM, _COLD = (0.03, 1e-4), (1e-3, 1e-5)  # a climb stops when a sweep gains this share of all that it has gained
 _REMEMBERED_VALUES, _REMEMBERED_SWEEPS = 2_000_000, (3, 20)
-_LEFT_UNDONE = 0.03  # at level 0 a warm start stops when a sweep gains this share of all that it has gained
 _COLD_TRIES, _COLD_VALUES = 16, 20_000  # random starts for the q of finite latents, as long as it is small
 _SAME_BOUND = 1e-3
 
@@ -93,26 +95,30 @@ class _Ascent:
         state, plain = here.state + here.step + weights @ moves, here.state + here.step
         return np.where(self.signed & (state * plain < 0.1 * plain**2), 0.1 * plain, state)
 
-    def climb(self, start: Array, left_undone: float, tol: float) -> _Visited:
+    def climb(self, start: Array, left_undone: tuple[float, float], fine: bool) -> _Visited:
         here = self.at(start)
-        history, first, length, small = [here], here.bound, 1.0, 0
+        history, first, length, small, resumes, pause = [here], here.bound, 1.0, 0, 0, 1
         room = int(np.clip(_REMEMBERED_VALUES // max(start.size, 1), *_REMEMBERED_SWEEPS))
-        for _ in range(_MOST_SWEEPS[not left_undone]):
-            least = tol + 1e-14 * abs(here.bound)
-            reached = self.at(self._extrapolated(history)) if len(history) > 1 else None
+        for sweep in range(_MOST_SWEEPS[fine]):
+            least = _LEAST_GAIN[fine] + 1e-14 * abs(here.bound)
+            reached = self.at(self._extrapolated(history)) if history[1:] and sweep >= resumes else None
             if reached and -np.inf < reached.bound < here.bound - least:  # it may only be off a curved ridge
                 reached = self.at(reached.state + length * reached.step)
             if reached is None or not reached.bound >= here.bound - least:
                 history = history[-3:]
+                if reached:  # near a saddle, extrapolation leads back to it
+                    resumes, pause = sweep + pause, min(2 * pause, 16)
                 reached = self.at(here.state + length * here.step)
                 while not reached.bound >= here.bound - least and length > 1e-3:
                     reached = self.at(here.state + (length := length / 2) * here.step)
                 length = min(1.0, 1.2 * length)
+            else:
+                pause = 1
             if not reached.bound > here.bound - least or reached.bound == -np.inf:
                 break
             gain, here, history = reached.bound - here.bound, reached, [*history[-room:], reached]
-            small = small + 1 if gain <= least else 0
-            if small > 1 or gain < left_undone * (here.bound - first) < np.inf:
+            small = small + 1 if gain <= least or gain < left_undone[fine] * (here.bound - first) < np.inf else 0
+            if small > 3 * fine:
                 break
         return here
 
@@ -120,7 +126,7 @@ class _Ascent:
 def mean_field(infer: Inference, sweep: Callable[[list[Array]], Sweep], *shapes: NaturalShape) -> list[Array]:
     ascent, memory = _Ascent(sweep, shapes), infer.factors
     start = memory.start if memory and memory.start is not None and memory.start.size == ascent.ends[-1] else None
-    tol = 1e-7 * 0.01**infer.level
+    fine = infer.level > 0
     if infer.invented:
         state = ascent.random(0)
         for _ in range(2):
@@ -129,15 +135,18 @@ def mean_field(infer: Inference, sweep: Callable[[list[Array]], Sweep], *shapes:
             if shape.kind == "weight" and (weights := infer.invented(shape.latent, shape.sizes)) is not None:
                 part[...] = 3 * np.log(weights + 1e-3 * weights.max(0))
     elif memory and start is not None:
-        state = start if memory.settled else ascent.climb(start, 0.0 if infer.level else _LEFT_UNDONE, tol).state
+        state = start if memory.settled else ascent.climb(start, _WARM, fine).state
     else:
         size, kinds = ascent.ends[-1], {shape.kind for shape in shapes}
         finite, normal = "weight" in kinds, "linear" in kinds  # normal factors have many optima only by symmetry
         starts = [memory.suggested] if memory and memory.suggested is not None and memory.suggested.size == size else []
         tries = np.clip(_COLD_VALUES // size, 1, _COLD_TRIES) if finite else int(not (starts and normal))
-        starts += [ascent.annealed(ascent.random(n)) if n % 2 else ascent.random(n) for n in range(tries)]
-        reached = [ascent.climb(start, 0.0 if infer.level else _LEFT_UNDONE**2, tol) for start in starts]
+        reached = [ascent.climb(start, _WARM, fine) for start in starts]
+        starts = [ascent.annealed(ascent.random(n)) if n % 2 else ascent.random(n) for n in range(tries)]
+        reached += [ascent.climb(start, _COLD, fine) for start in starts]
         state = next(each.state for each in reached if each.bound >= max(q.bound for q in reached) - _SAME_BOUND)
+        for _ in range(3 * (fine and normal)):  # their ridge is long, and rises little
+            state = ascent.climb(state, _WARM, fine).state
     if memory:
         memory.found = state
     if infer.reports is not None:

@@ -18,11 +18,8 @@ class Ancestor:
     """The factorised q of each block at some parameters."""
 
     def __init__(self, p: Values, infer: Inference) -> None:
-        self.p, self.level, self.hard = (
-            {name: np.array(each) for name, each in vars(p).items()},
-            infer.level,
-            infer.hard,
-        )
+        self.p = {name: np.array(each) for name, each in vars(p).items()}
+        self.fine, self.hard = infer.level > 0, infer.hard
         self.invented = False
         self.blocks: dict[int, FactorMemory] = defaultdict(FactorMemory)
 
@@ -50,11 +47,11 @@ class Lineage:
         new, latest = Ancestor(p, infer), self._latest
         living = [latest] if latest and latest.invented else [x for x in self._living.values() if not x.invented]
         if parent := min(reversed(living), key=new.distance, default=None):
-            same = not parent.invented and parent.level >= new.level and parent.hard == new.hard
+            same = not parent.invented and parent.fine >= new.fine and parent.hard == new.hard
             settled = same and new.distance(parent) < _SAME_PARAMETERS
-            new.level = parent.level if settled else new.level
-            for number, each in parent.blocks.items():  # at a finer level, fresh starts compete with it
-                finer = new.level > parent.level and not parent.invented
+            new.fine = parent.fine if settled else new.fine
+            for number, each in parent.blocks.items():  # where q is first refined, fresh starts compete with it
+                finer = new.fine > parent.fine and not parent.invented
                 new.blocks[number] = FactorMemory(suggested=each.found) if finer else FactorMemory(each.found, settled)
         else:
             new.blocks.update({n: FactorMemory(suggested=each) for n, each in enumerate(self.fitted)})

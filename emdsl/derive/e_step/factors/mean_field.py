@@ -18,7 +18,7 @@ from emdsl.derive.density.distributions import masked
 from emdsl.derive.density.plates import Loops, Plates
 from emdsl.derive.density.terms import Conditional, Hidden, Inapplicable, Step, Term
 from emdsl.derive.e_step.factors.natural import NaturalForm, Statistic, natural_forms
-from emdsl.derive.e_step.factors.units import Place, Summand, UnitReads, in_units
+from emdsl.derive.e_step.factors.units import Place, UnitReads, UnitTerm, in_units
 
 STATE = Symbol("natural_parameters", "nodes")  # all of them, as the argument of a sweep
 
@@ -67,7 +67,7 @@ class Factor:
     def _weight(self, loops: Loops) -> Expr:
         return self.plates.weight(loops) if self.plates.weight(self.latent.unit) == ONE else ONE
 
-    def _lifted(self, loops: Loops, part: Summand) -> Expr:
+    def _lifted(self, loops: Loops, part: UnitTerm) -> Expr:
         """Its sum over all the rows that read one unit."""
         expr = self.units.moved(part.expr, part.places[0], self.copy)
         summed = total(loops + part.bound, mul(expr, self._weight(loops), *map(delta, part.places[0], self.copy)))
@@ -100,14 +100,14 @@ class Factor:
             kept = tuple(message for message in messages if message.term.expr != ZERO)
             self.naturals.append(Natural(self.latent.name, statistic.kind, tuple(axes), element, kept))
 
-    def _shape(self, part: Summand, place: Place) -> Expr:
+    def _shape(self, part: UnitTerm, place: Place) -> Expr:
         """The part as a function of the unit at `place`, with unknown numbers for the others that it reads."""
         return self.units.averaged(part.expr, [each for each in part.places if each != place], self._unknown)
 
     def _unknown(self, expr: Expr, places: dict[Index, Expr]) -> Expr:
         return substitution({s: partial(ref, dataclasses.replace(s, role="data")) for s in self.latent.symbols})(expr)
 
-    def _messages(self, form: NaturalForm, loops: Loops, part: Summand, place: Place) -> list[Message]:
+    def _messages(self, form: NaturalForm, loops: Loops, part: UnitTerm, place: Place) -> list[Message]:
         expr = self.units.averaged(part.expr, [each for each in part.places if each != place], self.step.expect)
         # A subscript that holds another latent must be averaged too.
         inner = [index for index, subscript in zip(self.copy, place) if subscript.has("latent")]
@@ -122,7 +122,7 @@ class Factor:
             for each, value in zip(form.statistics, form.coefficients(expr))
         ]
 
-    def _mean(self, part: Summand, step: Step, shown: bool = False) -> Expr:
+    def _mean(self, part: UnitTerm, step: Step, shown: bool = False) -> Expr:
         expect = (step.moment or step.expect) if shown else step.expect
         return add(*[total(part.bound, each) for each in terms_of(self.units.averaged(part.expr, part.places, expect))])
 

@@ -19,7 +19,7 @@ Place = tuple[Expr, ...]  # the subscripts of one unit
 
 
 @dataclass(frozen=True)
-class Summand:
+class UnitTerm:
     """A summand of a term, for each of `bound`. Wherever it is not 0, the units that it reads are distinct."""
 
     expr: Expr
@@ -67,7 +67,7 @@ class UnitReads:
 
         return substitute(expr, {symbol: partial(element, symbol) for symbol in self.latent.symbols}, free_in(to))
 
-    def parts(self, term: Term) -> Iterator[Summand]:
+    def parts(self, term: Term) -> Iterator[UnitTerm]:
         symbols = self.latent.symbols
 
         def is_open(expr: Expr, bound: Loops) -> bool:
@@ -83,11 +83,11 @@ class UnitReads:
                     raise Inapplicable("a term is a function of a sum over many of its elements, and no polynomial")
                 yield from self._told_apart(product, inner, (), self._places(product))
 
-    def _told_apart(self, expr: Expr, bound: Loops, known: tuple[Place, ...], rest: list[Place]) -> Iterator[Summand]:
+    def _told_apart(self, expr: Expr, bound: Loops, known: tuple[Place, ...], rest: list[Place]) -> Iterator[UnitTerm]:
         if expr == ZERO:
             return
         if not rest:
-            yield Summand(expr, bound, known)
+            yield UnitTerm(expr, bound, known)
             return
         same = [mul(*map(delta, rest[0], other)) for other in known]
         for other, condition in zip(known, same):
