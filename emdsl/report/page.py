@@ -17,9 +17,12 @@ import matplotlib
 from emdsl.compiler import derive_source
 from emdsl.report.figures.canvas import Panel, grid_of
 from emdsl.report.figures.checks import check_panels
+from emdsl.report.figures.effects import effect_panels
 from emdsl.report.figures.estimates import MOST_MEASURED_VALUES, Estimates, estimate_panels, estimates_of, trace_panels
+from emdsl.report.figures.forecasts import forecast_panels
 from emdsl.report.figures.hidden import posterior_panels
 from emdsl.report.figures.replicas import Replicas
+from emdsl.report.figures.residuals import residual_panels
 from emdsl.runtime.api.listing import cell_text, html_grid, printable
 from emdsl.runtime.api.summary import approximation_text, loglik_text, order_lines, settings_text
 from emdsl.runtime.base.extras import require_own_runtime
@@ -28,6 +31,7 @@ from emdsl.writeup import print_html
 from emdsl.writeup.document import write_up
 
 MOST_TABLE_ROWS = 100
+MOST_TYPICAL_VALUES = 20
 VISIBLE_TABLE_ROWS = 12
 PIXELS_AN_INCH = 96
 STYLE = """
@@ -128,7 +132,8 @@ def _estimates(fit: Any, estimates: Sequence[Estimates]) -> str:
 
 
 def _data_sections(replicas: Replicas) -> Iterator[tuple[str, str]]:
-    sample = f" These plots use a sample of {replicas.dataset.rows:,} rows." if replicas.is_sample else ""
+    sample, smaller = (f"a sample of {each.dataset.rows:,} rows" for each in (replicas, replicas.smaller))
+    sample = f" These plots use {sample}." * replicas.is_sample
     try:
         panels = check_panels(replicas)
     except ValueError as fault:  # some fits cannot be drawn from, such as a count of infinite mean
@@ -142,6 +147,25 @@ def _data_sections(replicas: Replicas) -> Iterator[tuple[str, str]]:
             if any("#" in name for name in replicas.drawn[0]):
                 note += " A censored variable's band is that of its uncensored values, so its curve may stray further."
             yield "Model against data", _note(note + sample) + _picture(panels, "The data beside simulated data")
+    if panels := residual_panels(replicas):
+        note = (
+            "If the model is true, quantile residuals are independent standard normals. Orange marks where 95% of "
+            "the dark points should then lie."
+        ) + f" These plots use {smaller}." * replicas.smaller.is_sample
+        yield "Residuals", _note(note) + _picture(panels, "Quantile residuals")
+    panels, typical = effect_panels(replicas)
+    if panels:
+        values = [f"{name} = {cell_text(value, 4)}" for name, value in typical.items()]
+        others = ", ".join(values[:MOST_TYPICAL_VALUES] + ["…"] * (len(values) > MOST_TYPICAL_VALUES))
+        note = "Predictions for a new unit, averaged over its hidden variables, with 95% confidence bands."
+        note += f" Inputs that do not vary have their median or commonest value: {others}." * (len(values) > 1)
+        yield "Effects" if typical else "Survival", _note(note) + _picture(panels, "Predictions with their bands")
+    if panels := forecast_panels(replicas):
+        note = (
+            "For the longest sequence, at the estimates. A model that needs inputs at each step forecasts the last "
+            "steps of the data from those before."
+        )
+        yield "Forecast", _note(note) + _picture(panels, "Forecasts")
     if panels := list(posterior_panels(replicas)):
         note = "What the data say of the hidden variables, at the estimates." + sample
         yield "Posteriors", _note(note) + _picture(panels, "Posteriors of the hidden variables")

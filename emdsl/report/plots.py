@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -10,14 +11,25 @@ from matplotlib.figure import Figure
 
 from emdsl.report.figures import canvas
 from emdsl.report.figures.checks import check_panels
+from emdsl.report.figures.effects import effect_panels
 from emdsl.report.figures.estimates import estimate_panels, estimates_of, trace_panels
+from emdsl.report.figures.forecasts import forecast_panels
 from emdsl.report.figures.hidden import posterior_panels
 from emdsl.report.figures.replicas import Replicas
+from emdsl.report.figures.residuals import residual_panels
 from emdsl.runtime.api.summary import settings_text
 from emdsl.runtime.base.extras import require_own_runtime
 from emdsl.runtime.base.faults import InputError
 
-KINDS = ("fit", "posterior", "estimates", "trace")
+# The plots that need data: their panels, and what a model must have for them.
+OF_DATA: dict[str, tuple[Callable[[Replicas], Iterable[canvas.Panel]], str]] = {
+    "fit": (check_panels, "observation on its rows or groups"),
+    "posterior": (posterior_panels, "latent on its rows or groups"),
+    "residuals": (residual_panels, "observation with quantile residuals"),
+    "effects": (lambda replicas: effect_panels(replicas)[0], "input or censored latent to predict by, for a new row"),
+    "forecast": (forecast_panels, "sequence that can be forecast from these data"),
+}
+KINDS = (*OF_DATA, "estimates", "trace")
 CRITERIA = {"bic": "BIC (lower is better)", "aic": "AIC (lower is better)", "loglik": "Log-likelihood"}
 
 
@@ -31,10 +43,9 @@ def plot_fit(fit: Any, data: Any = None, kind: str = "fit", **data_options: Any)
         return canvas.grid_of(estimate_panels(estimates_of(fit, data, **data_options)))
     if data is None:
         raise ValueError(f"this plot needs the data, as in fit.plot(data, {kind!r})")
-    replicas = Replicas(fit, data, **data_options)
-    panels = check_panels(replicas) if kind == "fit" else list(posterior_panels(replicas))
-    if not panels:
-        raise ValueError(f"the model has no {'observation' if kind == 'fit' else 'latent'} on its rows or groups")
+    panels_of, needed = OF_DATA[kind]
+    if not (panels := list(panels_of(Replicas(fit, data, **data_options)))):
+        raise ValueError(f"the model has no {needed}")
     return canvas.grid_of(panels)
 
 

@@ -108,10 +108,10 @@ def reports(tmp_path_factory):
 @pytest.mark.parametrize(
     ("name", "panels"),
     [
-        ("mixture", {"y", "y, shared out by z", "z: how certain", "mu[K]"}),
-        ("censored", {"share above", "t"}),
-        ("chain", {"y over time", "Persistence of y", "z over time"}),
-        ("mixed", {"y in each G", "y by x", "u"}),
+        ("mixture", {"y", "y, shared out by z", "z: how certain", "mu[K]", "Residuals of y"}),
+        ("censored", {"share above", "t", "Survival of t", "Residuals of t"}),
+        ("chain", {"y over time", "Persistence of y", "z over time", "Forecast of y", "Residuals of y by lag"}),
+        ("mixed", {"y in each G", "y by x", "u", "Effect of x on y", "Residuals of y by x"}),
     ],
 )
 def test_a_page_has_its_estimates_plots_and_derivation_and_fetches_nothing(reports, name, panels):
@@ -203,6 +203,8 @@ def test_kinds_of_plot(reports):
         fit.plot()
     with pytest.raises(ValueError, match="choices are: fit, posterior"):
         fit.plot(data, "pie")
+    with pytest.raises(ValueError, match="has no sequence"):
+        fit.plot(data, "forecast")
 
 
 def test_a_selection(reports):
@@ -211,3 +213,65 @@ def test_a_selection(reports):
     line, best = selection.plot().axes[0].lines
     assert list(line.get_ydata()) == [each.bic for each in selection.fits]
     assert list(best.get_xdata()) == [2]
+
+
+def ends_of(band, x):
+    """The lower and upper edge of a filled band at each x."""
+    corners = band.get_paths()[0].vertices
+    return np.array([[end(corners[corners[:, 0] == each, 1]) for each in x] for end in (np.min, np.max)])
+
+
+def test_an_effect_is_that_for_a_new_group_with_its_wald_band(reports, tmp_path):
+    fit, data, _ = reports["mixed"]
+    fit.save(tmp_path / "fit.json")
+    (axes,) = fit.fitter.load(tmp_path / "fit.json").plot(data, "effects").axes
+    x, mean = axes.lines[0].get_data()
+    error = np.sqrt([np.array([1, each]) @ fit.vcov()[:2, :2] @ [1, each] for each in x])
+    assert mean == pytest.approx(fit.params["a"] + fit.params["b"] * x)
+    assert ends_of(axes.collections[0], x) == pytest.approx(mean + np.outer([-1.96, 1.96], error), abs=1e-3)
+
+
+def test_a_survival_band_stays_between_0_and_1(reports):
+    fit, data, _ = reports["censored"]
+    (axes,) = fit.plot(data, "effects").axes
+    times, above = axes.lines[0].get_data()
+    lower, upper = ends_of(axes.collections[0], times)
+    assert above == pytest.approx(np.exp(-fit.params["rate"] * times))
+    assert ((0 < lower) & (lower < above) & (above < upper) & (upper < 1)).all()
+
+
+def test_a_fan_holds_the_forecast_of_the_longest_sequence():
+    model = emdsl.loads("""
+dim T, S
+input who[T] : S
+input x[T] : real
+param b, c : real
+param sd : positive
+for t in T by who:
+    observed y[t] ~ Normal(c * y[t-1] + b * x[t], sd) initially Normal(0, 1)
+""")
+    x, y = np.random.default_rng(0).normal(size=(2, 70))
+    data = {"who": ["b"] * 60 + ["a"] * 10, "x": x, "y": y + x}
+    fit = model.fit(data)
+    (axes,) = fit.plot(data, "forecast").axes
+    steps, median = axes.lines[0].get_data()
+    first = fit.params["c"] * data["y"][47] + fit.params["b"] * x[48]
+    assert list(steps) == list(range(49, 61)) and median[0] == pytest.approx(first, abs=1e-3)
+    assert ends_of(axes.collections[0], [49])[:, 0] == pytest.approx(
+        first + fit.params["sd"] * np.array([-1.96, 1.96]), abs=1e-2
+    )
+
+
+def test_skewed_values_get_a_log_axis_and_intervals_stay_positive():
+    model = emdsl.loads("""
+dim N
+param shape, rate : positive
+for i in N:
+    latent pace[i] ~ Gamma(shape, rate)
+    observed wait[i] ~ Exponential(pace[i])
+""")
+    rng = np.random.default_rng(0)
+    data = {"wait": rng.exponential(1 / rng.gamma(1.5, size=300))}
+    fit = model.fit(data)
+    assert fit.plot(data).axes[0].get_xscale() == "log"
+    assert np.min(np.array(fit.plot(data, "posterior").axes[0].collections[0].get_segments())[..., 1]) > 0

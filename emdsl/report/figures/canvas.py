@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Callable, Iterable, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from itertools import islice
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, StrMethodFormatter
 
 from emdsl.runtime.api.listing import printable
+from emdsl.runtime.base.faults import Fault
 from emdsl.runtime.base.spec import Array
 
 Panel = Callable[[Axes], None]
@@ -25,6 +28,8 @@ MOST_POINTS = 1500
 MOST_TICKS = 24
 LONGEST_TICK = 18
 LONGEST_TITLE = 44
+REACH_95 = 1.96
+LEAST_SKEW = 4  # for a log axis: the upper tail's length over the lower one's
 
 
 class Plot(Figure):
@@ -42,6 +47,33 @@ def plain(text: object, longest: int = LONGEST_TITLE) -> str:
     if len(shown) > longest:
         shown = f"{shown[: longest // 2]}…{shown[-((longest - 1) // 2) :]}"
     return shown.replace("$", r"\$")
+
+
+@contextmanager
+def left_out_on_failure() -> Iterator[None]:
+    """For panels that rest on a question which some models or data refuse."""
+    with suppress(Fault, ValueError, ArithmeticError), warnings.catch_warnings(), np.errstate(all="ignore"):
+        warnings.simplefilter("ignore")
+        yield
+
+
+def is_skewed(values: Array) -> bool:
+    """Positive, over more than a factor of 10, and with a long upper tail."""
+    known = values[np.isfinite(values)]
+    if not known.size or known.min() <= 0:
+        return False
+    low, middle, high = np.quantile(known, [0.025, 0.5, 0.975])
+    return bool(high > 10 * low and high - middle > LEAST_SKEW * (middle - low))
+
+
+def log_if_skewed(axes: Axes, x: Array | None = None, y: Array | None = None) -> None:
+    for values, axis, set_scale in ((x, axes.xaxis, axes.set_xscale), (y, axes.yaxis, axes.set_yscale)):
+        if values is not None and is_skewed(values):
+            set_scale("log")
+            if np.nanmax(values) < 300 * np.nanmin(values):
+                axis.set_major_locator(LogLocator(subs=(1, 3)))
+            axis.set_major_formatter(StrMethodFormatter("{x:g}"))
+            axis.set_minor_formatter(NullFormatter())
 
 
 def grid_of(panels: Iterable[Panel]) -> Figure:
@@ -101,10 +133,14 @@ def spread_of(simulated: Array) -> tuple[Array, Array, Array]:
     return np.nanmean(known, 0) + absent, low + absent, high + absent
 
 
-def model_band(axes: Axes, x: Array, simulated: Array, colour: str = MODEL, label: str | None = "model") -> None:
-    mean, low, high = spread_of(simulated)
+def band(axes: Axes, x: Array, *middle_and_ends: Array, colour: str = MODEL, label: str | None = None) -> None:
+    middle, low, high = middle_and_ends
     axes.fill_between(x, low, high, color=colour, alpha=0.2, linewidth=0, zorder=2)
-    axes.plot(x, mean, color=colour, linewidth=1.5, label=label)
+    axes.plot(x, middle, color=colour, linewidth=1.5, label=label)
+
+
+def model_band(axes: Axes, x: Array, simulated: Array, colour: str = MODEL, label: str | None = "model") -> None:
+    band(axes, x, *spread_of(simulated), colour=colour, label=label)
 
 
 def model_marks(axes: Axes, x: Array, simulated: Array) -> None:

@@ -9,9 +9,6 @@ from functools import partial
 import numpy as np
 from matplotlib.axes import Axes
 
-from emdsl.language.checker import check_source
-from emdsl.language.model import Between
-from emdsl.language.trees import uses_in
 from emdsl.report.figures import canvas
 from emdsl.report.figures.canvas import DATA, MODEL, Panel
 from emdsl.report.figures.replicas import Replicas, Series
@@ -76,6 +73,7 @@ class Censored:
             shares = 1 - np.cumsum(counts, 1)[:, :-1] / weight.sum()
             canvas.model_band(axes, places, shares, colour if label else MODEL, None if label else "model")
         axes.set_ylim(-0.02, 1.02)
+        canvas.log_if_skewed(axes, x=np.append(self.low, self.high))
         canvas.describe(axes, title, self.name, "share above")
 
 
@@ -86,14 +84,6 @@ def _split(given: Series) -> list[tuple[str, Array]]:
         return [(f"= {name}", x == level) for name, level in zip(names, levels)]
     middle = min(np.median(x), levels[-2])
     return [(f"≤ {middle:.4g}", x <= middle), (f"> {middle:.4g}", x > middle)]
-
-
-def _inputs_of_distribution(replicas: Replicas) -> list[Series]:
-    """Inputs that the latent depends on, as opposed to those that only say how it was censored."""
-
-    statements = check_source(replicas.spec.source, "model").statements
-    bounding = {use.name for each in statements if isinstance(each, Between) for use in uses_in(each)}
-    return [each for each in replicas.inputs() if each.variable not in bounding]
 
 
 def censoring_panels(replicas: Replicas) -> Iterator[Panel]:
@@ -112,7 +102,7 @@ def censoring_panels(replicas: Replicas) -> Iterator[Panel]:
         censored = Censored(name, low, high, weight, simulated)
         title = f"{name}: {weight[low < high].sum() / weight.sum():.0%} censored"
         yield partial(censored.draw, title, [("", np.ones(len(low), bool))])
-        inputs = [each for each in _inputs_of_distribution(replicas) if each.plate == plate]
+        inputs = [each for each in replicas.explanatory_inputs() if each.plate == plate]
         for each in inputs[:MOST_SPLITS]:
             parts = [(label, np.broadcast_to(rows, shape).ravel()) for label, rows in _split(each)]
             yield partial(censored.draw, f"{name} by {each.title}", parts)

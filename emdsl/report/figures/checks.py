@@ -54,6 +54,13 @@ def bin_edges(data: Array, simulated: Array | None = None, whole: bool = False) 
     return np.linspace(low, high, count + 1)
 
 
+def input_bins(x: Array) -> Array:
+    """For each value, its bin: one for each level if they are few, and else bins of equal counts."""
+    levels = np.unique(x)
+    cuts = levels[1:] if len(levels) <= 2 * INPUT_BINS else np.quantile(x, np.arange(1, INPUT_BINS) / INPUT_BINS)
+    return np.unique(np.searchsorted(cuts, x, side="right"), return_inverse=True)[1]
+
+
 def _shares(values: Array, weight: Array, edges: Array) -> Array:
     known = np.isfinite(values)
     return np.array([np.histogram(x[k], edges, weights=weight[k])[0] / weight[k].sum() for x, k in zip(values, known)])
@@ -78,10 +85,16 @@ def _distribution(series: Series, axes: Axes) -> None:
     edges = bin_edges(series.data, series.values[1:], integers)
     if integers and len(edges) <= MOST_BARS and edges[1] - edges[0] == 1:
         return _bars(series, np.ceil(edges[:-1]).astype(np.int64), axes)
-    density = _shares(series.values, series.weight, edges) / np.diff(edges)
+    widths, middles, measure = np.diff(edges), (edges[1:] + edges[:-1]) / 2, "density"
+    if canvas.is_skewed(series.data):
+        edges = np.exp(bin_edges(np.log(series.data), np.log(series.values[1:])))
+        edges = np.unique(np.round(edges).clip(1)) - 0.5 if integers else edges
+        widths, middles, measure = np.diff(np.log(edges)), np.sqrt(edges[1:] * edges[:-1]), "density of the logarithm"
+    density = _shares(series.values, series.weight, edges) / widths
     axes.stairs(density[0], edges, fill=True, color=DATA_FILL, label="data")
-    canvas.model_band(axes, (edges[1:] + edges[:-1]) / 2, density[1:])
-    describe(axes, series.title, y="density")
+    canvas.model_band(axes, middles, density[1:])
+    canvas.log_if_skewed(axes, x=series.data)
+    describe(axes, series.title, y=measure)
     second, highest = np.sort(density[0])[-2:]
     if highest > 10 * second > 0:  # a pile of equal values would flatten the rest
         axes.set_yscale("log")
@@ -133,6 +146,7 @@ def _correlations(columns: Sequence[Series], axes: Axes) -> None:
 def _pair(x: Series, y: Series, axes: Axes) -> None:
     canvas.scatter(axes, x.values[1], y.values[1], MODEL, "simulated", 0.4)
     canvas.scatter(axes, x.data, y.data, DATA, "data")
+    canvas.log_if_skewed(axes, x.data, y.data)
     describe(axes, "Together", x.title, y.title)
 
 
@@ -143,9 +157,7 @@ def _against(series: Series, given: Series, axes: Axes) -> None:
         bins = np.where(x < MOST_BARS, x, -1).astype(np.intp)
         labels = given.labels[:MOST_BARS]
         return _compared_by_label(axes, means_by(numbers, series.weight, bins, len(labels)), labels)
-    levels = np.unique(x)
-    cuts = levels[1:] if len(levels) <= 2 * INPUT_BINS else np.quantile(x, np.arange(1, INPUT_BINS) / INPUT_BINS)
-    bins = np.unique(np.searchsorted(cuts, x, side="right"), return_inverse=True)[1]
+    bins = input_bins(x)
     means = means_by(numbers, series.weight, bins, bins.max() + 1)
     middles = means_by(x[None], series.weight, bins, bins.max() + 1)[0]
     if not (series.labels or series.whole):
@@ -153,6 +165,7 @@ def _against(series: Series, given: Series, axes: Axes) -> None:
         axes.set_ylabel(canvas.plain(f"{series.title}, and its mean", 34))
     canvas.data_dots(axes, middles, means[0])
     canvas.model_band(axes, middles, means[1:])
+    canvas.log_if_skewed(axes, x, None if series.labels else np.append(series.data, canvas.spread_of(means[1:])))
 
 
 def _labels_by_label(series: Series, given: Series, axes: Axes) -> None:
@@ -191,6 +204,7 @@ def _over_time(series: Series, replicas: Replicas, axes: Axes) -> None:
     axes.plot(steps, simulated, color=MODEL, linewidth=0.8, alpha=0.6, label="one simulation")
     if series.labels:
         canvas.label_ticks(axes, series.labels, "y")
+    canvas.log_if_skewed(axes, y=np.append(data, simulated))
     describe(axes, f"{series.title} over time", step_title(longest.shape[1]))
 
 

@@ -8,16 +8,21 @@ from functools import partial
 import numpy as np
 from matplotlib.axes import Axes
 
+from emdsl.language.checker import check_source
 from emdsl.report.figures import canvas
 from emdsl.report.figures.canvas import CLASS_COLOURS, DATA, DATA_FILL, Panel, class_colour, describe
 from emdsl.report.figures.checks import MOST_BARS, MOST_SHOWN_STEPS, bin_edges, step_title
 from emdsl.report.figures.replicas import Replicas, Series, overall_means
+from emdsl.runtime.analysis.intervals import wald_interval
 from emdsl.runtime.base.spec import Array, Latent
 from emdsl.runtime.dataset.blocks import ancestor_of
 
 MOST_INTERVALS = 80
 MOST_ELEMENTS = 3  # of a vector latent
-REACH_95 = 1.96
+RANGES = {
+    **dict.fromkeys(("positive", "nonnegative", "count"), (0.0, np.inf)),
+    **dict.fromkeys(("unit", "open_unit", "simplex"), (0.0, 1.0)),
+}
 
 
 class Classes:
@@ -108,21 +113,24 @@ def _class_panels(replicas: Replicas, latent: Latent, plate: str, chance: Array)
         yield partial(by_row.profiles, columns)
 
 
-def _path(title: str, mean: Array, sd: Array, axes: Axes) -> None:
-    count, mean, sd = len(mean), mean[:MOST_SHOWN_STEPS], sd[:MOST_SHOWN_STEPS]
+def _path(title: str, summary: Array, axes: Axes) -> None:
+    """`summary` has the means, and the ends of the intervals."""
+    mean, lower, upper = shown = summary[:, :MOST_SHOWN_STEPS]
     steps = np.arange(1, len(mean) + 1)
-    axes.fill_between(steps, mean - REACH_95 * sd, mean + REACH_95 * sd, color=DATA_FILL, linewidth=0)
+    axes.fill_between(steps, lower, upper, color=DATA_FILL, linewidth=0)
     axes.plot(steps, mean, color=DATA, linewidth=1.2)
-    describe(axes, f"{title} over time", step_title(count), "mean ± 1.96 sd")
+    canvas.log_if_skewed(axes, y=shown)
+    describe(axes, f"{title} over time", step_title(summary.shape[1]), "mean, and about 95%")
 
 
-def _ranked(title: str, plate: str, mean: Array, sd: Array, axes: Axes) -> None:
-    ranks = np.unique(np.linspace(0, len(mean) - 1, MOST_INTERVALS).round().astype(int))
-    chosen = np.argsort(mean, kind="stable")[ranks]
-    axes.vlines(ranks + 1, (mean - REACH_95 * sd)[chosen], (mean + REACH_95 * sd)[chosen], color=DATA_FILL)
-    axes.plot(ranks + 1, mean[chosen], "o", color=DATA, markersize=2.5)
+def _ranked(title: str, plate: str, summary: Array, axes: Axes) -> None:
+    ranks = np.unique(np.linspace(0, summary.shape[1] - 1, MOST_INTERVALS).round().astype(int))
+    mean, lower, upper = shown = summary[:, np.argsort(summary[0], kind="stable")[ranks]]
+    axes.vlines(ranks + 1, lower, upper, color=DATA_FILL)
+    axes.plot(ranks + 1, mean, "o", color=DATA, markersize=2.5)
+    canvas.log_if_skewed(axes, y=shown)
     canvas.whole_ticks(axes)
-    describe(axes, title, f"{plate}, in rising order", "mean ± 1.96 sd")
+    describe(axes, title, f"{plate}, in rising order", "mean, and about 95%")
 
 
 def _means_together(titles: Sequence[str], mean: Array, axes: Axes) -> None:
@@ -131,16 +139,22 @@ def _means_together(titles: Sequence[str], mean: Array, axes: Axes) -> None:
 
 
 def _number_panels(replicas: Replicas, latent: Latent, plate: str, mean: Array, sd: Array) -> Iterator[Panel]:
-    """`mean` and `sd` are [plate, other elements]."""
+    """Intervals come from the moments, on the scale that keeps them in the latent's range."""
+    support = check_source(replicas.spec.source, "model").variables[latent.name].support
+    low, high = (np.full(mean.shape, end) for end in RANGES.get(support, (-np.inf, np.inf)))
+    summary = np.moveaxis(
+        np.array([mean, *wald_interval(mean, sd, low, high, 0.95)]), 1 + latent.loops.index(plate), -1
+    )
+    summary = summary.reshape(3, -1, summary.shape[-1]).swapaxes(0, 1)
     titles = replicas.element_titles(latent.name, [dim for dim in (*latent.loops, *latent.shape) if dim != plate])
     timed = replicas.spec.sequence and plate == replicas.spec.plates[0]
-    for title, centre, spread in zip(titles[:MOST_ELEMENTS], mean.T, sd.T):
+    for title, own in zip(titles[:MOST_ELEMENTS], summary):
         if timed:
-            yield partial(_path, title, *(x[replicas.longest_sequence] for x in (centre, spread)))
+            yield partial(_path, title, own[:, replicas.longest_sequence])
         else:
-            yield partial(_ranked, title, plate, centre, spread)
+            yield partial(_ranked, title, plate, own)
     if len(titles) > 1 and not timed:
-        yield partial(_means_together, titles, mean)
+        yield partial(_means_together, titles, summary[:, 0].T)
 
 
 def posterior_panels(replicas: Replicas) -> Iterator[Panel]:
@@ -153,9 +167,8 @@ def posterior_panels(replicas: Replicas) -> Iterator[Panel]:
         plate = next((dim for dim in latent.loops if dim in replicas.spec.plates), None)
         if plate is None or latent.name not in means:
             continue
-        mean = np.moveaxis(means[latent.name], latent.loops.index(plate), 0)
         if latent.labels:
+            mean = np.moveaxis(means[latent.name], latent.loops.index(plate), 0)
             yield from _class_panels(replicas, latent, plate, mean.reshape(len(mean), -1, mean.shape[-1]))
         else:
-            sd = np.moveaxis(spreads[latent.name], latent.loops.index(plate), 0)
-            yield from _number_panels(replicas, latent, plate, mean.reshape(len(mean), -1), sd.reshape(len(mean), -1))
+            yield from _number_panels(replicas, latent, plate, means[latent.name], spreads[latent.name])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import closing
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import islice, product
@@ -11,13 +12,19 @@ from typing import Any
 
 import numpy as np
 
+from emdsl.report.figures.canvas import left_out_on_failure
+from emdsl.report.figures.columns import WrittenTable
 from emdsl.runtime.analysis.evaluation import as_one_block
+from emdsl.runtime.analysis.prediction import Predictor
 from emdsl.runtime.analysis.simulation import recorded_sample
+from emdsl.runtime.api.data_questions import predictor_for
+from emdsl.runtime.base.faults import InputError
 from emdsl.runtime.base.spec import Array, Column
 from emdsl.runtime.dataset.blocks import cut_block, rows_are_units
 
 MOST_ROWS = 20_000
 MOST_STEPS = 5_000
+MOST_PREDICTED_ROWS = 3_000
 MOST_CELLS = 1_000_000  # in one data set
 MOST_COLUMNS = 60  # of one variable
 FEWEST_GROUPS = 50
@@ -69,13 +76,13 @@ def overall_means(values: Array, weight: Array) -> Array:
     return means_by(values, weight, np.zeros(len(weight), np.intp), 1)[:, 0]
 
 
-def _sampled(dataset: Any) -> Any:
+def _sampled(dataset: Any, rows: int) -> Any:
     """Few enough rows to draw quickly. A weighted row is written out, so that each copy gets its own draw."""
-    spec, rng = dataset.spec, np.random.default_rng(0)
+    spec, rng, dataset = dataset.spec, np.random.default_rng(0), replace(dataset, unknown_inputs={})
     if not spec.plates or not spec.divisible:
         return replace(dataset, places={})
     width = sum(values.size for values in dataset.whole.data.values()) // dataset.rows
-    most = int(np.clip(MOST_CELLS // max(width, 1), 500, MOST_STEPS if spec.sequence else MOST_ROWS))
+    most = int(np.clip(MOST_CELLS // max(width, 1), 500, min(MOST_STEPS, rows) if spec.sequence else rows))
     if not rows_are_units(spec):
         units = most if spec.sequence else max(FEWEST_GROUPS, most * dataset.units // dataset.rows)
         return replace(dataset.sample(units, rng), places={})
@@ -88,12 +95,47 @@ def _sampled(dataset: Any) -> Any:
 
 class Replicas:
     def __init__(self, fit: Any, data: Any, **data_options: Any) -> None:
-        self.fit, self.spec = fit, fit.spec
+        self.fit, self.spec, self._data, self._options = fit, fit.spec, data, data_options
         self.everything = fit.evaluate(data, in_parts=True, **data_options)
         with closing(self.everything.dataset) as whole:
-            self.dataset = _sampled(whole.in_memory())
+            self._fits_in_memory = whole.in_memory() is whole
+            self._take(whole.in_memory(), MOST_ROWS)
+        self.outcomes = [*self.spec.censored, *(each.name for each in self.spec.columns if each.observed)]
+
+    def _take(self, dataset: Any, rows: int) -> None:
+        self.dataset = _sampled(dataset, rows)
         self.givens, self.block = self.dataset.givens, as_one_block(self.dataset)
         self.is_sample = self.dataset.n < self.everything.dataset.n - 1
+
+    @cached_property
+    def smaller(self) -> Replicas:
+        """With a sample that is small enough for predictions."""
+        other = copy(self)
+        for name in ("evaluation", "drawn", "ages", "predictor"):
+            vars(other).pop(name, None)
+        other._take(self.dataset, MOST_PREDICTED_ROWS)
+        return other
+
+    @cached_property
+    def predictor(self) -> Predictor:
+        return predictor_for(self.fit, self.evaluation, 0)
+
+    @cached_property
+    def written(self) -> WrittenTable | None:
+        with left_out_on_failure():
+            return WrittenTable(self.fit, self._data, **self._options) if self._fits_in_memory else None
+        return None
+
+    @cached_property
+    def measured(self) -> Any:
+        """A copy of the fit that has its observed information, which a loaded one lacks."""
+        fit = copy(self.fit)
+        vars(fit).update(vars(self.fit))
+        try:
+            fit.uncertainty()
+        except InputError:
+            fit.uncertainty(self._data, **self._options)
+        return fit
 
     @cached_property
     def evaluation(self) -> Any:
@@ -158,3 +200,7 @@ class Replicas:
         columns = [each for each in self.spec.columns if not (each.observed or each.only_bound)]
         columns = [each for each in columns if each.name in self.block.data and each.labels not in self.spec.plates]
         return [series for each in columns for series in self._series(each, []) if np.ptp(series.data) > 0]
+
+    def explanatory_inputs(self) -> list[Series]:
+        """Without those that only say how a value was censored."""
+        return [each for each in self.inputs() if each.variable not in self.spec.censoring]
