@@ -167,7 +167,8 @@ def _data_sections(replicas: Replicas) -> Iterator[tuple[str, str]]:
         )
         yield "Forecast", _note(note) + _picture(panels, "Forecasts")
     if panels := list(posterior_panels(replicas)):
-        note = "What the data say of the hidden variables, at the estimates." + sample
+        note = "What the data say of the hidden variables, at the estimates."
+        note += " These plots use samples of the rows." * replicas.smaller.is_sample
         yield "Posteriors", _note(note) + _picture(panels, "Posteriors of the hidden variables")
 
 

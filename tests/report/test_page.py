@@ -237,7 +237,7 @@ def test_a_survival_band_stays_between_0_and_1(reports):
     times, above = axes.lines[0].get_data()
     lower, upper = ends_of(axes.collections[0], times)
     assert above == pytest.approx(np.exp(-fit.params["rate"] * times))
-    assert ((0 < lower) & (lower < above) & (above < upper) & (upper < 1)).all()
+    assert ((lower > 0) & (lower < above) & (above < upper) & (upper < 1)).all()
 
 
 def test_a_fan_holds_the_forecast_of_the_longest_sequence():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
@@ -14,8 +15,10 @@ from emdsl.report.figures.canvas import CLASS_COLOURS, DATA, DATA_FILL, Panel, c
 from emdsl.report.figures.checks import MOST_BARS, MOST_SHOWN_STEPS, bin_edges, step_title
 from emdsl.report.figures.replicas import Replicas, Series, overall_means
 from emdsl.runtime.analysis.intervals import wald_interval
+from emdsl.runtime.api.predictions import Prediction
 from emdsl.runtime.base.spec import Array, Latent
 from emdsl.runtime.dataset.blocks import ancestor_of
+from emdsl.runtime.kernels.draws import NoClosedForm
 
 MOST_INTERVALS = 80
 MOST_ELEMENTS = 3  # of a vector latent
@@ -120,7 +123,7 @@ def _path(title: str, summary: Array, axes: Axes) -> None:
     axes.fill_between(steps, lower, upper, color=DATA_FILL, linewidth=0)
     axes.plot(steps, mean, color=DATA, linewidth=1.2)
     canvas.log_if_skewed(axes, y=shown)
-    describe(axes, f"{title} over time", step_title(summary.shape[1]), "mean, and about 95%")
+    describe(axes, f"{title} over time", step_title(summary.shape[1]), "mean and 95% interval")
 
 
 def _ranked(title: str, plate: str, summary: Array, axes: Axes) -> None:
@@ -130,7 +133,7 @@ def _ranked(title: str, plate: str, summary: Array, axes: Axes) -> None:
     axes.plot(ranks + 1, mean, "o", color=DATA, markersize=2.5)
     canvas.log_if_skewed(axes, y=shown)
     canvas.whole_ticks(axes)
-    describe(axes, title, f"{plate}, in rising order", "mean, and about 95%")
+    describe(axes, title, f"{plate}, in rising order", "mean and 95% interval")
 
 
 def _means_together(titles: Sequence[str], mean: Array, axes: Axes) -> None:
@@ -138,13 +141,24 @@ def _means_together(titles: Sequence[str], mean: Array, axes: Axes) -> None:
     describe(axes, "Posterior means", *titles[:2])
 
 
-def _number_panels(replicas: Replicas, latent: Latent, plate: str, mean: Array, sd: Array) -> Iterator[Panel]:
-    """Intervals come from the moments, on the scale that keeps them in the latent's range."""
-    support = check_source(replicas.spec.source, "model").variables[latent.name].support
+def _summary(replicas: Replicas, name: str, mean: Array, sd: Array) -> tuple[Replicas, list[Array]]:
+    """Means and intervals, with the sample that they are of.
+
+    Quantiles by drawing are slow, so a posterior with no closed law has intervals from its moments, within its support.
+    """
+    predictor = replicas.smaller.predictor
+    with canvas.left_out_on_failure(), suppress(NoClosedForm):
+        if all(predictor.visit(lambda block: replicas.spec.predictive(*block.state or (), name))):
+            found = Prediction(predictor, predictor.targets[name], 0.95)
+            return replicas.smaller, [found.mean, found.lower, found.upper]
+    support = check_source(replicas.spec.source, "model").variables[name].support
     low, high = (np.full(mean.shape, end) for end in RANGES.get(support, (-np.inf, np.inf)))
-    summary = np.moveaxis(
-        np.array([mean, *wald_interval(mean, sd, low, high, 0.95)]), 1 + latent.loops.index(plate), -1
-    )
+    return replicas, [mean, *wald_interval(mean, sd, low, high, 0.95)]
+
+
+def _number_panels(replicas: Replicas, latent: Latent, plate: str, mean: Array, sd: Array) -> Iterator[Panel]:
+    replicas, found = _summary(replicas, latent.name, mean, sd)
+    summary = np.moveaxis(np.array(found), 1 + latent.loops.index(plate), -1)
     summary = summary.reshape(3, -1, summary.shape[-1]).swapaxes(0, 1)
     titles = replicas.element_titles(latent.name, [dim for dim in (*latent.loops, *latent.shape) if dim != plate])
     timed = replicas.spec.sequence and plate == replicas.spec.plates[0]
