@@ -92,7 +92,9 @@ def test_a_fit_that_is_cut_short_is_valid_and_says_so(options):
 
 
 def test_walls_that_a_sample_lacks():
-    check(LINEAR, drawn(LINEAR, 20_000, 2))
+    data = drawn(LINEAR, 30_000, 3)
+    fit = emdsl.loads(REGRESSION % LINEAR).fit(data, max_iter=100)
+    assert fit.converged and fit.loglik == pytest.approx(constrained_maximum(LINEAR, **data)[1], abs=1e-4)
 
 
 def test_large_counts_that_press_on_many_walls():

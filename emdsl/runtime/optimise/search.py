@@ -21,6 +21,7 @@ from emdsl.runtime.optimise.scouting import Scouts
 from emdsl.runtime.optimise.settings import TUNING
 from emdsl.runtime.optimise.stages import Stages, suits_fast_form
 from emdsl.runtime.optimise.state import FitState
+from emdsl.runtime.optimise.walls import along_central_path, inside_walls
 
 
 class Search:
@@ -275,4 +276,8 @@ def promote(stages: Stages, climb: Climb, stage: int) -> Climb:
         climb.use(Curvature(sample, climb.chart, climb.point))
     shares, least = stages.space.mask("simplex", "unit"), 0.1 / max(sample.n, stages.space.size)
     x = stages.space.settle(np.where(shares, np.clip(climb.point.x, least, 1 - least), climb.point.x))
-    return climb.moved(stages.in_same_form(sample, stage), x)
+    moved = climb.moved(stages.in_same_form(sample, stage), x)
+    if stages.barrier and not moved.point.valid:  # more rows have more walls
+        x = along_central_path(moved.objective, inside_walls(moved.objective, x), TUNING.heavy_barrier)
+        return Climb(moved.objective, moved.objective.at(x), climb.accelerate)
+    return moved

@@ -113,7 +113,8 @@ class Tuning:
     sampled_iterations: int = 12
     # Walls
     first_barrier: float = 1e-2  # its weight for each row; on large data it is 1 for all of them together
-    gross_misfit: float = 30  # minus the objective for each row, above which a start first takes a heavier barrier
+    heavy_barrier: float = 0.5  # takes a climb off the walls; at 1 it would outweigh the -log(sd) of a density
+    gross_misfit: float = 30  # minus the objective for each row; a greater one is itself the heavy weight
     barrier_shrinkage: float = 30
     least_barrier: float = 1e-6  # the objective ends this far under its supremum, for each wall that it touches
     # Edges

@@ -40,8 +40,8 @@ class FitState:
 
     def begin(self, x: Array, stage: int) -> Climb | None:
         if self.stages.spec.interior and self.max_iter and np.isfinite(x).all():
-            x = inside_walls(self.stages.interior(stage), x)
-            x = centred(self.stages.interior(stage), x) if self.stages.barrier else x
+            may_climb = self.stages.barrier and self.max_iter > TUNING.patience
+            x = (centred if may_climb else inside_walls)(self.stages.interior(stage), x)
         for general in (False, True)[: 1 + self.stages.has_fast]:
             objective = self.stages.objective(stage, general)
             if (point := objective.at(x)).valid:

@@ -59,22 +59,33 @@ def _under_barrier(objective: Objective, x: Array, weight: float, tol: float) ->
     return climb
 
 
-def centred(objective: Objective, x: Array) -> Array:
-    """A start on the central path, where `x` misfits so badly that a climb under a light barrier would hug the walls.
-
-    A heavy barrier can leave the objective without a maximum, so its result must beat that climb.
-    """
-    light, weight = objective.space.barrier, -objective.value(x) / objective.n
-    if not TUNING.gross_misfit < weight < np.inf:
-        return x
-    direct = _under_barrier(objective, x, light, light)
-    if direct.predicted_gain < light:
-        return direct.point.x
+def along_central_path(objective: Objective, x: Array, weight: float) -> Array:
+    """From a barrier of that weight down to the present one."""
+    light = objective.space.barrier
     try:
         while (weight := weight / TUNING.barrier_shrinkage**0.5) > light:
             x = _under_barrier(objective, x, weight, weight).point.x
     finally:
         objective.space.barrier = light
+    return x
+
+
+def centred(objective: Objective, x: Array) -> Array:
+    """A valid start from which the climb does not creep along the walls, as it does under too light a barrier.
+
+    Where a short climb ends pressed against one, the central path is followed down from a heavier barrier. That can
+    leave the objective without a maximum, so its result must beat the short climb.
+    """
+    light, x = objective.space.barrier, inside_walls(objective, x)
+    misfit = -objective.value(x) / objective.n
+    weight = misfit if TUNING.gross_misfit < misfit < np.inf else TUNING.heavy_barrier
+    direct = _under_barrier(objective, x, light, light)
+    if not direct.point.valid or direct.predicted_gain < light:
+        return direct.point.x
+    objective.space.barrier = 0.0
+    is_pressed = is_blocked(direct.restarted(objective, direct.point.x))
+    objective.space.barrier = light
+    x = along_central_path(objective, x, weight) if is_pressed else x
     return x if objective.value(x) > direct.value else direct.point.x
 
 
