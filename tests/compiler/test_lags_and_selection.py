@@ -256,3 +256,18 @@ for i in N:
     observed y[i] ~ Normal(Exactly * given[i], 1)
 """
     assert emdsl.loads(text).fit({"given": [1, 2], "y": [2, 4]}).params["Exactly"] == pytest.approx(2)
+
+
+def test_a_random_effect_may_enter_only_the_moves_of_a_chain():
+    y = np.random.default_rng(0).integers(2, size=(7, 4))
+    fit = emdsl.loads("""
+dim N, T
+param b : real
+for i in N:
+    latent u[i] ~ Normal(0, 1)
+    for t in T:
+        observed y[i, t] ~ Bernoulli(sigmoid(b * y[i, t-1] + u[i])) initially given
+""").fit({"y": y}, init={"b": 0.7}, max_iter=0)
+    u, weights = np.polynomial.hermite_e.hermegauss(60)
+    given_u = stats.bernoulli.pmf(y[:, 1:, None], stats.logistic.cdf(0.7 * y[:, :-1, None] + u)).prod(1)
+    assert fit.score({"y": y}) == pytest.approx(np.log(given_u @ weights / weights.sum()).sum(), abs=1e-5)

@@ -48,7 +48,7 @@ def chain_with_move_totals(
     found = _chain_posterior(infer, name, sequences, log_local, log_move, states, not factors, weight)
     if not found.before.size:
         return *found, found.link[..., 0]
-    size, shape = math.prod(log_local.shape[:states]), found.link.shape[: 2 * states] + log_local.shape[states:-1]
+    size, shape = math.prod(log_local.shape[:states]), found.link.shape[: 2 * states] + found.before.shape[states:-1]
     before, after = (part.reshape(size, -1, sequences.rows) for part in (found.before, found.after))
     link = np.broadcast_to(found.link, (*shape, found.link.shape[-1])).reshape(size, size, -1, found.link.shape[-1])
     totals = contract("jbt,jkbt,kbt->jkb", before if weight is None else before * weight, link, after)
@@ -66,14 +66,15 @@ def _chain_posterior(
     weight: Array | None,
 ) -> ChainPosterior:
     """With `totals`, `before` and `after` may come back empty, and `link` is then the count of each move."""
-    core, shape = log_local.shape[:states], log_local.shape[states:]
-    size = math.prod(core)
+    core, move_shape = log_local.shape[:states], log_move.shape[2 * states :]
+    size, shape = math.prod(core), np.broadcast_shapes(log_local.shape[states:], move_shape)
+    if core + shape != log_local.shape:  # only the moves depend on the nodes of an outer latent
+        log_local = np.broadcast_to(log_local, core + shape).copy()
     if size > MAX_CHAIN_STATES:
         raise InputError(f"the chain of {name} has {size} joint states, and the limit is {MAX_CHAIN_STATES}")
     axes = ChainAxes(sequences, shape, interleave=True)
     sequences = axes.sequences
     invented = infer.invented(name, (size, *shape)) if infer.invented else None
-    move_shape = log_move.shape[2 * states :]
     if log_move.shape[: 2 * states] != core + core:
         log_move = np.broadcast_to(log_move, core + core + move_shape)
     log_local = axes.flatten(log_local.reshape(size, *shape), 1)
