@@ -157,7 +157,7 @@ class Stages:
 
     def fast_is_accurate(self, x: Array, strictness: float = 1.0) -> bool:
         """Whether expanding squares has cost the log-likelihood no digits that matter."""
-        if not self.has_fast or not (self.spec.fast.expands_squares or self.spec.latents):
+        if not self.has_fast or not (self.spec.fast.expands_squares or self.spec.latents and not self.rough_first):
             return True
         objective = self.objective(0)
         value, allowed = objective.value(x), strictness * objective.n * (1e-10 + 1e-7 / self.dataset.n)
