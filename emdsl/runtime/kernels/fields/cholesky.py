@@ -21,6 +21,7 @@ MOST_DENSE_UNKNOWNS = 5000
 _MOST_PAIRS = 60_000_000  # products in one factorisation, outside the dense parts
 _HIGHEST_DEGREE = 400
 _DENSE_ADVANTAGE = 12  # an unknown of degree d costs as much as one more in a dense matrix of this many times d
+_WORK_PER_EDGE = 300  # dense products that a round must save, for each edge that it numbers anew
 _SMALL_DENSE_WORK = 96**3
 _LARGEST_BATCHED = 48
 _SELECTION_SWEEPS = 3
@@ -76,7 +77,9 @@ def _numbered(keys: Array, bound: int) -> tuple[Array, Array]:
         return codes, keys[example]
     present = np.zeros(bound, bool)
     present[keys] = True
-    return (np.cumsum(present) - 1)[keys], np.flatnonzero(present)
+    distinct, place = np.flatnonzero(present), np.empty(bound, np.intp)
+    place[distinct] = np.arange(len(distinct))
+    return place.take(keys), distinct
 
 
 def _degrees_afterwards(probed: Array, pivot: Array, neighbour: Array, size: int) -> Array:
@@ -102,6 +105,9 @@ class EliminationPlan:
             if (left**3).sum() < _SMALL_DENSE_WORK and left.max(initial=0) > 1 or not (alive & worthwhile).any():
                 break
             chosen = _independent_set(alive & worthwhile, degree + tie_break, first, second)
+            saved = (left[component[chosen]] ** 2).sum()
+            if _LARGEST_BATCHED < left.max() <= MOST_DENSE_UNKNOWNS and saved < _WORK_PER_EDGE * len(first):
+                break
             alive &= ~chosen
             first, second, entry = self._eliminate(chosen, alive, first, second, entry)
         if left.max(initial=0) > MOST_DENSE_UNKNOWNS:

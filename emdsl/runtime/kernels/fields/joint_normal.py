@@ -65,6 +65,8 @@ def joint_normal(infer: Inference, pattern: PrecisionPattern, *parts: Any) -> tu
         for part in (part for part in parts if isinstance(part, RepeatedElements)):
             copies[pattern.component[part.elements]] = part.weight
         infer.reports.append(draws.report(copies) if draws else SamplingReport(untrusted=1))
+    if draws and not (infer.rough or infer.in_full):  # only the log-likelihood is wanted
+        remainder, draws = draws.remainder, None
     if draws:
         mean, covariance = draws.moments()
         along = (mean - q.mean) * (q.quadratic_slope + linear - q.terms.times(mean)) / 2
