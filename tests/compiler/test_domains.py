@@ -149,3 +149,9 @@ def test_a_rate_whose_terms_cancel_in_some_rows_is_inside_its_domain():
     text = "dim N\ninput x[N] : real\nparam b : real\nfor i in N:\n    observed y[i] ~ Poisson(exp(b * x[i]) - 1)\n"
     best = stats.poisson.logpmf(y, np.expm1(np.linspace(0.3, 0.9, 6001)[:, None] * x)).sum(1).max()
     assert emdsl.loads(text).fit({"x": x, "y": y}).loglik == pytest.approx(best, abs=1e-5)
+
+
+def test_an_improper_prior_is_taken_as_written():
+    source = "distribution J(x) on positive = -log(x)\ndim N\nparam s : positive\nprior s ~ J()\nfor i in N:\n"
+    fit = emdsl.loads(source + "    observed y[i] ~ Normal(0, s)").fit({"y": [1.0, -2.0, 2.0]})
+    assert fit.params["s"] == pytest.approx(1.5)  # the root of 9 / (3 + 1)

@@ -112,6 +112,10 @@ class Densities:
         x = ref(_stand_in(user.support))
         written = _finite_logs(self.translate(user.log_density, scope | {user.variable: x}))
         found = normalised(written, x, user.support, tuple(arguments))
+        draws = [each for each in self.translate.model.statements if isinstance(each, tree.Draw)]
+        laws = [law for draw in draws for law in (draw.distribution, draw.initially) if law]
+        if found.method == "divergent" and all(part.name != user.name for law in laws for part in named_parts(law)):
+            found = Normalised("as written", written, found.positives)  # an improper prior only penalises
         if found.method == "divergent":
             raise ModelError(
                 user.span,

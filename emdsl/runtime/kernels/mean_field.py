@@ -92,8 +92,9 @@ class _Ascent:
         gram = (scaled := changes * scale) @ scaled.T
         weights = np.linalg.lstsq(gram, -scaled @ (here.step * scale), rcond=1e-12)[0]
         moves = np.array([each.state - here.state for each in history[:-1]]) + changes
-        state, plain = here.state + here.step + weights @ moves, here.state + here.step
-        return np.where(self.signed & (state * plain < 0.1 * plain**2), 0.1 * plain, state)
+        plain = here.state + here.step
+        state = plain + weights @ moves
+        return np.where(self.signed & (state * np.sign(plain) <= 0.1 * abs(plain)), 0.1 * plain, state)
 
     def climb(self, start: Array, left_undone: tuple[float, float], fine: bool) -> _Visited:
         here = self.at(start)
