@@ -77,7 +77,9 @@ def intercepts(rows):
 
 def levels(rows):
     rng = np.random.default_rng(0)
-    table = pd.DataFrame({name: np.arange(rows) // size for name, size in (("pupil", 6), ("room", 30), ("school", 120))})
+    table = pd.DataFrame(
+        {name: np.arange(rows) // size for name, size in (("pupil", 6), ("room", 30), ("school", 120))}
+    )
     eta = sum(rng.normal(0, 0.7, rows)[table[name]] for name in table)
     return table.assign(y=1 * (eta + rng.logistic(size=rows) > 0))
 
@@ -93,7 +95,7 @@ def peer(package, call):
 
 
 GLMER = "glmer({}, d, binomial, control = glmerControl(calc.derivs = FALSE){})"
-CLMM = "clmm(factor(y) ~ PROD + (1 | RESP) + (1 | RESP:PROD), data = transform(d, RESP = factor(RESP), PROD = factor(PROD))"
+CLMM = "clmm(y ~ PROD + (1 | RESP) + (1 | RESP:PROD), data = data.frame(lapply(d, factor))"
 JOBS = {  # the model, a function from rows to a table, the rows, and the peer
     "random intercepts": (INTERCEPTS, intercepts, 100_000, peer("lme4", GLMER.format("y ~ x + (1 | g)", ""))),
     "the same, nAGQ = 11": (

@@ -27,6 +27,7 @@ from emdsl.algebra.expr import (
     terms_of,
     walk,
 )
+from emdsl.algebra.spikes import Spike, spikes_in
 from emdsl.codegen.naming import shape_note
 from emdsl.codegen.program import ATOM, Op, Scope, literal
 from emdsl.codegen.separate import is_node_posterior
@@ -238,6 +239,13 @@ def _is_separable(lower: Workspace, body: Expr, hole: Symbol, axes: Sequence[Ind
     return True
 
 
+def _spike_list(lower: Workspace, spike: Spike, batch: tuple[Index, ...]) -> Op:
+    parts = [spike.centre, spike.width, *[owner for _, owner in spike.owners]]
+    axes = (*[index for index in free_in(parts) if index not in batch], *batch)
+    owners = ", ".join(f"({batch.index(index)}, {{{place}}})" for place, (index, _) in enumerate(spike.owners, 2))
+    return lower.scope.add("({0}, {1}, [" + owners + "])", *[lower.at(part, axes) for part in parts])
+
+
 def _integrand(lower: Workspace, call: Call, batch: tuple[Index, ...], options: dict[str, object]) -> list[Op]:
     """The operands of a quadrature. Adds to its `options`."""
     assert call.integrand
@@ -256,6 +264,9 @@ def _integrand(lower: Workspace, call: Call, batch: tuple[Index, ...], options: 
     continuous = call.function == "quadrature_nodes" and not options["discrete"]
     if continuous and _is_separable(lower, body, hole, (node, *batch)):
         options["separable"] = True
+    if continuous and (spikes := spikes_in(call.operands[0].body, latent, batch)):
+        lists = [_spike_list(lower, spike, batch) for spike in spikes]
+        options["spikes"] = lower.scope.add(tuple_slots(lists, 0), *lists)
     function = nested_function(lower, f"log_density_{latent.name}", hole, body, (node, *batch))
     if quantity := lower.commentary.operands.get((call.results, 0)):
         function.formula = quantity.formula
@@ -354,7 +365,7 @@ def _call(lower: Workspace, call: Call, batch: tuple[Index, ...]) -> Op:
     lower.headed.add(call.results)
     op = scope.call(function, *lead, *operands, heading=heading)
     for keyword, value in options.items():
-        op.pass_also(scope.constant(value), keyword)
+        op.pass_also(value if isinstance(value, Op) else scope.constant(value), keyword)
     return op
 
 

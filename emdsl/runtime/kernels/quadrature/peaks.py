@@ -35,7 +35,10 @@ def covered_depth(infer: Inference) -> float:
 class Integrand:
     """A log density that never gives NaN or an infinity, and remembers whether it had to replace one."""
 
-    def __init__(self, log_density: LogDensity, shape: tuple[int, ...], concave: bool = False) -> None:
+    def __init__(
+        self, log_density: LogDensity, shape: tuple[int, ...], concave: bool = False, spikes: Array | None = None
+    ) -> None:
+        self.spikes = spikes  # see `spike_table`
         self.log_density, self.shape, self.concave = log_density, shape, concave
         self.faulty = False
 

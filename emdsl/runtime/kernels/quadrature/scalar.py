@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -35,6 +35,7 @@ from emdsl.runtime.kernels.quadrature.peaks import (
     sinh_rule,
 )
 from emdsl.runtime.kernels.quadrature.shared_nodes import FEWEST_SHARING_UNITS, shared_grid
+from emdsl.runtime.kernels.quadrature.spikes import SpikeList, spike_edges, spike_table
 from emdsl.runtime.kernels.quadrature.support import Support
 from emdsl.runtime.kernels.quadrature.survey import (
     Scan,
@@ -90,7 +91,7 @@ def _padded(nodes: Array, log_weight: Array, count: int) -> list[Array]:
 
 def _tails(support: Support, peak: Peak, infer: Inference) -> Array:
     height = support.mass_height
-    if support.integrand.concave and support.whole_line:
+    if support.integrand.concave:
         return find_tails(height, peak, covered_depth(infer))
     tails = find_tails(height, peak, COVERED_DEPTH[infer.level])
     if infer.moments:
@@ -137,16 +138,19 @@ def _interval_rule(infer: Inference, support: Support, survey: bool, narrowed: b
     tails = _tails(support, peak, infer)
     rule = _one_peak_rule(peak, tails, infer, survey)
     seen, failed = _surveyed(height, peak, tails, rule, level) if survey else (None, np.False_)
+    spikes = seen and spike_edges(support, seen, _ALLOWED_CHANGE[level] / 10, _MOST_PANELS[level] // 6)
+    failed = failed | spikes[1] if spikes else failed
     if seen and failed.any():
         near = failed & (seen.points >= peak.position - tails[0]) & (seen.points <= peak.position + tails[1])
         if not narrowed and (within := support.narrowed(seen.points, seen.heights, near)):
             return replace(_interval_rule(infer, within, True, True), misfit=None, irregular=True)
-        edges = np.where(failed, _first_edges(seen.points, seen.heights, level), peak.position)
+        edges = _first_edges(seen.points, seen.heights, level)
+        edges = np.where(failed, np.sort(np.concatenate([edges, spikes[0]]), 0) if spikes else edges, peak.position)
         most = _SEARCH_PANELS if infer.memory and infer.memory.depth > 1 else _MOST_PANELS[level]
         panels = panel_rule(height, edges, level, covered_depth(infer), most)
         count = max(len(rule.nodes), len(panels[0]))
         u, log_weight = np.where(failed, _padded(*panels, count), _padded(rule.nodes, rule.log_weight, count))
-        rule = Rule(u, log_weight, irregular=bool((failed & (summits(seen.heights)[0].sum(0) > 1)).any()))
+        rule = Rule(u, log_weight, irregular=bool(spikes or (failed & (summits(seen.heights)[0].sum(0) > 1)).any()))
     x, log_slope = support.place(rule.nodes)
     safe = support.place(peak.position, jacobian=False)[0]
     log_weight = np.maximum(rule.log_weight + log_slope, LOG_ZERO)
@@ -163,9 +167,9 @@ def _rule_for_all(
     support = Support(integrand, low, high)
     grids = infer.memory.grids if infer.memory and integrand.concave else {}
     # With no survey, the search for an outer latent's grid ended on that grid, so the inner one was made for it.
-    grid = grids.get(name) if infer.memory and infer.memory.depth == 1 and support.whole_line else None
+    grid = grids.get(name) if infer.memory and infer.memory.depth == 1 else None
     grids[name] = grid = grid or shared_grid(support, infer, survey)
-    if grid is None:
+    if grid is None or (integrand.spikes is not None and (integrand.spikes[1] < grid[1] / 2).any()):
         return None
     x, log_slope = support.place(down_first_axis(grid[0], len(shape)))
     log_weight = np.broadcast_to(log_slope + math.log(grid[1]), (len(x), *shape))
@@ -176,7 +180,7 @@ def _open_rule(infer: Inference, integrand: Integrand, low: Array, high: Array, 
     if discrete:
         return count_rule(infer, integrand, low, high)
     support = Support(integrand, low, high)
-    if integrand.concave and support.whole_line and infer.memory and infer.memory.inner and infer.level < 2:
+    if integrand.concave and infer.memory and infer.memory.inner and infer.level < 2:
         survey = False  # it could only find a steep wall, which the check at the next level finds too
     if infer.hard:
         return Rule(_interval_mode(infer, support), np.zeros((1, *integrand.shape)))
@@ -209,7 +213,10 @@ def _rule_beside_points(
     order = np.argsort(np.concatenate([units, rest]), kind="stable")
     rule = Rule(np.zeros((1, 0)), np.zeros((1, 0)), lambda shares: shares[0])
     if len(units):
-        rule = _open_rule(infer, Integrand(searched_density, units.shape), low[units], high[units], discrete, survey)
+        spikes = None if integrand.spikes is None else integrand.spikes.reshape(2, -1, len(low)).take(units, 2)
+        rule = _open_rule(
+            infer, Integrand(searched_density, units.shape, spikes=spikes), low[units], high[units], discrete, survey
+        )
     x, log_weight = among(point, rule.nodes), among(np.full(len(low), LOG_ZERO), rule.log_weight)
     log_weight[0, exact] = 0.0
     searched = rule.misfit
@@ -228,6 +235,7 @@ def quadrature_nodes(
     name: str = "",
     concave: bool = False,
     polynomial: bool = False,
+    spikes: Sequence[SpikeList] = (),
 ) -> tuple[Array, Array]:
     """Nodes x and log weights, both [q, *shape], for integrating exp(log_density) over [low, high].
 
@@ -235,6 +243,7 @@ def quadrature_nodes(
     weight. If `discrete`, the integral is a sum over integers. `separable` says that `log_density` is much quicker at
     points [m, 1, ...] that all units share, and allows x to have that shape. Under a `name`, the nodes may be kept for
     later passes. `concave` says that `log_density` is, and `polynomial` that the model shows no other moments.
+    `spikes` are the places where it may have narrow peaks.
     """
     shape, memory = tuple(shape), infer.memory
     whole_line = bool(np.all(np.isinf(low) & np.isinf(high)))
@@ -243,27 +252,30 @@ def quadrature_nodes(
     infer = replace(infer, moments=moments)
     low, high = np.asarray(low, dtype=float), np.asarray(high, dtype=float)
     if not shape:
-        x, log_weight = quadrature_nodes(infer, lambda x: log_density(x[:, 0])[:, None], (1,), low, high, discrete)
+        spikes = [(np.expand_dims(centre, -1), np.expand_dims(width, -1), ()) for centre, width, _ in spikes]
+        x, log_weight = quadrature_nodes(
+            infer, lambda x: log_density(x[:, 0])[:, None], (1,), low, high, discrete, spikes=spikes
+        )
         return x[:, 0], log_weight[:, 0]
     if discrete:
         low, high = np.ceil(low), np.floor(high)
 
     def place(survey: bool) -> Rule:
+        table = spike_table(spikes, shape, infer.level) if survey else None
+        integrand = partial(Integrand, log_density, shape, concave and whole_line, table)
         if not (low < high).all() or 0 in shape:
-            return _rule_beside_points(infer, Integrand(log_density, shape), low, high, discrete, survey)
+            return _rule_beside_points(infer, integrand(), low, high, discrete, survey)
         # Nested integrals gain from shared nodes only if all of them have such.
         apart = memory is not None and name in memory.inner and not memory.sharing
         sharing = separable and not (infer.hard or apart) and low.size == high.size == 1
-        if sharing and (
-            shared := _rule_for_all(infer, Integrand(log_density, shape, concave), low, high, survey, name)
-        ):
+        if sharing and (shared := _rule_for_all(infer, integrand(), low, high, survey, name)):
             return shared
         if memory:
             memory.sharing = False
             one_hill = concave and whole_line and name and not (infer.hard or moments)
-            if one_hill and (rule := concave_rule(memory, name, Integrand(log_density, shape))):
+            if one_hill and (rule := concave_rule(memory, name, integrand())):
                 return rule
-        return _open_rule(infer, Integrand(log_density, shape, concave), low, high, discrete, survey)
+        return _open_rule(infer, integrand(), low, high, discrete, survey)
 
     rule = memory.rule(name, (low, high), place) if memory and name else place(True)
     return rule.nodes, rule.log_weight

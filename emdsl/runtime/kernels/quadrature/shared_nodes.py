@@ -83,7 +83,7 @@ def shared_grid(support: Support, infer: Inference, survey: bool) -> tuple[Array
     height, ndim, level = support.mass_height, len(support.integrand.shape), infer.level
     if level >= len(_HALF_GRID_ERROR):
         return None
-    concave, was_sharing = support.integrand.concave and support.whole_line, infer.memory and infer.memory.sharing
+    concave, was_sharing = support.integrand.concave, infer.memory and infer.memory.sharing
     bounds = _bounds(height, ndim, _accuracy(infer, survey, concave).depth + _DEPTH_MARGIN)
     if bounds is None or (infer.memory and was_sharing and not infer.memory.sharing):  # an inner integral gave up
         return None

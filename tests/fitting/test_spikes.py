@@ -1,0 +1,59 @@
+"""A narrow peak on the side of a far wider one, where only the model's text can say that it lies."""
+
+import numpy as np
+import pytest
+from scipy import special, stats
+
+import emdsl
+
+normal = stats.norm.logpdf
+RNG = np.random.default_rng(0)
+GROUPS = RNG.permutation(np.repeat(np.arange(12), np.arange(12) % 4 + 1))
+Y = RNG.normal(0, 3, len(GROUPS))
+CONTAMINATED = """dim N, G
+dim K = 2
+input g[N] : G
+param tau, s[K] : positive
+param w[K] : simplex
+for j in G:
+    latent u[j] ~ Normal(0, tau)
+for i in N:
+    latent z[i] ~ Categorical(w)
+    observed y[i] ~ Normal(1 + 2 * u[g[i]], s[z[i]])
+"""
+SPIKE_AND_SLAB = """dim N
+param m : real
+param s : positive
+distribution Mixed(x | m, s) on real = log(0.3 * exp(-((x - m) / s)^2 / 2) / s + 0.7 * exp(-x^2 / 18) / 3)
+for i in N:
+    latent x[i] ~ Mixed(m, s)
+    observed y[i] ~ Normal(x[i], 2)
+"""
+
+
+def around(centres, width):
+    """Nodes and log weights of the trapezoid rule, fine near each centre."""
+    near = np.add.outer(centres, width * np.linspace(-12, 12, 241))
+    x = np.unique(np.concatenate([np.linspace(-30, 30, 6001), near.ravel()]))
+    return x, np.log(np.gradient(x))
+
+
+@pytest.mark.parametrize("narrow", [1e-2, 1e-4])
+def test_a_precise_reading_among_a_group_of_rough_ones(narrow):
+    expected = 0.0
+    for y in (Y[GROUPS == group] for group in range(12)):
+        u, log_weight = around((y - 1) / 2, narrow)
+        rows = [np.log(w) + normal(y[:, None], 1 + 2 * u, s) for w, s in ((0.2, narrow), (0.8, 8))]
+        expected += special.logsumexp(np.logaddexp(*rows).sum(0) + normal(u, 0, 2) + log_weight)
+    values = {"tau": 2, "s": [narrow, 8], "w": [0.2, 0.8]}
+    fit = emdsl.loads(CONTAMINATED).fit({"g": GROUPS, "y": Y}, init=values, max_iter=0)
+    assert fit.loglik == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize("rows", [20, 300])
+def test_a_spike_in_the_prior(rows):
+    y, (x, log_weight) = np.random.default_rng(1).normal(0, 4, rows), around([1.37], 1e-3)
+    prior = np.logaddexp(np.log(0.3) + normal(x, 1.37, 1e-3), np.log(0.7) + normal(x, 0, 3))
+    expected = special.logsumexp(normal(y[:, None], x, 2) + prior + log_weight, 1).sum()
+    fit = emdsl.loads(SPIKE_AND_SLAB).fit({"y": y}, init={"m": 1.37, "s": 1e-3}, max_iter=0)
+    assert fit.loglik == pytest.approx(expected, abs=1e-4)
