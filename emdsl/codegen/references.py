@@ -274,7 +274,9 @@ def _integrand(lower: Workspace, call: Call, batch: tuple[Index, ...], options: 
     shape = shape_of(lower, batch)
     if not all(map(_has_known_size, batch)):
         lead, bounds = ("({2}, 1)", "") if event else ("(1,)", ", np.shape({2}), np.shape({3})")
-        shape = lower.scope.add(f"batch_shape({{0}}, {lead}, {{1}}{bounds})", function, shape, *rest)
+        nested = [inference(lower)] if any(map(is_node_posterior, walk(body))) else []
+        bounds += f", infer={{{2 + len(rest)}}}" * len(nested)
+        shape = lower.scope.add(f"batch_shape({{0}}, {lead}, {{1}}{bounds})", function, shape, *rest, *nested)
     return [function, *rest, shape] if event else [function, shape, *rest]
 
 

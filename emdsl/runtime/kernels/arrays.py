@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -108,10 +109,14 @@ def kink_curvature(x: Any) -> Array:
 
 
 def batch_shape(
-    log_density: Callable[[Array], Array], lead: tuple[int, ...], *shapes: tuple[int, ...]
+    log_density: Callable[[Array], Array],
+    lead: tuple[int, ...],
+    *shapes: tuple[int, ...],
+    infer: Inference | None = None,
 ) -> tuple[int, ...]:
     """The shape of a batch of integrals, some of whose axes only the integrand knows."""
-    return np.broadcast_shapes(log_density(np.full((*lead, *shapes[0]), 0.5)).shape[1:], *shapes)
+    with infer.memory.shapes_only() if infer and infer.memory else nullcontext():
+        return np.broadcast_shapes(log_density(np.full((*lead, *shapes[0]), 0.5)).shape[1:], *shapes)
 
 
 def interval_nodes(

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -65,6 +66,7 @@ class NodeMemory:
         self.grids: dict[str, Any] = {}  # of shared nodes, as this run last found them
         self.depth = 1  # how many placements are under way, one inside another; 1 too between E-steps
         self.locating = False  # the outermost of them only looks for the peak of a log-concave density
+        self.idle = False  # only the shape of the result is wanted
         self.moved = False  # this run has placed some nodes anew
         self.guessing = True  # it may place nodes that are yet to be verified
         self.failed = False
@@ -110,6 +112,15 @@ class NodeMemory:
             raise
         finally:
             self.depth, self.locating = 1, False
+
+    @contextmanager
+    def shapes_only(self) -> Iterator[None]:
+        before = self.depth, self.idle
+        self.depth, self.idle = self.depth + 1, True
+        try:
+            yield
+        finally:
+            self.depth, self.idle = before
 
     def rule(self, name: str, bounds: tuple[Any, ...], place: Callable[[bool], Rule]) -> Rule:
         """The kept rule, or `place(survey)`. While an outer latent is searched, a rough inner integral will do."""

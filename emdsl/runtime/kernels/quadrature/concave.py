@@ -20,6 +20,7 @@ from emdsl.runtime.kernels.quadrature.survey import shares_of
 
 # By level: the mean error of a log integral, and the fewest and the most nodes. Higher levels use other rules.
 _ACCURACY = {ROUGH_LEVEL: (1e-4, 4, 9), 0: (1e-8, 6, 17), 1: (1e-10, 10, 26)}
+_MOST_BLOCK_ERROR = 1e-2  # so that two starts which reach one optimum agree
 _LOCATING_NODES, _PROBING_NODES = 3, 5
 _MOST_FAILURES = 4
 # Drifts of a mean or a variance, in units of the rule's own normal: one that costs little, one that wastes nodes, and
@@ -36,6 +37,11 @@ def _probes(count: int) -> Array:
     return np.concatenate([nodes ** np.arange(1, 5)[:, None], highest.T])
 
 
+def _accuracy(level: int, units: int) -> tuple[float, int, int]:
+    tolerance, fewest, most = _ACCURACY[level]
+    return min(tolerance, _MOST_BLOCK_ERROR / units), fewest, most
+
+
 def _rule_at(centre: Array, spread: Array, count: int) -> Rule:
     standard, log_weight = (down_first_axis(part, spread.ndim) for part in hermite_rule(count))
     return Rule(centre + standard * spread, log_weight + np.log(spread))
@@ -43,7 +49,7 @@ def _rule_at(centre: Array, spread: Array, count: int) -> Rule:
 
 def _count_by_shape(moments: list[Array], level: int) -> int:
     """The fewest nodes that should do if they were well placed, from the third and fourth cumulants."""
-    (mean, second, third, fourth), (tolerance, count, most) = moments, _ACCURACY[level]
+    (mean, second, third, fourth), (tolerance, count, most) = moments, _accuracy(level, moments[0].shape[-1])
     square = mean * mean
     variance = second - square
     third, fourth = (
@@ -71,7 +77,7 @@ def _learn(guess: NormalGuess, centre: Array, spread: Array, shares: Array, leve
 
 
 def _verify(guess: NormalGuess, centre: Array, spread: Array, level: int, shares: Array) -> bool:
-    (tolerance, _, most), count = _ACCURACY[level], len(shares)
+    (tolerance, _, most), count = _accuracy(level, shares.shape[-1]), len(shares)
     error, drift = _learn(guess, centre, spread, shares, level)
     will_do = level == ROUGH_LEVEL and count == most and (drift < _LOST_DRIFT or guess.failures > 0)
     if will_do or (drift < _WASTEFUL_DRIFT and error < tolerance):
