@@ -221,7 +221,7 @@ def _estimate_from(search: Search, outcome: Outcome) -> Estimate:
         starts=search.started,
         starts_at_best=search.starts_at_best,
         factors=_factors(objective, x),
-        level=objective.level,
+        level=max(objective.level, 0),  # an interrupted search may have been on rough nodes
     )
 
 
