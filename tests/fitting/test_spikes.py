@@ -41,7 +41,8 @@ def around(centres, width):
 @pytest.mark.parametrize("narrow", [1e-2, 1e-4])
 def test_a_precise_reading_among_a_group_of_rough_ones(narrow):
     expected = 0.0
-    for y in (Y[GROUPS == group] for group in range(12)):
+    for group in range(12):
+        y = Y[group == GROUPS]
         u, log_weight = around((y - 1) / 2, narrow)
         rows = [np.log(w) + normal(y[:, None], 1 + 2 * u, s) for w, s in ((0.2, narrow), (0.8, 8))]
         expected += special.logsumexp(np.logaddexp(*rows).sum(0) + normal(u, 0, 2) + log_weight)

@@ -60,4 +60,4 @@ def spike_edges(support: Support, seen: Scan, tolerance: float, most: int) -> tu
     excess = middle + np.log(abs(np.expm1(np.minimum((left + right) / 2 - middle, 1.0))) * (u[2] - u[0]) / _REACH)
     order, found = first_where(narrow & (excess > log_total + math.log(tolerance)), excess)
     edges = np.take_along_axis(u, order[None, :most], 1)
-    return (edges.reshape(-1, *gap.shape[1:]), found.any(0)) if found.any() else None
+    return (edges.reshape(-1, *gap.shape[1:]), np.asarray(found.any(0))) if found.any() else None
