@@ -12,7 +12,7 @@ from emdsl.derive.density.distributions import Densities, Value
 from emdsl.derive.density.plates import Loops, Plates
 from emdsl.derive.density.translate import Scope
 from emdsl.language import model as tree
-from emdsl.runtime.kernels.laws import EXACTLY, FAMILY_LAWS, GIVEN_STEP, LABELS
+from emdsl.runtime.kernels.laws import EXACTLY, FAMILY_LAWS, GIVEN_STEP, LABELS, ON_A_CIRCLE
 
 
 @dataclass(frozen=True)
@@ -162,4 +162,5 @@ class Target:
         )
         logs = Operand((node,), add(densities.kernel(law.name, nodes(node), *arguments), log_weight(node)))
         (log_share,) = invoke("log_softmax", [logs], {f"{self.name}_log_share": (node.dim,)})
-        return Summand(ONE, EXACTLY, (nodes(node),)).times(exp(log_share(node)), (node,), not discrete)
+        family = EXACTLY + ON_A_CIRCLE * (scalar.support == "angle")
+        return Summand(ONE, family, (nodes(node),)).times(exp(log_share(node)), (node,), not discrete)

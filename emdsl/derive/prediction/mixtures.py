@@ -31,7 +31,7 @@ from emdsl.algebra.build import (
 )
 from emdsl.algebra.calculus import degree, derivative
 from emdsl.algebra.calls import invoke, substitute, substitution
-from emdsl.algebra.expr import Const, Expr, Index, Sum, Symbol, call_of, free_in, is_apply, walk
+from emdsl.algebra.expr import Const, Expr, Index, Sum, Symbol, call_of, free_in, is_apply, symbol_of, walk
 from emdsl.derive.density.joint import Joint
 from emdsl.derive.density.points import has_points
 from emdsl.derive.density.terms import Inapplicable
@@ -45,6 +45,7 @@ from emdsl.derive.prediction.posteriors import (
     NodePosterior,
     NormalPosterior,
     Places,
+    SplitPosterior,
     over,
 )
 from emdsl.language import model as tree
@@ -258,6 +259,27 @@ class Averager:
         part = part.mapped(substitution({posterior.latent.symbol: lambda *_: value}))
         return [each for law in laws for each in _over_form(part.times(at(law.weight)), law.mapped(at))]
 
+    def _split(self, posterior: SplitPosterior, part: Summand) -> list[Summand]:
+        """One of the counts, or their sum."""
+        at, (value, *_) = partial(replace, changes=self.places[posterior]), part.arguments
+        seen, whole = at(posterior.sum.seen), at(posterior.sum.value)
+        means = [at(mean) for mean in posterior.results.values()]
+        counts = [at(count) for count in posterior.conditional.values]
+        events = [[i for i in count.args[len(posterior.latent.unit) :] if isinstance(i, Index)] for count in counts]
+        rate, rest = add(*map(total, events, means)), sub(value, add(*map(total, events, counts)))
+        if rest == ZERO:
+            given, prior = Summand(seen, EXACTLY, (whole,)), rate
+        elif (symbol := symbol_of(value)) in posterior.symbols:
+            place = posterior.symbols.index(symbol)
+            prior = over(means[place], events[place])(*value.args[len(posterior.latent.unit) :])
+            given = Summand(seen, "Binomial", (whole, apply("min", div(prior, apply("max", rate, 1e-300)), 1)))
+        else:
+            raise Inapplicable("it is a function of several counts")
+        if part.family != EXACTLY or _holds([part.weight], posterior.symbols):
+            raise Inapplicable("a count has no nodes")
+        laws = given, Summand(apply("not", seen), "Poisson", (prior,))
+        return [dataclasses.replace(part.times(x.weight), family=x.family, arguments=x.arguments) for x in laws]
+
     def _other(self, posterior: LatentPosterior, part: Summand) -> list[Summand]:
         symbol = posterior.latent.symbol
         if isinstance(posterior, FamilyPosterior):
@@ -267,8 +289,9 @@ class Averager:
             if part.family == LABELS and degree(mul(part.weight, part.arguments[0]), [symbol]) == 1:
                 return [part.mapped(substitution({symbol: over(div(alpha, whole), posterior.axes)}))]
             return self._scalar(posterior, part, [Summand(ONE, "Beta", (alpha, sub(whole, alpha)))], ref(_FORM))
-        if not isinstance(posterior, FinitePosterior | NodePosterior):
-            raise Inapplicable("its rule has no atoms")
+        if isinstance(posterior, SplitPosterior):
+            return self._split(posterior, part)
+        assert isinstance(posterior, FinitePosterior | NodePosterior)
         smooth = isinstance(posterior, NodePosterior) and not posterior.discrete
         if smooth and (laws := self._own_laws(posterior)):
             return self._scalar(posterior, part, laws, ref(_FORM))

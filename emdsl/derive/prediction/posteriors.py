@@ -179,12 +179,14 @@ class DirichletPosterior(LatentPosterior):
 class SplitPosterior(LatentPosterior):
     """`split`."""
 
+    def __init__(self, joint: Joint, conditional: Conditional) -> None:
+        super().__init__(joint, conditional)
+        self.unit, self.sum = self.latent.unit, next(each for each in joint.sums if self.latent in each.members)
+
     def draw(self, put: Callable[[Expr], Expr]) -> Values:
-        self.unit = self.latent.unit
-        seen = next(each for each in self.joint.sums if self.latent in each.members)
         events: list[Loops] = [value.args[len(self.unit) :] for value in self.conditional.values]  # type: ignore[misc]
         means = [Operand(event, put(mean)) for event, mean in zip(events, self.results.values())]
-        operands = [put(seen.value), seen.seen, *means]
+        operands = [put(self.sum.value), self.sum.seen, *means]
         counts = self._drawn("draw_split", operands, *events, is_vector=tuple(map(bool, events)))
         return {
             latent.symbol: over(count, value.args)

@@ -12,7 +12,7 @@ from emdsl.runtime.analysis.predictive import CellMixture, label_probabilities, 
 from emdsl.runtime.base.spec import Array, Givens, Predictable, Spec, Values
 from emdsl.runtime.dataset.blocks import Block
 from emdsl.runtime.kernels.draws import Noise, draw_dirichlet, draw_normal, draw_shares, position_by_weight
-from emdsl.runtime.kernels.laws import GIVEN_STEP, LawPart
+from emdsl.runtime.kernels.laws import GIVEN_STEP, ON_A_CIRCLE, LawPart
 
 
 def stored_dims(spec: Spec, target: Predictable) -> list[str]:
@@ -110,6 +110,8 @@ class Completed:
                     own = _whitened(part, values, seen, axis)
                 scores = np.where(part.weight, own, scores)
         else:
+            if any(part.family.endswith(ON_A_CIRCLE) for part in parts):
+                values = (values + np.pi) % (2 * np.pi) - np.pi
             mixture = CellMixture.of([parts], shape)
             scores = mixture.normal_scores(with_infinities(values).ravel(), uniform).reshape(shape)
         for part in (part for part in parts if part.family.endswith(GIVEN_STEP)):

@@ -20,7 +20,7 @@ from emdsl.runtime.objective.engine import Engine
 from emdsl.runtime.objective.units import sums_by_unit
 
 _LATTICES = (8009, 2003, 503, 127)  # primes; the most draws that the budget allows are taken
-_MOST_ATOMS = 20_000_000  # that are held at once for all the cells of a block, or kept for later questions
+_MOST_KEPT_ATOMS = 1_000_000  # of exact laws, for later questions; more are made again
 _MOST_DRAWN_VALUES = 4_000_000
 _FINE_LEVEL = 3  # of quadrature, where the nodes of a single scalar must also give its distribution function
 Law = CellMixture | Array  # of a block's cells; for labels, the probabilities
@@ -105,7 +105,7 @@ class Predictor:
         self.hidden = {latent.name for latent in self.spec.latents}
         form = self.spec.general
         single = set(form.integrals) <= {"#number", "#count"} and all(w.count("#nodes") < 2 for w in form.widths)
-        self.level = max(evaluation.level, _FINE_LEVEL if single else 1) if form.integrals else evaluation.level
+        self.level, self.fine = max(evaluation.level, (_FINE_LEVEL if single else 1) * bool(form.integrals)), single
         self.exact = exact  # until draws have had to serve
         self._laws: dict[tuple[str, int], tuple[BlockPosterior, Law]] = {}
 
@@ -127,7 +127,7 @@ class Predictor:
         def visited(*state: Any) -> Any:
             return function(BlockPosterior(self, numbers[id(state[0])], state))
 
-        return self.engine.posteriors(self.values, visited, level=self.level, moments=True)
+        return self.engine.posteriors(self.values, visited, level=self.level, moments=self.fine)
 
     def joined(self, target: Predictable, parts: Sequence[Array]) -> Array:
         """In the user's layout. Cells whose inputs are empty have no value."""
@@ -151,7 +151,7 @@ class Predictor:
             with np.errstate(all="ignore"):
                 law, exact = posterior.law(target)
             self.exact &= exact
-            if law.size * len(self.blocks) <= _MOST_ATOMS:
+            if law.size * len(self.blocks) <= (_MOST_KEPT_ATOMS if exact else 10 * _MOST_DRAWN_VALUES):
                 self._laws[target.name, posterior.number] = posterior, law
             return answered(posterior, law)
 

@@ -14,6 +14,7 @@ from emdsl.runtime.base.spec import IMPOSSIBLE, Array
 from emdsl.runtime.kernels.laws import BLURRED, EXACTLY, NODE_SHRINKAGE, LawPart, ScalarLaw
 
 _TOLERANCE = 1e-11
+_FEWEST_SEARCHED_COUNTS = 1000  # SciPy's own quantile of a count is slower from here on
 _MOST_WIDENINGS, _MOST_NARROWINGS = 200, 400
 
 
@@ -211,7 +212,8 @@ class CellMixture:
         """The least value whose distribution function reaches p, by regula falsi with bisection."""
         from scipy.special import ndtri
 
-        if only := self._only:
+        only = self._only
+        if only and (only.family == EXACTLY or not only.law.discrete or self.cells < _FEWEST_SEARCHED_COUNTS):
             found = only.arguments[0] if only.family == EXACTLY else only.law.quantile(np.reshape(p, (1, -1)))
             return np.broadcast_to(found[0], self.cells)
         p, (mean, sd) = np.broadcast_to(p, self.cells) * (1 - 1e-13), self.moments()

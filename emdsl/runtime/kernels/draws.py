@@ -12,6 +12,8 @@ from emdsl.runtime.base.grouping import look_up_keys
 from emdsl.runtime.base.spec import Array
 from emdsl.runtime.kernels.laws import NODE_SHRINKAGE, ScalarLaw
 
+_FORGOTTEN = 1e-20
+
 
 class NoClosedForm(Exception):
     """A distribution that must be found from draws after all."""
@@ -43,12 +45,20 @@ def position_by_weight(uniform: Array, running: Array) -> Array:
     return (running[:-1] <= uniform * running[-1]).sum(0)
 
 
+def _running(weights: Array) -> Array:
+    """Totals along a short first axis, which `cumsum` is slow at."""
+    totals = np.array(weights, order="C")
+    for place in range(1, len(totals)):
+        totals[place] += totals[place - 1]
+    return totals
+
+
 def _chosen(values: Array, positions: Array) -> Array:
     return np.take_along_axis(np.broadcast_to(values, (len(values), *positions.shape)), positions[None], 0)[0]
 
 
 def draw_state(noise: Noise, cells: Array, probability: Array, name: str) -> Array:
-    return np.asarray(position_by_weight(noise.uniform(name, np.shape(cells)), np.cumsum(probability, 0)))
+    return np.asarray(position_by_weight(noise.uniform(name, np.shape(cells)), _running(probability)))
 
 
 def draw_law(noise: Noise, cells: Array, low: Any, high: Any, *arguments: Any, name: str, family: str) -> Array:
@@ -87,7 +97,7 @@ def draw_split(noise: Noise, cells: Array, total: Any, seen: Any, *means: Array,
 def draw_node(noise: Noise, cells: Array, *rule: Array, name: str, discrete: bool) -> Array:
     """A node by its probability, and then a point of the stretch that it stands for, whose width is its weight."""
     nodes, probability, log_weight, low, high = rule
-    uniform, running = noise.uniform(name, np.shape(cells)), np.cumsum(probability, 0)
+    uniform, running = noise.uniform(name, np.shape(cells)), _running(probability)
     place = np.asarray(position_by_weight(uniform, running))
     node, within = (
         _chosen(nodes, place),
@@ -96,6 +106,10 @@ def draw_node(noise: Noise, cells: Array, *rule: Array, name: str, discrete: boo
     drawn = node + np.exp(_chosen(log_weight, place)) * (0.5 - within)
     drawn = np.round(drawn) if discrete else drawn
     return np.where((low < drawn) & (drawn < high), drawn, node)
+
+
+def _product(left: Array, right: Array) -> Array:
+    return left * right if left.shape[-1] == 1 else left @ right
 
 
 def _last_two(matrices: Array) -> Array:
@@ -113,6 +127,8 @@ def _eigen(covariance: Array) -> tuple[Array, Array, Array]:
 
 def _spread(covariance: Array, standard: Array) -> Array:
     """Normals with this covariance, which may be singular. Their own axes are last."""
+    if covariance.shape[-1] == 1:
+        return np.sqrt(np.maximum(covariance[..., 0], 0.0)) * standard
     sd, values, vectors = _eigen(covariance)
     root = (vectors * np.sqrt(values)[..., None, :]) @ vectors.mT
     return sd * (root @ standard[..., None])[..., 0]
@@ -133,27 +149,19 @@ def draw_vector_node(noise: Noise, cells: Array, nodes: Array, probability: Arra
     return draw_normal(noise, cells, centre, covariance, f"{name} blur", True)
 
 
-def _doubling(previous: Array) -> list[tuple[Array, Array]]:
-    """Rounds of a prefix scan: the steps that still have an earlier one that far back, and those earlier ones."""
-    earlier, rounds = np.where(previous.ravel() == np.arange(previous.size), -1, previous.ravel()), []
-    while len(steps := np.flatnonzero(earlier >= 0)):
-        rounds.append((steps, earlier[steps]))
-        earlier[steps] = earlier[earlier[steps]]
-    return rounds
-
-
 def draw_path(noise: Noise, cells: Array, previous: Array, single: Array, pair: Array, name: str, states: int) -> Any:
     """The posterior is a Markov chain. Each step draws its state for every state before; these maps are composed."""
     core, size = single.shape[:states], math.prod(single.shape[:states])
     uniform = noise.uniform(name, cells.shape)
-    moves = np.cumsum(pair.reshape(size, size, *pair.shape[2 * states :]).swapaxes(0, 1), 0)
-    alone = position_by_weight(uniform, np.cumsum(single.reshape(size, *single.shape[states:]), 0))
+    moves = _running(pair.reshape(size, size, *pair.shape[2 * states :]).swapaxes(0, 1))
+    alone = position_by_weight(uniform, _running(single.reshape(size, *single.shape[states:])))
     first = previous == np.arange(len(previous)).reshape(previous.shape)
     leads_to = np.where(first | ~(moves[-1] > 0), alone, position_by_weight(uniform, moves))
-    for steps, earlier in _doubling(previous):
-        if (leads_to == leads_to[0]).all():
-            break
-        leads_to[:, steps] = np.take_along_axis(leads_to[:, steps], leads_to[:, earlier], 0)
+    earlier, steps, maps = previous.ravel().astype(np.intp), np.arange(len(previous)), leads_to
+    # By pointer jumping. A step is settled once its map is constant, which that of a first step is.
+    while len(steps := steps[(maps != maps[0]).any(0).reshape(len(steps), -1).any(1)]):
+        maps = leads_to[:, steps] = np.take_along_axis(leads_to.take(steps, 1), leads_to.take(earlier[steps], 1), 0)
+        earlier[steps] = earlier[earlier[steps]]
     return np.unravel_index(leads_to[0], core) if states > 1 else leads_to[0]
 
 
@@ -166,11 +174,13 @@ def draw_normal_path(noise: Noise, cells: Array, *moments: Array, name: str, vec
     lag = np.where((before == np.arange(len(before))).reshape(-1, *[1] * (len(shape) - 1)), 0.0, lag)
     sd, values, vectors = _eigen(covariance[before])
     whitening = vectors / sd[..., None] * np.where(values > 1e-13, values, np.inf)[..., None, :] ** -0.5
-    gain = lag.mT @ whitening @ whitening.mT
-    offsets = _spread(covariance - gain @ lag, noise.normal(name, (*cells.shape, shape[-1])))
-    for steps, earlier in _doubling(previous):
-        offsets[steps] += (gain[steps] @ offsets[earlier][..., None])[..., 0]
-        gain[steps] = gain[steps] @ gain[earlier]
+    gain = _product(_product(lag.mT, whitening), whitening.mT)
+    offsets = _spread(covariance - _product(gain, lag), noise.normal(name, (*cells.shape, shape[-1])))
+    reach, offsets = 1, offsets[..., None]
+    while reach < len(gain) and abs(gain).max() > _FORGOTTEN:  # the gain of a first step is 0
+        offsets[reach:] += _product(gain[reach:], offsets[:-reach])
+        gain[reach:], reach = _product(gain[reach:], gain[:-reach]), 2 * reach
+    offsets = offsets[..., 0]
     return mean + (np.moveaxis(offsets, -1, 0) if vector else offsets[..., 0])
 
 
