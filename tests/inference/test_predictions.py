@@ -292,3 +292,21 @@ def test_the_commands(tmp_path, monkeypatch):
     close(filled["flow"], data["flow"].mask(data.index == 3, level[3]))
     assert list(filled) == ["year", "flow", "note"] and filled["note"][0] == "'=1+1"
     assert (run("impute", "gaps.csv", "--seed", "1")["flow"] != filled["flow"]).tolist().index(True) == 3
+
+
+def test_class_shares_that_depend_on_inputs_are_shown_and_saved(tmp_path):
+    text = """dim N
+input x[N] : real
+param b, m : real
+for i in N:
+    latent ill[i] ~ Bernoulli(sigmoid(b * x[i]))
+    observed y[i] ~ Normal(m * ill[i], 1)"""
+    fit = at(text, {"x": [0, 1, 2], "y": [0, 100, 100]}, b=1, m=100)
+    fit.save(tmp_path / "fit.json")
+    assert "share of the data\n  0           0.333333\n  1           0.666667" in str(emdsl.loads(text).load(tmp_path / "fit.json"))
+
+
+def test_a_residual_of_an_angle_ignores_whole_turns():
+    text = "dim N\nparam m : real\nparam k : positive\nfor i in N:\n    observed y[i] ~ VonMises(m, k)"
+    data = {"y": [-1.0, 2 * np.pi - 1, 2]}
+    close(at(text, data, m=0, k=2).residuals(data), stats.norm.ppf(stats.vonmises(2).cdf([-1, -1, 2])), 3e-3)

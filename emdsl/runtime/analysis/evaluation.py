@@ -229,6 +229,18 @@ class Evaluation:
     def decode(self) -> dict[str, Array]:
         return self._on_every_row(self._by_latent(self.spec.marginals, hard=True)[0], labelled=True)
 
+    def class_totals(self) -> dict[str, tuple[Array, float]]:
+        """By finite latent: the expected size of each class, and the entropy of the posteriors."""
+        rows, totals = self.spec.plates[:1], dict[str, tuple[Any, float]]()
+        for found, block in zip(self._visit(self.spec.marginals), self.engine.raw):
+            for name, chance in found.items():
+                if self.latents[name].labels is not None:
+                    counted = chance * (block.weight if set(rows) & set(self.latents[name].loops) else 1.0)
+                    sizes, entropy = totals.get(name, (0.0, 0.0))
+                    entropy -= float((counted * np.log(np.maximum(chance, 1e-300))).sum())
+                    totals[name] = sizes + counted.reshape(len(chance), -1).sum(1), entropy
+        return totals
+
     def most_probable(self, name: str, posterior: Array) -> Array:
         """The likeliest labels of a finite latent. Any other latent's values pass through."""
         states = self.latents[name].labels

@@ -12,6 +12,7 @@ import numpy as np
 from emdsl.runtime.analysis.conditioning import Completed
 from emdsl.runtime.analysis.evaluation import as_one_block, plate_among
 from emdsl.runtime.analysis.prediction import BlockPosterior, Law, Predictor, draws_within, law_over
+from emdsl.runtime.analysis.predictive import CellMixture
 from emdsl.runtime.base.spec import Array, Predictable, Spec
 from emdsl.runtime.dataset.blocks import Block, cut_block
 from emdsl.runtime.kernels.draws import Noise
@@ -73,6 +74,9 @@ class Forecaster(Predictor):
                 for each in stepped:
                     path.set(each, np.where(self.ahead == step, path.fresh(each, noise), path.get(each)))
             yield path.parts(target)
+
+    def moments(self, target: Predictable) -> list[Array]:
+        return self.ask(target, CellMixture.moments)
 
     def ask(self, target: Predictable, question: Callable[[Any], Sequence[Array]]) -> list[Array]:
         plain = BlockPosterior(self, 0, None).completed(None)

@@ -101,7 +101,7 @@ class Predictor:
     ) -> None:
         self.spec, self.dataset, self.values = evaluation.spec, evaluation.dataset, evaluation.values
         self.totals, self.seed, self.stream, self.threads = totals, seed, stream, evaluation.threads
-        self.targets = {each.name: each for each in self.spec.predictables}
+        self.evaluation, self.targets = evaluation, {each.name: each for each in self.spec.predictables}
         self.hidden = {latent.name for latent in self.spec.latents}
         form = self.spec.general
         single = set(form.integrals) <= {"#number", "#count"} and all(w.count("#nodes") < 2 for w in form.widths)
@@ -158,6 +158,14 @@ class Predictor:
         kept = [self._laws.get((target.name, number)) for number in range(len(self.blocks))]
         found = [answered(*each) for each in kept if each] if all(kept) else self.visit(anew, target.random)
         return [self.joined(target, parts) for parts in zip(*found)]
+
+    def moments(self, target: Predictable) -> list[Array]:
+        """The mean and the standard deviation. A latent's own rule gives them better than nodes or draws can."""
+        found = self.ask(target, CellMixture.moments)
+        is_latent = target.name in self.hidden and all(each.name != target.name for each in self.spec.columns)
+        if is_latent and (not self.exact or self.spec.general.integrals):
+            return [each[target.name] for each in self.evaluation.posterior_and_sd()]
+        return found
 
     def residuals(self, target: Predictable) -> Array:
         """Given one draw of the latents, which makes them independent whatever the model."""

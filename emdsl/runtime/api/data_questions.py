@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 from warnings import warn
@@ -19,6 +20,7 @@ from emdsl.runtime.api.refitting import whole_number
 from emdsl.runtime.base.faults import InputError, entry_point, option
 from emdsl.runtime.base.spec import Predictable, Spec
 from emdsl.runtime.dataset.binding import bare_table
+from emdsl.runtime.dataset.blocks import rows_are_units
 from emdsl.runtime.dataset.matrices import cell_table
 from emdsl.runtime.dataset.opening import as_table
 from emdsl.runtime.dataset.spellings import missing_codes
@@ -83,6 +85,10 @@ class LaterData:
     def evaluation(self, table: Table, spec: Spec | None = None) -> Evaluation:
         fit = self.fit
         dataset = fit.fitter.read(table, fit.params.settings, self.options, spec, self.labels)
+        if "weights" in self.options and rows_are_units(fit.spec) and dataset.places:
+            with suppress(InputError):  # a row of weight 0 is predicted too, unless it holds nonsense
+                unweighted = {**self.options, "weights": None, "bind": dataset.bind}
+                dataset = fit.fitter.read(table, fit.params.settings, unweighted, spec, self.labels)
         for note in dataset.notes:
             if note not in fit.warnings:
                 warn(note, stacklevel=6)

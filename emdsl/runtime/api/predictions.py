@@ -65,7 +65,7 @@ class Prediction:
         self.name, self.level, self.labels = target.name, level, labels_of(predictor, target)
         self.dims = target.dims
         if self.labels is None:
-            self._moments = self._ask(CellMixture.moments)
+            self._moments = [each[self._kept] for each in predictor.moments(target)]
         else:
             self._probabilities = np.stack(self._ask(list), -1)
         shape = self._moments[0].shape if self.labels is None else self._probabilities.shape[:-1]

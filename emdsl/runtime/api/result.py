@@ -152,6 +152,7 @@ class Fit(ParameterQuestions, DataQuestions):
         self._covariance: Array | None = record.get("covariance")
         self._uncertainty = Uncertainty(**record["uncertainty"]) if record.get("uncertainty") else None
         self._dataset, self._sums = dataset, record.get("observed_sums")
+        self._shares = record.get("class_shares") or {}
         self._suggest_factors(dataset)
 
     def _suggest_factors(self, dataset: Dataset | None) -> None:
@@ -283,8 +284,21 @@ class Fit(ParameterQuestions, DataQuestions):
         """By which `compare` tells fits of different data apart."""
         return self._sums if self._dataset is None else observed_sums(self._dataset)
 
+    @cached_property
+    def class_shares(self) -> dict[str, list[float]]:
+        """Of each finite latent whose probabilities depend on inputs: its mean posterior in the fitted data."""
+        spec, read = self.spec, {column.name for column in self.spec.columns}
+        inputs = {column.name for column in spec.columns if not column.observed} - {*spec.parents.values()}
+        hidden = {latent.name for latent in spec.latents if latent.labels} - read
+        names = [each.name for each in spec.predictables if each.name in hidden and inputs & {*each.reads}]
+        if self._dataset is None or not names:
+            return self._shares
+        evaluation = Evaluation(spec, self._dataset.in_memory(), self.params, self.quadrature_level, self.threads)
+        sizes = {name: own for name, (own, _) in evaluation.class_totals().items()}
+        return {name: (sizes[name] / sizes[name].sum()).tolist() for name in names}
+
     def _record(self) -> dict[str, Any]:
-        record = {key: getattr(self, key) for key in (*FIT_KEYS, "observed_sums")}
+        record = {key: getattr(self, key) for key in (*FIT_KEYS, "observed_sums", "class_shares")}
         return record if self.errors is None else {**record, "stderr": self.errors, "robust": self.robust}
 
     def to_dict(self) -> dict[str, Any]:

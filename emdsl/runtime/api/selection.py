@@ -9,9 +9,7 @@ from dataclasses import replace
 from itertools import islice, product
 from typing import Any
 
-import numpy as np
-
-from emdsl.runtime.analysis.evaluation import Evaluation, plate_among
+from emdsl.runtime.analysis.evaluation import Evaluation
 from emdsl.runtime.api.listing import Listing, html_text
 from emdsl.runtime.api.quantities import check_same_restriction
 from emdsl.runtime.api.record import json_ready, json_text
@@ -141,17 +139,10 @@ def _class_measures(fitted: Fit, dataset: Dataset, over: Sequence[str]) -> dict[
     whole = dataset.n
     with closing(dataset):
         dataset = dataset.in_memory()
-    evaluation = Evaluation(spec, dataset, fitted.params, fitted.quadrature_level, fitted.threads)
-    found = evaluation.engine.posteriors(evaluation.values, spec.marginals, level=fitted.quadrature_level)
-    if latent.name not in found[0]:
+    found = Evaluation(spec, dataset, fitted.params, fitted.quadrature_level, fitted.threads).class_totals()
+    if latent.name not in found:
         return {}
-    sizes, entropy = np.zeros(dataset.givens.size[str(latent.labels)]), 0.0
-    plate = plate_among(spec, latent.loops)
-    for own, block in zip(found, evaluation.engine.raw):
-        chance = own[latent.name]
-        weight = 1.0 if plate is None else block.weight if plate == spec.plates[0] else np.ones(block.size[plate])
-        sizes += (chance * weight).reshape(len(sizes), -1).sum(1)
-        entropy -= float((chance * weight * np.log(np.maximum(chance, 1e-300))).sum())
+    sizes, entropy = found[latent.name]
     clarity = 1 - entropy / (sizes.sum() * math.log(len(sizes))) if len(sizes) > 1 else math.nan
     return {
         "icl": fitted.bic + 2 * entropy * whole / dataset.n,

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from emdsl.runtime.api.listing import cell_text, html_grid, html_text, printable, text_grid
+from emdsl.runtime.api.quantities import labelled_axes
 from emdsl.runtime.base.spec import Array, LabelText
 from emdsl.runtime.dataset.dimensions import coding_key
 
@@ -100,6 +101,10 @@ def _summary_grids(fitted: Any) -> Iterator[SummaryGrid]:
             yield _largest_entries(name, fitted.axes(name), value)
         elif name not in scalars:
             yield _array_grid(name, fitted.axes(name), value, errors.get(name))
+    for latent in (each for each in fitted.spec.latents if each.name in fitted.class_shares):
+        means = np.array(fitted.class_shares[latent.name], float)
+        grid = _array_grid(latent.name, labelled_axes([latent.labels], means.shape, fitted.params.labels), means, None)
+        yield [[printable(latent.name), "share of the data"], *grid[1:]]
 
 
 def _largest_entries(name: str, axes: Sequence[tuple[str, list[LabelText]]], value: Array) -> SummaryGrid:
