@@ -303,10 +303,63 @@ for i in N:
     observed y[i] ~ Normal(m * ill[i], 1)"""
     fit = at(text, {"x": [0, 1, 2], "y": [0, 100, 100]}, b=1, m=100)
     fit.save(tmp_path / "fit.json")
-    assert "share of the data\n  0           0.333333\n  1           0.666667" in str(emdsl.loads(text).load(tmp_path / "fit.json"))
+    assert "share of the data\n  0           0.333333\n  1           0.666667" in str(
+        emdsl.loads(text).load(tmp_path / "fit.json")
+    )
 
 
 def test_a_residual_of_an_angle_ignores_whole_turns():
     text = "dim N\nparam m : real\nparam k : positive\nfor i in N:\n    observed y[i] ~ VonMises(m, k)"
     data = {"y": [-1.0, 2 * np.pi - 1, 2]}
-    close(at(text, data, m=0, k=2).residuals(data), stats.norm.ppf(stats.vonmises(2).cdf([-1, -1, 2])), 3e-3)
+    expected = stats.norm.ppf(stats.vonmises(2).cdf([2 * np.pi - 4, 2 * np.pi - 4, -1]))
+    close(at(text, data, m=3, k=2).residuals(data), expected, 5e-3)
+
+
+def test_a_sum_over_units_has_its_exact_mean_and_a_spread_from_draws():
+    text = """dim N
+param m : real
+for i in N:
+    latent u[i] ~ Normal(m, 1)
+    observed y[i] ~ Normal(u[i], 1)
+let total = sum(u[j] for j in N)"""
+    data = {"y": [1.0, 2, 4, NAN]}
+    found = at(text, data, m=0).predict(data, "total")
+    close(found.mean, 3.5)
+    close([found.sd, found.upper], [2.5**0.5, 3.5 + 1.96 * 2.5**0.5], 0.02)
+    assert not found.exact and "total" in repr(found)
+
+
+def test_steps_that_share_a_latent_are_filtered():
+    text = """dim T
+param a : real
+latent u ~ Normal(0, 1)
+for t in T:
+    latent x[t] ~ Normal(a * x[t-1], 1) initially Normal(0, 1)
+    observed y[t] ~ Normal(x[t] + u, 1)"""
+    y = np.array([1.0, -2, 0.5, 3])
+    fit = at(text, {"y": y}, a=0.5)
+    close(fit.posterior({"y": y}, filtered=True)["x"], [fit.posterior({"y": y[:n]})["x"][-1] for n in range(1, 5)])
+
+
+def test_a_streamed_file_is_predicted_as_one_in_memory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text = """dim N, G
+input g[N] : G
+input x[N] : real
+param b : real
+for j in G:
+    latent u[j] ~ Normal(0, 1)
+for i in N:
+    observed y[i] ~ Normal(u[g[i]] + b * x[i], 1)"""
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame({"g": rng.integers(0, 3000, 30_000), "x": rng.random(30_000), "y": rng.normal(size=30_000)})
+    data.loc[::5, "y"] = data.loc[::10, "x"] = NAN
+    data.to_csv("data.csv", index=False)
+    Path("model.em").write_text(text)
+    at(text, data, b=1).save("fit.json")
+    for command in ["predict", "--target", "y"], ["impute"]:
+        for name, memory in ("whole.csv", "1GB"), ("parts.csv", "3MB"):
+            assert main([*command, "model.em", "fit.json", "data.csv", "--memory", memory, "-o", name]) == 0
+        whole, parts = pd.read_csv("whole.csv"), pd.read_csv("parts.csv")
+        pd.testing.assert_frame_equal(whole, parts)
+        assert whole["y"].isna().equals(data["x"].isna())

@@ -32,6 +32,10 @@ class Summand:
     def exprs(self) -> tuple[Expr, ...]:
         return self.weight, self.low, self.high, *self.arguments
 
+    @property
+    def is_whole(self) -> bool:
+        return (self.low, self.high) == (MINUS_INFINITY, INFINITY)
+
     def mapped(self, change: Callable[[Expr], Expr]) -> Summand:
         weight, low, high, *arguments = map(change, self.exprs)
         return replace(self, weight=weight, low=low, high=high, arguments=tuple(arguments))
@@ -162,5 +166,7 @@ class Target:
         )
         logs = Operand((node,), add(densities.kernel(law.name, nodes(node), *arguments), log_weight(node)))
         (log_share,) = invoke("log_softmax", [logs], {f"{self.name}_log_share": (node.dim,)})
-        family = EXACTLY + ON_A_CIRCLE * (scalar.support == "angle")
-        return Summand(ONE, family, (nodes(node),)).times(exp(log_share(node)), (node,), not discrete)
+        angle = scalar.support == "angle"
+        return Summand(ONE, EXACTLY + ON_A_CIRCLE * angle, (nodes(node), *arguments[:angle])).times(
+            exp(log_share(node)), (node,), not discrete
+        )

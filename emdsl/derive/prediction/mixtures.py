@@ -36,6 +36,7 @@ from emdsl.derive.density.joint import Joint
 from emdsl.derive.density.points import has_points
 from emdsl.derive.density.terms import Inapplicable
 from emdsl.derive.prediction.laws import Summand, Target
+from emdsl.derive.prediction.means import linear_mean
 from emdsl.derive.prediction.posteriors import (
     DirichletPosterior,
     FamilyPosterior,
@@ -66,14 +67,10 @@ def _with_form(part: Summand, value: Expr) -> Summand:
     return part.mapped(substitution({_FORM: lambda: value}, value.free))
 
 
-def _is_whole(part: Summand) -> bool:
-    return (part.low, part.high) == (MINUS_INFINITY, INFINITY)
-
-
 def _absorbed(part: Summand, law: Summand) -> Summand | None:
     """The mixture in closed form, if it has one."""
     first, x = part.arguments[0], ref(_FORM)
-    if _holds([*part.exprs[:3], *part.arguments[1:]], [_FORM]) or not _is_whole(part):
+    if _holds([*part.exprs[:3], *part.arguments[1:]], [_FORM]) or not part.is_whole:
         return None
     if part.family == EXACTLY and first == x:
         return dataclasses.replace(part, family=law.family, arguments=law.arguments, low=law.low, high=law.high)
@@ -85,7 +82,7 @@ def _absorbed(part: Summand, law: Summand) -> Summand | None:
         if first == x:
             ends = [apply("exp", end) if end != MINUS_INFINITY else ZERO for end in (law.low, law.high)]
             return dataclasses.replace(part, family=family, arguments=law.arguments, low=ends[0], high=ends[1])
-    if family not in ("Normal", "MvNormal", "LogNormal") or degree(first, [_FORM]) != 1 or not _is_whole(law):
+    if family not in ("Normal", "MvNormal", "LogNormal") or degree(first, [_FORM]) != 1 or not law.is_whole:
         return None
     variance = add(square(spread), square(mul(derivative(first, _FORM, []), law.arguments[1])))
     return dataclasses.replace(
@@ -159,6 +156,12 @@ class Averager:
         self.places: dict[LatentPosterior, Places] = {}
 
     def mixture(self, parts: Sequence[Summand]) -> list[Summand]:
+        try:
+            return self._mixture(parts)
+        except Inapplicable:
+            return [linear_mean(self.posteriors, parts)]
+
+    def _mixture(self, parts: Sequence[Summand]) -> list[Summand]:
         self._locate(parts)
         pending: list[_Pending] = [(part, None) for part in parts]
         for posterior in self.posteriors:

@@ -214,6 +214,10 @@ class NormalPosterior(LatentPosterior):
                 elif symbol != inner:
                     self.outer[symbol] = partial(lambda inner, *at: exp(ref(inner, *at)), inner)
 
+    @property
+    def means(self) -> Values:
+        return self._values(self.mean)
+
     def _back(self, expr: Expr) -> Expr:
         return replace(expr, {self.time: previous_step(self.time, self.time.dim)}) if self.time else expr
 
@@ -228,7 +232,7 @@ class NormalPosterior(LatentPosterior):
         pairs = [(0, 0, self.spread), (1, 1, self._back(self.spread)), (1, 0, mul(2, self.lag))]
         terms = [mul(left[a], right[b], replace(value, places)) for a, b, value in pairs if a < len(self.inner)]
         variance = add(*[total([*extra, *self.event, *self.other], term) for term in terms])
-        return substitute(linear, self._values(self.mean)), variance
+        return substitute(linear, self.means), variance
 
     def draw(self, put: Callable[[Expr], Expr]) -> Values:
         time, matrix = (self.time,) if self.time else (), self.event + self.other

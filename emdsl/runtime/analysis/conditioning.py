@@ -110,8 +110,11 @@ class Completed:
                     own = _whitened(part, values, seen, axis)
                 scores = np.where(part.weight, own, scores)
         else:
-            if any(part.family.endswith(ON_A_CIRCLE) for part in parts):
-                values = (values + np.pi) % (2 * np.pi) - np.pi
+            for place, part in enumerate(parts):
+                if part.family.endswith(ON_A_CIRCLE):  # the circle is cut opposite its centre
+                    nodes, turned = ((x - part.arguments[1] + np.pi) % (2 * np.pi) for x in (part.arguments[0], values))
+                    parts[place] = part._replace(arguments=(nodes,))
+                    values = np.where(np.any(part.weight, 0), turned.reshape(shape), values)
             mixture = CellMixture.of([parts], shape)
             scores = mixture.normal_scores(with_infinities(values).ravel(), uniform).reshape(shape)
         for part in (part for part in parts if part.family.endswith(GIVEN_STEP)):

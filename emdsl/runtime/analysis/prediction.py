@@ -15,13 +15,13 @@ from emdsl.runtime.analysis.predictive import CellMixture, with_infinities
 from emdsl.runtime.base.spec import IMPOSSIBLE, Array, Predictable
 from emdsl.runtime.dataset.blocks import Block, unit_of
 from emdsl.runtime.kernels.draws import NoClosedForm, Noise
-from emdsl.runtime.kernels.laws import EXACTLY, LABELS, LawPart
+from emdsl.runtime.kernels.laws import EXACTLY, LABELS, MEAN_ALONE, LawPart
 from emdsl.runtime.objective.engine import Engine
 from emdsl.runtime.objective.units import sums_by_unit
 
 _LATTICES = (8009, 2003, 503, 127)  # primes; the most draws that the budget allows are taken
 _MOST_KEPT_ATOMS = 1_000_000  # of exact laws, for later questions; more are made again
-_MOST_DRAWN_VALUES = 4_000_000
+_MOST_DRAWN_VALUES = 6_000_000
 _FINE_LEVEL = 3  # of quadrature, where the nodes of a single scalar must also give its distribution function
 Law = CellMixture | Array  # of a block's cells; for labels, the probabilities
 
@@ -75,13 +75,16 @@ class BlockPosterior:
         plain, parts = self.completed(None), None
         with suppress(NoClosedForm):
             parts = self.spec.predictive(*self.state, target.name) if self.state else plain.parts(target)
-        if parts is not None:
+        if parts and parts[0].family != MEAN_ALONE:
             return law_over(plain, target, iter([plain.with_totals(target, parts)])), True
         first = self._given_draw(target, self.noise())
         size = sum(np.broadcast(part.weight, *part.arguments).size for part in first)
         work = sum(np.size(values) for values in self.completed(self.noise()).block.data.values())
         count = draws_within(max(size, work), _MOST_DRAWN_VALUES)
-        return law_over(plain, target, (self._given_draw(target, self.noise(n, count)) for n in range(count))), False
+        law = law_over(plain, target, (self._given_draw(target, self.noise(n, count)) for n in range(count)))
+        if parts and isinstance(law, CellMixture):
+            law.exact_mean = np.broadcast_to(parts[0].arguments[0], plain.shape(target)).ravel()
+        return law, False
 
 
 def law_over(block: Completed, target: Predictable, draws: Iterator[list[LawPart]]) -> Law:

@@ -129,6 +129,7 @@ def label_probabilities(parts: Sequence[LawPart], shape: tuple[int, ...]) -> Arr
 class CellMixture:
     def __init__(self, atoms: list[_Atoms], cells: int) -> None:
         self.atoms, self.cells = [each for each in atoms if each.weight.any()] or atoms, cells
+        self.exact_mean: Array | None = None  # where the atoms are draws
 
     @classmethod
     def of(cls, draws: Sequence[Sequence[LawPart]], shape: tuple[int, ...]) -> CellMixture:
@@ -171,7 +172,7 @@ class CellMixture:
         if self._only is not None:
             return mean, np.broadcast_to(np.sqrt(found[0][1][0]), self.cells)
         variance = self._summed((first - mean) ** 2 + second for first, second in found)
-        return mean, np.where(np.isinf(mean), np.inf, np.sqrt(variance))
+        return mean if self.exact_mean is None else self.exact_mean, np.where(np.isinf(mean), np.inf, np.sqrt(variance))
 
     def tail(self, x: Any, upper: bool = False, closed: bool = True) -> Array:
         """As `ScalarLaw.tail`."""

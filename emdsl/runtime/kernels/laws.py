@@ -13,7 +13,8 @@ from emdsl.runtime.base.spec import Array
 
 # Besides the families below, a summand of a distribution is one of these. The last follows either of the others.
 EXACTLY, LABELS, GIVEN_STEP = "Exactly", "labels", ", given"
-ON_A_CIRCLE = ", angle"  # after a family: a value stands for all that differ from it by whole turns
+ON_A_CIRCLE = ", angle"  # after a family: its values are angles, and its second argument is their centre
+MEAN_ALONE = "mean"  # in place of a distribution that draws must give: its exact mean
 BLURRED = "blurred"  # a linear function of the nodes of a vector, which are too few to give its distribution function
 NODE_SHRINKAGE = 0.9  # such nodes move towards their mean, and are normal about that (Liu and West, 2001)
 _GRID = np.linspace(-8, 8, 97)  # normal scores. The trapezoid rule on them suits any smooth function of a quantile
