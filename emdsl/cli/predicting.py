@@ -34,7 +34,7 @@ def predictions(
     """Any fault comes before the first bytes."""
     later = LaterData(fitted, {name: value for name, value in options.items() if name != "memory"})
     if later.new_groups or (not later.cells and later.headings.completed(table := later.table(path)) is not table):
-        evaluation = later.evaluation(later.headings.completed(later.table(path)))
+        evaluation = later.evaluation(later.completed(path))
     else:
         evaluation = fitted.evaluate(path, every_row=True, in_parts=True, keep=keep, **options)
     with closing(evaluation.dataset) as dataset:

@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from emdsl.runtime.analysis.predictive import CellMixture, label_probabilities, with_infinities
+from emdsl.runtime.analysis.predictive import LEAST_TAIL, CellMixture, label_probabilities, with_infinities
 from emdsl.runtime.base.spec import Array, Givens, Predictable, Spec, Values
 from emdsl.runtime.dataset.blocks import Block
 from emdsl.runtime.kernels.draws import Noise, draw_dirichlet, draw_normal, draw_shares, position_by_weight
@@ -46,6 +46,14 @@ def _whitened(part: LawPart, values: Array, seen: Array, axis: int) -> Array:
     )
     root = np.linalg.cholesky(np.where(used[..., None] != 0, covariance, np.eye(seen.shape[-1])))
     return np.moveaxis(np.einsum("...ab,...b->...a", np.linalg.inv(root), np.where(seen, offsets, 0.0)), -1, axis)
+
+
+def _around(law: CellMixture, angles: Array, centre: Array) -> Array:
+    """Normal scores on a circle that is cut opposite its centre."""
+    from scipy.special import ndtri
+
+    here, cut = (law.tail((x + np.pi + 0 * angles).ravel() % (2 * np.pi) - np.pi) for x in (angles, centre + np.pi))
+    return ndtri(np.maximum((here - cut) % 1, LEAST_TAIL)).reshape(angles.shape)
 
 
 class Completed:
@@ -110,13 +118,10 @@ class Completed:
                     own = _whitened(part, values, seen, axis)
                 scores = np.where(part.weight, own, scores)
         else:
-            for place, part in enumerate(parts):
-                if part.family.endswith(ON_A_CIRCLE):  # the circle is cut opposite its centre
-                    nodes, turned = ((x - part.arguments[1] + np.pi) % (2 * np.pi) for x in (part.arguments[0], values))
-                    parts[place] = part._replace(arguments=(nodes,))
-                    values = np.where(np.any(part.weight, 0), turned.reshape(shape), values)
             mixture = CellMixture.of([parts], shape)
             scores = mixture.normal_scores(with_infinities(values).ravel(), uniform).reshape(shape)
+            for part in (part for part in parts if part.family.endswith(ON_A_CIRCLE)):
+                scores = np.where(np.any(part.weight, 0), _around(mixture, values, part.arguments[1]), scores)
         for part in (part for part in parts if part.family.endswith(GIVEN_STEP)):
             seen = seen & np.broadcast_to(np.equal(part.weight, 0), (1, *shape))[0]
         return scores if seen.all() else np.where(seen, scores, np.nan)

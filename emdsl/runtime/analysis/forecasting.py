@@ -15,6 +15,7 @@ from emdsl.runtime.analysis.prediction import BlockPosterior, Law, Predictor, dr
 from emdsl.runtime.analysis.predictive import CellMixture
 from emdsl.runtime.base.spec import Array, Predictable, Spec
 from emdsl.runtime.dataset.blocks import Block, cut_block
+from emdsl.runtime.dataset.dataset import Dataset
 from emdsl.runtime.kernels.draws import Noise
 from emdsl.runtime.kernels.laws import LawPart
 
@@ -29,13 +30,30 @@ def _rows_of(spec: Spec, block: Block, rows: Array) -> Block:
     return replace(cut_block(spec, block, origin | {spec.plates[0]: rows}), first=first.astype(float))
 
 
+def _places(dataset: Dataset) -> Array:
+    """Of the rows, in the user's order."""
+    return dataset.places.get(dataset.spec.plates[0], (np.arange(dataset.rows), 0))[0]
+
+
+def can_be_simulated(dataset: Dataset, known: int) -> bool:
+    """Whether the rows after the first `known` are empty, and carry on sequences in which the rules cover all gaps."""
+    spec, whole, future = dataset.spec, dataset.whole, _places(dataset) >= known
+    bounds = {name for interval in spec.intervals for name in interval}
+    for column in (each for each in spec.columns if each.name in whole.seen or each.name in bounds & whole.data.keys()):
+        seen = whole.seen[column.name] if column.observed else np.isfinite(whole.data[column.name])
+        later = future if column.dims[0] == spec.plates[0] else np.False_
+        if np.logical_and(seen, later).any() or (column.gaps_refused and not np.logical_or(seen, later).all()):
+            return False
+    return bool(future.any()) and not np.logical_and(future, np.asarray(whole.first)).any()
+
+
 class Forecaster(Predictor):
     """The first `known` rows of the data are the past. Each draw of its latents is carried on, step by step."""
 
     def __init__(self, whole: Predictor, known: int) -> None:
         vars(self).update(vars(whole), exact=False)
         spec, block, self.rows = self.spec, as_one_block(self.dataset), self.spec.plates[0]
-        places = self.dataset.places.get(self.rows, (np.arange(block.size[self.rows]), 0))[0]
+        places = _places(self.dataset)
         starts, sequence = np.flatnonzero(np.asarray(block.first)), np.cumsum(block.first, dtype=np.intp) - 1
         ahead = np.arange(len(places)) - (starts + np.bincount(sequence, places < known))[sequence]
         recent = ahead >= -max(each.lag for each in spec.predictables)

@@ -13,6 +13,7 @@ import numpy as np
 from emdsl.runtime.base.spec import IMPOSSIBLE, Array
 from emdsl.runtime.kernels.laws import BLURRED, EXACTLY, NODE_SHRINKAGE, LawPart, ScalarLaw
 
+LEAST_TAIL = 1e-300  # of a residual, which is then finite even where its probability underflows
 _TOLERANCE = 1e-11
 _FEWEST_SEARCHED_COUNTS = 1000  # SciPy's own quantile of a count is slower from here on
 _MOST_WIDENINGS, _MOST_NARROWINGS = 200, 400
@@ -204,9 +205,9 @@ class CellMixture:
             return closed if share is None else closed + share[cells] * (mixture.tail(x[cells], upper, False) - closed)
 
         below = tail(self, slice(None), False)
-        scores, far = ndtri(below), np.flatnonzero(below > 1 - 1e-6)
+        scores, far = ndtri(np.maximum(below, LEAST_TAIL)), np.flatnonzero(below > 1 - 1e-6)
         if len(far):
-            scores[far] = -ndtri(tail(self._among(far), far, True))
+            scores[far] = -ndtri(np.maximum(tail(self._among(far), far, True), LEAST_TAIL))
         return scores
 
     def quantile(self, p: Any) -> Array:

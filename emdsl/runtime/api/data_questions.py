@@ -11,11 +11,11 @@ from warnings import warn
 import numpy as np
 
 from emdsl.runtime.analysis.evaluation import Evaluation, labels_at
-from emdsl.runtime.analysis.forecasting import Forecaster
+from emdsl.runtime.analysis.forecasting import Forecaster, can_be_simulated
 from emdsl.runtime.analysis.intervals import normal_quantile
 from emdsl.runtime.analysis.prediction import Predictor
 from emdsl.runtime.api.keywords import DATA_KEYWORDS, check_keywords, refuse_unknown_name
-from emdsl.runtime.api.predictions import PosteriorDraws, Prediction, Residuals, axes_of, labels_of
+from emdsl.runtime.api.predictions import PosteriorDraws, Prediction, Residuals, axes_of, labels_of, numbers_of
 from emdsl.runtime.api.refitting import whole_number
 from emdsl.runtime.base.faults import InputError, entry_point, option
 from emdsl.runtime.base.spec import Predictable, Spec
@@ -77,6 +77,9 @@ class LaterData:
             return table
         return as_table(data, hints) or bare_table(self.fit.spec, data, {})
 
+    def completed(self, data: Any) -> Table:
+        return self.headings.completed(self.table(data))
+
     def stacked(self, earlier: Table, later: Table) -> StackedTable:
         if not isinstance(self.options.get("weights", ""), str):
             raise InputError(f"with earlier rows, {option('weights')} must name a column that both tables have")
@@ -98,13 +101,15 @@ class LaterData:
     def predictor(self, table: Table, seed: int, spec: Spec | None = None) -> Predictor:
         return predictor_for(self.fit, self.evaluation(table, spec), seed)
 
-    def conditioned(self, data: Any, given: Any, seed: int) -> tuple[Predictor, int]:
-        """And the number of rows that come before the data's own."""
-        table = self.headings.completed(self.table(data))
-        if given is None:
-            return self.predictor(table, seed), 0
-        both = self.stacked(self.headings.completed(self.table(given)), table)
-        return self.predictor(both, seed), both.lengths[0]
+    def continuing(self, both: StackedTable, target: Predictable, seed: int) -> Predictor:
+        """Steps that no rule can leave empty are simulated, if they follow all that is seen."""
+        spec, known = self.fit.spec, both.lengths[0]
+        if spec.sequence and spec.plates[0] in target.dims and any(each.gaps_refused for each in spec.columns):
+            lenient = replace(spec, columns=tuple(replace(each, gaps_refused="") for each in spec.columns))
+            predictor = self.predictor(both, seed, lenient)
+            if can_be_simulated(predictor.dataset, known):
+                return Forecaster(predictor, known)
+        return self.predictor(both, seed)
 
 
 def drawn_targets(predictor: Predictor) -> Sequence[Predictable]:
@@ -137,8 +142,12 @@ class DataQuestions:
         """
         asked = target_named(self.spec, target)
         normal_quantile(level)
-        predictor, earlier = LaterData(self, keywords).conditioned(data, given, seed)
-        return Prediction(predictor, asked, level, earlier)
+        reader = LaterData(self, keywords)
+        table = reader.completed(data)
+        if given is None:
+            return Prediction(reader.predictor(table, seed), asked, level)
+        both = reader.stacked(reader.completed(given), table)
+        return Prediction(reader.continuing(both, asked, seed), asked, level, both.lengths[0])
 
     @entry_point
     def forecast(
@@ -159,23 +168,19 @@ class DataQuestions:
             raise InputError(
                 f"a forecast needs rows that are steps in time, and {asked.name} does not lie on such rows"
             )
-        past, ahead = reader.headings.completed(reader.table(data)), None if inputs is None else reader.table(inputs)
+        past, ahead = reader.completed(data), None if inputs is None else reader.table(inputs)
         carried = [each] if isinstance(each := reader.options.get("weights"), str) else []
         future, names = future_rows(
             reader.headings, past, ahead, whole_number("steps", steps, 1), reader.missing, carried
         )
         both = reader.stacked(past, future)
-        if not any(column.gaps_refused for column in spec.columns if column.dims[:1] == spec.plates[:1]):
-            return Prediction(reader.predictor(both, seed), asked, level, both.lengths[0], names)
-        reader.predictor(past, seed)  # which refuses the empty cells of the past
-        lenient = replace(spec, columns=tuple(replace(column, gaps_refused="") for column in spec.columns))
-        forecaster = Forecaster(reader.predictor(both, seed, lenient), both.lengths[0])
-        return Prediction(forecaster, asked, level, both.lengths[0], names)
+        return Prediction(reader.continuing(both, asked, seed), asked, level, both.lengths[0], names)
 
     @entry_point
     def sample(self: Any, data: Any, draws: int = 100, seed: int = 0, **keywords: Any) -> PosteriorDraws:
         """By name, joint draws of the latents, and of the observations with their empty cells filled."""
-        predictor = LaterData(self, keywords).conditioned(data, None, seed)[0]
+        reader = LaterData(self, keywords)
+        predictor = reader.predictor(reader.completed(data), seed)
         targets, found = drawn_targets(predictor), PosteriorDraws()
         found.axes = {}
         for target, values in zip(targets, predictor.sample(targets, whole_number("draws", draws, 1))):
@@ -198,16 +203,16 @@ class DataQuestions:
         if kind == "response" and asked.name not in observed:
             raise InputError(f"{asked.name} is not an observation, so it has no response residuals")
         if kind == "quantile" and not asked.noise:
-            raise InputError(f"{asked.name} has no distribution of its own, so it has no quantile residuals")
+            reason = "it is no single draw, or the times of its rows or a 'given' depend on it"
+            raise InputError(f"{asked.name} has no quantile residuals: {reason}")
         reader = LaterData(self, keywords)
         predictor = reader.predictor(reader.table(data), seed)
         if kind == "quantile":
             values = predictor.residuals(asked)
         else:
             mean, values = Prediction(predictor, asked, 0.5).mean, predictor.observed(asked)
-            values = (
-                labels_at(predictor.dataset.givens.labels[asked.labels], values) if asked.labels else values
-            ) - mean
+            numbers = numbers_of(predictor, asked) if asked.labels else None
+            values = (values if numbers is None else labels_at(numbers.tolist(), values)) - mean
         found = np.asarray(values).view(Residuals)
         found.axes = axes_of(predictor, asked, found.shape)
         return found

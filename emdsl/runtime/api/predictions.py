@@ -21,6 +21,18 @@ from emdsl.runtime.dataset.dimensions import coding_key
 _SHOWN_ROWS, _MOST_SHOWN_LABELS, _LARGEST_ENTRIES = 20, 12, 5
 
 
+class NoSuchSummary(InputError, AttributeError):
+    """Labels that are text have no mean, and numbers no list of probabilities."""
+
+
+def numbers_of(predictor: Predictor, target: Predictable) -> Array | None:
+    """What a variable's labels stand for. Of two that are text, the second is 1."""
+    labels = predictor.dataset.givens.labels[str(target.labels)]
+    if any(isinstance(label, str) for label in labels):
+        return np.arange(2.0) if len(labels) == 2 else None
+    return np.array(labels, float)
+
+
 def labels_of(predictor: Predictor, target: Predictable) -> list[LabelText] | None:
     givens = predictor.dataset.givens
     if target.labels is None:
@@ -77,17 +89,12 @@ class Prediction:
     def _of_numbers(self, question: Callable[[CellMixture], Sequence[Array]]) -> list[Array]:
         if self.labels is None:
             return self._ask(question)
-        chances, numbers = self._probabilities, self._label_numbers
+        chances, numbers = self._probabilities, numbers_of(self._predictor, self._target)
         if numbers is None:
-            raise InputError(f"the labels of {self.name} are text, so it has .probabilities and no numbers")
+            raise NoSuchSummary(f"the labels of {self.name} are text, so it has .probabilities and no numbers")
         with np.errstate(all="ignore"):
             found = question(CellMixture.on_points(numbers, np.moveaxis(chances, -1, 0)))
         return [np.where(np.isnan(chances[..., 0]), np.nan, each.reshape(chances.shape[:-1])) for each in found]
-
-    @property
-    def _label_numbers(self) -> Array | None:
-        labels = self._predictor.dataset.givens.labels[str(self._target.labels)]
-        return None if any(isinstance(label, str) for label in labels) else np.array(labels, float)
 
     @cached_property
     def _moments(self) -> list[Array]:
@@ -106,7 +113,7 @@ class Prediction:
     def probabilities(self) -> Array:
         """Of each of `labels`, on a last axis."""
         if self.labels is None:
-            raise InputError(f"{self.name} holds numbers and no labels; cdf gives its probabilities")
+            raise NoSuchSummary(f"{self.name} holds numbers and no labels; cdf gives its probabilities")
         return self._probabilities
 
     def _at_each(self, values: Array, function: Callable[[CellMixture, float], Array]) -> Array:

@@ -26,6 +26,11 @@ def _read_one(table: Table, name: str, labels: bool = True, missing: frozenset[L
     return table.read({position: labels}, missing)[position]
 
 
+def _covers(table: Table, heading: str) -> bool:
+    """A pattern or a list is left for the binding to find."""
+    return bool(table.matches(heading)) or any(mark in heading for mark in "*?,")
+
+
 class Headings:
     """The columns from which each variable is read, and what stands for those that may be absent."""
 
@@ -46,7 +51,7 @@ class Headings:
                     self.blank[each.name] = labels[each.labels][0] if each.labels else 0.0
 
     def is_in(self, table: Table, name: str) -> bool:
-        return any(table.matches(each) or "*" in each or "," in each for each in (name, *self.of[name]))
+        return any(_covers(table, each) for each in (name, *self.of[name]))
 
     def rows_of(self, table: Table, missing: frozenset[LabelText]) -> int:
         over_rows = [each.name for each in self.variables if each.dims[:1] == self.spec.plates[:1]]
@@ -60,12 +65,10 @@ class Headings:
         absent = [name for name in self.blank if not self.is_in(table, name)]
         if any(each.only_bound and each.name not in absent for each in self.variables):
             absent = [name for name in absent if name not in self.spec.censoring]
-        if not absent:
-            return table
-        blanks = {
-            heading: (self.blank[name], self.shapes.get(name, ())) for name in absent for heading in self.of[name]
-        }
-        return _WithBlanks(table, blanks, self)
+        blanks = {each: (self.blank[name], self.shapes.get(name, ())) for name in absent for each in self.of[name]}
+        for name in (name for name in self.blank if len(self.of[name]) > 1 and not table.matches(name)):
+            blanks |= {each: (self.blank[name], ()) for each in self.of[name] if not _covers(table, each)}
+        return _WithBlanks(table, blanks, self) if blanks else table
 
 
 class _WithBlanks(Table):
