@@ -101,6 +101,7 @@ def predict(args: Namespace) -> None:
     from emdsl.cli.sheets import posterior_columns, prediction_columns, target_columns
     from emdsl.data.writing import csv_bytes
     from emdsl.runtime.analysis.intervals import normal_quantile
+    from emdsl.runtime.api.data_questions import target_named
 
     fitted, options = _saved_fit(args)
     latents, targets, keep = (
@@ -109,15 +110,19 @@ def predict(args: Namespace) -> None:
     )
     normal_quantile(args.level)
     if args.steps is None and args.inputs is None:
-        sheet = partial(target_columns, fitted, targets, args.level, args.seed) if targets else None
-        _write(args.output, predictions(fitted, args.data, sheet or partial(posterior_columns, latents), keep, options))
+        sheet = (
+            partial(target_columns, fitted, targets, args.level, args.seed)
+            if targets
+            else partial(posterior_columns, latents)
+        )
+        _write(args.output, predictions(fitted, args.data, sheet, keep, options, may_lack=bool(targets)))
         return
     if args.steps is None or keep or latents:
         raise InputError("a forecast takes --steps and --target, and neither --keep nor --latent")
     options.pop("memory", None)
     found = [
         fitted.forecast(args.data, name, args.steps, args.inputs, args.level, seed=args.seed, **options)
-        for name in targets or [None]
+        for name in targets or [target_named(fitted.spec, None).name]
     ]
     columns = [column for each in found for column in prediction_columns(each.dataset, each, fitted.spec.plates[0])]
     _write(args.output, csv_bytes([*found[0].rows.items(), *columns]))

@@ -29,15 +29,18 @@ Sheet = Callable[[Evaluation, Mapping[str, Array], int], tuple[str | None, list[
 
 
 def predictions(
-    fitted: Any, path: str, sheet: Sheet, keep: Sequence[str], options: Mapping[str, Any]
+    fitted: Any, path: str, sheet: Sheet, keep: Sequence[str], options: Mapping[str, Any], may_lack: bool = False
 ) -> Iterator[bytes]:
-    """Any fault comes before the first bytes."""
+    """Any fault comes before the first bytes. The data `may_lack` columns of observations, which are then empty."""
     later = LaterData(fitted, {name: value for name, value in options.items() if name != "memory"})
-    if later.new_groups or (not later.cells and later.headings.completed(table := later.table(path)) is not table):
-        evaluation = later.evaluation(later.completed(path))
+    table = later.table(path) if later.new_groups or (may_lack and not later.cells) else None
+    completed = later.headings.completed(table) if table and may_lack else table
+    if completed and (later.new_groups or completed is not table):
+        evaluation = later.evaluation(completed)
     else:
         evaluation = fitted.evaluate(path, every_row=True, in_parts=True, keep=keep, **options)
-    with closing(evaluation.dataset) as dataset:
+    dataset: Any = evaluation.dataset
+    with closing(dataset):
         if dataset.in_parts:
             yield from _PartedSheet(evaluation, dataset.parts, sheet, keep).content(dataset.budget.part_rows)
         else:

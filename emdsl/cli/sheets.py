@@ -126,9 +126,8 @@ def imputed_columns(
         ]
         for heading, seen, filled in zip(dataset.bind.get(target.name, [target.name]), *lines):
             heading = next((list(kept)[at] for at in match_columns(heading, list(kept))), heading)
-            columns[heading] = np.where(
-                np.isnan(seen) & (filled == filled), filled.astype(object), columns.get(heading)
-            )  # type: ignore[arg-type]
+            written = columns.get(heading, np.array(None))
+            columns[heading] = np.where(np.isnan(seen) & (filled == filled), filled.astype(object), written)
     return rows, list(columns.items())
 
 

@@ -65,7 +65,7 @@ def _stored(plates: Plates, axes: Sequence[Index]) -> tuple[Index, ...]:
 
 def _returned(lower: Lowering, target: Target, parts: Sequence[Summand]) -> Op:
     """A list of `LawPart`s."""
-    found, cells = [], _stored(target.plates, target.axes)
+    found, cells = list[Op](), _stored(target.plates, target.axes)
     for part in parts:
         atoms = tuple(index for index in part.atoms if index not in part.nodes) + part.nodes
 

@@ -288,6 +288,8 @@ def test_the_commands(tmp_path, monkeypatch):
     close(ahead.iloc[:, 3:], PEERS["kalman_interval"])
     level = fit.posterior("gaps.csv")["usual"]
     close(run("predict", "gaps.csv", "--target", "flow", "--keep", "year")["flow"], level)
+    data[["year"]].to_csv("years.csv", index=False)
+    close(run("predict", "years.csv", "--target", "flow")["flow"], 1000)
     filled = run("impute", "gaps.csv")
     close(filled["flow"], data["flow"].mask(data.index == 3, level[3]))
     assert list(filled) == ["year", "flow", "note"] and filled["note"][0] == "'=1+1"

@@ -62,7 +62,7 @@ class Target:
             shape, self.labels, self.support = variable.dims[len(loops) :], variable.labels, variable.support
         self.loops, self.own = plates.loops(loops), tuple(map(Index, shape))
         self.scope: Scope = {loop.index.name: index for loop, index in zip(loops, self.loops)}
-        self.label = (Index(self.labels),) if self.labels else ()
+        self.label: Loops = (Index(self.labels),) if self.labels else ()
 
     @property
     def axes(self) -> Loops:

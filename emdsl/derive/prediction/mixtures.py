@@ -275,7 +275,7 @@ class Averager:
         elif (symbol := symbol_of(value)) in posterior.symbols:
             place = posterior.symbols.index(symbol)
             prior = over(means[place], events[place])(*value.args[len(posterior.latent.unit) :])
-            given = Summand(seen, "Binomial", (whole, apply("min", div(prior, apply("max", rate, 1e-300)), 1)))
+            given = Summand(seen, "Binomial", (whole, apply("min", div(prior, apply("max", rate, const(1e-300))), 1)))
         else:
             raise Inapplicable("it is a function of several counts")
         if part.family != EXACTLY or _holds([part.weight], posterior.symbols):

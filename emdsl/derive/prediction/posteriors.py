@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import product
+from typing import Any
 
 from emdsl.algebra.build import ONE, ZERO, add, apply, const, delta, div, exp, mul, ref, replace, sqrt, sub, total
 from emdsl.algebra.calculus import derivative
@@ -56,7 +57,7 @@ class LatentPosterior:
     def _has_vector(self, vector: bool) -> None:
         self.unit, self.event = (self.axes[:-1], self.axes[-1:]) if vector else (self.axes, ())
 
-    def _drawn(self, kernel: str, operands: Sequence[Operand | Expr], *cores: Loops, **options: object) -> list[Expr]:
+    def _drawn(self, kernel: str, operands: Sequence[Operand | Expr], *cores: Loops, **options: Any) -> list[Expr]:
         """The results of a kernel that draws, each with the axes of a core. A chain's time is among them."""
         unit = tuple(index for index in self.unit[::-1] if index not in cores[0])
         cells = Operand(tuple(i for i in self.unit if i not in unit), add(*[apply("place", i) for i in self.unit]))
@@ -186,7 +187,7 @@ class SplitPosterior(LatentPosterior):
     def draw(self, put: Callable[[Expr], Expr]) -> Values:
         events: list[Loops] = [value.args[len(self.unit) :] for value in self.conditional.values]  # type: ignore[misc]
         means = [Operand(event, put(mean)) for event, mean in zip(events, self.results.values())]
-        operands = [put(self.sum.value), self.sum.seen, *means]
+        operands: list[Operand | Expr] = [put(self.sum.value), self.sum.seen, *means]
         counts = self._drawn("draw_split", operands, *events, is_vector=tuple(map(bool, events)))
         return {
             latent.symbol: over(count, value.args)

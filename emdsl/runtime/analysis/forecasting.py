@@ -54,7 +54,10 @@ class Forecaster(Predictor):
         vars(self).update(vars(whole), exact=False)
         spec, block, self.rows = self.spec, as_one_block(self.dataset), self.spec.plates[0]
         places = _places(self.dataset)
-        starts, sequence = np.flatnonzero(np.asarray(block.first)), np.cumsum(block.first, dtype=np.intp) - 1
+        starts, sequence = (
+            np.flatnonzero(np.asarray(block.first)),
+            np.cumsum(np.asarray(block.first), dtype=np.intp) - 1,
+        )
         ahead = np.arange(len(places)) - (starts + np.bincount(sequence, places < known))[sequence]
         recent = ahead >= -max(each.lag for each in spec.predictables)
         self.ahead, self.recent_past = ahead[recent], recent[ahead < 0]  # the first step to come is 0 ahead

@@ -162,7 +162,8 @@ class DataQuestions:
         **keywords: Any,
     ) -> Prediction:
         """`predict`, for the steps after the end of each sequence in turn. `inputs` has a row for each of them."""
-        spec, reader, asked = self.spec, LaterData(self, keywords), target_named(self.spec, target)
+        spec = self.spec
+        reader, asked = LaterData(self, keywords), target_named(spec, target)
         normal_quantile(level)
         if not spec.sequence or spec.plates[0] not in asked.dims:
             raise InputError(

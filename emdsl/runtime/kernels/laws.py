@@ -123,6 +123,8 @@ class ScalarLaw:
         named, self.arguments = FAMILY_LAWS[family], tuple(np.asarray(each, float) for each in arguments)
         self.discrete, self.is_normal = named.discrete, named.scipy_name == "norm"
         self.whole = (_WholeNormal if self.is_normal else _WholeLaw)(named, self.arguments)
+        self.low: Array
+        self.high: Array
         self.low, self.high = (np.ceil(low), np.floor(high)) if self.discrete else (np.asarray(low), np.asarray(high))
 
     @cached_property
