@@ -18,7 +18,7 @@ from emdsl.report.figures.replicas import Replicas
 from emdsl.runtime.api.data_questions import LaterData
 from emdsl.runtime.api.listing import cell_text
 from emdsl.runtime.base.spec import Array
-from emdsl.runtime.dataset.cells import cells_as_labels, cells_as_numbers
+from emdsl.runtime.dataset.cells import CodedCells, cells_as_labels, cells_as_numbers
 
 MOST_INPUTS, MOST_OUTCOMES, MOST_SURVIVAL_PANELS = 6, 2, 3
 MOST_READ_ROWS = 20_000
@@ -27,7 +27,7 @@ GRID_POINTS, TIME_POINTS = 20, 40
 
 
 @dataclass
-class Sweep:
+class VariedInput:
     """The values that an input takes in some `rows` of the grid."""
 
     title: str
@@ -56,16 +56,16 @@ class ReferenceGrid:
     """The first row is the typical one. Each is a group of its own, so that its latents have their prior."""
 
     def __init__(self, replicas: Replicas, table: WrittenTable) -> None:
-        spec, known = replicas.spec, LaterData(replicas.fit, {}).labels
-        known = {*known, *(dim.name for dim in spec.dims if dim.labels), None}
+        spec, labels = replicas.spec, LaterData(replicas.fit, {}).labels
+        known = {*labels, *(dim.name for dim in spec.dims if dim.labels), None}
         inputs = [each for each in table.on_plates if not (each.variable.observed or each.variable.only_bound)]
         inputs = [each for each in inputs if each.variable.name not in spec.censoring]
         groups = [each for each in inputs if each.variable.labels not in known and each.variable.support == "label"]
-        self.sweeps: list[Sweep] = []
+        self.sweeps: list[VariedInput] = []
         self.typical: dict[str, Any] = {}
         layouts, count = {}, 1
         for entry in (each for each in inputs if not any(each is group for group in groups)):
-            shape = getattr(entry.cells, "codes", entry.cells).shape
+            shape = (entry.cells.codes if isinstance(entry.cells, CodedCells) else entry.cells).shape
             lines = entry.at(slice(None, None, -(-shape[-1] // MOST_READ_ROWS))).reshape(
                 -1, np.prod(shape[:-1], dtype=int)
             )
@@ -77,7 +77,7 @@ class ReferenceGrid:
                 self.typical[title], values = _choices(entry, line, table.missing)
                 if len(values) > 1 and len(self.sweeps) < MOST_INPUTS:
                     discrete = values.dtype == object or len(values) == 2
-                    self.sweeps.append(Sweep(title, values, slice(count, count + len(values)), discrete))
+                    self.sweeps.append(VariedInput(title, values, slice(count, count + len(values)), discrete))
                     count += len(values)
         filled = {title: np.full(count, value, object) for title, value in self.typical.items()}
         for sweep in self.sweeps:
@@ -100,7 +100,7 @@ def _with_band(replicas: Replicas, question: Callable[[Any], tuple[Array, bool]]
     return np.array([value, *ends])
 
 
-def _effect(name: str, measure: str, sweep: Sweep, lines: Sequence[str], found: Array, axes: Axes) -> None:
+def _effect(name: str, measure: str, sweep: VariedInput, lines: Sequence[str], found: Array, axes: Axes) -> None:
     """`found` is [estimate and its ends, value of the input, line]."""
     for number, line in enumerate(lines):
         colour, label = (canvas.class_colour(number), f" {canvas.plain(line, 26)}") if lines[1:] else (MODEL, None)
@@ -127,7 +127,7 @@ def _survival(title: str, name: str, times: Array, labels: Sequence[str], found:
     describe(axes, title, name, "share above")
 
 
-def _moving(grid: ReferenceGrid, values: Array) -> list[Sweep]:
+def _moving(grid: ReferenceGrid, values: Array) -> list[VariedInput]:
     return [each for each in grid.sweeps if not np.allclose(values[each.rows], values[0], rtol=1e-9, atol=0)]
 
 

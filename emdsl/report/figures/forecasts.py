@@ -14,7 +14,7 @@ from emdsl.report.figures.canvas import CLASS_COLOURS, DATA, MODEL, Panel, descr
 from emdsl.report.figures.columns import WrittenTable
 from emdsl.report.figures.replicas import Replicas
 from emdsl.runtime.base.spec import Array
-from emdsl.runtime.dataset.cells import code_cells
+from emdsl.runtime.dataset.cells import CodedCells, code_cells
 
 MOST_HISTORY = 1000  # steps that a forecast is given
 MOST_STEPS, SHOWN_STEPS = 12, 60
@@ -49,7 +49,7 @@ def _longest(replicas: Replicas, table: WrittenTable) -> Array:
         codes = code_cells(each.cells).codes
         return np.flatnonzero(codes == np.bincount(codes).argmax())
     first = next(each.cells for each in table.on_plates if each.variable.dims[0] == spec.plates[0])
-    return np.arange(getattr(first, "codes", first).shape[-1])
+    return np.arange((first.codes if isinstance(first, CodedCells) else first).shape[-1])
 
 
 def _panels_of(name: str, replicas: Replicas, table: WrittenTable) -> Iterator[Panel]:
@@ -80,7 +80,9 @@ def _panels_of(name: str, replicas: Replicas, table: WrittenTable) -> Iterator[P
 
 def forecast_panels(replicas: Replicas) -> list[Panel]:
     found: list[Panel] = []
-    for name in replicas.outcomes[:MOST_FANS] if replicas.spec.sequence and replicas.written else ():
+    if not (replicas.spec.sequence and replicas.written):
+        return found
+    for name in replicas.outcomes[:MOST_FANS]:
         with left_out_on_failure():
             found += islice(_panels_of(name, replicas, replicas.written), MOST_FANS - len(found))
     return found
