@@ -26,6 +26,7 @@ _FAR_PLAIN_ORIGIN = 1e4  # moving it can change the iterates of textbook EM, so 
 _LOST_ORIGIN = 1e5  # from here a slope that is not moved may be lost, and so may a covariance that is
 _ROUNDING_SPREAD = 1e-14  # of the mean; a column that varies less is constant
 _ROWS_FOR_ORIGIN = 2000
+_MOST_COLUMNS_IF_DEPENDENT = 500  # with more columns than rows, a prior must tell them apart, and the work is cubic
 # What is left of a column beside the earlier ones, as a share of its length:
 _ALMOST_COLLINEAR = 2e-3
 _COLLINEAR_IF_RANDOM = 0.1
@@ -90,7 +91,8 @@ class _Frames:
             columns = self.chosen.get(name, Frame()).of(sample.whole.data[name])
             random = any(space.slots[each].domain == "covariance" for each, _ in spec.designs[name])
             enough = _COLLINEAR_IF_RANDOM if random and not plain else _ALMOST_COLLINEAR
-            if _are_far_from_collinear(columns, enough):
+            too_wide = len(columns) > max(columns.shape[1], _MOST_COLUMNS_IF_DEPENDENT)
+            if too_wide or _are_far_from_collinear(columns, enough):
                 continue
             basis, least = _orthogonalising(columns)
             if random and least < 1 / _LOST_ORIGIN:

@@ -118,6 +118,15 @@ def _simplex_corners(size: int) -> Array:
     return ((corner < step) - step * (corner == step)) * np.sqrt((size + 1) / (step * (step + 1)))
 
 
+def _square_roots(correlations: Array) -> Array:
+    """R with R R' each matrix. Cholesky's takes a tenth of the time, but only where the matrix is regular."""
+    try:
+        return np.linalg.cholesky(correlations)
+    except np.linalg.LinAlgError:
+        variances, axes = np.linalg.eigh(correlations)
+        return axes * np.sqrt(np.maximum(variances, 0.0))[:, None, :]
+
+
 def _summarise_strata(spec: Spec, whole: Block, names: list[str], codes: Array, example: Array) -> Block:
     """Replace each stratum by the corners of a simplex with its weight, mean and covariance in the named columns."""
     parts = [whole.data[name].reshape(-1, len(codes)) for name in names]
@@ -129,8 +138,7 @@ def _summarise_strata(spec: Spec, whole: Block, names: list[str], codes: Array, 
     mean, covariance = _stratum_moments(lines, whole.weight, codes, total)
     spread = np.sqrt(np.einsum("sii->si", covariance))
     unit = np.where(spread > 0, spread, 1.0)
-    variances, axes = np.linalg.eigh(covariance / unit[:, :, None] / unit[:, None, :])
-    factor = spread[:, :, None] * axes * np.sqrt(np.maximum(variances, 0.0))[:, None, :]
+    factor = spread[:, :, None] * _square_roots(covariance / unit[:, :, None] / unit[:, None, :])
     offsets = mean[:, :, None] + (factor @ _simplex_corners(len(lines))).transpose(1, 0, 2)
     points = (anchor[:, :, None] + offsets).reshape(len(lines), -1)
     corners = len(lines) + 1

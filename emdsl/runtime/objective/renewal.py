@@ -16,7 +16,7 @@ from emdsl.runtime.objective.newton import Piece
 _CELLS_PER_PRODUCT = 0.025  # a multiplication in BLAS, in the units of `Engine.cells`
 _CELLS_PER_ENTRY = 100  # to assemble and factor the matrix
 _ALWAYS_MEASURED = (2.0, 2_000_000)  # a curvature that costs fewer passes, or fewer cells
-_HIGHEST_PRICE = 100.0
+_HIGHEST_PRICE = 2000.0  # so that the whole matrix has its turn before `max_iter`
 _MOST_ENTRIES = 50_000_000  # about 3 GB while they are assembled
 _STALE_RISE = 0.2  # of the objective for each row, after which the diagonal is measured again
 

@@ -42,7 +42,7 @@ def count_parameters(objective: Objective, sample: Objective, point: Point, data
 def _smaller(sample: Objective) -> Objective:
     """A symmetry shows on few rows, even where the parameters are too many to be fitted to them."""
     engine = sample.engine
-    if engine.dataset.units < 8 * _UNITS_FOR_SYMMETRIES:
+    if engine.dataset.units < 4 * _UNITS_FOR_SYMMETRIES:
         return sample
     few = engine.dataset.sample(_UNITS_FOR_SYMMETRIES, np.random.default_rng(0))
     return replace(sample, engine=Engine(engine.spec, few, engine.form, engine.threads))
