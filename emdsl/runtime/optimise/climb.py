@@ -64,7 +64,7 @@ class _Secants:
         self._rows[0, place], self._rows[1, place], self._rows[2, place] = step, fall, em_fall
         self._products[: len(self), place] = self._rows[0, : len(self)] @ fall
 
-    def direction(self, slopes: _Slopes, factor: Array | None) -> Array:
+    def direction(self, slopes: _Slopes, factor: Array | None, least_stretch: float) -> Array:
         """The two loops of L-BFGS, as two triangular solves."""
         (steps, falls, em_falls), newest = self._rows[:, : len(self)], self._oldest_first[-1]
         age = np.argsort(self._oldest_first)
@@ -73,7 +73,7 @@ class _Secants:
         weights = inverse @ (steps @ slopes.gradient)
         if factor is None:
             first = slopes.em - weights @ em_falls
-            first *= min(max(products[newest, newest] / (falls[newest] @ em_falls[newest]), 1.0), 10.0)
+            first *= min(max(products[newest, newest] / (falls[newest] @ em_falls[newest]), least_stretch), 10.0)
         else:
             first = factor @ ((slopes.gradient - weights @ falls) @ factor)
         return first + ((np.diagonal(products) * weights - falls @ first) @ inverse) @ steps
@@ -250,11 +250,12 @@ class Climb:
     def _direction(self, here: _Slopes) -> Array | None:
         """The step to try; None for EM's own."""
         before, self._previous = self._previous, None
+        diagonal = self.objective.renewal.is_diagonal  # unlike EM's step, its step can be far too long
         if before is not None:
             step, fall = self.chart.between(before.u, here.u), before.gradient - here.gradient
             # EM's first steps are long and far from linear, and while it converges fast nothing beats it.
             quick = 0 <= here.em_gain < 0.05 * before.em_gain
-            self._trusted |= self.iterations > 1 and not quick
+            self._trusted |= (diagonal or self.iterations > 1) and not quick
             if not self._trusted:
                 self.secants.clear()
             if step @ fall > 1e-3 * abs(step @ before.gradient):
@@ -264,7 +265,7 @@ class Climb:
                 self._stretch *= 3.0
         direction = here.em if self.factor is None else self.factor @ (here.gradient @ self.factor)
         if self._trusted and len(self.secants):
-            corrected = self.secants.direction(here, self.factor)
+            corrected = self.secants.direction(here, self.factor, 1e-4 if diagonal else 1.0)
             if corrected @ here.gradient > 0:
                 direction = corrected
             else:
