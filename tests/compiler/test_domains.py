@@ -155,3 +155,22 @@ def test_an_improper_prior_is_taken_as_written():
     source = "distribution J(x) on positive = -log(x)\ndim N\nparam s : positive\nprior s ~ J()\nfor i in N:\n"
     fit = emdsl.loads(source + "    observed y[i] ~ Normal(0, s)").fit({"y": [1.0, -2.0, 2.0]})
     assert fit.params["s"] == pytest.approx(1.5)  # the root of 9 / (3 + 1)
+
+
+def test_errors_allow_for_a_wall_that_moves_through_a_latent():
+    y, (p, weights) = np.repeat(np.arange(5), [3, 4, 5, 4, 2]), np.polynomial.legendre.leggauss(100)
+    p = (p + 1) / 2
+
+    def loglik(a):
+        return np.log(stats.binom.pmf(y[:, None], 4, p) @ (stats.norm.pdf(p, a, 0.3) * weights / 2)).sum()
+
+    a = 0.42
+    model = emdsl.loads("""
+dim N
+param a : real
+for i in N:
+    latent u[i] ~ Normal(0, 0.3)
+    observed y[i] ~ Binomial(4, a + u[i])
+""")
+    curvature = (2 * loglik(a) - loglik(a + 1e-3) - loglik(a - 1e-3)) / 1e-6
+    assert at(model, {"y": y}, a=a).stderr()["a"] == pytest.approx(curvature**-0.5, rel=2e-3)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from emdsl.runtime.analysis.moving_walls import root_across_walls
 from emdsl.runtime.base.faults import FitError, InputError
 from emdsl.runtime.base.spec import Array
 from emdsl.runtime.dataset.dataset import Dataset
@@ -126,6 +127,8 @@ def uncertainty(
         jacobian = curvature.jacobian(lambda at: space.join(space.named(restated(at))))
         root, flat, rising = curvature.directions
         root = root if curvature.smooth else root[:, :0]
+        if space.spec.interior and space.spec.has_quadrature and not space.spec.approximation:
+            root = root_across_walls(curvature, root)
         dead = curvature.dead[~curvature.on_edge[curvature.dead]]
         limits = np.flatnonzero(infinite) == np.arange(len(x))[:, None]
         loose = unidentified_elements(curvature)
