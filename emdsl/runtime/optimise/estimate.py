@@ -106,7 +106,7 @@ def _best_outcome(search: Search) -> Outcome | None:
     # The restricted maximum lies near the ordinary one, which is far cheaper to search for.
     climb, stages.integrated = outcome.climb, integrated
     start = search.state.begin(lifted_point(climb, outcome.zero[climb.chart.element] & climb.chart.scale), stages.last)
-    return start and Convergence(search.state).finish(start)
+    return Convergence(search.state).finish(start) if start else None
 
 
 def _past_the_barrier(state: FitState, outcome: Outcome) -> Outcome:
