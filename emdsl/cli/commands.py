@@ -110,12 +110,13 @@ def predict(args: Namespace) -> None:
     )
     normal_quantile(args.level)
     if args.steps is None and args.inputs is None:
+        asked = [target_named(fitted.spec, name) for name in targets]
         sheet = (
             partial(target_columns, fitted, targets, args.level, args.seed)
             if targets
             else partial(posterior_columns, latents)
         )
-        _write(args.output, predictions(fitted, args.data, sheet, keep, options, may_lack=bool(targets)))
+        _write(args.output, predictions(fitted, args.data, sheet, keep, options, asked))
         return
     if args.steps is None or keep or latents:
         raise InputError("a forecast takes --steps and --target, and neither --keep nor --latent")

@@ -14,7 +14,7 @@ from emdsl.cli.sheets import kept_columns
 from emdsl.data.writing import NamedColumn, csv_bytes, encoded_lines, header_line, line_runs
 from emdsl.runtime.analysis.evaluation import Evaluation
 from emdsl.runtime.api.data_questions import LaterData
-from emdsl.runtime.base.spec import Array
+from emdsl.runtime.base.spec import Array, Predictable
 from emdsl.runtime.dataset.cells import as_written
 
 if TYPE_CHECKING:
@@ -29,13 +29,19 @@ Sheet = Callable[[Evaluation, Mapping[str, Array], int], tuple[str | None, list[
 
 
 def predictions(
-    fitted: Any, path: str, sheet: Sheet, keep: Sequence[str], options: Mapping[str, Any], may_lack: bool = False
+    fitted: Any,
+    path: str,
+    sheet: Sheet,
+    keep: Sequence[str],
+    options: Mapping[str, Any],
+    targets: Sequence[Predictable] = (),
 ) -> Iterator[bytes]:
-    """Any fault comes before the first bytes. The data `may_lack` columns of observations, which are then empty."""
+    """Any fault comes before the first bytes. With `targets`, an absent column of observations is empty."""
     later = LaterData(fitted, {name: value for name, value in options.items() if name != "memory"})
-    table = later.table(path) if later.new_groups or (may_lack and not later.cells) else None
-    completed = later.headings.completed(table) if table and may_lack else table
-    if completed and (later.new_groups or completed is not table):
+    in_memory = later.new_groups or any(target.spans_units for target in targets)
+    table = later.table(path) if in_memory or (targets and not later.cells) else None
+    completed = later.headings.completed(table) if table and targets else table
+    if completed and (in_memory or completed is not table):
         evaluation = later.evaluation(completed)
     else:
         evaluation = fitted.evaluate(path, every_row=True, in_parts=True, keep=keep, **options)

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 
+from emdsl.algebra.budget import OverBudget, limited
 from emdsl.algebra.build import ONE, ZERO, apply, replace
 from emdsl.algebra.calls import substitute
 from emdsl.algebra.collect import TooLarge
@@ -28,7 +29,7 @@ from emdsl.derive.prediction.laws import Summand, Target
 from emdsl.derive.prediction.mixtures import Averager
 from emdsl.derive.prediction.posteriors import NOISE, joint_draw, posterior_of
 from emdsl.language import model as tree
-from emdsl.language.trees import longest_lag, named_parts, uses_in
+from emdsl.language.trees import longest_lag, named_parts, nodes_in, uses_in
 from emdsl.runtime.base.spec import Column, Predictable
 
 _WHOLE = Summand(ONE, "", ())
@@ -49,6 +50,9 @@ def targets_of(model: tree.Model, plates: Plates, known: Sequence[Column]) -> It
         names = {use.name for use in uses_in(let.value)}
         varies = any(model.variables[name].role not in ("param", "const") for name in names)
         on_plates = sum(dim in plates.order for dim in dims)
+        named = [node.labels for node in nodes_in(let.value) if isinstance(node, tree.Label)] + [let.value.labels]
+        if not set(named).isdisjoint(plates.order):  # blocks number their rows and groups anew
+            continue
         if (
             varies
             and names <= read
@@ -98,7 +102,8 @@ def law_functions(simulation: Simulation, targets: Sequence[Target]) -> dict[str
         name = lower.glossary.name(("law", target.name), f"law_of_{target.name}", "law")
         routines[target.name] = Scope(name, "p, g, d")
         lower.begin(routines[target.name], hoists=False)
-        lower.scope.returns = _returned(lower, target, target.parts(simulation.densities))
+        with limited():  # each has a budget of its own, so that unused `let`s cannot make a model too large
+            lower.scope.returns = _returned(lower, target, target.parts(simulation.densities))
     return routines
 
 
@@ -139,12 +144,15 @@ def build_predictions(form: FormBuilder, prefix: str, targets: Sequence[Target])
     for target in targets:
         if not is_random(joint, target):
             continue
-        with suppress(Inapplicable, TooLarge):  # the runtime then averages over draws
+        parts = []
+        with limited(), suppress(Inapplicable, TooLarge, OverBudget):  # the runtime then averages over draws
             parts = Averager(joint, posteriors, target).mixture(_predicted(joint, target))
+        if parts:
             title = f"{prefix}predictive_{target.name}"
             functions[target.name] = lower.glossary.name(("predictive", prefix, target.name), title, "predictive")
             lower.begin(form.query(functions[target.name], "", ""), STAGES, False)
-            lower.scope.returns = _returned(lower, target, parts)
+            with limited():
+                lower.scope.returns = _returned(lower, target, parts)
     scope = form.query(
         prefix + "predictive", ", name", "A variable's distribution given the data, if the rules give it."
     )
@@ -157,6 +165,14 @@ def is_random(joint: Joint, target: Target) -> bool:
     """Whether its distribution depends on the posterior."""
     names = {use.name for use in uses_in(target.statement)}
     return not joint.values.keys().isdisjoint(names | {target.name})
+
+
+def _spans_units(model: tree.Model, plates: Plates, let: tree.Derived) -> bool:
+    nodes = list(nodes_in(let.value))
+    dims = [node.index.labels for node in nodes if isinstance(node, tree.Total)]
+    dims += [node.of.labels for node in nodes if isinstance(node, tree.LabelValue)]
+    dims += [dim for use in uses_in(let.value) for dim, i in zip(model.variables[use.name].dims, use.indices) if not i]
+    return not set(dims).isdisjoint(plates.order)
 
 
 def _predictable(joint: Joint, model: tree.Model, target: Target, law: object) -> Predictable:
@@ -179,6 +195,9 @@ def _predictable(joint: Joint, model: tree.Model, target: Target, law: object) -
             refused = (
                 f"the 'given' on line {model.given.span.line} selects units by it. Use simulate for recorded units"
             )
+    if model.given and isinstance(statement, tree.Derived):
+        selecting = [name for name in ancestors_of_condition(model) if model.variables[name].role == "observed"]
+        refused = "it reads an observation that a 'given' selects units by" * any(name in names for name in selecting)
     lag = longest_lag(statement)
     return Predictable(
         target.name,
@@ -191,6 +210,7 @@ def _predictable(joint: Joint, model: tree.Model, target: Target, law: object) -
         is_random(joint, target),
         refused,
         getattr(getattr(statement, "initially", None), "name", "") == tree.GIVEN,
+        isinstance(statement, tree.Derived) and _spans_units(model, joint.plates, statement),
     )
 
 

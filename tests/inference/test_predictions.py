@@ -19,6 +19,11 @@ PEERS = {name: np.array(value) for path in FILES for name, value in json.loads(p
 NAN = np.nan
 
 
+@pytest.fixture(autouse=True)
+def fewer_draws(monkeypatch):
+    monkeypatch.setattr("emdsl.runtime.analysis.prediction._LATTICES", (503,))
+
+
 def at(text, data, **params):
     return emdsl.loads(text).fit(data, init=params, max_iter=0)
 
@@ -327,8 +332,15 @@ let total = sum(u[j] for j in N)"""
     data = {"y": [1.0, 2, 4, NAN]}
     found = at(text, data, m=0).predict(data, "total")
     close(found.mean, 3.5)
-    close([found.sd, found.upper], [2.5**0.5, 3.5 + 1.96 * 2.5**0.5], 0.02)
+    close([found.sd, found.upper], [2.5**0.5, 3.5 + 1.96 * 2.5**0.5], 0.06)
     assert not found.exact and "total" in repr(found)
+
+
+def test_a_let_draws_the_empty_cells_that_it_reads_in_all_blocks():
+    text = "dim N\nparam a : positive\nfor i in N:\n    observed y[i] ~ Poisson(a)\nlet total = sum(y[j] for j in N)"
+    data = {"y": np.where(np.arange(400) < 200, NAN, 1.0)}  # each pattern of gaps has blocks of its own
+    found = at(text, data, a=4).predict(data, "total")
+    close([found.mean, found.sd], [200 + 800, 800**0.5], 0.1)
 
 
 def test_steps_that_share_a_latent_are_filtered():

@@ -126,6 +126,9 @@ class Completed:
             seen = seen & np.broadcast_to(np.equal(part.weight, 0), (1, *shape))[0]
         return scores if seen.all() else np.where(seen, scores, np.nan)
 
+    def fill(self, target: Predictable, noise: Noise) -> None:
+        self.set(target, np.where(self.seen(target), self.get(target), self.fresh(target, noise)))
+
     def fresh(self, target: Predictable, noise: Noise) -> Array:
         """A draw of every cell from its law."""
         parts, shape, name = self.parts(target), self.shape(target), f"fresh {target.name}"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -61,6 +62,8 @@ class BlockPosterior:
     def _given_draw(self, target: Predictable, noise: Noise) -> list[LawPart]:
         """An empty cell that was drawn with the latents is known, and any other has its law."""
         drawn = self.completed(noise)
+        for each in self.owner.unfilled(target):
+            drawn.fill(each, noise)
         if target.name not in self.owner.hidden:
             return drawn.parts(target)
         values, empty = drawn.get(target), ~drawn.seen(target) | (target.name not in self.block.seen)
@@ -74,7 +77,8 @@ class BlockPosterior:
         """And whether it is exact."""
         plain, parts = self.completed(None), None
         with suppress(NoClosedForm):
-            parts = self.spec.predictive(*self.state, target.name) if self.state else plain.parts(target)
+            if not self.owner.unfilled(target):
+                parts = self.spec.predictive(*self.state, target.name) if self.state else plain.parts(target)
         if parts and parts[0].family != MEAN_ALONE:
             return law_over(plain, target, iter([plain.with_totals(target, parts)])), True
         first = self._given_draw(target, self.noise())
@@ -120,6 +124,19 @@ class Predictor:
     def blocks(self) -> list[Block]:
         return self.engine.raw
 
+    def suited_to(self, target: Predictable) -> Predictor:
+        if not target.spans_units:
+            return self
+        undivided = replace(self.dataset, spec=replace(self.spec, divisible=False))
+        return Predictor(self.evaluation.of(undivided), self.totals, self.exact, self.seed, self.stream)
+
+    def unfilled(self, target: Predictable) -> list[Predictable]:
+        """The observations that a `let` reads, whose empty cells are not among the latents."""
+        seen = self.dataset.whole.seen
+        return [
+            self.targets[name] for name in target.reads if name in seen.keys() - self.hidden and not seen[name].all()
+        ]
+
     def visit(self, function: Callable[[BlockPosterior], Any], random: bool = True) -> list[Any]:
         """The function of each block; after an E-step, if its answer is `random`."""
         numbers = {id(block): number for number, block in enumerate(self.engine.blocks)}
@@ -158,8 +175,9 @@ class Predictor:
                 self._laws[target.name, posterior.number] = posterior, law
             return answered(posterior, law)
 
+        random = target.random or bool(self.unfilled(target))
         kept = [self._laws.get((target.name, number)) for number in range(len(self.blocks))]
-        found = [answered(*each) for each in kept if each] if all(kept) else self.visit(anew, target.random)
+        found = [answered(*each) for each in kept if each] if all(kept) else self.visit(anew, random)
         return [self.joined(target, parts) for parts in zip(*found)]
 
     def moments(self, target: Predictable) -> list[Array]:
@@ -194,9 +212,9 @@ class Predictor:
         def one(posterior: BlockPosterior, number: int) -> Iterator[Array]:
             drawn = posterior.completed(noise := posterior.noise(number, among))
             for target in targets:
+                if target.name not in self.hidden and not drawn.seen(target).all():
+                    drawn.fill(target, noise)
                 values = drawn.get(target)
-                if target.name not in self.hidden and not (seen := drawn.seen(target)).all():
-                    values = np.where(seen, values, drawn.fresh(target, noise))
                 yield posterior.possible(target, with_infinities(np.asarray(values, float)))
 
         def of_block(posterior: BlockPosterior) -> list[Array]:

@@ -107,7 +107,7 @@ class LaterData:
         if spec.sequence and spec.plates[0] in target.dims and any(each.gaps_refused for each in spec.columns):
             lenient = replace(spec, columns=tuple(replace(each, gaps_refused="") for each in spec.columns))
             predictor = self.predictor(both, seed, lenient)
-            if can_be_simulated(predictor.dataset, known):
+            if not target.spans_units and can_be_simulated(predictor.dataset, known):
                 return Forecaster(predictor, known)
         return self.predictor(both, seed)
 

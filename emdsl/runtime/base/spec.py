@@ -131,6 +131,7 @@ class Predictable:
     random: bool = True  # its distribution depends on the posterior
     refused: str = ""  # why it cannot be predicted
     starts_given: bool = False
+    spans_units: bool = False  # a `let` that needs all the data in one block
 
 
 @dataclass(frozen=True)
