@@ -174,3 +174,10 @@ for i in N:
 """)
     curvature = (2 * loglik(a) - loglik(a + 1e-3) - loglik(a - 1e-3)) / 1e-6
     assert at(model, {"y": y}, a=a).stderr()["a"] == pytest.approx(curvature**-0.5, rel=2e-3)
+
+
+def test_a_short_fit_between_walls_ends_no_lower_than_it_began():
+    x, y = np.array([1.0, 2, 3, 4]), np.array([2, 4, 6, 8])
+    text = "dim N\ninput x[N] : real\nparam b : real\nfor i in N:\n    observed y[i] ~ Poisson(b * x[i])\n"
+    fit = emdsl.loads(text).fit({"x": x, "y": y}, init={"b": 2}, max_iter=1)
+    assert fit.loglik >= stats.poisson.logpmf(y, y).sum() - 1e-12

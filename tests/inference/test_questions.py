@@ -209,3 +209,14 @@ def test_the_commands(tmp_path, monkeypatch, capsys):
     assert json.loads(run("estimate", "mixed.em", "mixed.json", SLEEP, "a", "b", "--test", "--json"))[0]["df"] == 2
     found = json.loads(run("compare", "plain.em", "plain.json", "mixed.em", "mixed.json", "--json"))
     assert_allclose(found["statistic"], R["anova_intercepts"], rtol=1e-6)
+
+
+def test_compare_refuses_the_same_outcomes_in_other_rows():
+    rng = np.random.default_rng(0)
+    data = {"x": rng.normal(size=40), "w": rng.normal(size=40), "y": rng.integers(2, size=40)}
+    text = "dim N, P\ninput X[N, P] = design(%s)\nparam b[P] : real\n"
+    text += "for i in N:\n    observed y[i] ~ Bernoulli(sigmoid(X[i] @ b))\n"
+    small, large = emdsl.loads(text % "x").fit(data), emdsl.loads(text % "x * w")
+    assert emdsl.compare(small, large.fit({name: values[::-1] for name, values in data.items()})).statistic > 0
+    with pytest.raises(ValueError, match="different data"):
+        emdsl.compare(small, large.fit(data | {"y": data["y"][::-1]}))

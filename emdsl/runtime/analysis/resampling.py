@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -126,13 +126,11 @@ def with_observations_of(dataset: Dataset, source: Dataset) -> Dataset:
     return _with_observations(dataset, values)
 
 
-def observed_sums(dataset: Dataset) -> list[float] | None:
-    """The weighted sum and sum of squares of all that is seen. Any model of the same data gets the same."""
+def _seen_lines(dataset: Dataset) -> Iterator[tuple[Column, Array]]:
+    """Each observation as numbers [line, element of its plate], with 0 in empty cells."""
     from zlib import crc32
 
-    if dataset.in_parts:
-        return None
-    spec, whole, sums = dataset.spec, dataset.whole, np.zeros(2)
+    spec, whole = dataset.spec, dataset.whole
     for column in _observations(dataset) or [column for column in spec.columns if column.only_bound]:
         if column.name in whole.data:
             values = whole.data[column.name]
@@ -140,7 +138,31 @@ def observed_sums(dataset: Dataset) -> list[float] | None:
                 labels = dataset.givens.labels[column.labels]
                 values = np.array([crc32(x.encode()) % 997 if isinstance(x, str) else x for x in labels], float)[values]
             seen = whole.seen[column.name] if column.observed else np.isfinite(values)
-            lines = (values if seen.all() else np.where(seen, values, 0.0)).reshape(-1, values.shape[-1])
-            weight = whole.weight if column.dims[0] == spec.plates[0] else np.ones(lines.shape[1])
-            sums += (lines @ weight).sum(), np.einsum("ji,ji->i", lines, lines) @ weight
+            yield column, (values if seen.all() else np.where(seen, values, 0.0)).reshape(-1, values.shape[-1])
+
+
+def observed_sums(dataset: Dataset) -> list[float] | None:
+    """The weighted sum and sum of squares of all that is seen. Any model of the same data gets the same."""
+    if dataset.in_parts:
+        return None
+    sums = np.zeros(2)
+    for column, lines in _seen_lines(dataset):
+        weight = dataset.whole.weight if column.dims[0] == dataset.spec.plates[0] else np.ones(lines.shape[1])
+        sums += (lines @ weight).sum(), np.einsum("ji,ji->i", lines, lines) @ weight
     return sums.tolist()
+
+
+def input_sums(dataset: Dataset) -> dict[str, list[float]]:
+    """By each column x of numbers in the rows' inputs: the weighted sums of x, x^2, and x times all that is seen."""
+    if dataset.in_parts or not dataset.spec.plates:
+        return {}
+    rows, whole, sums = dataset.spec.plates[:1], dataset.whole, {}
+    y = sum(lines.sum(0) for column, lines in _seen_lines(dataset) if column.dims[:1] == rows)
+    for column in dataset.spec.columns:
+        is_number = not column.observed and column.labels is None and column.name in whole.data
+        if is_number and column.dims[:1] == rows and (len(column.dims) == 1 or column.formula):
+            names = dataset.givens.labels[column.dims[1]] if column.formula else [column.name]
+            for name, x in zip(names, np.atleast_2d(whole.data[column.name])):
+                x = np.where(np.isfinite(x), x, 0.0)
+                sums[str(name)] = [float(each @ whole.weight) for each in (x, x * x, x * y)]
+    return sums

@@ -77,6 +77,11 @@ def _check_same_data(small: Any, large: Any, data: Any, keywords: dict[str, Any]
     sums = small.observed_sums, large.observed_sums
     if None not in sums and not np.allclose(*sums, rtol=1e-10, atol=1e-10 * math.sqrt(sums[0][1] * small.n)):
         raise InputError("the fits are of different data: their observations differ")
+    for name in small.input_sums if None not in sums else ():
+        one, other = small.input_sums[name], large.input_sums.get(name, [math.nan] * 3)
+        same_input = np.allclose(one[:2], other[:2], rtol=1e-12, atol=1e-12 * math.sqrt(one[1] * small.n))
+        if same_input and abs(one[2] - other[2]) > 1e-9 * math.sqrt(one[1] * sums[0][1]):
+            raise InputError(f"the fits are of different data: their observations differ for the same '{name}'")
     for fit in () if data is None else (small, large):
         with closing(dataset := fit.dataset(data, in_parts=True, **keywords)):
             given = observed_sums(dataset)

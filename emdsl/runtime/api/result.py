@@ -14,7 +14,7 @@ import numpy as np
 from emdsl.runtime.analysis.evaluation import Evaluation
 from emdsl.runtime.analysis.filtering import filter_steps
 from emdsl.runtime.analysis.information import Uncertainty
-from emdsl.runtime.analysis.resampling import observed_sums
+from emdsl.runtime.analysis.resampling import input_sums, observed_sums
 from emdsl.runtime.analysis.simulation import row_totals
 from emdsl.runtime.api.data_questions import DataQuestions
 from emdsl.runtime.api.keywords import DATA_KEYWORDS, SCALE_KEYWORDS, check_keywords
@@ -152,6 +152,7 @@ class Fit(ParameterQuestions, DataQuestions):
         self._covariance: Array | None = record.get("covariance")
         self._uncertainty = Uncertainty(**record["uncertainty"]) if record.get("uncertainty") else None
         self._dataset, self._sums = dataset, record.get("observed_sums")
+        self._input_sums = record.get("input_sums", {})
         self._shares = record.get("class_shares") or {}
         self._suggest_factors(dataset)
 
@@ -285,6 +286,11 @@ class Fit(ParameterQuestions, DataQuestions):
         return self._sums if self._dataset is None else observed_sums(self._dataset)
 
     @cached_property
+    def input_sums(self) -> dict[str, list[float]]:
+        """By which it tells apart the same observed values in other rows."""
+        return self._input_sums if self._dataset is None else input_sums(self._dataset)
+
+    @cached_property
     def class_shares(self) -> dict[str, list[float]]:
         """Of each finite latent whose probabilities depend on inputs: its mean posterior in the fitted data."""
         spec, read = self.spec, {column.name for column in self.spec.columns}
@@ -298,7 +304,7 @@ class Fit(ParameterQuestions, DataQuestions):
         return {name: (sizes[name] / sizes[name].sum()).tolist() for name in names}
 
     def _record(self) -> dict[str, Any]:
-        record = {key: getattr(self, key) for key in (*FIT_KEYS, "observed_sums", "class_shares")}
+        record = {key: getattr(self, key) for key in (*FIT_KEYS, "observed_sums", "input_sums", "class_shares")}
         return record if self.errors is None else {**record, "stderr": self.errors, "robust": self.robust}
 
     def to_dict(self) -> dict[str, Any]:

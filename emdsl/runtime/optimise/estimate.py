@@ -112,7 +112,9 @@ def _best_outcome(search: Search) -> Outcome | None:
 def _past_the_barrier(state: FitState, outcome: Outcome) -> Outcome:
     if outcome.stop is Stop.MAX_ITER:
         state.stages.lower_barrier()
-        return replace(outcome, climb=outcome.climb.restarted(state.stages.objective(), outcome.climb.point.x))
+        plain, ends = state.stages.objective(), (outcome.climb.point.x, outcome.climb.milestones[0][1])
+        # What the climb has gained may be all the barrier's, and the objective itself then fell.
+        return replace(outcome, climb=outcome.climb.restarted(plain, max(ends, key=plain.value)))
     if not (state.stages.barrier or is_blocked(outcome.climb)):
         return outcome
     if is_blocked(climb := without_barrier(state.stages, outcome.climb)):
