@@ -88,8 +88,10 @@ class Listing(list[dict[str, Any]]):
         self.labelled, self.digits = labelled, digits
 
     def to_frame(self) -> Any:
-        """As a pandas frame."""
-        return data_frame(list(self))
+        """As a pandas frame. A row's labels are joined into one text."""
+        return data_frame(
+            [{key: cell_text(x) if isinstance(x, tuple) else x for key, x in row.items()} for row in self]
+        )
 
     def columns(self) -> list[tuple[str, Any]]:
         """Each heading with its array. Labels are joined into one text."""

@@ -15,6 +15,7 @@ from emdsl.runtime.api.listing import Listing
 from emdsl.runtime.base.extras import service
 from emdsl.runtime.base.faults import InputError, option
 from emdsl.runtime.base.spec import Array, LabelText, Spec
+from emdsl.runtime.dataset.dataframes import offers
 from emdsl.runtime.dataset.dimensions import givens_for
 from emdsl.runtime.objective.constraints import Space
 from emdsl.runtime.objective.restricted import integrated_elements
@@ -115,18 +116,24 @@ def derived_of(fit: Any, titles: Mapping[str, str], spec: Spec | None = None) ->
     return Quantities(space, x, axes, function)
 
 
+def _axes_of(values: Any) -> Axes:
+    if offers(values, "iloc"):
+        return [(str(axis.name or len(axis)), axis.tolist()) for axis in values.axes]
+    return labelled_axes(None, np.shape(values), {})
+
+
 def _function_of(fit: Any, asked: Callable[[Any], Any]) -> Quantities:
-    """The function may give a number, an array, or a mapping from names to these."""
+    """The function may give a number, an array, or a mapping from names to these. Pandas gives labels."""
     space, title = space_of(fit), getattr(asked, "__name__", "value").replace("<lambda>", "value")
 
-    def arrays(of: Any) -> dict[str, Array]:
+    def arrays(of: Any) -> dict[str, Any]:
         found = asked(of)
         named = found if isinstance(found, Mapping) else {title: found}
         if strange := [each for each in named.values() if np.asarray(each).dtype.kind not in "fiub"]:
             raise InputError(f"a function of a fit must give numbers, not {type(strange[0]).__name__}")
-        return {str(name): np.asarray(each, dtype=float) for name, each in named.items()}
+        return {str(name): each for name, each in named.items()}
 
-    axes = {name: labelled_axes(None, each.shape, {}) for name, each in arrays(fit).items()}
+    axes = {name: _axes_of(each) for name, each in arrays(fit).items()}
     return Quantities(space, space.join(fit.params), axes, lambda x: _joined(arrays(fit.at(space.named(x))).values()))
 
 
