@@ -71,7 +71,7 @@ def find_plates(model: tree.Model, nested: bool = True) -> Plates:
     joined: dict[str, set[int]] = {name: set() for name in model.variables}
     lagged: dict[str, int] = {}
     reach: dict[str, int] = {}
-    depth = {statement.name: len(statement.loops) for statement in model.statements}
+    repeats = {statement.name: list(_repeats(statement.loops).values()) for statement in model.statements}
     times: list[str] = []
 
     def link(use: tree.Use) -> None:
@@ -87,7 +87,7 @@ def find_plates(model: tree.Model, nested: bool = True) -> Plates:
             )
 
     for statement in model.statements:
-        enclosing = {loop.index.name for loop in statement.loops}
+        enclosing = _repeats(statement.loops)
         for loop in statement.loops:
             if loop.by:
                 labels = model.variables[loop.by].labels
@@ -97,8 +97,8 @@ def find_plates(model: tree.Model, nested: bool = True) -> Plates:
                 if isinstance(index, tree.Previous):
                     lagged[use.name], reach[use.name] = axis, max(index.steps, reach.get(use.name, 0))
                     times.append(str(index.of.labels))
-                elif axis < depth.get(use.name, 0):
-                    path = _label_path(model, index, enclosing)
+                elif axis < len(repeats.get(use.name, ())):
+                    path = _label_path(model, index, enclosing, repeats[use.name][axis])
                     if path is None or (path and (axis > 0 or not nested)):
                         joined[use.name].add(axis)
                     for step in path if path and axis == 0 and nested else ():
@@ -123,10 +123,21 @@ def find_plates(model: tree.Model, nested: bool = True) -> Plates:
     return Plates(order, parents, joined, lagged, frozenset(times), sequence, by.by if by else None, reach, not nested)
 
 
-def _label_path(model: tree.Model, index: tree.Node | None, enclosing: set[str]) -> list[tree.Use] | None:
-    """The label inputs that lead from a loop variable to `index`; None if it is anything else."""
+def _repeats(loops: Sequence[tree.Loop]) -> dict[str, int]:
+    """For each loop variable, the number of loops around it that run over the same dimension."""
+    dims = [loop.index.labels for loop in loops]
+    return {loop.index.name: dims[:place].count(dims[place]) for place, loop in enumerate(loops)}
+
+
+def _label_path(
+    model: tree.Model, index: tree.Node | None, enclosing: dict[str, int], repeat: int = 0
+) -> list[tree.Use] | None:
+    """The label inputs that lead from a loop variable to `index`; None if it is anything else.
+
+    In `for i in N, j in N`, only `i` lines up with a variable's own loop over N, while `j` reaches all its elements.
+    """
     if isinstance(index, tree.LoopIndex):
-        return [] if index.name in enclosing else None
+        return [] if enclosing.get(index.name) == repeat else None
     if isinstance(index, tree.Use) and model.variables[index.name].role == "input" and len(index.indices) == 1:
         path = _label_path(model, index.indices[0], enclosing)
         return None if path is None else [*path, index]

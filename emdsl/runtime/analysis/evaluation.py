@@ -38,11 +38,12 @@ def labels_at(labels: Sequence[LabelText], positions: Array) -> Array:
 def in_user_layout(dataset: Dataset, dims: Sequence[str], parts: Sequence[Array], blocks: Sequence[Block]) -> Array:
     """Join the blocks' arrays, which have the plate last, into one with the axes `dims`, in the order of the data."""
     plate = plate_among(dataset.spec, dims)
-    others = tuple(dataset.givens.size[dim] for dim in dims if dim != plate)
+    axis = -1 if plate is None else dims.index(plate)  # a square table has the plate twice
+    others = tuple(dataset.givens.size[dim] for at, dim in enumerate(dims) if at != axis)
     if plate is None:
         return np.reshape(parts[0], others)
     whole = [np.broadcast_to(part, (*others, block.size[plate])) for part, block in zip(parts, blocks)]
-    return np.moveaxis(dataset.restore(plate, whole, blocks), 0, dims.index(plate))
+    return np.moveaxis(dataset.restore(plate, whole, blocks), 0, axis)
 
 
 def as_one_block(dataset: Dataset) -> Block:
