@@ -11,6 +11,7 @@ from contextlib import suppress
 from copy import copy
 
 from emdsl.algebra.build import ZERO, add, mul, sub, total
+from emdsl.algebra.calculus import degree
 from emdsl.algebra.collect import TooLarge
 from emdsl.algebra.expr import Expr, Mul, symbol_of, terms_of, walk
 from emdsl.derive.density.joint import Joint
@@ -52,10 +53,14 @@ class CoupledElimination(Elimination):
             vars(self).update(vars(rest or self._finished()))
 
     def _has_products(self) -> bool:
-        """Where two arrays of latents multiply each other, their posterior is far from normal."""
+        """Where two arrays of latents multiply each other, or two parts of one, their posterior is far from normal."""
         shared = [x.symbol for x in self.left.values() if can_join(x) and not self._is_local(x)]
-        products = (node for node in walk(*[term.expr for term in self.pool], into_calls=True) if isinstance(node, Mul))
-        return any(len({*map(symbol_of, node.args)} & {*shared}) > 1 for node in products)
+        for term in self.pool:
+            for node in walk(term.expr, into_calls=True):
+                held = [each for each in map(symbol_of, node.args) if each in shared] if isinstance(node, Mul) else []
+                if len({*held}) > 1 or (held[1:] and degree(term.expr, shared) > 2):
+                    return True
+        return False
 
     def _reluctance(self, latent: Hidden) -> tuple[bool, ...]:
         """To be factorised. The joint normal q would keep more of its correlations, and one in the rows is large."""

@@ -29,7 +29,6 @@ from emdsl.runtime.base.spec import Array, LabelText, Spec
 from emdsl.runtime.dataset.blocks import rows_are_units
 from emdsl.runtime.dataset.dataset import Dataset
 from emdsl.runtime.objective.engine import named_values
-from emdsl.runtime.objective.lineage import lineage_of
 from emdsl.runtime.optimise.estimate import Estimate, Options
 
 
@@ -157,8 +156,8 @@ class Fit(ParameterQuestions, DataQuestions):
         self._suggest_factors(dataset)
 
     def _suggest_factors(self, dataset: Dataset | None) -> None:
-        if dataset is not None and self.factors is not None:
-            lineage_of(dataset).fitted = [np.asarray(each, dtype=float) for each in self.factors]
+        if dataset is not None and self.factors is not None and not dataset.in_parts:
+            dataset.factors = [np.asarray(each, dtype=float) for each in self.factors]
 
     @entry_point
     def evaluate(

@@ -73,6 +73,7 @@ class Dataset:
     formula_cells: dict[str, Array | CodedCells] = field(default_factory=dict)
     # Inputs with empty cells that nothing seen needs: their dimensions, and those cells in the user's order.
     unknown_inputs: dict[str, tuple[tuple[str, ...], Array]] = field(default_factory=dict)
+    factors: list[Array] = field(default_factory=list)  # by block, a fit's factorised q, from which E-steps may start
     # True of emdsl.scale's data sets, which lie on disk or on a cluster. They have no `whole`, and make their engines.
     in_parts: ClassVar[bool] = False
 

@@ -143,7 +143,9 @@ class Engine:
         return list(self._each(function, self.blocks))
 
     def _ancestor(self, p: Values, infer: Inference, invent: Any) -> Ancestor | None:
-        return lineage_of(self.dataset).next(p, infer, bool(invent)) if self.spec.factorised else None
+        if not self.spec.factorised:
+            return None
+        return lineage_of(self.dataset).next(p, infer, bool(invent), self.dataset.factors)
 
     def _visit(
         self,

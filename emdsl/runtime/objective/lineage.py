@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -37,13 +38,15 @@ class Lineage:
         self._living: WeakValueDictionary[int, Ancestor] = WeakValueDictionary()
         self._latest: Ancestor | None = None
         self._born = 0
-        self.fitted: list[Array] = []  # by block, the q of a fit, which is tried where no other is at hand
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Lineage, ()
 
-    def next(self, p: Values, infer: Inference, invented: bool) -> Ancestor:
-        """The pass after an invented posterior starts from that, however far the parameters then move."""
+    def next(self, p: Values, infer: Inference, invented: bool, fitted: Sequence[Array]) -> Ancestor:
+        """The pass after an invented posterior starts from that, however far the parameters then move.
+
+        `fitted` is the q of a fit, by block, which is tried where no other is at hand.
+        """
         new, latest = Ancestor(p, infer), self._latest
         living = [latest] if latest and latest.invented else [x for x in self._living.values() if not x.invented]
         if parent := min(reversed(living), key=new.distance, default=None):
@@ -54,7 +57,7 @@ class Lineage:
                 finer = new.fine > parent.fine and not parent.invented
                 new.blocks[number] = FactorMemory(suggested=each.found) if finer else FactorMemory(each.found, settled)
         else:
-            new.blocks.update({n: FactorMemory(suggested=each) for n, each in enumerate(self.fitted)})
+            new.blocks.update({n: FactorMemory(suggested=each) for n, each in enumerate(fitted)})
         new.invented, self._born = invented, self._born + 1
         self._latest = new
         self._living[self._born] = new

@@ -182,9 +182,9 @@ def _findings(search: Search, outcome: Outcome, x: Array, source: Array) -> list
 
 
 def _factors(objective: Objective, x: Array) -> list[Array] | None:
-    """The q of a small unit can be found again from the parameters, but not that of a network or a long sequence."""
-    spec = objective.engine.spec
-    found = objective.at(x).expectation if spec.factorised and (spec.sequence or not spec.divisible) else None
+    """The bound has many maxima in q, so the fit's own cannot be found again from the parameters."""
+    engine = objective.engine
+    found = objective.at(x).expectation if engine.spec.factorised and not engine.dataset.in_parts else None
     return [np.asarray(each.found) for _, each in sorted(found.q.blocks.items())] if found and found.q else None
 
 
@@ -223,7 +223,8 @@ def _estimate_from(search: Search, outcome: Outcome) -> Estimate:
         starts=search.started,
         starts_at_best=search.starts_at_best,
         factors=_factors(objective, x),
-        level=max(objective.level, 0),  # an interrupted search may have been on rough nodes
+        # An interrupted search may have been on rough nodes, and a rough q does not follow a small change.
+        level=max(objective.level, int(objective.engine.spec.factorised)),
     )
 
 

@@ -11,8 +11,10 @@ from emdsl.algebra.build import ONE, ZERO, add, apply, delta, mul, ref
 from emdsl.algebra.calls import substitute
 from emdsl.algebra.collect import collect
 from emdsl.algebra.expr import Const, Expr, Symbol, free_in
+from emdsl.derive.density.distributions import masked
 from emdsl.derive.density.plates import Loops, Plates
 from emdsl.derive.density.terms import Averaging, Hidden, Inapplicable, Term
+from emdsl.derive.density.translate import first_step
 from emdsl.derive.e_step.fields.reads import Reads, summands
 
 Place = tuple[Expr, ...]  # the subscripts of one unit
@@ -105,5 +107,16 @@ class UnitReads:
         for place in places:
             alone = substitute(expr, {symbol: partial(element, place, symbol) for symbol in self._aside})
             mean = expect(alone, dict(zip(self.latent.unit, place)))
+            if mean.has("latent"):
+                mean = masked(self._later_only(alone, place), mean)
             expr = substitute(mean, {aside: partial(ref, symbol) for symbol, aside in self._aside.items()})
         return expr
+
+    def _later_only(self, expr: Expr, place: Place) -> Expr:
+        """The mask of a chain's move. Its own average needs none, but another chain that the move reads does."""
+        time = self.latent.time
+        if not (time and self.latent.before and self.latent.before in expr.sources):
+            return ONE
+        first = first_step(time.dim)
+        vanishes = substitute(expr, {first: lambda *at: ONE}) == ZERO
+        return apply("not", ref(first, place[self.latent.unit.index(time)])) if vanishes else ONE

@@ -6,7 +6,20 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from emdsl.algebra.build import ONE, ZERO, add, base_and_exponent, extent, mul, rebuild, ref, replace, split_number, sub
+from emdsl.algebra.build import (
+    ONE,
+    ZERO,
+    add,
+    apply,
+    base_and_exponent,
+    extent,
+    mul,
+    rebuild,
+    ref,
+    replace,
+    split_number,
+    sub,
+)
 from emdsl.algebra.calculus import degree, derivative
 from emdsl.algebra.calls import map_call, substitute
 from emdsl.algebra.collect import divided
@@ -109,7 +122,10 @@ class Forms:
         for other in self.forms:
             if (scale := _multiple(form, other, self._loops)) is not None:
                 offset = substitute(linear, dict.fromkeys(self._symbols, lambda *at: ZERO))
-                return add(offset, mul(scale, value(add(start, *axes))))
+                place = add(start, *axes)
+                if isinstance(place, Index) and self.forms[1:]:  # a bare index would run over all the forms
+                    place = apply("min", place, other.length)
+                return add(offset, mul(scale, value(place)))
             start = add(start, other.length if other.axes else ONE)
         raise AssertionError("every linear part is a multiple of a form")
 
