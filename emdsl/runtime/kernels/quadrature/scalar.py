@@ -180,7 +180,7 @@ def _open_rule(infer: Inference, integrand: Integrand, low: Array, high: Array, 
     if discrete:
         return count_rule(infer, integrand, low, high)
     support = Support(integrand, low, high)
-    if integrand.concave and infer.memory and infer.memory.inner and infer.level < 2:
+    if integrand.concave and infer.memory and infer.memory.inner and infer.level < 3:
         survey = False  # it could only find a steep wall, which the check at the next level finds too
     if infer.hard:
         return Rule(_interval_mode(infer, support), np.zeros((1, *integrand.shape)))
