@@ -59,3 +59,27 @@ def test_survival_bands_are_those_from_survreg():
     check(rows, estimate="survival", stderr="survival_stderr", lower="survival_lower", upper="survival_upper")
     rows = fit.estimate(lambda f: f.predict(new).quantile([0.1, 0.5, 0.9]))
     check(rows, lower="quantiles_lower", upper="quantiles_upper")
+
+
+def test_a_function_of_discrete_draws_has_the_error_of_its_expectation():
+    fit, data = (
+        emdsl.loads("""
+dim N
+param share : unit
+for i in N:
+    latent ill[i] ~ Bernoulli(share)
+    observed positive[i] ~ Bernoulli(0.9 if ill[i] else 0.2)
+""").fit({"positive": [0] * 60 + [1] * 40}),
+        {"positive": np.ones(20_000)},
+    )
+    (drawn,) = fit.estimate(lambda f: f.sample(data, draws=2)["ill"].mean())
+    (exact,) = fit.estimate("0.9 * share / (0.9 * share + 0.2 * (1 - share))")
+    assert drawn["stderr"] == pytest.approx(exact["stderr"], rel=0.08)
+
+
+def test_a_function_keeps_the_labels_of_pandas():
+    pd = pytest.importorskip("pandas")
+    fit = emdsl.load(ROOT / "examples/nile/model.em").fit(ROOT / "examples/nile/data.csv")
+    frame = fit.estimate(lambda f: pd.Series({name: float(value) for name, value in f.params.items()})).to_frame()
+    assert list(frame["labels"]) == ["drift", "scatter"]
+    assert list(frame["stderr"]) == pytest.approx([row["stderr"] for row in fit.table()], rel=1e-4)

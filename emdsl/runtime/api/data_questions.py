@@ -125,6 +125,13 @@ def drawn_targets(predictor: Predictor) -> Sequence[Predictable]:
 class DataQuestions:
     """A part of `Fit`, whose attributes these use."""
 
+    has_drawn = False  # some answer rested on draws or an approximation, and so is not smooth in the parameters
+
+    def _prediction(self, *arguments: Any) -> Prediction:
+        found = Prediction(*arguments)
+        self.has_drawn |= not found.exact
+        return found
+
     @entry_point
     def predict(
         self: Any,
@@ -145,9 +152,9 @@ class DataQuestions:
         reader = LaterData(self, keywords)
         table = reader.completed(data)
         if given is None:
-            return Prediction(reader.predictor(table, seed), asked, level)
+            return self._prediction(reader.predictor(table, seed), asked, level)
         both = reader.stacked(reader.completed(given), table)
-        return Prediction(reader.continuing(both, asked, seed), asked, level, both.lengths[0])
+        return self._prediction(reader.continuing(both, asked, seed), asked, level, both.lengths[0])
 
     @entry_point
     def forecast(
@@ -175,7 +182,7 @@ class DataQuestions:
             reader.headings, past, ahead, whole_number("steps", steps, 1), reader.missing, carried
         )
         both = reader.stacked(past, future)
-        return Prediction(reader.continuing(both, asked, seed), asked, level, both.lengths[0], names)
+        return self._prediction(reader.continuing(both, asked, seed), asked, level, both.lengths[0], names)
 
     @entry_point
     def sample(self: Any, data: Any, draws: int = 100, seed: int = 0, **keywords: Any) -> PosteriorDraws:
@@ -183,7 +190,7 @@ class DataQuestions:
         reader = LaterData(self, keywords)
         predictor = reader.predictor(reader.completed(data), seed)
         targets, found = drawn_targets(predictor), PosteriorDraws()
-        found.axes = {}
+        found.axes, self.has_drawn = {}, True
         for target, values in zip(targets, predictor.sample(targets, whole_number("draws", draws, 1))):
             labels = labels_of(predictor, target)
             found[target.name] = values if labels is None else labels_at(labels, values)
@@ -209,9 +216,9 @@ class DataQuestions:
         reader = LaterData(self, keywords)
         predictor = reader.predictor(reader.table(data), seed)
         if kind == "quantile":
-            values = predictor.residuals(asked)
+            values, self.has_drawn = predictor.residuals(asked), True
         else:
-            mean, values = Prediction(predictor, asked, 0.5).mean, predictor.observed(asked)
+            mean, values = self._prediction(predictor, asked, 0.5).mean, predictor.observed(asked)
             numbers = numbers_of(predictor, asked) if asked.labels else None
             values = (values if numbers is None else labels_at(numbers.tolist(), values)) - mean
         found = np.asarray(values).view(Residuals)

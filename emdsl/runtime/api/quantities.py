@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
@@ -23,6 +23,8 @@ from emdsl.runtime.objective.restricted import integrated_elements
 Axes = list[tuple[str, list[LabelText]]]
 Asked = str | Callable[[Any], Any]
 
+_STRETCH_OVER_DRAWS = 3000.0  # makes the delta method's step 0.3 standard errors, which moves many discrete draws
+
 
 @dataclass
 class Quantities:
@@ -33,6 +35,7 @@ class Quantities:
     axes: dict[str, Axes]
     function: Callable[[Array], Array]
     elements: Array | None = None  # their places in `x`, if they are parameters
+    stretch: float = 1.0  # of the step of the differences
 
     def split(self, values: Array) -> dict[str, Array]:
         shapes = [[len(labels) for _, labels in axes] for axes in self.axes.values()]
@@ -40,8 +43,11 @@ class Quantities:
         return {name: part.reshape(shape) for name, shape, part in zip(self.axes, shapes, parts)}
 
     def root(self, found: Any) -> Array:
+        if self.elements is not None:
+            return found.root_of()[self.elements]
+        stretched = replace(found, root=found.root * self.stretch, lengths=found.lengths * self.stretch)
         with np.errstate(all="ignore"):
-            return found.root_of(self.function) if self.elements is None else found.root_of()[self.elements]
+            return stretched.root_of(self.function) / self.stretch
 
     def bounds(self) -> Sequence[Array]:
         if self.elements is None:
@@ -133,8 +139,13 @@ def _function_of(fit: Any, asked: Callable[[Any], Any]) -> Quantities:
             raise InputError(f"a function of a fit must give numbers, not {type(strange[0]).__name__}")
         return {str(name): each for name, each in named.items()}
 
-    axes = {name: _axes_of(each) for name, each in arrays(fit).items()}
-    return Quantities(space, space.join(fit.params), axes, lambda x: _joined(arrays(fit.at(space.named(x))).values()))
+    def function(x: Array) -> Array:
+        return _joined(arrays(fit.at(space.named(x))).values())
+
+    first = fit.at(fit.params)
+    axes = {name: _axes_of(each) for name, each in arrays(first).items()}
+    stretch = _STRETCH_OVER_DRAWS if first.has_drawn else 1.0
+    return Quantities(space, space.join(fit.params), axes, function, stretch=stretch)
 
 
 def quantities_of(fit: Any, asked: Asked | Iterable[Asked]) -> list[Quantities]:
