@@ -246,6 +246,17 @@ def test_residuals_are_independent_normals_under_the_model_alone(rest):
     assert stats.kstest(wrong.ravel(), "norm", nan_policy="omit").pvalue < 1e-4
 
 
+def test_equal_rows_are_predicted_once():
+    x = np.tile([1.0, NAN, 2, 3], 1000)
+    data = {"x": x, "y": np.where(np.isnan(x), NAN, 0)}
+    fit = at(
+        "dim N\ninput x[N] : real\nparam a : positive\nfor i in N:\n    observed y[i] ~ Poisson(a * x[i])", data, a=2
+    )
+    found = fit.predict(data)
+    assert found._predictor.dataset.rows < 10
+    close(found.upper, stats.poisson.ppf(0.975, 2 * x))
+
+
 def test_what_cannot_be_predicted():
     text = "dim N\ninput x[N] : real\nparam a : positive\nfor i in N:\n    observed y[i] ~ Poisson(a * x[i])"
     data = {"x": [1, NAN, 2], "y": [1, NAN, 2]}

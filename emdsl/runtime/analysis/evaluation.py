@@ -192,10 +192,14 @@ class Evaluation:
         values = in_user_layout(self._distinct[0], [*states, *latent.loops, *latent.shape], parts, blocks)
         return np.array(np.moveaxis(values, 0, -1) if states else values, dtype=float, order="C")
 
+    def distinct_rows(self) -> tuple[Dataset, Array | None]:
+        """As `_distinct`, with the kinds in the user's order; -1 for a row that was left out."""
+        distinct, kinds = self._distinct
+        return distinct, None if kinds is None else _in_user_order(self.dataset, self.spec.plates[0], kinds, -1)
+
     def _on_every_row(self, found: Mapping[str, Array], labelled: bool = False) -> dict[str, Array]:
         """Values by latent, from the distinct rows to the user's. `labelled` takes the likeliest labels."""
-        kinds, result = self._distinct[1], {}
-        kinds = None if kinds is None else _in_user_order(self.dataset, self.spec.plates[0], kinds, -1)
+        kinds, result = self.distinct_rows()[1], {}
         for name, values in found.items():
             loops = self.latents[name].loops
             if kinds is None or self.spec.plates[0] not in loops:

@@ -114,6 +114,7 @@ class Predictor:
         single = set(form.integrals) <= {"#number", "#count"} and all(w.count("#nodes") < 2 for w in form.widths)
         self.level, self.fine = max(evaluation.level, (_FINE_LEVEL if single else 1) * bool(form.integrals)), single
         self.exact = exact  # until draws have had to serve
+        self.kinds: Array | None = None  # for each of the user's rows, its place in a `dataset` of distinct ones
         self._laws: dict[tuple[str, int], tuple[BlockPosterior, Law]] = {}
 
     @cached_property
@@ -125,8 +126,14 @@ class Predictor:
         return self.engine.raw
 
     def suited_to(self, target: Predictable) -> Predictor:
+        """Equal rows are predicted once."""
         if not target.spans_units:
-            return self
+            distinct, kinds = self.evaluation.distinct_rows()
+            if kinds is None or self.spec.plates[0] not in target.dims:
+                return self
+            found = Predictor(self.evaluation, self.totals, self.exact, self.seed, self.stream)
+            found.dataset, found.kinds = distinct, kinds
+            return found
         undivided = replace(self.dataset, spec=replace(self.spec, divisible=False))
         return Predictor(self.evaluation.of(undivided), self.totals, self.exact, self.seed, self.stream)
 
@@ -152,6 +159,9 @@ class Predictor:
     def joined(self, target: Predictable, parts: Sequence[Array]) -> Array:
         """In the user's layout. Cells whose inputs are empty have no value."""
         values = in_user_layout(self.dataset, target.dims, parts, self.blocks)
+        if self.kinds is not None:  # rows that were left out take a last line of NaN
+            axis = target.dims.index(self.spec.plates[0])
+            values = np.insert(values, values.shape[axis], np.nan, axis).take(self.kinds, axis)
         for name in self.dataset.unknown_inputs.keys() & set(target.reads):
             dims, unknown = self.dataset.unknown_inputs[name]
             if dims != target.dims:

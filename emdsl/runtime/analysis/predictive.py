@@ -168,6 +168,10 @@ class CellMixture:
 
     def moments(self) -> tuple[Array, Array]:
         """The mean and the standard deviation."""
+        return self._moments
+
+    @cached_property
+    def _moments(self) -> tuple[Array, Array]:
         found = [each.moments() for each in self.atoms]
         mean = self._summed(first for first, _ in found)
         if self._only is not None:
@@ -219,6 +223,10 @@ class CellMixture:
             found = only.arguments[0] if only.family == EXACTLY else only.law.quantile(np.reshape(p, (1, -1)))
             return np.broadcast_to(found[0], self.cells)
         p, (mean, sd) = np.broadcast_to(p, self.cells) * (1 - 1e-13), self.moments()
+        if (certain := np.isfinite(mean) & (sd <= 1e-14 * abs(mean))).any():
+            found, others = np.array(mean), np.flatnonzero(~certain)
+            found[others] = self._among(others).quantile(p[others]) if len(others) else 0.0
+            return np.where(certain & (abs(mean - np.round(mean)) <= 1e-14 * abs(mean)), np.round(mean), found)
         whole, scale = all(each.is_whole for each in self.atoms), np.where((sd > 0) & (sd < np.inf), sd, 1.0)
         guess = np.where(np.isfinite(mean), mean, 0.0) + ndtri(p) * scale
         (low, under), (high, over) = (self._bracket(p, guess, side * scale / 4, whole) for side in (-1, 1))

@@ -72,8 +72,8 @@ class Prediction:
         self, predictor: Predictor, target: Predictable, level: float, skipped: int = 0, rows: Mapping[str, Array] = {}
     ) -> None:
         """The first rows of the data may be `skipped`; `rows` are columns that name the others."""
-        predictor = predictor.suited_to(target)
-        self._predictor, self._target, self.dataset, self.rows = predictor, target, predictor.dataset, rows
+        self.dataset, predictor = predictor.dataset, predictor.suited_to(target)
+        self._predictor, self._target, self.rows = predictor, target, rows
         self._kept = tuple(slice(skipped * (dim in predictor.spec.plates[:1]), None) for dim in target.dims)
         self.name, self.level, self.labels = target.name, level, labels_of(predictor, target)
         self.dims = target.dims

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from emdsl.runtime.base.spec import Array
+from emdsl.runtime.kernels.conjugate import gamma_posterior, truncated_normal_posterior
+from emdsl.runtime.kernels.inference import Inference
 
 # Besides the families below, a summand of a distribution is one of these. The last follows either of the others.
 EXACTLY, LABELS, GIVEN_STEP = "Exactly", "labels", ", given"
@@ -121,7 +123,7 @@ class ScalarLaw:
 
     def __init__(self, family: str, low: Any, high: Any, *arguments: Any) -> None:
         named, self.arguments = FAMILY_LAWS[family], tuple(np.asarray(each, float) for each in arguments)
-        self.discrete, self.is_normal = named.discrete, named.scipy_name == "norm"
+        self.family, self.discrete, self.is_normal = family, named.discrete, named.scipy_name == "norm"
         self.whole = (_WholeNormal if self.is_normal else _WholeLaw)(named, self.arguments)
         self.low: Array
         self.high: Array
@@ -188,10 +190,19 @@ class ScalarLaw:
 
     def moments(self) -> tuple[Array, Array]:
         """The mean and the variance."""
-        whole = self.whole.moments()
         if not self.is_truncated:
-            return whole
-        x, weights = self.nodes()
+            return self.whole.moments()
+        if self.family in ("Gamma", "Exponential"):
+            shape, rate = (1.0, *self.arguments)[-2:]
+            mean, _, variance, _ = gamma_posterior(Inference(), shape, rate, self.low, self.high, logs=False)
+            return mean, variance
+        if self.is_normal and self.arguments[1].all():
+            precision = self.arguments[1] ** -2
+            mean, variance, _ = truncated_normal_posterior(
+                Inference(), self.arguments[0], precision, self.low, self.high
+            )
+            return mean, variance
+        whole, (x, weights) = self.whole.moments(), self.nodes()
         mean = (weights * x).sum(0)
         endless = np.isinf(self.high) | np.isinf(self.low) & (self.whole.tail(-1.0, False) > 0)
         found = mean, (weights * (x - mean) ** 2).sum(0)
