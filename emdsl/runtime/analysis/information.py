@@ -119,11 +119,11 @@ def uncertainty(
             space = space.holding(held, x)
         if not (point := objective.at(x)).valid:
             raise FitError("there are no standard errors, as the likelihood is 0 or infinite at these parameters")
-        curvature = Curvature(objective, Chart(space, x), point, central=True)
-        if space.spec.approximation and space.spec.has_quadrature:
-            sampling = sampled(objective, rough=True)
-            if is_worth_correcting(report_at(there := sampling.at(curvature.point.x, for_m_step=False))):
-                curvature.refine(sampling, there)
+        sampling = sampled(objective, rough=True) if space.spec.approximation and space.spec.has_quadrature else None
+        noisy = sampling and is_worth_correcting(report_at(sampling.at(x, for_m_step=False)))
+        curvature = Curvature(objective, Chart(space, x), point, central=not noisy)
+        if sampling and noisy:
+            curvature.refine(sampling, sampling.at(curvature.point.x, for_m_step=False))
         jacobian = curvature.jacobian(lambda at: space.join(space.named(restated(at))))
         root, flat, rising = curvature.directions
         root = root if curvature.smooth else root[:, :0]

@@ -11,6 +11,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import repeat
 
 import numpy as np
 
@@ -123,6 +124,17 @@ class NormalCandidate:
         moved.mean = self.mean + length[component] * moved.solve(self.gradient)
         return moved
 
+    def taking(self, other: NormalCandidate, chosen: Array) -> NormalCandidate:
+        """With the chosen components of `other`. What both know already is not computed again."""
+        component = self.terms.pattern.component
+        masks = [chosen[component[site.forms.read.numbers[0]]] for site in self.terms.sites]
+        precisions = list(map(np.where, masks, other.site_precisions, self.site_precisions))
+        q = NormalCandidate(self.terms, np.where(chosen[component], other.mean, self.mean), precisions)
+        q.sites = [SiteMeans(*map(np.where, repeat(mask), a, b)) for mask, a, b in zip(masks, other.sites, self.sites)]
+        q.remainder = np.where(chosen, other.remainder, self.remainder)
+        q.predicted_gain = np.where(chosen, other.predicted_gain, self.predicted_gain)
+        return q
+
     def rise_to(self, other: NormalCandidate) -> Array:
         """The quadratic terms enter by their change, so that no large numbers cancel."""
         along = (other.mean - self.mean) * (self.quadratic_slope + other.quadratic_slope) / 2
@@ -166,11 +178,10 @@ def _ascended(q: NormalCandidate) -> NormalCandidate:
         moved = q.stepped(length * (length > _SHORTEST_STEP))
         closer = moved.predicted_gain < np.maximum(q.predicted_gain, tolerance)
         rises = (q.rise_to(moved) > 0) & np.isfinite(moved.predicted_gain)
-        good = np.where(q.predicted_gain < _NEARLY_THERE, closer, rises) | (length <= _SHORTEST_STEP)
-        if good.all():
-            q, length = moved, np.minimum(np.where(length > _SHORTEST_STEP, 1.5 * length, 0), 1)
-        else:
-            length = np.where(good, length, length / np.where(np.isfinite(moved.predicted_gain), 2, 4))
+        good = np.where(q.predicted_gain < _NEARLY_THERE, closer, rises)
+        q = moved if good.all() else q.taking(moved, good) if good.any() else q
+        length = np.where(length > _SHORTEST_STEP, length, 0)
+        length = np.where(good, np.minimum(1.5 * length, 1), length / np.where(np.isfinite(moved.predicted_gain), 2, 4))
     return q
 
 
