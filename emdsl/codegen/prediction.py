@@ -21,6 +21,7 @@ from emdsl.codegen.values import slots, tuple_slots
 from emdsl.derive.density.gaps import IndependentGaps
 from emdsl.derive.density.joint import Joint
 from emdsl.derive.density.plates import Plates
+from emdsl.derive.density.points import none_applies
 from emdsl.derive.density.terms import Inapplicable
 from emdsl.derive.density.translate import given
 from emdsl.derive.density.unseen import ancestors_of_condition
@@ -112,6 +113,9 @@ def _predicted(joint: Joint, target: Target) -> list[Summand]:
     name, cell = target.name, (*target.loops, *target.own)
     if name not in joint.values or isinstance(joint.filled.get(name), IndependentGaps):
         parts = target.parts(joint.densities)
+    elif (points := joint.points.get(name)) and name in joint.hidden and not joint.hidden[name].event:
+        parts = [target.exactly(point.value).times(point.applies) for point in points]
+        parts.append(target.exactly(joint.hidden[name].at()).times(none_applies(points)))
     else:
         value, own = joint.values[name]
         seen = joint.seen(name, *cell) if joint.may_be_empty(name) else ZERO

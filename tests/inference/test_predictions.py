@@ -388,3 +388,17 @@ for i in N:
         whole, parts = pd.read_csv("whole.csv"), pd.read_csv("parts.csv")
         pd.testing.assert_frame_equal(whole, parts)
         assert whole["y"].isna().equals(data["x"].isna())
+
+
+def test_a_cured_share_has_an_infinite_time():
+    text = """dim N
+input time[N] : real
+param p : unit
+param k : positive
+for i in N:
+    latent cured[i] ~ Bernoulli(p)
+    latent t[i] ~ Exactly(inf) if cured[i] else Weibull(k, 2)
+    observed t[i] between time[i] and inf"""
+    law, found = stats.weibull_min(1.5, scale=2), at(text, {"time": [1.0]}, p=0.3, k=1.5).predict({"time": [1.0]}, "t")
+    close(found.cdf(3), 0.7 * (law.sf(1) - law.sf(3)) / (0.3 + 0.7 * law.sf(1)))
+    close(found.quantile([found.cdf(3)[0], 0.9])[0], [3, np.inf])

@@ -33,7 +33,6 @@ from emdsl.algebra.calculus import degree, derivative
 from emdsl.algebra.calls import invoke, substitute, substitution
 from emdsl.algebra.expr import Const, Expr, Index, Sum, Symbol, call_of, free_in, is_apply, symbol_of, walk
 from emdsl.derive.density.joint import Joint
-from emdsl.derive.density.points import has_points
 from emdsl.derive.density.terms import Inapplicable
 from emdsl.derive.prediction.laws import Summand, Target
 from emdsl.derive.prediction.means import linear_mean
@@ -251,10 +250,12 @@ class Averager:
         """Where nothing depends on a latent but its bounds, its posterior is its own law within those."""
         latent, joint = posterior.latent, self.joint
         draw = joint.draw_of(latent.name)
-        if not draw or latent.event or has_points(draw) or _holds(joint.expressions([latent.name]), [latent.symbol]):
+        if not draw or latent.event or _holds(joint.expressions([latent.name]), [latent.symbol]):
             return []
         target = Target(joint.model, joint.plates, draw)
         laws = [law.within(latent.low, latent.high) for law in target.parts(joint.densities)]
+        if latent.name == self.target.name:  # whose point masses are parts of their own
+            laws = [law for law in laws if law.family != EXACTLY]
         return laws if target.loops == latent.unit and all(law.family in FAMILY_LAWS for law in laws) else []
 
     def _scalar(self, posterior: LatentPosterior, part: Summand, laws: Sequence[Summand], value: Expr) -> list[Summand]:

@@ -256,7 +256,7 @@ class CellMixture:
                 ends[cells[moved]], values[cells[moved]] = x[moved], excess[moved]
         for each in (each for each in self.atoms if each.family == EXACTLY and not whole):
             inside = (each.weight > 0) & (each.low == each.high) & (each.low > low) & (each.low <= high)
-            high = np.minimum(high, np.where(inside, each.low, np.inf).min(0))
+            high = np.minimum(high, np.where(inside & np.isfinite(high), each.low, np.inf).min(0))
         return np.where(np.isinf(low), low, np.where(np.isnan(over), np.nan, high))
 
     def _bracket(self, p: Array, guess: Array, step: Array, whole: bool) -> tuple[Array, Array]:

@@ -169,7 +169,7 @@ class DataQuestions:
         **keywords: Any,
     ) -> Prediction:
         """`predict`, for the steps after the end of each sequence in turn. `inputs` has a row for each of them."""
-        spec = self.spec
+        spec: Spec = self.spec  # type: ignore[attr-defined]
         reader, asked = LaterData(self, keywords), target_named(spec, target)
         normal_quantile(level)
         if not spec.sequence or spec.plates[0] not in asked.dims:
