@@ -269,3 +269,14 @@ def test_a_saved_fit_keeps_its_blocks(tmp_path):
     assert fit.score(seen) == pytest.approx(fit.bound, abs=1e-4)
     assert abs(np.corrcoef(fit.posterior(seen)["z"][:, 0], data["z"])[0, 1]) > 0.99
     assert "≥" in fit.summary() and "factorised" in str(model.derivation())
+
+
+def test_later_questions_on_topics_use_the_fitted_q(tmp_path):
+    """With a small alpha, a fresh q ends at a lower maximum."""
+    model, doc = emdsl.loads(TOPICS), np.repeat(np.arange(30), 25)
+    phi = np.random.default_rng(0).dirichlet(np.ones(10), 2)
+    data = {"doc": doc, "word": model.simulate({"alpha": [0.1, 0.1], "phi": phi}, inputs={"doc": doc})["word"]}
+    fit = model.fit(data, restarts=1)
+    fit.save(tmp_path / "fit.json")
+    assert fit.factors and model.load(tmp_path / "fit.json").score(data) >= fit.bound - 1e-6
+    assert np.isfinite(fit.stderr()["alpha"]).all()

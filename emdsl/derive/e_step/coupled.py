@@ -13,7 +13,7 @@ from copy import copy
 from emdsl.algebra.build import ZERO, add, mul, sub, total
 from emdsl.algebra.calculus import degree
 from emdsl.algebra.collect import TooLarge
-from emdsl.algebra.expr import Expr, Mul, symbol_of, terms_of, walk
+from emdsl.algebra.expr import Expr, Mul, Symbol, symbol_of, terms_of, walk
 from emdsl.derive.density.joint import Joint
 from emdsl.derive.density.terms import Hidden, Inapplicable, Term
 from emdsl.derive.e_step.eliminate import EXACT_RULES, Elimination, EStep, old_parameters
@@ -102,7 +102,7 @@ class CoupledElimination(Elimination):
         if latent.finite and self.plates.reach.get(latent.name.partition("#")[0], 0) > 1:
             return False  # its copies at earlier steps must equal it, which no product of distributions allows
         try:
-            q = Factor(latent, terms, others, self.plates, len(self.naturals))
+            q = self._factor(latent, terms, others)
             if exactly and q.naturals:
                 return False
             shown = {key: key < 0 for key in self.wanted}
@@ -122,6 +122,15 @@ class CoupledElimination(Elimination):
             if other.prior_mean and q.units.holds(other.prior_mean(*other.event_indices()[-1:])):
                 other.prior_mean = None
         return True
+
+    def _factor(self, latent: Hidden, terms: list[Term], others: list[Symbol]) -> Factor:
+        """A product of two units of a normal latent is linear in each, as long as they are not the same unit."""
+        try:
+            return Factor(latent, terms, others, self.plates, len(self.naturals))
+        except Inapplicable:
+            if latent.support != "real" or latent.time:
+                raise
+            return Factor(latent, terms, others, self.plates, len(self.naturals), distinct=True)
 
     def run(self) -> EStep:
         while self.left:

@@ -160,6 +160,10 @@ class Intake:
             return None
         if not self.spec.plates:
             raise InputError("weights count rows, and this model has no single dimension of rows.")
+        rows = self.spec.plates[0]
+        linked = any(c.labels == rows or c.observed and c.dims.count(rows) > 1 for c in self.spec.columns)
+        if linked and any(rows in latent.loops for latent in self.spec.latents):
+            raise InputError(f"weights count copies of a row, but the rows ({rows}) refer to each other's latents.")
         name = "weights" if position is None else self.table.names[position]
         cells = array_cells(weights, name) if position is None else self.cells[position]
         if _cells_shape(cells) != (self.length,):

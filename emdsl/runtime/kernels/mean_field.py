@@ -22,6 +22,8 @@ _WARM, _COLD = (0.03, 1e-4), (1e-3, 1e-5)  # a climb stops when a sweep gains th
 _REMEMBERED_VALUES, _REMEMBERED_SWEEPS = 2_000_000, (3, 20)
 _COLD_TRIES, _COLD_VALUES = 16, 20_000  # random starts for the q of finite latents, as long as it is small
 _SAME_BOUND = 1e-3
+_NORMAL = "linear", "precision"
+_SHARPNESS = np.geomspace(100, 1, 40)
 
 
 class NaturalShape:
@@ -85,6 +87,20 @@ class _Ascent:
             state = (state + np.where(finite, strength, 1) * (state + self.at(state).step)) / 2
         return state
 
+    def sharpened(self, state: Array) -> Array:
+        """Damped alternating least squares. The spread of a vague q would pull a product of normals to 0."""
+        normal = self.joined([shape.kind in _NORMAL for shape in self.shapes])
+        state = np.where(normal, _SHARPNESS[0], 1) * state
+        for strength in _SHARPNESS:
+            state = (2 * state + np.where(normal, strength, 1) * (state + self.at(state).step)) / 3
+        return state
+
+    def has_vanished(self, state: Array) -> bool:
+        """Whether all the normal means are 0. For a product of three latents that is a maximum, however poor."""
+        largest = [(shape.kind, abs(part).max()) for part, shape in zip(self.parts(state), self.shapes)]
+        linear, precision = ([size for kind, size in largest if kind == wanted] for wanted in _NORMAL)
+        return len(linear) > 1 and max(linear) ** 2 < 1e-4 * max(precision, default=0)
+
     def _extrapolated(self, history: Sequence[_Visited]) -> Array:
         here = history[-1]
         scale = self.joined([1 / (part.mean() or 1) for part in self.parts(abs(here.state) + abs(history[0].step))])
@@ -133,10 +149,14 @@ def mean_field(infer: Inference, sweep: Callable[[list[Array]], Sweep], *shapes:
         for _ in range(2):
             state = state + ascent.at(state).step
         for part, shape in zip(ascent.parts(state), shapes):
-            if shape.kind == "weight" and (weights := infer.invented(shape.latent, shape.sizes)) is not None:
-                part[...] = 3 * np.log(weights + 1e-3 * weights.max(0))
+            if shape.kind in ("weight", "count") and (shares := infer.invented(shape.latent, shape.sizes)) is not None:
+                shares = shares / shares.max(0) + 1e-3
+                part[...] = 3 * np.log(shares) if shape.kind == "weight" else 20 * shares
     elif memory and start is not None:
         state = start if memory.settled else ascent.climb(start, _WARM, fine).state
+        if not memory.settled and ascent.has_vanished(state):
+            fresh = ascent.climb(ascent.sharpened(ascent.random(0)), _COLD, fine)
+            state = fresh.state if fresh.bound > ascent.at(state).bound + _SAME_BOUND else state
     else:
         size, kinds = ascent.ends[-1], {shape.kind for shape in shapes}
         finite, normal = "weight" in kinds, "linear" in kinds  # normal factors have many optima only by symmetry
@@ -144,6 +164,7 @@ def mean_field(infer: Inference, sweep: Callable[[list[Array]], Sweep], *shapes:
         tries = np.clip(_COLD_VALUES // size, 1, _COLD_TRIES) if finite else int(not (starts and normal))
         reached = [ascent.climb(start, _WARM, fine) for start in starts]
         starts = [ascent.annealed(ascent.random(n)) if n % 2 else ascent.random(n) for n in range(tries)]
+        starts += [ascent.sharpened(start) for start in starts[:1] if normal and not finite]
         reached += [ascent.climb(start, _COLD, fine) for start in starts]
         state = next(each.state for each in reached if each.bound >= max(q.bound for q in reached) - _SAME_BOUND)
         for _ in range(3 * (fine and normal)):  # their ridge is long, and rises little

@@ -157,8 +157,10 @@ def empty_state_findings(objective: Objective, x: Array) -> list[Finding]:
     held = {dim for slot in objective.space.slots.values() if not slot.free.any() for dim in slot.parameter.dims}
     latents = [one for one in spec.latents if one.labels in exchangeable - held]
     text = "nothing in the data has {0.name} = {1}, so a smaller {0.labels} fits as well"
+    counts = dict(zip(latents, state_counts(objective, x, latents).values()))
+    unused = [(one, at) for one, own in counts.items() for at in np.flatnonzero(own < TUNING.negligible_count).tolist()]
     return [
         Finding("empty state", text.format(one, labels[str(one.labels)][at]))
-        for one, counts in zip(latents, state_counts(objective, x, latents).values())
-        for at in np.flatnonzero(counts < TUNING.negligible_count)
+        for one, at in unused
+        if all((other, at) in unused for other in latents if other.labels == one.labels)
     ]

@@ -45,14 +45,24 @@ class Factor:
     """The q of one latent. `terms` hold it, and `others` are the symbols of the latents that will then be left."""
 
     def __init__(
-        self, latent: Hidden, terms: Sequence[Term], others: Collection[Symbol], plates: Plates, number: int
+        self,
+        latent: Hidden,
+        terms: Sequence[Term],
+        others: Collection[Symbol],
+        plates: Plates,
+        number: int,
+        distinct: bool = False,
     ) -> None:
         self.plates, self.number = plates, number  # of the natural parameters before its own
         self.latent = in_units(latent, terms, plates)
-        self.units = UnitReads(self.latent)
+        self.units = UnitReads(self.latent, distinct)
         self.copy = tuple(Index(index.dim) for index in self.latent.unit)
         parts = [(term.loops, part) for term in terms for part in self.units.parts(term)]
         self.left = [Term(total(p.bound, p.expr), loops) for loops, p in parts if not p.places]
+        message = f"a row multiplies an element of '{latent.name}' by itself; leave out such rows, or empty their cells"
+        for term in self.units.coincidences:
+            (refusal,) = invoke("refuse_where", [term.expr], {"refusal": ()}, message=message)
+            self.left.append(Term(refusal(), term.loops))
         self.alone = [(loops, p) for loops, p in parts if len(p.places) == 1 and p.expr.sources.isdisjoint(others)]
         self.tied = [(loops, p) for loops, p in parts if p.places and (loops, p) not in self.alone]
         reason = Inapplicable("it is of no family that a factorised q can have")

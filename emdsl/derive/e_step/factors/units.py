@@ -7,10 +7,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from emdsl.algebra.build import ONE, ZERO, add, apply, delta, mul, ref
+from emdsl.algebra.build import ONE, ZERO, add, apply, delta, mul, rebuild, ref, total
 from emdsl.algebra.calls import substitute
 from emdsl.algebra.collect import collect
-from emdsl.algebra.expr import Const, Expr, Symbol, free_in
+from emdsl.algebra.expr import Add, Const, Expr, Mul, Ref, Symbol, free_in, is_apply
+from emdsl.algebra.signs import CONDITIONS
 from emdsl.derive.density.distributions import masked
 from emdsl.derive.density.plates import Loops, Plates
 from emdsl.derive.density.terms import Averaging, Hidden, Inapplicable, Term
@@ -40,6 +41,16 @@ def _subscripts(expr: Expr, latent: Hidden) -> list[Place]:
     return found
 
 
+def _support(expr: Expr) -> Expr:
+    """0 where a condition on the data makes the expression 0, and otherwise above 0."""
+    if isinstance(expr, Add | Mul):
+        return rebuild(expr, map(_support, expr.args))
+    if is_apply(expr, "where") and not expr.args[0].has("latent", "old", "new"):
+        return apply("where", expr.args[0], *map(_support, expr.args[1:]))
+    is_mask = is_apply(expr, *CONDITIONS) or isinstance(expr, Ref) and expr.has("seen")
+    return expr if expr == ZERO or is_mask and not expr.has("latent", "old", "new") else ONE
+
+
 def in_units(latent: Hidden, terms: Sequence[Term], plates: Plates) -> Hidden:
     """Each element becomes a unit. A simplex stays whole, as does a normal vector that terms take as a whole."""
     reads = Reads(latent.symbols)
@@ -53,8 +64,10 @@ def in_units(latent: Hidden, terms: Sequence[Term], plates: Plates) -> Hidden:
 
 
 class UnitReads:
-    def __init__(self, latent: Hidden) -> None:
-        self.latent, self.depth = latent, len(latent.unit)
+    def __init__(self, latent: Hidden, distinct: bool = False) -> None:
+        """With `distinct`, no term may read a unit in two ways. `coincidences` are above 0 where the data make one."""
+        self.latent, self.depth, self.distinct = latent, len(latent.unit), distinct
+        self.coincidences: list[Term] = []
         self._aside = {symbol: dataclasses.replace(symbol, name=f"{symbol.name}#aside") for symbol in latent.symbols}
 
     def holds(self, expr: Expr) -> bool:
@@ -83,7 +96,12 @@ class UnitReads:
             for inner, product in products:
                 if not is_open(product, inner):
                     raise Inapplicable("a term is a function of a sum over many of its elements, and no polynomial")
-                yield from self._told_apart(product, inner, (), self._places(product))
+                places = self._places(product)
+                for part in self._told_apart(product, inner, (), places):
+                    if self.distinct and len(part.places) < len(places):
+                        self.coincidences.append(Term(total(inner, _support(part.expr)), term.loops))
+                    else:
+                        yield part
 
     def _told_apart(self, expr: Expr, bound: Loops, known: tuple[Place, ...], rest: list[Place]) -> Iterator[UnitTerm]:
         if expr == ZERO:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from emdsl.runtime.base.spec import Array
+from emdsl.runtime.base.spec import Array, Spec
 from emdsl.runtime.dataset.dataset import Dataset
 from emdsl.runtime.optimise.proposals.partitions import seeded_partition
 
@@ -53,6 +53,24 @@ def linked_profile(dataset: Dataset, dim: str) -> Array:
     profile = _components(hstack(tables).tocsr(), _DIRECTIONS)
     profile -= profile.mean(1, keepdims=True)
     return profile / (profile.std(1).max() or 1.0)
+
+
+def mixed_memberships(spec: Spec) -> dict[str, str]:
+    """The latent proportions over a finite latent's states that belong to one end of a link, with their dimensions."""
+    ends = [c.labels for c in spec.columns if c.labels and not c.observed and c.dims == spec.plates[:1]]
+    states = {(latent.labels,) for latent in spec.latents if latent.labels}
+    return {
+        latent.name: latent.loops[0]
+        for latent in spec.latents
+        if spec.factorised and ends[1:] and tuple(latent.shape) in states and len(latent.loops) == 1
+        if latent.loops[0] in ends and latent.loops[0] not in spec.plates
+    }
+
+
+def linked_shares(dataset: Dataset, dim: str, states: int, rng: np.random.Generator) -> Array:
+    """[state, element]: a partition by the leading components of the profiles."""
+    profile = linked_profile(dataset, dim)[: states + rng.integers(3)]
+    return seeded_partition(profile, np.ones(profile.shape[1]), states, rng, careful=True) + 0.01
 
 
 def shares_by_group(dataset: Dataset, states: int, rng: np.random.Generator) -> Array | None:

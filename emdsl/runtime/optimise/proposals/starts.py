@@ -20,7 +20,7 @@ from emdsl.runtime.optimise.left_to_right import (
     progress_in_sequence,
     stretches_in_turn,
 )
-from emdsl.runtime.optimise.proposals.links import linked_profile, shares_by_group
+from emdsl.runtime.optimise.proposals.links import linked_profile, linked_shares, mixed_memberships, shares_by_group
 from emdsl.runtime.optimise.proposals.magnitudes import RoughPoint, neutral_point
 from emdsl.runtime.optimise.proposals.partitions import running_mean, seeded_partition, tightest_partition
 from emdsl.runtime.optimise.proposals.scans import Scans
@@ -167,8 +167,12 @@ class Starts:
     def _inventor(self, number: int) -> Inventor:
         """One posterior for each latent over all the data, of which each block takes its part."""
         engine, made = self.objective.engine, dict[tuple[str, int], Array]()
+        memberships = mixed_memberships(engine.spec)
 
         def invented(block: int, name: str, shape: tuple[int, ...]) -> Array | None:
+            if memberships and number % 2 == 0:  # the finite latents follow from these
+                own = np.random.default_rng([self.seed, 3, number])
+                return linked_shares(engine.dataset, memberships[name], shape[0], own) if name in memberships else None
             if name not in self.finite:
                 return None
             latent, plate = self.finite[name], self.plate_of(self.finite[name])
