@@ -6,18 +6,15 @@ manual advises MHRM above three dimensions. Each clock starts with the table in 
 """
 
 import argparse
-import subprocess
 import sys
-import tempfile
-import time
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from rscript import from_r, in_r
 from scipy.signal import lfilter
-from timing import heading, row, summarise
+from timing import heading, row, summarise, timed
 
 import emdsl
 
@@ -57,11 +54,6 @@ for i in N:
     for j in Item:
         observed y[i, j] ~ Bernoulli(sigmoid(ease[j] + load[j] @ f[i]))
 """
-SCRIPT = """suppressMessages(library({}))
-d <- read.csv("table.csv")
-took <- system.time(fit <- {})
-cat("", took[["elapsed"]], took[["user.self"]] + took[["sys.self"]], {})
-"""
 
 
 def crossed(rows, subjects, items, binary=False):
@@ -74,9 +66,7 @@ def crossed(rows, subjects, items, binary=False):
 
 def evaluations(rows):
     """lme4's InstEval: students by lecturers."""
-    script = "d <- lme4::InstEval; write.csv(with(d, data.frame(s, d, x = service, y)), row.names = FALSE)"
-    with subprocess.Popen(["Rscript", "-e", script], stdout=subprocess.PIPE) as process:
-        return pd.read_csv(process.stdout).head(rows)
+    return from_r("with(lme4::InstEval, data.frame(s, d, x = service, y))", rows)
 
 
 def counts(steps):
@@ -90,21 +80,6 @@ def responses(people):
     load = np.tril(rng.normal(0, 0.3, (ITEMS, FACTORS)) + 1.2 * np.eye(FACTORS)[np.arange(ITEMS) % FACTORS])
     eta = rng.normal(size=(people, FACTORS)) @ load.T + rng.normal(0, 0.7, ITEMS)
     return pd.DataFrame(1 * (eta + rng.logistic(size=eta.shape) > 0)).add_prefix("y")
-
-
-def timed(run):
-    began = time.perf_counter(), time.process_time()
-    spreads = run()
-    return time.perf_counter() - began[0], time.process_time() - began[1], np.array(spreads)
-
-
-def in_r(package, call, spreads, table):
-    with tempfile.TemporaryDirectory() as folder:
-        table.to_csv(Path(folder, "table.csv"), index=False)
-        Path(folder, "fit.R").write_text(SCRIPT.format(package, call, spreads))
-        done = subprocess.run(["Rscript", "fit.R"], cwd=folder, check=True, stdout=subprocess.PIPE, text=True)
-    wall, cpu, *found = map(float, done.stdout.splitlines()[-1].split())
-    return wall, cpu, np.array(found)
 
 
 def gpboost(likelihood, table):
@@ -122,7 +97,7 @@ def emdsl_fit(model, table):
     params = model.fit(table, bind={"y": list(table)} if "y" not in table else None).params
     if "load" in params:
         return np.linalg.norm(params["load"], axis=1)
-    return [value for name, value in params.items() if name.startswith("sd_")]
+    return np.array([value for name, value in params.items() if name.startswith("sd_")])
 
 
 FORMULA, SPREADS = "y ~ x + (1 | s) + (1 | d), d", "sqrt(unlist({}[c('s', 'd')]))"

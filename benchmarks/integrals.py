@@ -6,13 +6,12 @@ is near 0 only for mirt and for `nAGQ`. Each clock starts with the table in memo
 """
 
 import argparse
-import subprocess
 from functools import partial
 
 import numpy as np
 import pandas as pd
-from crossed import in_r, timed
-from timing import heading, row, summarise
+from rscript import from_r, in_r
+from timing import heading, row, summarise, timed
 
 import emdsl
 
@@ -84,14 +83,8 @@ def levels(rows):
     return table.assign(y=1 * (eta + rng.logistic(size=rows) > 0))
 
 
-def from_r(expression, rows):
-    command = ["Rscript", "-e", f"write.csv({expression}, row.names = FALSE)"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
-        return pd.read_csv(process.stdout).head(rows)
-
-
 def peer(package, call):
-    return package, partial(in_r, package, call, "sprintf('%.4f', logLik(fit))")
+    return package, partial(in_r, package, call, "logLik(fit)")
 
 
 GLMER = "glmer({}, d, binomial, control = glmerControl(calc.derivs = FALSE){})"

@@ -9,12 +9,14 @@ import functools
 
 import jax
 import numpy as np
+import torch
 import workloads
 from timing import chosen, heading, row, seconds, summarise
 
 import emdsl
 
 jax.config.update("jax_enable_x64", True)
+torch.set_default_dtype(torch.float64)
 SHORT, ROUNDS = 2, 4
 
 
@@ -25,6 +27,28 @@ def ours(text, data, init, **options):
         return model.fit(data, init=init, accelerate=False, tol=0, max_iter=steps, **options).loglik
 
     return run
+
+
+def pomegranate(build, table):
+    """`build` makes the model at its start from the package's distributions, for some number of iterations."""
+    from pomegranate import distributions
+
+    tensor = torch.from_numpy(table)
+
+    def run(steps):  # the gap comes from the other peers
+        build(distributions, max_iter=steps, tol=-np.inf, check_data=False).fit(tensor)
+
+    return run
+
+
+def pomegranate_mixture(family, parameters, w, y, **options):
+    from pomegranate.gmm import GeneralMixtureModel
+
+    def build(distributions, **settings):
+        make = functools.partial(getattr(distributions, family), check_data=False, **options)
+        return GeneralMixtureModel([make(*map(torch.tensor, each)) for each in parameters], torch.tensor(w), **settings)
+
+    return pomegranate(build, y)
 
 
 def mixture(kind, rows, classes, dims):
@@ -54,7 +78,8 @@ def mixture(kind, rows, classes, dims):
     else:
         init = {"w": w, "mu": mu, "cov" if full else "var": spread}
         run = ours(workloads.FULL if full else workloads.DIAGONAL, {"y": y}, init, K=classes)
-    return rows, run, {"scikit-learn": scikit, "gmmx": gmmx}
+    in_torch = pomegranate_mixture("Normal", list(zip(mu, spread)), w, y, covariance_type=shape)
+    return rows, run, {"scikit-learn": scikit, "gmmx": gmmx, "pomegranate": in_torch}
 
 
 def items(rows, classes, count):
@@ -71,7 +96,8 @@ def items(rows, classes, count):
             peer._m_step(floats, np.exp(peer._e_step(floats)[1]))
         return peer._e_step(floats)[0] * rows
 
-    return rows, ours(workloads.ITEMS, {"y": y}, {"w": w, "p": p}, K=classes), {"StepMix": stepmix}
+    peers = {"StepMix": stepmix, "pomegranate": pomegranate_mixture("Bernoulli", list(zip(p)), w, floats)}
+    return rows, ours(workloads.ITEMS, {"y": y}, {"w": w, "p": p}, K=classes), peers
 
 
 def topics(tokens, docs, words, count):
@@ -92,6 +118,7 @@ def topics(tokens, docs, words, count):
 def chain(sequences, length, states):
     from dynamax.hidden_markov_model import DiagonalGaussianHMM
     from hmmlearn.hmm import GaussianHMM
+    from pomegranate.hmm import DenseHMM
 
     y, mu = workloads.regimes(np.random.default_rng(4), sequences, length, states)
     start, move = np.full(states, 1 / states), 0.7 * np.eye(states) + 0.3 / states
@@ -114,9 +141,16 @@ def chain(sequences, length, states):
     def dynamax(steps):  # it always has weak priors, so no gap is given
         jax.block_until_ready(functools.reduce(lambda params, _: step(params, batch), range(steps), first))
 
+    def dense(distributions, **settings):
+        emissions = [distributions.Normal(torch.tensor([m]), torch.ones(1), "diag", check_data=False) for m in mu]
+        return DenseHMM(emissions, torch.tensor(move), torch.tensor(start), torch.tensor(start), **settings)
+
+    peers = {"hmmlearn": hmmlearn, "dynamax": dynamax}
+    if sequences > 1:  # it takes a chain's steps in Python, so that one long chain costs it seconds for an iteration
+        peers["pomegranate"] = pomegranate(dense, y.reshape(sequences, length, 1))
     data = {"y": y, "id": np.repeat(np.arange(sequences), length)}
     run = ours(workloads.CHAIN, data, {"start": start, "move": move, "mu": mu, "var": np.ones(states)}, K=states)
-    return len(y), run, {"hmmlearn": hmmlearn, "dynamax": dynamax}
+    return len(y), run, peers
 
 
 JOBS = {

@@ -5,14 +5,12 @@ emdsl has its defaults and no hints. Each clock starts with the table in memory 
 msm takes five minutes or more for each job; words on the command line choose among them.
 """
 
-import subprocess
-import tempfile
-import time
-from pathlib import Path
+from functools import partial
 
 import numpy as np
 import pandas as pd
-from timing import chosen, heading, row, seconds, summarise
+from rscript import in_r
+from timing import chosen, heading, row, summarise, timed
 
 import emdsl
 
@@ -46,17 +44,12 @@ JOBS = {  # the model, the covariate, whether states are misread, and msm's furt
     "a continuous covariate": (WITH_EFFECTS, lambda rng, n: rng.normal(size=n), False, "covariates = ~x,"),
     "misclassified states": (HEAD + MISREAD + HIDDEN, lambda rng, n: np.zeros(n), True, f"ematrix = {ERROR_GUESS},"),
 }
-PEER = """
-suppressMessages(library(msm))
-d <- read.csv(commandArgs(TRUE)[1])
-allowed <- rbind(c(0, 1, 0, 1), c(1, 0, 1, 1), c(0, 1, 0, 1), 0)
-took <- system.time({{
+PEER = """{{
+  allowed <- rbind(c(0, 1, 0, 1), c(1, 0, 1, 1), c(0, 1, 0, 1), 0)
   crude <- crudeinits.msm(state ~ years, id, data = d, qmatrix = allowed)
-  fit <- msm(state ~ years, subject = id, data = d, qmatrix = crude, deathexact = 4, {} hessian = FALSE,
-             control = list(fnscale = nrow(d), reltol = 1e-9, maxit = 10000))
-}})
-cat(sprintf("%.4f", c(took[["elapsed"]], took[["user.self"]] + took[["sys.self"]], -fit$minus2loglik / 2)))
-"""
+  msm(state ~ years, subject = id, data = d, qmatrix = crude, deathexact = 4, {} hessian = FALSE,
+      control = list(fnscale = nrow(d), reltol = 1e-9, maxit = 10000))
+}}"""
 
 
 def draw_rows(rng, probabilities):
@@ -83,23 +76,13 @@ def visits(rng, covariate, misread):
     return table[table["id"] < table["id"].iloc[VISITS]]
 
 
-def msm(table, arguments):
-    with tempfile.TemporaryDirectory() as folder:
-        table.to_csv(Path(folder, "visits.csv"), index=False)
-        Path(folder, "fit.R").write_text(PEER.format(arguments))
-        done = subprocess.run(["Rscript", "fit.R", "visits.csv"], cwd=folder, check=True, stdout=subprocess.PIPE)
-    return map(float, done.stdout.split()[-3:])
-
-
 def main():
     heading("model", "emdsl, s", "msm, s", "ratio", "ratio of CPU times", "ahead")
     ratios = []
     for name, (text, covariate, misread, arguments) in chosen(JOBS, __doc__).items():
         table, model = visits(np.random.default_rng(0), covariate, misread), emdsl.loads(text)
-        began = time.process_time()
-        own, fit = seconds(lambda model=model, table=table: model.fit(table))
-        own_cpu = time.process_time() - began
-        peer, peer_cpu, loglik = msm(table, arguments)
+        own, own_cpu, fit = timed(partial(model.fit, table))
+        peer, peer_cpu, (loglik,) = in_r("msm", PEER.format(arguments), "-fit$minus2loglik / 2", table)
         ratios.append(peer / own)
         row(name, *[f"{x:.2f}" for x in (own, peer, peer / own, peer_cpu / own_cpu)], f"{fit.loglik - loglik:+.4f}")
     summarise(ratios)

@@ -18,6 +18,13 @@ def seconds(run, repeats=1):
     return best, result
 
 
+def timed(run):
+    """The seconds and CPU seconds of one run, and its result."""
+    began = time.process_time()
+    wall, result = seconds(run)
+    return wall, time.process_time() - began, result
+
+
 def chosen(jobs, description, quick=None):
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("words", nargs="*", help="run only the jobs whose name holds one of these")
