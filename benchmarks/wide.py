@@ -105,6 +105,20 @@ def mixture(rng, rows, classes, dims):
     return ours, "scikit-learn", lambda: peer.fit(y), lambda found: found.score(y) * rows
 
 
+def topics(rng, tokens, docs, words, count):
+    from sklearn.decomposition import NMF
+
+    counts = workloads.documents(rng, tokens, docs, words, count)
+    peer, cells = NMF(count, solver="mu", beta_loss="kullback-leibler", random_state=0), counts.tocoo()
+
+    def loglik(amounts):
+        means = np.einsum("nk,kn->n", amounts[cells.row], peer.components_[:, cells.col])
+        return cells.data @ np.log(means / (amounts @ peer.components_.sum(1))[cells.row])
+
+    ours = _fitted(workloads.TOPICS, counts, K=count, cells=("doc", "word"))
+    return ours, "scikit-learn", lambda: peer.fit_transform(counts), loglik
+
+
 def fixed_effects(rng, rows, workers, firms):
     from sklearn.linear_model import LinearRegression
     from sklearn.preprocessing import OneHotEncoder
@@ -135,6 +149,7 @@ JOBS = QUICK | {
     "softmax, 10 outcomes, 100 predictors, 100,000 rows": (softmax, 100_000, 100, 10),
     "8 separated normals, D=24, 200,000 rows": (mixture, 200_000, 8, 24),
     "fixed effects, 50,000 by 5,000, 1,000,000 rows": (fixed_effects, 1_000_000, 50_000, 5000),
+    "PLSA, 30 topics, 500 by 1,000, 100,000 tokens": (topics, 100_000, 500, 1000, 30),
 }
 
 

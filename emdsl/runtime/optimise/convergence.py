@@ -154,6 +154,12 @@ class Convergence:
         cheap = (size * objective.cost < TUNING.inspection_work or climb.may_creep) and not self.stages.last
         inspect = size <= TUNING.most_newton_values and (self._suspect or cheap)
         tol = state.tol and max(state.tol, 10 * climb.point.rounding)
+        negligible = 0.0
+        if state.coarse_tol:  # the usual tolerance holds if it can be afforded
+            affordable = max(TUNING.patience, int(TUNING.search_work / objective.cost))
+            climb.advance(tol, min(affordable, state.max_iter), watch=lambda climb: state.report("converging", climb))
+            if not climb.predicted_gain < tol:
+                tol = negligible = state.coarse_tol
 
         def advance() -> bool:
             """Says whether the climb came to an end. A slow one pauses, ever more seldom."""
@@ -184,7 +190,8 @@ class Convergence:
             self._edges = self._find_edges(climb)
             if self._is_limit(climb, self._edges):
                 return
-            higher = next(filter(None, self._escapes(climb, self._edges, ended)), None)
+            escapes = filter(None, self._escapes(climb, self._edges, ended))
+            higher = next((point for point in escapes if not negligible or point.value > climb.value + tol), None)
             if higher and climb.accelerate and climb.iterations < state.max_iter:
                 climb.jump(higher)
                 self._edges = None

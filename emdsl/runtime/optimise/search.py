@@ -120,6 +120,8 @@ class Search:
         if stages.spec.unimodal:
             return True
         budget = TUNING.sampled_search_work if sampled and hits > 1 else TUNING.search_work
+        if self._is_out_of_reach():
+            return self.started >= 2
         if self._solved or self.started >= TUNING.most_starts or wasted > budget:
             return self.started >= 2 + rugged
         if self.scouts.at_best == self.started:
@@ -127,6 +129,10 @@ class Search:
         if rugged and not sampled:  # each further optimum is a sign of more, which may be better and harder to find
             return hits >= 5 and self.started >= 16 + 4 * self.scouts.optima
         return hits >= 3 and self.started >= 5 or (hits >= 2 or not rugged) and self.started >= 12
+
+    def _is_out_of_reach(self) -> bool:
+        """Among thousands of probabilities, a short run does not find the leader's optimum a second time."""
+        return bool(self.state.coarse_tol) and self.stages.meter.work - self._refund > TUNING.search_work
 
     def _next_round(self) -> None:
         """A fresh start, and the moves that its outcome calls for."""
@@ -149,7 +155,7 @@ class Search:
             self._solve_apart()
         for _ in range(3):
             self._moves = self._improved(scouts, self._moves)
-            if self.hits >= 3 or scouts.at_best == self.started or self._solved:
+            if self.hits >= 3 or scouts.at_best == self.started or self._solved or self._is_out_of_reach():
                 break
             self._try_move(scouts, self._moves.random(or_jitter=self.hits < 2 and self.started >= 8), counts=True)
         self._moves = self._improved(scouts, self._moves)
@@ -171,7 +177,7 @@ class Search:
     def _try_move(self, scouts: Scouts, x: Array | None, counts: bool = False) -> None:
         best, work = scouts.best, self.stages.meter.work
         climb = scouts.try_from(x)
-        if scouts.best > best + TUNING.worthwhile_move:
+        if scouts.best > best + self.state.worthwhile_move:
             self._refund += self.stages.meter.work - work
         if scouts is self.scouts and scouts.best > best + TUNING.same_optimum:
             self._returns = 0
@@ -180,17 +186,25 @@ class Search:
 
     def _improved(self, scouts: Scouts, moves: Moves | None) -> Moves:
         """Make the moves that the data suggest, until none gains. Returns those from the last leader."""
-        while moves is None or scouts.best > moves.merit + TUNING.worthwhile_move:
+        while moves is None or scouts.best > moves.merit + self.state.worthwhile_move:
+            if self.state.coarse_tol:  # or any move would seem to gain, by the iterations that follow it
+                self._complete_leader(scouts)
             work, general = self.stages.meter.work, self.stages.probe(scouts.stage)
             starts = self._starts.on(scouts.ranked[0].objective.engine) if scouts.stage else self._starts
             moves = Moves(starts, general.engine, scouts.ranked[0])
             for x in moves.directed(frugal=scouts.stage > 0):
                 self._try_move(scouts, x)
-                if scouts.best > moves.merit + TUNING.worthwhile_move:
+                if scouts.best > moves.merit + self.state.worthwhile_move:
                     break
                 if self.stages.meter.work - work > max(TUNING.search_work, 100 * general.cost):
                     break
         return moves
+
+    def _complete_leader(self, scouts: Scouts) -> None:
+        state, work = self.state, self.stages.meter.work
+        state.current = leader = scouts.ranked[0]
+        leader.advance(state.coarse_tol, state.max_iter, watch=lambda climb: state.report(scouts.label, climb))
+        self._refund += self.stages.meter.work - work
 
     def _solve_apart(self) -> None:
         """Where each label of a dimension is a problem of its own, search each, and start from the best of all."""

@@ -60,6 +60,7 @@ class Tuning:
     small_tol: float = 1e-8  # on small data further digits cost nothing
     large_tol: float = 1e-4  # a hundredth of a standard error, where passes are worth saving
     large_cells: int = 200_000
+    many_shares: int = 2000  # free probabilities; more reach 0 a few at a time, over thousands of iterations
 
     # Samples
     first_sample_rows: int = 2000  # a pass over fewer is mostly the interpreter's overhead

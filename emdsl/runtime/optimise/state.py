@@ -26,6 +26,11 @@ class FitState:
         if stages.spec.factorised and stages.space.free.sum() > TUNING.most_newton_values:
             usual = TUNING.large_tol * stages.space.free.sum()  # units keep hopping between optima of q, for tiny gains
         self.tol = usual if options.tol is None else float(options.tol)
+        shares = int(stages.space.mask("simplex").sum())
+        crowded = shares > TUNING.many_shares and options.searches and not stages.spec.factorised
+        self.coarse_tol = TUNING.large_tol * shares if crowded and options.tol is None else 0.0  # for a slow climb
+        # Chance alone moves the maximum by the standard deviation of half a chi-square.
+        self.worthwhile_move = (shares / 2) ** 0.5 if self.coarse_tol else TUNING.worthwhile_move
         self.max_iter = TUNING.max_iter if options.max_iter is None else int(options.max_iter)
         self.current: Climb | None = None  # the climb to report if the user interrupts
         self.collapse: Array | None = None  # the elements to blame for the failed starts
