@@ -89,13 +89,15 @@ class ReferenceGrid:
         self.options = table.options
 
 
-def _with_band(replicas: Replicas, question: Callable[[Any], tuple[Array, bool]]) -> Array:
+def _with_band(replicas: Replicas, question: Callable[[Any], Array]) -> Array:
     """[estimate, lower, upper]. Answers that rest on draws are too slow to differentiate, and have no band."""
-    value, exact = question(replicas.fit)
+    fit = replicas.fit.at(replicas.fit.params)
+    fit.exact = True  # an approximate posterior is no obstacle
+    value = question(fit)
     ends = np.full((2, *value.shape), np.nan)
-    if exact and sum(map(np.size, replicas.fit.params.values())) <= MOST_BANDED_VALUES:
+    if not fit.has_drawn and sum(map(np.size, fit.params.values())) <= MOST_BANDED_VALUES:
         with left_out_on_failure():
-            rows = replicas.measured.estimate(lambda other: question(other)[0])
+            rows = replicas.measured.estimate(question)
             ends = np.reshape([[row[end] for row in rows] for end in ("lower", "upper")], ends.shape)
     return np.array([value, *ends])
 
@@ -137,9 +139,9 @@ def _censored_panels(name: str, replicas: Replicas, grid: ReferenceGrid) -> Iter
     times = np.quantile(bounds[np.isfinite(bounds)], np.linspace(0, 1, TIME_POINTS + 1), method="inverted_cdf")
     middle, times = times[TIME_POINTS // 2], np.union1d(times, np.linspace(times[0], times[-1], TIME_POINTS))
 
-    def above(fit: Any) -> tuple[Array, bool]:
+    def above(fit: Any) -> Array:
         found = fit.predict(grid.table, name, **grid.options)
-        return 1 - found.cdf(times).reshape(len(found.axes[0][1]), -1, len(times))[:, 0], found.exact
+        return 1 - found.cdf(times).reshape(len(found.axes[0][1]), -1, len(times))[:, 0]
 
     found = _with_band(replicas, above)
     sweeps = _moving(grid, found[0])
@@ -171,10 +173,10 @@ def _observed_panels(name: str, replicas: Replicas, grid: ReferenceGrid) -> Iter
     if len(lines) > len(canvas.CLASS_COLOURS) and labels is not None and len(labels) > 2:
         return
 
-    def means(fit: Any) -> tuple[Array, bool]:
+    def means(fit: Any) -> Array:
         found = fit.predict(grid.table, name, **grid.options)
         values = found.mean if labels is None else found.probabilities[..., int(len(labels) == 2) :]
-        return values.reshape(len(values), -1)[:, : len(lines)], found.exact
+        return values.reshape(len(values), -1)[:, : len(lines)]
 
     lines = lines[: len(canvas.CLASS_COLOURS)]
     found = _with_band(replicas, means)
