@@ -70,7 +70,9 @@ def log_if_skewed(axes: Axes, x: Array | None = None, y: Array | None = None) ->
     for values, axis, set_scale in ((x, axes.xaxis, axes.set_xscale), (y, axes.yaxis, axes.set_yscale)):
         if values is not None and is_skewed(values):
             set_scale("log")
-            if np.nanmax(values) < 300 * np.nanmin(values):
+            axes.autoscale_view()
+            low, high = axis.get_view_interval()
+            if high < 300 * low:
                 axis.set_major_locator(LogLocator(subs=(1, 3)))
             axis.set_major_formatter(StrMethodFormatter("{x:g}"))
             axis.set_minor_formatter(NullFormatter())
