@@ -36,7 +36,9 @@ def pomegranate(build, table):
     tensor = torch.from_numpy(table)
 
     def run(steps):  # the gap comes from the other peers
-        build(distributions, max_iter=steps, tol=-np.inf, check_data=False).fit(tensor)
+        peer = build(distributions, max_iter=steps, check_data=False)
+        peer.tol = -np.inf  # which its constructor refuses
+        peer.fit(tensor)
 
     return run
 

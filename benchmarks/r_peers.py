@@ -82,7 +82,7 @@ JOBS = {  # the model, its data, the rows, and the peer's package and call
     "normal mixture, K=4, D=5": (
         workloads.FULL.replace("K = 2", "K = 4"),
         clusters,
-        200_000,
+        50_000,
         "mclust",
         "Mclust(d, 4, 'VVV', verbose = FALSE)",
     ),
