@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from emdsl.algebra.build import ONE, ZERO, add, div, mul, opened, rebuild, ref, total
+from emdsl.algebra.build import ONE, ZERO, add, div, mul, opened, rebuild, ref, split_number, total
 from emdsl.algebra.calls import alias
-from emdsl.algebra.expr import Const, Expr, Ref, Sum, Symbol, factors_of, symbol_of, terms_of
+from emdsl.algebra.collect import distribute
+from emdsl.algebra.expr import Add, Const, Expr, Ref, Sum, Symbol, factors_of, symbol_of, terms_of
 from emdsl.codegen.commentary import Commentary
 from emdsl.codegen.separate import Separator
 from emdsl.runtime.base.spec import GAPS
@@ -85,7 +86,7 @@ class Statistics:
 
     def _as_derived(self, node: Expr) -> Expr | None:
         if not (found := self.commentary.statistic(node)):
-            return None
+            return self._term_by_term(node) if isinstance(node, Sum) else None
         multiple, statistic = found
         value = div(self(node), Const(multiple))
         summed = [
@@ -96,6 +97,15 @@ class Statistics:
         array = alias(statistic.name, value)
         self.formulas[array.array.form] = statistic.formula
         return mul(Const(multiple), array)
+
+    def _term_by_term(self, node: Sum) -> Expr | None:
+        """Where the derivation has a statistic for each term of a sum."""
+        parts = [
+            split_number(total(*part)) for part in distribute(node, lambda each: each is node or isinstance(each, Add))
+        ]
+        if len(parts) < 2 or not all(self.commentary.statistic(part) for _, part in parts):
+            return None
+        return add(*[mul(Const(number), self._as_derived(part) or part) for number, part in parts])
 
     def _needs_data(self, node: Expr) -> bool:
         return self.separator.reads_block(node) or node.has("soft")

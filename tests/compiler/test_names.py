@@ -42,6 +42,8 @@ def bindings(python):
     """For each variable that a function binds: the function, the name, its value, and the formula above it."""
     lines = python.splitlines()
     for function in (node for node in ast.parse(python).body if isinstance(node, ast.FunctionDef)):
+        inner = [node for node in ast.walk(function) if isinstance(node, ast.FunctionDef) and node is not function]
+        scopes = {statement: f"{function.name} {node.lineno}" for node in inner for statement in ast.walk(node)}
         for statement in (node for node in ast.walk(function) if isinstance(node, ast.Assign)):
             first = statement.lineno - 1
             while lines[first - 1].lstrip().startswith("#"):
@@ -51,7 +53,7 @@ def bindings(python):
             for target in ast.walk(statement.targets[0]):
                 if isinstance(target, ast.Name) and isinstance(target.ctx, ast.Store) and target.id != "_":
                     own = [each for each in formulas if re.match(rf"{target.id}\b", each)]
-                    yield function.name, target.id, statement.value, own[-1] if own else None
+                    yield scopes.get(statement, function.name), target.id, statement.value, own[-1] if own else None
 
 
 @each_model
@@ -59,7 +61,7 @@ def test_a_function_binds_a_name_once_and_a_neutral_name_has_a_formula(path):
     found = list(bindings(written(path)[0]))
     pairs = [(function, name) for function, name, _, _ in found]
     assert len(pairs) == len(set(pairs))
-    own = [each for each in found if each[0] != "draw_sample"]
+    own = [each for each in found if not each[0].startswith("draw_sample")]
     assert not [name for _, name, _, formula in own if NEUTRAL.fullmatch(name) and not formula]
 
 

@@ -22,6 +22,7 @@ def make_spec(*columns, dims=(), plates="N", indexed="", **options):
         for inner, outer in zip(plates, plates[1:])
     }
     functions = ["fast", "general", "unit_loglik", "marginals", "variances", "expected_loglik", "log_prior", "derived"]
+    functions += ["posterior_draw", "predictive", "predictables"]
     return Spec(
         source="",
         fingerprint="",

@@ -49,4 +49,4 @@ def build(outline, model):
 
 PARAGRAPHS = Path(__file__).with_name("outlines.txt").read_text().strip().split("\n\n")[1:]
 OUTLINES = {f"outline_{number}": partial(build, outline) for number, outline in enumerate(PARAGRAPHS)}
-REFUSED = [name for name, outline in zip(OUTLINES, PARAGRAPHS) if outline.endswith("# refused")]
+BOUNDED = [name for name, outline in zip(OUTLINES, PARAGRAPHS) if outline.endswith("# bounded")]

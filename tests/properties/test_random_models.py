@@ -8,13 +8,13 @@ import os
 import re
 from functools import lru_cache
 
+import numpy as np
 import pytest
 
-import emdsl
 from emdsl.language.catalog import COMPARISONS, DOMAINS, FAMILIES, FUNCTIONS, INPUT_KINDS
 
 from .laws import DEFINITIONS
-from .outlines import OUTLINES, REFUSED
+from .outlines import BOUNDED, OUTLINES
 from .predictions import PREDICTION_PROPERTIES
 from .properties import PROPERTIES
 from .recipes import RECIPES
@@ -34,7 +34,7 @@ def own_cache(tmp_path_factory, monkeypatch):
 
 @pytest.mark.parametrize("check", PROPERTIES, ids=lambda check: check.__name__)
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("recipe", [name for name in RECIPES | OUTLINES if name not in REFUSED])
+@pytest.mark.parametrize("recipe", [name for name in RECIPES | OUTLINES if name not in BOUNDED])
 def test_random_model(recipe, seed, check):
     trial = latest_trial(recipe, seed)
     print(trial.text)
@@ -51,11 +51,13 @@ def test_predictions_of_a_random_model(recipe, seed, check, monkeypatch):
     settle(trial, check)
 
 
-@pytest.mark.parametrize("recipe", REFUSED)
-def test_a_model_beyond_the_rules_is_refused_at_a_line(recipe):
-    text = Trial(recipe, 0).text
-    with pytest.raises(ValueError, match=r"^<model>:\d+:\d+: "):
-        emdsl.loads(text)
+@pytest.mark.parametrize("recipe", BOUNDED)
+@pytest.mark.parametrize("seed", range(3))
+def test_the_bound_lies_under_the_likelihood_and_never_falls(recipe, seed):
+    trial = Trial(recipe, seed)
+    gap = trial.oracle.loglik - trial.fit.bound
+    assert abs(gap) < 1e-5 if trial.fit.exact else -1e-4 < gap < 0.5 * trial.fit.n
+    assert (np.diff(trial.steps(3).trace) > -1e-9).all()
 
 
 @pytest.mark.parametrize("number", range(NUMBERED))

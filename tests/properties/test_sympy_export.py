@@ -11,13 +11,13 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from .outlines import REFUSED
+from .outlines import BOUNDED
 from .sympy_values import NoFormula, Singular, Values
 from .trial import KINDS, Trial
 
 SEEDS = os.environ.get("EMDSL_PROPERTY_SEEDS")
 FEW = ["mixture", "finite_function", "normal_vector", "normal_groups", "gamma_latent", "proportions", "censored"]
-FEW += [name for name in KINDS if name.startswith("outline") and name not in REFUSED][::12]
+FEW += [name for name in KINDS if name.startswith("outline") and name not in BOUNDED][::12]
 
 
 def complete_trial(recipe, seed):
@@ -36,7 +36,7 @@ def known_values(model):
 
 
 @pytest.mark.parametrize("seed", range(*map(int, (SEEDS or "0:1").split(":"))))
-@pytest.mark.parametrize("recipe", [name for name in KINDS if name not in REFUSED] if SEEDS else FEW)
+@pytest.mark.parametrize("recipe", [name for name in KINDS if name not in BOUNDED] if SEEDS else FEW)
 def test_sympy_objects_have_the_values_of_the_fitter(recipe, seed):
     trial = complete_trial(recipe, seed)
     print(trial.text)

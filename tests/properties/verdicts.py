@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 from . import properties, stages
-from .outlines import OUTLINES, REFUSED
+from .outlines import BOUNDED, OUTLINES
 from .recipes import RECIPES
 from .trial import Trial
 
-STRUCTURES = [*RECIPES, *RECIPES, *(name for name in OUTLINES if name not in REFUSED)]
+STRUCTURES = [*RECIPES, *RECIPES, *(name for name in OUTLINES if name not in BOUNDED)]
 DEFAULT_FIT_EVERY = 11
 FURTHER = properties.PROPERTIES[2:]
 FINER = (3, 6)
