@@ -102,6 +102,7 @@ class Climb:
         self.rejected: Array | None = None  # the M-step's result, where it could not be evaluated
         self._ceiling = np.inf  # the objective plus the predicted gain, when that was last small
         self._slopes: _Slopes | None = None
+        self._curvature: Curvature | None = None
         self._previous: _Slopes | None = None
         self._stretch, self._measured_at, self._trusted = 1.0, 0, len(self.secants) > 0
 
@@ -143,7 +144,7 @@ class Climb:
 
     def accept(self, point: Point) -> None:
         self._previous, self._slopes, self.stalled = self._slopes, None, False
-        self.point = point
+        self.point, self._curvature = point, None
         if point.value > self._ceiling + TUNING.negligible_gain:
             self._ceiling = np.inf
         self.trace.append(point.value)
@@ -156,6 +157,11 @@ class Climb:
         self.accept(point)
         self.secants.clear()
         self.factor, self._previous, self.predicted_gain = None, None, np.inf
+
+    def curvature(self) -> Curvature:
+        """Measured once at each point."""
+        self._curvature = self._curvature or Curvature(self.objective, self.chart, self.point)
+        return self._curvature
 
     def use(self, curvature: Curvature) -> None:
         self.secants.clear()
@@ -170,7 +176,7 @@ class Climb:
         newton = newton and self.accelerate and self.chart.size <= TUNING.most_newton_values
         while self.iterations < most and not self.stalled and not self.predicted_gain < tol:
             if newton and self.iterations - self._measured_at > self.chart.size + (30 if self.factor is None else 10):
-                self.use(Curvature(self.objective, self.chart, self.point))
+                self.use(self.curvature())
             made = self.iterations
             if self.accelerate:
                 self._accelerated_iteration(tol)

@@ -81,7 +81,7 @@ class Convergence:
         if (outward := outward_direction(climb, outward_directions(climb))) is not None:
             self._suspect, self._outward = True, [outward]
             return
-        curvature = Curvature(climb.objective, climb.chart, climb.point)
+        curvature = climb.curvature()
         if climb.may_creep:
             scout.reserve = curvature.newton_factor()
         level = curvature.directions[1].size or len(curvature.dead)
@@ -182,7 +182,7 @@ class Convergence:
                 self._stop = Stop.STALLED if climb.stalled else Stop.CONVERGED
                 return
             if ended and (inspect or (climb.stalled or climb.misled) and climb.may_creep):
-                self._curvature, before = Curvature(objective, climb.chart, climb.point), climb.value
+                self._curvature, before = climb.curvature(), climb.value
                 if climb.accelerate:
                     climb.use(self._curvature)
                     if (ended := advance()) and climb.value > before + 100 * tol:

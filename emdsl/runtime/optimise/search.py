@@ -287,7 +287,7 @@ def promote(stages: Stages, climb: Climb, stage: int) -> Climb:
     affordable = size <= min(TUNING.most_newton_values, sample.n / TUNING.rows_per_value)
     slow = stage == stages.last and size * sample.cost < (climb.iterations - 3) * stages.objective().cost
     if slow and climb.accelerate and affordable:
-        climb.use(Curvature(sample, climb.chart, climb.point))
+        climb.use(climb.curvature())
     shares, least = stages.space.mask("simplex", "unit"), 0.1 / max(sample.n, stages.space.size)
     x = stages.space.settle(np.where(shares, np.clip(climb.point.x, least, 1 - least), climb.point.x))
     moved = climb.moved(stages.in_same_form(sample, stage), x)
