@@ -78,13 +78,13 @@ def shares_by_group(dataset: Dataset, states: int, rng: np.random.Generator) -> 
 
     In correspondence analysis, groups that mix a few states fill a simplex. Successive projections find its corners.
     """
-    from scipy.sparse import coo_array
-
     spec, whole = dataset.spec, dataset.whole
     columns = [each for each in spec.columns if each.dims == spec.plates[:1] and each.name in whole.data]
     seen, groups = ([whole.data[c.name] for c in columns if c.labels and c.observed == side] for side in (True, False))
     if len(seen) != 1 or len(groups) != 1 or min(seen[0].max(), groups[0].max()) < 3 * states:
         return None
+    from scipy.sparse import coo_array  # it takes longer than a small fit, and most models never get here
+
     (group,), (label,) = groups, seen
     sizes, uses = np.bincount(group, whole.weight), np.bincount(label, whole.weight)
     damped = np.sqrt(sizes[group] * (uses[label] + uses.mean()))  # a rare label is mostly noise
