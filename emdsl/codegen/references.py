@@ -41,6 +41,9 @@ MOST_PLAIN_FACTORS = 3  # a product of this many probabilities does not underflo
 
 def lower_ref(lower: Workspace, expr: Ref) -> Tensor:
     op, places = _symbol(lower, expr.array) if isinstance(expr.array, Symbol) else _output(lower, expr.array)
+    looked_up = any(each.sources for each in expr.args)
+    if looked_up and isinstance(expr.array, Symbol) and expr.array.role in ("old", "numbers") and op.expr is None:
+        op.expr = ref(expr.array, *map(Index, expr.array.dims))  # so that it keeps its name in later functions
     return _subscripted(lower, op, [expr.args[place] for place in places])
 
 
