@@ -172,7 +172,54 @@ def test_mixed_memberships_are_found():
     assert np.allclose(fit.params["B"], truth["B"], atol=0.15)
 
 
+def test_a_link_that_is_empty_is_as_good_as_left_out():
+    rng, (a, b) = np.random.default_rng(0), np.nonzero(1 - np.eye(6))
+    y, kept, params = rng.integers(2, size=30), rng.random(30) < 0.7, {"alpha": [1, 2], "B": BLOCKS["B"]}
+    without = at(MEMBERSHIPS, {"a": a[kept], "b": b[kept], "y": y[kept]}, params).bound
+    assert at(MEMBERSHIPS, {"a": a, "b": b, "y": np.where(kept, y, np.nan)}, params).bound == pytest.approx(without)
+
+
+@pytest.mark.parametrize("ends", ["sr", "rs"])
+def test_an_empty_link_keeps_what_else_is_seen_in_its_row(ends):
+    source = MEMBERSHIPS + f"    observed x[e] ~ Normal({ends[0]}[e], 0.001)\n"
+    data = {"a": [0, 1, 2], "b": [1, 2, 0], "y": [1, np.nan, 0], "x": [0, 1, 1]}
+    fit = at(source, data, {"alpha": [1e6, 1e6], "B": np.full((2, 2), 0.5)})
+    assert fit.bound == pytest.approx(5 * np.log(0.5) + 3 * stats.norm.logpdf(0, 0, 0.001), abs=1e-4)
+
+
 def test_a_product_of_three_does_not_vanish():
     model, inputs = emdsl.loads(TENSOR), dict(zip("abc", np.indices((10, 9, 8)).reshape(3, -1)))
     drawn = model.simulate({"tau": 1.5, "sigma": 0.5}, inputs=inputs, seed=1)
     assert model.fit(inputs | {"y": drawn["y"]}).params["sigma"] == pytest.approx(0.5, rel=0.08)
+
+
+def test_raters_with_beta_accuracies_agree_with_updates_by_hand():
+    source = """
+dim N, Item, Rater
+input item[N] : Item
+input rater[N] : Rater
+param a, b : positive
+for r in Rater:
+    latent accuracy[r] ~ Beta(a, b)
+for i in Item:
+    latent t[i] ~ Bernoulli(0.5)
+for n in N:
+    observed y[n] ~ Bernoulli(accuracy[rater[n]] if t[item[n]] else 1 - accuracy[rater[n]])
+"""
+    y, right = 1.0 * (np.random.default_rng(0).random((8, 4)) < 0.4), np.full(4, 6.0)
+    for _ in range(200):
+        odds = special.digamma(6 + right) - special.digamma(10 - right)
+        t = special.expit((2 * y - 1) @ odds)
+        right = t @ y + (1 - t) @ (1 - y)
+    bound = (special.betaln(6 + right, 10 - right) - special.betaln(6, 2)).sum() + 8 * np.log(0.5)
+    bound += (special.entr(t) + special.entr(1 - t)).sum()
+    data = dict(zip(("item", "rater"), np.indices(y.shape).reshape(2, -1)), y=y.ravel())
+    assert at(source, data, {"a": 6, "b": 2}).bound == pytest.approx(bound, abs=1e-5)
+
+
+def test_normal_effects_of_both_ends_are_exact():
+    source = SPACE.replace(", r in R", "").replace("u[i, r]", "u[i]").replace("u[i] @ u[j]", "u[i] + u[j]")
+    y, ends = np.random.default_rng(0).normal(size=(5, 5)), (np.eye(5)[:, None] + np.eye(5)).reshape(25, 5)
+    fit = at(source, {"y": y}, {"tau": 1, "sigma": 1})
+    expected = stats.multivariate_normal(cov=ends @ ends.T + np.eye(25)).logpdf(y.ravel())
+    assert fit.exact and fit.loglik == pytest.approx(expected)

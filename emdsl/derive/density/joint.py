@@ -169,6 +169,17 @@ class Joint(Factors):
             else apply("lt", 0, total(inner[len(loops) :], add(*reasons)))
         )
 
+    def is_needed(self, latent: Hidden) -> Expr:
+        """0 for a unit that only empty cells depend on."""
+        draw = self.draw_of(latent.name) if latent.name in self.model.variables else None
+        if not draw or self.model.variables[latent.name].role != "latent" or self.model.given:
+            return ONE
+        children = [s for s in self.model.statements if any(use.name == latent.name for use in uses_in(s))]
+        reasons = [self._matters(child, latent.unit) for child in children]
+        if ONE in reasons or not reasons or self.plates.joined[latent.name]:
+            return ONE
+        return apply("lt", 0, add(*reasons)) if reasons[1:] else reasons[0]
+
     def _leads_to_seen(self, name: str, loops: Loops) -> Expr:
         """Above 0 unless a step of a chain, and all that it leads to, are hidden or empty."""
         family = [name]

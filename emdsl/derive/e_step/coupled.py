@@ -7,15 +7,18 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from copy import copy
 
-from emdsl.algebra.build import ZERO, add, mul, sub, total
+from emdsl.algebra.build import ONE, ZERO, add, apply, log, mul, replace, sub, total
 from emdsl.algebra.calculus import degree
+from emdsl.algebra.calls import rewriting
 from emdsl.algebra.collect import TooLarge
-from emdsl.algebra.expr import Expr, Mul, Symbol, symbol_of, terms_of, walk
+from emdsl.algebra.expr import Apply, Expr, Mul, Symbol, factors_of, is_apply, symbol_of, terms_of, walk
+from emdsl.derive.density.distributions import masked
 from emdsl.derive.density.joint import Joint
-from emdsl.derive.density.terms import Hidden, Inapplicable, Term
+from emdsl.derive.density.terms import Hidden, Inapplicable, Step, Term
 from emdsl.derive.e_step.eliminate import EXACT_RULES, Elimination, EStep, old_parameters
 from emdsl.derive.e_step.factors.mean_field import STATE, Factor, Natural, fixed_point
 from emdsl.derive.e_step.fields.joint_normal import JointNormal, can_join
@@ -23,10 +26,40 @@ from emdsl.language.errors import ModelError
 from emdsl.runtime.base.spec import MAX_CONFIGURATIONS
 
 
+def _by_cases(node: Expr) -> Expr:
+    """log(1 - (p if z else q)) as a choice of logarithms, in which a Beta latent shows its conjugacy."""
+    parts = terms_of(node.args[0]) if is_apply(node, "log") and node.has("latent") else ()
+    choices = [each for part in parts for each in factors_of(part) if is_apply(each, "where", "select")]
+    if len(parts) != 2 or ONE not in parts or len(choices) != 1 or not isinstance(choice := choices[0], Apply):
+        return node
+    sides = [_by_cases(log(replace(node.args[0], {choice: side}))) for side in choice.args[1:]]
+    return apply(choice.name, choice.args[0], *sides)
+
+
 class CoupledElimination(Elimination):
-    def __init__(self, joint: Joint, with_posteriors: bool) -> None:
+    def __init__(self, joint: Joint, with_posteriors: bool, kept: Sequence[str] = ()) -> None:
+        """The latents that are `kept` count even where nothing seen depends on them."""
         super().__init__(joint, with_posteriors)
+        self.with_posteriors, self.kept = with_posteriors, list(kept)
+        by_cases = rewriting(_by_cases)
+        # A finite latent that nothing seen depends on sums to 1, but under a factorised q it would lower the bound.
+        needed = {x.name: joint.is_needed(x) for x in self.left.values() if x.finite and not x.time}
+        self.needed = needed = {name: mask for name, mask in needed.items() if mask != ONE and name not in kept}
+        for name, mask in needed.items():
+            self.left[name] = dataclasses.replace(self.left[name], counts=mul(self.left[name].counts, mask))
+        self.pool = [
+            dataclasses.replace(term, expr=by_cases(term.expr), counts=needed.get(term.about, ONE))
+            for term in self.pool
+        ]
+        for key, term in self.wanted.items():
+            self.wanted[key] = dataclasses.replace(term, expr=masked(needed.get(term.about, ONE), by_cases(term.expr)))
         self.naturals: list[tuple[Natural, int]] = []  # each with the key of its first message among the `wanted`
+
+    def _apply(self, latents: Sequence[Hidden], rule: Callable[[Expr, Expr], Step]) -> None:
+        """A neighbour's integral will hold this one, so it cannot be left out anywhere that this one counts."""
+        neighbours = self._neighbours(latents)
+        super()._apply(latents, rule)
+        self.kept += [x.name for x in neighbours if x.name in self.needed and x.counts != latents[0].counts]
 
     def _is_local(self, latent: Hidden) -> bool:
         """Whether its terms all lie in its own unit, so that integrating it out ties nothing else together."""
@@ -115,7 +148,7 @@ class CoupledElimination(Elimination):
             self.naturals.append((natural, start))
         self.pool = [term for term in self.pool if term not in terms]
         new = [*q.left, *q.averaged, q.entropy]
-        self.pool += [Term(part, term.loops) for term in new for part in terms_of(term.expr) if part != ZERO]
+        self.pool += [dataclasses.replace(t, expr=part) for t in new for part in terms_of(t.expr) if part != ZERO]
         self.conditionals.append(q.conditional)
         del self.left[latent.name]
         for other in self.left.values():
@@ -135,6 +168,8 @@ class CoupledElimination(Elimination):
     def run(self) -> EStep:
         while self.left:
             self.eliminate_next()
+        if not self.needed.keys().isdisjoint(self.kept):
+            return CoupledElimination(self.joint, self.with_posteriors, self.kept).run()
         updates = self._solve() if self.naturals else ()
         return dataclasses.replace(super().run(), updates=updates)
 

@@ -220,8 +220,8 @@ def with_sampling(form: Form) -> Form:
     """The form, corrected by importance sampling. Its statistics have a `sampling_` report."""
 
     def e_step(d: Values, c: Values, g: Givens, infer: Any) -> Values:
-        infer = replace(infer, reports=[])
-        return Values(**vars(form.e_step(d, c, g, infer)), reports_=infer.reports)
+        reports: list[SamplingReport] = []
+        return Values(**vars(form.e_step(d, c, g, replace(infer, reports=reports))), reports_=reports)
 
     def statistics(d: Values, c: Values, post: Values, g: Givens) -> dict[str, Array]:
         return form.statistics(d, c, post, g) | {"sampling_": np.sum([SamplingReport(0), *post.reports_], 0)}

@@ -144,6 +144,9 @@ def mean_field(infer: Inference, sweep: Callable[[list[Array]], Sweep], *shapes:
     ascent, memory = _Ascent(sweep, shapes), infer.factors
     start = memory.start if memory and memory.start is not None and memory.start.size == ascent.ends[-1] else None
     fine = infer.level > 0
+    if infer.reports is not None:  # nothing corrects this q, so a joint normal block of it draws no samples either
+        infer.reports.append(SamplingReport(untrusted=1))
+        infer.reports = None
     if infer.invented:
         state = ascent.random(0)
         for _ in range(2):
@@ -171,6 +174,4 @@ def mean_field(infer: Inference, sweep: Callable[[list[Array]], Sweep], *shapes:
             state = ascent.climb(state, _WARM, fine).state
     if memory:
         memory.found = state
-    if infer.reports is not None:
-        infer.reports.append(SamplingReport(untrusted=1))
     return ascent.parts(state)

@@ -58,7 +58,7 @@ class Factor:
         self.units = UnitReads(self.latent, distinct)
         self.copy = tuple(Index(index.dim) for index in self.latent.unit)
         parts = [(term.loops, part) for term in terms for part in self.units.parts(term)]
-        self.left = [Term(total(p.bound, p.expr), loops) for loops, p in parts if not p.places]
+        self.left = [Term(total(p.bound, p.expr), loops, counts=p.counts) for loops, p in parts if not p.places]
         message = f"a row multiplies an element of '{latent.name}' by itself; leave out such rows, or empty their cells"
         for term in self.units.coincidences:
             (refusal,) = invoke("refuse_where", [term.expr], {"refusal": ()}, message=message)
@@ -99,7 +99,7 @@ class Factor:
         here: dict[Index, Expr] = {index: index for index in self.latent.unit}
         own = sub(self.step.log_normaliser, self.step.expect(standing_in, here) if needed else ZERO)
         self.entropy = Term(masked(self.latent.counts, own), self.latent.unit)
-        self.averaged = [Term(self._mean(part, self.step), loops) for loops, part in self.tied]
+        self.averaged = [self._averaged(loops, part) for loops, part in self.tied]
         sent = [self._messages(form, loops, part, place) for loops, part in self.tied for place in part.places]
         self.naturals = []
         for statistic, value in zip(needed, values):
@@ -109,6 +109,13 @@ class Factor:
             element = replace(element, dict(zip(self.latent.unit, self.copy)))
             kept = tuple(message for message in messages if message.term.expr != ZERO)
             self.naturals.append(Natural(self.latent.name, statistic.kind, tuple(axes), element, kept))
+
+    def _averaged(self, loops: Loops, part: UnitTerm) -> Term:
+        """Where a latent is not needed, its terms go with its entropy."""
+        mean = self._mean(part, self.step)
+        if part.counts == self.latent.counts:
+            return Term(masked(part.counts, mean), loops)
+        return Term(mean, loops, counts=part.counts)
 
     def _shape(self, part: UnitTerm, place: Place) -> Expr:
         """The part as a function of the unit at `place`, with unknown numbers for the others that it reads."""
@@ -122,7 +129,7 @@ class Factor:
         # A subscript that holds another latent must be averaged too.
         inner = [index for index, subscript in zip(self.copy, place) if subscript.has("latent")]
         deltas = dict(zip(self.copy, map(delta, place, self.copy)))
-        spread = mul(self._weight(loops), *[each for index, each in deltas.items() if index not in inner])
+        spread = mul(self._weight(loops), part.counts, *[each for index, each in deltas.items() if index not in inner])
         return [
             Message(
                 Term(masked(mul(*map(deltas.__getitem__, inner)), value), (*loops, *part.bound, *inner, *each.axes)),

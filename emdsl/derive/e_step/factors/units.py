@@ -28,6 +28,7 @@ class UnitTerm:
     expr: Expr
     bound: Loops
     places: tuple[Place, ...]
+    counts: Expr = ONE  # 0 where it belongs to a latent that nothing seen depends on
 
 
 def _subscripts(expr: Expr, latent: Hidden) -> list[Place]:
@@ -101,7 +102,7 @@ class UnitReads:
                     if self.distinct and len(part.places) < len(places):
                         self.coincidences.append(Term(total(inner, _support(part.expr)), term.loops))
                     else:
-                        yield part
+                        yield dataclasses.replace(part, counts=term.counts)
 
     def _told_apart(self, expr: Expr, bound: Loops, known: tuple[Place, ...], rest: list[Place]) -> Iterator[UnitTerm]:
         if expr == ZERO:

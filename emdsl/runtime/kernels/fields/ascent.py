@@ -22,6 +22,7 @@ from emdsl.runtime.kernels.fields.sites import Site, SiteMeans
 _GAIN_PER_TERM = 1e-14  # what may be left; the score's relative error is its square root
 _LEFT_IN_A_CLIMB = 1e-4  # times the square of the first predicted gain, or of 1, as in an inexact Newton method
 _NEARLY_THERE = 1e-4  # below this predicted gain, that is a finer guide than the bound, whose sites are sums on nodes
+_NO_SLOPE = 1e-10
 _STUCK_GAIN, _FAR_GAIN = 0.1, 1e3  # predicted for each element: at the end of an ascent, and at its start
 _MOST_STEPS = 400
 _SHORTEST_STEP = 1e-12
@@ -157,7 +158,12 @@ def _fresh(terms: FieldTerms) -> NormalCandidate:
     units = [np.eye(len(site.forms.slopes))[(..., *[None] * len(site.forms.read.loops))] for site in terms.sites]
     shapes = [np.broadcast_shapes(s.forms.slopes.shape[2:], s.forms.read.numbers.shape[1:]) for s in terms.sites]
     precisions = [np.broadcast_to(unit, unit.shape[:2] + shape) for unit, shape in zip(units, shapes)]
-    return NormalCandidate(terms, np.zeros(terms.pattern.size), precisions)
+    q = NormalCandidate(terms, np.zeros(terms.pattern.size), precisions)
+    # In a product of latents, symmetry leaves no slope at 0, though that is seldom the best mean.
+    slopes = [slope for site in q.sites if len(site.gradient) > 1 for slope in site.gradient]
+    if any((abs(slope) < _NO_SLOPE).all() for slope in slopes):
+        return NormalCandidate(terms, np.random.default_rng(0).normal(0, 0.5, terms.pattern.size), precisions)
+    return q
 
 
 def _exact_normal(terms: FieldTerms) -> NormalCandidate:
