@@ -239,3 +239,15 @@ for i in N:
     prior, counts = weights * np.exp(-((u - 0.3) ** 4)), stats.poisson(np.exp(u)[:, None])
     likelihoods = prior @ (counts.pmf(y) / (counts.cdf(top) - counts.pmf(0))) / prior.sum()
     assert_allclose(fit.loglik, np.log(likelihoods).sum(), atol=1e-5)
+
+
+def test_an_empty_uniform_cell_may_be_a_normal_predictor():
+    x, y = np.array([0.2, np.nan, 0.7]), np.array([0.5, 1.0, -0.3])
+    fit = emdsl.loads("""
+dim N
+param b : real
+for i in N:
+    observed x[i] ~ Uniform(0, 1)
+    observed y[i] ~ Normal(b * x[i], 1)
+""").fit({"x": x, "y": y}, init={"b": 0}, max_iter=0)
+    assert_allclose(fit.loglik, stats.norm.logpdf(y).sum(), atol=1e-6)

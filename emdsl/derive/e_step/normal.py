@@ -160,6 +160,7 @@ def restricted_normal(latent: Hidden, joint: Expr, own: Expr) -> Step:
         endless = latent.high == INFINITY or latent.low == MINUS_INFINITY
         narrow = ZERO if endless else power(sub(latent.high, latent.low), -2)
         floor = mul(_FLATTEST, add(square(slope), narrow))
+        floor = where(apply("lt", 0, floor), floor, _FLATTEST)  # level without end, on a side that cannot hold
         used = named(f"{name}_precision", where(apply("lt", 0, precision), precision, floor))
         used_centre = add(start, div(slope, used))
     mean, variance, log_volume = invoke(
