@@ -45,7 +45,7 @@ def test_random_model(recipe, seed, check):
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_predictions_of_a_random_model(recipe, seed, check, monkeypatch):
-    monkeypatch.setattr("emdsl.runtime.analysis.prediction._LATTICES", (251,))
+    monkeypatch.setattr("emdsl.runtime.analysis.prediction._DRAW_COUNTS", (251,))
     trial = latest_trial(recipe, seed)
     print(trial.text)
     settle(trial, check)

@@ -20,7 +20,7 @@ from emdsl.runtime.kernels.laws import EXACTLY, LABELS, MEAN_ALONE, LawPart
 from emdsl.runtime.objective.engine import Engine
 from emdsl.runtime.objective.units import sums_by_unit
 
-_LATTICES = (8009, 2003, 503, 127)  # primes; the most draws that the budget allows are taken
+_DRAW_COUNTS = (8009, 2003, 503, 127)  # primes; the most draws that the budget allows are taken
 _MOST_KEPT_ATOMS = 1_000_000  # of exact laws, for later questions; more are made again
 _MOST_DRAWN_VALUES = 6_000_000
 _FINE_LEVEL = 3  # of quadrature, where the nodes of a single scalar must also give its distribution function
@@ -28,7 +28,7 @@ Law = CellMixture | Array  # of a block's cells; for labels, the probabilities
 
 
 def draws_within(size: int, budget: int) -> int:
-    return next((count for count in _LATTICES if count * size <= budget), _LATTICES[-1])
+    return next((count for count in _DRAW_COUNTS if count * size <= budget), _DRAW_COUNTS[-1])
 
 
 class BlockPosterior:

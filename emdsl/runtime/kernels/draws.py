@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import cache
 from typing import Any
 from zlib import crc32
 
@@ -19,9 +20,14 @@ class NoClosedForm(Exception):
     """A distribution that must be found from draws after all."""
 
 
+@cache
+def _inverses(prime: int) -> Array:
+    return np.array([0, *(pow(each, -1, prime) for each in range(1, prime))])
+
+
 class Noise:
-    """Random numbers for the draw `number`. With `among`, a prime, that many draws are a random lattice: each cell's
-    numbers are then evenly spread, and any two cells' are independent.
+    """Random numbers for the draw `number`. With `among`, a prime, that many draws are a Latin hypercube: each cell's
+    numbers are evenly spread, in an order of its own. The order is inversive, as two linear ones too often coincide.
     """
 
     def __init__(self, seed: tuple[int, ...], number: int = 0, among: int = 0) -> None:
@@ -31,7 +37,8 @@ class Noise:
         rng = np.random.default_rng([crc32(name.encode()), *self.seed])
         values = rng.random(shape)
         if self.among:
-            values = (values + rng.integers(1, self.among, shape) * self.number / self.among) % 1
+            steps = _inverses(self.among)[(self.number + rng.integers(self.among, size=shape)) % self.among]
+            values = (values + rng.integers(1, self.among, shape) * steps / self.among) % 1
         return np.maximum(values, 1e-17)
 
     def normal(self, name: str, shape: tuple[int, ...]) -> Array:
