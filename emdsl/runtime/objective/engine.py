@@ -79,6 +79,8 @@ def _block_rows(spec: Spec, dataset: Dataset, form: Form, width: int) -> int:
     # Each block makes statistics as large as the parameters, which must not outweigh its rows.
     elements = sum(math.prod(dataset.givens.size[dim] for dim in parameter.dims) for parameter in spec.parameters)
     rows = max(rows, _CELLS_PER_ELEMENT * elements // (width + dataset.width))
+    if spec.factorised:  # a sweep makes few of a pass's arrays, and is many small calls
+        rows = max(rows, min(4 * rows, -(-dataset.rows // 2)))
     if spec.sequence:
         least, most = (cells // width for cells in _SEQUENCE_BLOCK_CELLS)
         rows = max(rows, least, min(-(-dataset.rows // 2), most))
