@@ -92,7 +92,7 @@ class Sketch:
 
     def fresh(self, stem):
         self.names += 1
-        return f"{stem}{self.names}" if self.numbered else stem
+        return f"{stem}{self.names}" if self.numbered or stem in self.inputs else stem
 
     def dim(self, name, size, style="sized"):
         """`style` is sized, range, text, or data for one that the data give."""
