@@ -21,7 +21,7 @@ NAN = np.nan
 
 @pytest.fixture(autouse=True)
 def fewer_draws(monkeypatch):
-    monkeypatch.setattr("emdsl.runtime.analysis.prediction._LATTICES", (503,))
+    monkeypatch.setattr("emdsl.runtime.analysis.prediction._DRAW_COUNTS", (503,))
 
 
 def at(text, data, **params):
