@@ -36,7 +36,7 @@ GENERAL = """\
 INTERIOR = """\
 # The general form once more, with `p.barrier_` times the logarithm of each argument's distance from the edge of its
 # domain. The driver uses it only to find a valid start, or a maximum on such an edge."""
-LONG = """\
+BEYOND_LIMITS = """\
 # The general form under an approximate q. It takes over where a latent vector is too long for quadrature, or finite
 # latents have too many joint values."""
 LAWS = "# The law of each variable and `let`, given the values of all that it depends on."
@@ -54,7 +54,7 @@ FORM_FUNCTIONS = ("centres", "prepare", "coefficients", "e_step", "statistics", 
 CURVATURES = ("scores", "curvature", "statistics_of_curvature", "diagonal", "statistics_of_diagonal")
 POSTERIOR_QUERIES = ("unit_loglik", "marginals", "variances", "expected_loglik", "posterior_draw", "predictive")
 QUERIES = (*POSTERIOR_QUERIES, "log_prior", "derived")
-PREFIXES = ("", "general_", "interior_", "long_")
+PREFIXES = ("", "general_", "interior_", "beyond_limits_")
 
 
 class Code(str):
@@ -144,10 +144,10 @@ def _spec(
         "quadratic_in": facts.quadratic_columns(derivation),
     }
     spec = _call("Spec", fields | {name: value for name, value in optional.items() if value})
-    if not derivation.for_long:
+    if not derivation.beyond_limits:
         return spec
-    queries = ", ".join(f"{name}=long_{name}" for name in POSTERIOR_QUERIES)
-    return Code(f"beyond_limits({spec}, {python_text(derivation.limits)}, {_form(forms['long_'])}, {queries})")
+    queries = ", ".join(f"{name}=beyond_limits_{name}" for name in POSTERIOR_QUERIES)
+    return Code(f"beyond_limits({spec}, {python_text(derivation.limits)}, {_form(forms['beyond_limits_'])}, {queries})")
 
 
 def module_text(derivation: Derivation) -> str:
@@ -158,7 +158,7 @@ def module_text(derivation: Derivation) -> str:
     functions = [prefix + name for prefix in PREFIXES for name in (*FORM_FUNCTIONS, *CURVATURES, *QUERIES, *sweeps)]
     reserved = {*runtime_names(), *MODULE_NAMES, *functions, *(f"s{n}" for n in range(len(sweeps)))}
     glossary = Glossary(derivation, reserved)
-    algorithms = derivation.complete, derivation.general, derivation.interior, derivation.for_long
+    algorithms = derivation.complete, derivation.general, derivation.interior, derivation.beyond_limits
     forms = {}
     for prefix, algorithm in zip(PREFIXES, algorithms):
         if algorithm:
@@ -173,12 +173,12 @@ def module_text(derivation: Derivation) -> str:
     general.build_parameter_queries()
     targets = list(targets_of(derivation.model, derivation.plates, facts.columns(derivation)))
     build_predictions(general, "", targets)
-    if derivation.for_long:
-        forms["long_"].build_posterior_queries("long_")
-        build_predictions(forms["long_"], "long_", targets)
+    if derivation.beyond_limits:
+        forms["beyond_limits_"].build_posterior_queries("beyond_limits_")
+        build_predictions(forms["beyond_limits_"], "beyond_limits_", targets)
     movable = {name: Code(function) for name, function in general.build_shifts().items()}
     model = "\n".join(comment(f"    {line}") for line in derivation.model.source.splitlines())
-    headings = dict(zip(PREFIXES, (model, GENERAL, INTERIOR, LONG)))
+    headings = dict(zip(PREFIXES, (model, GENERAL, INTERIOR, BEYOND_LIMITS)))
     body = [
         text for prefix, form in forms.items() for text in (headings[prefix], *Printer(form.scopes, glossary).functions)
     ]

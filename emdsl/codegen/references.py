@@ -34,6 +34,7 @@ from emdsl.codegen.separate import is_node_posterior
 from emdsl.codegen.tables import Workspace
 from emdsl.codegen.values import FORMED, Tensor, aligned, slots, tuple_slots, view
 from emdsl.notation.arrays import axes_of
+from emdsl.runtime.base.spec import joint_parts
 
 Stored = tuple[Op, Sequence[int]]  # an array, and for each of its axes the place of its subscript
 MOST_PLAIN_FACTORS = 3  # a product of this many probabilities does not underflow, so it needs no logarithms
@@ -94,9 +95,9 @@ def _symbol(lower: Workspace, symbol: Symbol) -> Stored:
 
 
 def _size_text(dim: str) -> str:
-    """Besides the model's dimensions there are `#3`, of that size, and `#A^B`, the joint values of B elements."""
-    if "^" in dim:
-        return f"({' ** '.join(map(_size_text, dim[1:].split('^')))})"
+    """Besides the model's dimensions there are `#3`, of that size, and those of joint values."""
+    if parts := joint_parts(dim):
+        return f"({' ** '.join(map(_size_text, parts))})"
     return dim[1:] if dim[0] == "#" and dim[1:].isdigit() else f"g.size[{literal(dim)}]"
 
 

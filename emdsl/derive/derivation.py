@@ -25,7 +25,7 @@ from emdsl.derive.m_step.paths import has_jumps, with_hidden_paths
 from emdsl.derive.shifts import Shift, find_shifts
 from emdsl.language.errors import ModelError
 from emdsl.language.model import Model, Span
-from emdsl.runtime.base.spec import LONGEST_INTEGRATED_VECTOR, MAX_CHAIN_STATES, MAX_CONFIGURATIONS
+from emdsl.runtime.base.spec import LONGEST_INTEGRATED_VECTOR, MAX_CHAIN_STATES, MAX_CONFIGURATIONS, joint_parts
 
 Limits = tuple[tuple[tuple[str, ...], int], ...]  # dimensions, with the most that the product of their sizes may be
 
@@ -56,16 +56,16 @@ class Derivation:
     designs: dict[str, Slopes]  # likewise
     interior: Algorithm | None = None  # the general one with barriers, where an argument can leave its domain
     limits: Limits = ()  # of the exact rules, which the data or a setting may pass
-    for_long: Algorithm | None = None  # the general one, for when they do
+    beyond_limits: Algorithm | None = None  # the general one, for when they do
 
     @property
     def factorised(self) -> bool:
-        return any(each and each.e_step.updates for each in (self.complete, self.general, self.for_long))
+        return any(each and each.e_step.updates for each in (self.complete, self.general, self.beyond_limits))
 
     @property
     def approximation(self) -> str:
         """The families over which Jensen's bound may be maximised, in words."""
-        algorithms = list(filter(None, (self.complete, self.general, self.for_long)))
+        algorithms = list(filter(None, (self.complete, self.general, self.beyond_limits)))
         if self.factorised:
             return f"a factorised q over {', '.join(n for n, v in self.model.variables.items() if v.role == 'latent')}"
         bounded = [c for each in algorithms for c in each.e_step.conditionals if not c.exact or c.rule == JOINT_NORMAL]
@@ -213,7 +213,7 @@ def _limits(general: Algorithm) -> Iterator[tuple[tuple[str, ...], int]]:
             yield from (
                 ((dim,), LONGEST_INTEGRATED_VECTOR) for dim in core if dim in model.dimensions and not fixed(dim)
             )
-        elif states[1:] or any("^" in dim for dim in states):
+        elif states[1:] or any(map(joint_parts, states)):
             yield states, MAX_CHAIN_STATES if each.rule == "chain" else MAX_CONFIGURATIONS
 
 

@@ -12,6 +12,7 @@ from emdsl.algebra.expr import Symbol
 from emdsl.derive.density.joint import Joint
 from emdsl.language.model import Variable
 from emdsl.notation.names import Names
+from emdsl.runtime.base.spec import joint_parts
 from emdsl.symbolic.zeros import Zeros
 
 
@@ -88,9 +89,8 @@ class SymbolTable:
                 return self.size(rule.other) + rule.offset
             if rule.other == dim and rule.dim in self.by_name:
                 return self.size(rule.dim) - rule.offset
-        if "^" in dim:  # the joint values of a vector of labels
-            values, _, length = dim[1:].partition("^")
-            return self.size(values) ** self.size(length)
+        if parts := joint_parts(dim):
+            return sympy.Pow(*map(self.size, parts))
         return self.add(f"n_{dim[1:]}", 0, integer=True, positive=True)
 
     def element(self, symbol: Symbol, at: Sequence[sympy.Expr]) -> sympy.Expr:

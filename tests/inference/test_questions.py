@@ -220,3 +220,20 @@ def test_compare_refuses_the_same_outcomes_in_other_rows():
     assert emdsl.compare(small, large.fit({name: values[::-1] for name, values in data.items()})).statistic > 0
     with pytest.raises(ValueError, match="different data"):
         emdsl.compare(small, large.fit(data | {"y": data["y"][::-1]}))
+
+
+def test_series_are_compared_on_the_same_steps_only():
+    text = "dim T\nparam {} : real\nfor t in T:\n    observed y[t] ~ Normal({}, 1) initially given"
+    one, two = emdsl.loads(text.format("a", "a * y[t-1]")), emdsl.loads(text.format("a, b", "a * y[t-1] + b * y[t-2]"))
+    y = np.random.default_rng(0).normal(size=40)
+    with pytest.raises(emdsl.InputError, match="the first 1 in one fit, and 2 in the other"):
+        emdsl.compare(one.fit({"y": y}), two.fit({"y": y}))
+    squares = [np.linalg.lstsq(np.c_[y[1:-1], y[:-2]][:, :lags], y[2:])[1].item() for lags in (1, 2)]
+    found = emdsl.compare(two.fit({"y": y}, fixed={"b": 0}), two.fit({"y": y}))
+    assert found.statistic == pytest.approx(squares[0] - squares[1])
+
+
+def test_data_with_an_empty_row_are_known_again():
+    text, data = "dim N\nparam {} : positive\nfor i in N:\n    observed y[i] ~ {}", {"y": [0.5, np.nan, 1, 2.5, 0.7]}
+    fits = fitted(text.format("r", "Exponential(r)"), data), fitted(text.format("k, r", "Gamma(k, r)"), data)
+    assert emdsl.compare(*fits, data).statistic == pytest.approx(2 * (fits[1].loglik - fits[0].loglik))

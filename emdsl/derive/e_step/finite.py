@@ -10,6 +10,7 @@ from emdsl.algebra.expr import Expr, Index, Operand, Symbol, terms_of
 from emdsl.derive.density.distributions import masked
 from emdsl.derive.density.terms import Conditional, Hidden, Inapplicable, Step
 from emdsl.derive.density.translate import first_step
+from emdsl.runtime.base.spec import joint_dim
 
 Places = dict[Index, Expr]
 
@@ -22,7 +23,7 @@ def finite_values(latent: Hidden) -> tuple[Index, Element]:
         return state, lambda *at: state
     if len(latent.event) > 1:
         raise Inapplicable("its elements are coupled along more than one dimension")
-    state = Index(f"#{labels}^{latent.event[0]}")
+    state = Index(joint_dim(labels, latent.event[0]))
     results = {f"{latent.name}_values": (latent.event[0], state.dim)}
     (values,) = invoke("configurations", [extent(labels), extent(latent.event[0])], results)
     return state, lambda *at: values(at[-1], state)
@@ -119,7 +120,7 @@ def finite_chain(latents: Sequence[Hidden], joint: Expr, rows_are_steps: bool) -
         },
         layout.unit,
         pinned=True,
-        infer=name,
+        infer=", ".join(latent.name for latent in latents),
         states=len(now),
         sequences=rows_are_steps,
     )

@@ -74,6 +74,12 @@ def _check_same_data(small: Any, large: Any, data: Any, keywords: dict[str, Any]
         raise InputError("compare takes two fits, the smaller model first")
     if small.n != large.n:
         raise InputError(f"the fits are of different data: one has n={small.n:.12g}, and the other n={large.n:.12g}")
+    few, many = (max([0, *(x.lag for x in fit.spec.predictables if x.starts_given)]) for fit in (small, large))
+    if few != many:
+        raise InputError(
+            f"the likelihoods are of different steps: 'initially given' leaves out the first {few} in one fit, and "
+            f"{many} in the other. For the smaller fit, use the larger model with its further coefficients fixed at 0"
+        )
     sums = small.observed_sums, large.observed_sums
     if None not in sums and not np.allclose(*sums, rtol=1e-10, atol=1e-10 * math.sqrt(sums[0][1] * small.n)):
         raise InputError("the fits are of different data: their observations differ")
@@ -85,7 +91,8 @@ def _check_same_data(small: Any, large: Any, data: Any, keywords: dict[str, Any]
     for fit in () if data is None else (small, large):
         with closing(dataset := fit.dataset(data, in_parts=True, **keywords)):
             given = observed_sums(dataset)
-        if dataset.n != fit.n or (given and fit.observed_sums and not np.allclose(given, fit.observed_sums, atol=1e-6)):
+        differ = given and fit.observed_sums and not np.allclose(given, fit.observed_sums, atol=1e-6)
+        if differ or dataset.n - dataset.unseen != fit.n:
             raise InputError("these are not the data that were fitted; give them as they were, with any weights")
 
 

@@ -44,6 +44,16 @@ BARRIER = "barrier_"  # in `p`: the weight of the barriers in `Spec.interior`
 GAPS = "#gaps in "  # before a vector's dimension: an axis as long as the most empty cells that one has in the block
 
 
+def joint_dim(values: str, elements: str) -> str:
+    """The dimension of the joint values of a vector of labels, whose size is `values` to the power of `elements`."""
+    return f"#{values}^{elements}"
+
+
+def joint_parts(dim: str) -> tuple[str, ...]:
+    """The two arguments of `joint_dim`; nothing for any other dimension."""
+    return tuple(dim[1:].split("^")) if "^" in dim else ()
+
+
 @dataclass(frozen=True)
 class Dim:
     name: str  # starts with `#` where the user did not declare it

@@ -24,6 +24,7 @@ from emdsl.runtime.dataset.blocks import (
 from emdsl.runtime.dataset.cells import CodedCells
 from emdsl.runtime.dataset.merging import equal_rows, merge_rows
 from emdsl.runtime.dataset.sampling import content_order, sample_block
+from emdsl.runtime.kernels.lineage import Lineage
 
 _MOST_ONE_HOT_LABELS = 32
 _MOST_PROFILE_BUCKETS = 256
@@ -74,6 +75,8 @@ class Dataset:
     # Inputs with empty cells that nothing seen needs: their dimensions, and those cells in the user's order.
     unknown_inputs: dict[str, tuple[tuple[str, ...], Array]] = field(default_factory=dict)
     factors: list[Array] = field(default_factory=list)  # by block, a fit's factorised q, from which E-steps may start
+    # All the engines on a data set share one, and `replace` starts a new one.
+    lineage: Lineage = field(default_factory=Lineage, init=False, repr=False, compare=False)
     # True of emdsl.scale's data sets, which lie on disk or on a cluster. They have no `whole`, and make their engines.
     in_parts: ClassVar[bool] = False
 

@@ -7,12 +7,15 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from emdsl.runtime.base.spec import Form, Givens, Spec
+from emdsl.runtime.base.spec import Form, Givens, Spec, joint_parts
 
 
-def _size(dim: str, size: Mapping[str, int]) -> int:
-    base, joint, power = dim[1:].partition("^")
-    return _size(base, size) ** min(_size(power, size), 99) if joint else int(size[dim] if dim in size else dim[1:])
+def states_along(dim: str, size: Mapping[str, int]) -> int:
+    """The size of a dimension. Joint values are counted only as far as is needed to pass every limit."""
+    if parts := joint_parts(dim):
+        values, elements = (states_along(part, size) for part in parts)
+        return values ** min(elements, 99)
+    return int(size[dim] if dim in size else dim[1:])
 
 
 def beyond_limits(
@@ -20,19 +23,19 @@ def beyond_limits(
 ) -> Spec:
     """`form` and its `queries` take over wherever the product of some dimensions' sizes is above its limit."""
 
-    def either(short: Callable[..., Any], long: Callable[..., Any]) -> Callable[..., Any]:
+    def either(exact: Callable[..., Any], approximate: Callable[..., Any]) -> Callable[..., Any]:
         def chosen(*arguments: Any) -> Any:
             size = next(each for each in arguments if isinstance(each, Givens)).size
-            beyond = any(math.prod(_size(dim, size) for dim in dims) > most for dims, most in limits)
-            return (long if beyond else short)(*arguments)
+            beyond = any(math.prod(states_along(dim, size) for dim in dims) > most for dims, most in limits)
+            return (approximate if beyond else exact)(*arguments)
 
         return chosen
 
-    def switching(short: Form) -> Form:
+    def switching(exact: Form) -> Form:
         functions: dict[str, Any] = {
-            name: either(f, getattr(form, name)) for name, f in vars(short).items() if callable(f)
+            name: either(f, getattr(form, name)) for name, f in vars(exact).items() if callable(f)
         }
-        return replace(short, **functions)
+        return replace(exact, **functions)
 
     asked: dict[str, Any] = {name: either(getattr(spec, name), function) for name, function in queries.items()}
     return replace(spec, fast=switching(spec.fast), general=switching(spec.general), **asked)

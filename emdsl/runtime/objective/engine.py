@@ -10,15 +10,16 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from emdsl.runtime.base.spec import GAPS, MAX_CONFIGURATIONS, Array, Form, Spec, Values
+from emdsl.runtime.base.spec import GAPS, MAX_CONFIGURATIONS, Array, Form, Spec, Values, joint_parts
 from emdsl.runtime.base.threads import available_cores, map_on_threads, one_blas_thread
 from emdsl.runtime.dataset.blocks import Block
 from emdsl.runtime.dataset.dataset import Dataset
 from emdsl.runtime.kernels.inference import Inference
+from emdsl.runtime.kernels.limits import states_along
+from emdsl.runtime.kernels.lineage import Ancestor
 from emdsl.runtime.kernels.node_memory import ROUGH_LEVEL, NodeMemory
 from emdsl.runtime.kernels.quadrature.scalar import most_nodes
 from emdsl.runtime.objective.constraints import LEAST_POSITIVE, fitted_domain
-from emdsl.runtime.objective.lineage import Ancestor, lineage_of
 
 _BlockResult = TypeVar("_BlockResult")
 
@@ -47,13 +48,12 @@ def named_values(spec: Spec, params: Mapping[str, Any], least_positive: float = 
 
 
 def _axis_length(dim: str, size: Mapping[str, int]) -> int:
-    """Besides dimensions, the axes of a pass are gaps, quadrature nodes and joint states, written `#A^B`."""
+    """Besides dimensions, the axes of a pass are gaps, quadrature nodes and joint states."""
     if dim.startswith(GAPS):
         return math.ceil(_axis_length(dim.removeprefix(GAPS), size) / _CELLS_PER_GAP)
-    base, _, power = dim[1:].partition("^")
-    if dim not in size and base in size and power in size:
-        joint = size[base] ** min(size[power], MAX_CONFIGURATIONS)
-        return int(joint if joint <= MAX_CONFIGURATIONS else size[base] * size[power])  # or else they are factorised
+    if parts := joint_parts(dim):
+        joint, factorised = states_along(dim, size), math.prod(states_along(part, size) for part in parts)
+        return joint if joint <= MAX_CONFIGURATIONS else factorised
     return size.get(dim, _USUAL_QUADRATURE_NODES)
 
 
@@ -147,7 +147,7 @@ class Engine:
     def _ancestor(self, p: Values, infer: Inference, invent: Any) -> Ancestor | None:
         if not self.spec.factorised:
             return None
-        return lineage_of(self.dataset).next(p, infer, bool(invent), self.dataset.factors)
+        return self.dataset.lineage.next(p, infer, bool(invent), self.dataset.factors)
 
     def _visit(
         self,

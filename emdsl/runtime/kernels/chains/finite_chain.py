@@ -71,7 +71,8 @@ def _chain_posterior(
     if core + shape != log_local.shape:  # only the moves depend on the nodes of an outer latent
         log_local = np.broadcast_to(log_local, core + shape).copy()
     if size > MAX_CHAIN_STATES:
-        raise InputError(f"the chain of {name} has {size} joint states, and the limit is {MAX_CHAIN_STATES}")
+        declared = " and ".join(dict.fromkeys(each.partition("#")[0] for each in name.split(", ")))
+        raise InputError(f"the chain of {declared} has {size} joint states, and the limit is {MAX_CHAIN_STATES}")
     axes = ChainAxes(sequences, shape, interleave=True)
     sequences = axes.sequences
     invented = infer.invented(name, (size, *shape)) if infer.invented else None

@@ -62,8 +62,3 @@ class Lineage:
         self._latest = new
         self._living[self._born] = new
         return new
-
-
-def lineage_of(dataset: Any) -> Lineage:
-    """All the engines on a data set share one."""
-    return vars(dataset).setdefault("_lineage", Lineage())
