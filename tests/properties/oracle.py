@@ -100,17 +100,18 @@ class Oracle:
         """The values of a continuous cell at which its children bend or jump, whatever the discrete cells are."""
         found = []
         for child in factors:
-            continuous = [other for other in child.scope if not self.grids[other].discrete]
-            if continuous == [key] and child.key != key and self.model.variables[child.key[0]].role != "function":
+            continuous = [other for other in child.scope if other != child.key and not self.grids[other].discrete]
+            if continuous == [key] and self.model.variables[child.key[0]].role != "function":
                 found += list(sign_changes(partial(self._switches, child, key), self.grids[key].values))
         return found
 
     def _switches(self, factor, key, values):
-        others = [other for other in factor.scope if other != key]
+        others = [other for other in factor.scope if self.grids[other].discrete]
         count, switches = int(np.prod(self._shape(others))), [0.0]
         points = {other: np.repeat(each, len(values)) for other, each in self._points(others).items()}
         law = self._evaluate(factor, self.params, points | {key: np.tile(values, count)}, switches)
-        switches += [points.get(factor.key, self.seen(factor.key)) - kink for kink in law.kinks]
+        if factor.key in others or factor.key not in factor.scope:  # an integral over the child smooths its own kinks
+            switches += [points.get(factor.key, self.seen(factor.key)) - kink for kink in law.kinks]
         rows = [np.broadcast_to(each, (*np.shape(each)[:-1], count * len(values))) for each in switches]
         return np.concatenate([row.reshape(-1, len(values)) for row in rows])
 
@@ -125,6 +126,8 @@ class Oracle:
         discrete = [other for other in factor.scope if other in self.grids and self.grids[other].discrete]
         points = {other: samples[other] for other in factor.scope} | self._points(discrete)
         law = self._evaluate(factor, self.params, points)
+        if law.kind == "finite" and not variable.bounds:  # a preimage is that of the other latents of its function
+            limits = ()
         self.grids[key] = grid_for(law, *limits, kinks=kinks, fineness=self.fineness)
 
     def _shape(self, scope):

@@ -1,6 +1,9 @@
 """What must hold of the questions that are put to a fit about data."""
 
+from contextlib import suppress
 from dataclasses import replace
+from functools import wraps
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -12,7 +15,29 @@ from .properties import Mismatch, agree, latent_cells
 from .trial import with_elements
 
 DRAWS = 300
-ON_DRAWS, ON_NODES = 0.04, 3e-3  # the error allowed in a probability
+ON_NODES = 3e-3  # the error allowed in a probability
+DRAW_COUNTS, FALSE_ALARM = (251, 2003, 8009), 1e-6
+
+
+def sampling_error(p):
+    """Bernstein's bound for the mean of the most draws, where each lies in [0, 1] and has the mean `p`."""
+    rate = np.log(2 / FALSE_ALARM) / DRAW_COUNTS[-1]
+    return np.sqrt(2 * abs(p * (1 - p)) * rate) + 2 * rate / 3
+
+
+def with_enough_draws(check):
+    """The bound is that of the most draws. Fewer are tried first, since they usually meet it too."""
+
+    @wraps(check)
+    def repeated(trial):
+        for count in DRAW_COUNTS:
+            with (
+                patch("emdsl.runtime.analysis.prediction._DRAW_COUNTS", (count,)),
+                suppress(*[Mismatch] * (count < DRAW_COUNTS[-1])),
+            ):
+                return check(trial)
+
+    return repeated
 
 
 def near(got, expected, allowed, what):
@@ -48,7 +73,7 @@ def latents_are_predicted(trial):
         values = found.probabilities if found.labels else np.stack([found.mean, found.sd], -1)
         for key, got in (((target.name, place), values[place]) for place in np.ndindex(trial.model.shape(target.name))):
             mean, sd = trial.oracle.moments[key]
-            slack = 10 * trial.tolerance + 1e-4 if found.exact else ON_DRAWS
+            slack = 10 * trial.tolerance + 1e-4 if found.exact else sampling_error(0.5)
             if found.labels:
                 expected = trial.oracle.probabilities[key]
                 near(got, np.pad(expected, (0, len(got) - len(expected))), slack, f"probabilities of {key}")
@@ -94,7 +119,8 @@ def mixtures_agree_with_draws(trial):
             continue
         exact, drawn = predicted(trial, target.name), predicted(trial, target.name, by_draws)
         if exact.labels:
-            near(exact.probabilities, drawn.probabilities, 3 * ON_DRAWS, f"probabilities of {target.name}")
+            allowed = sampling_error(exact.probabilities) + ON_NODES
+            near(drawn.probabilities, exact.probabilities, allowed, f"probabilities of {target.name}")
             continue
         quantiles = exact.quantile([0.3, 0.8]).reshape(-1, 2)
         for cell in 0, len(quantiles) - 1:
@@ -106,7 +132,7 @@ def mixtures_agree_with_draws(trial):
                 )
                 own, other = (each.cdf(sides).reshape(-1, 2)[cell] for each in (exact, drawn))
                 near(np.clip(p, *own), p, 1e-6, f"quantile of {target.name}")
-                near(np.clip(p, *other), p, 3 * ON_DRAWS, f"distribution of {target.name}")
+                near(np.clip(p, *other), p, sampling_error(p) + ON_NODES, f"distribution of {target.name}")
 
 
 def residuals_exist_where_cells_are_seen(trial):
@@ -134,9 +160,7 @@ def filtering_uses_no_later_step(trial):
 
 PREDICTION_PROPERTIES = (
     draws_have_the_posterior,
-    latents_are_predicted,
-    observations_are_predicted,
-    mixtures_agree_with_draws,
+    *map(with_enough_draws, [latents_are_predicted, observations_are_predicted, mixtures_agree_with_draws]),
     residuals_exist_where_cells_are_seen,
     filtering_uses_no_later_step,
 )

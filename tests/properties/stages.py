@@ -17,7 +17,6 @@ from .properties import agree
 
 SIMULATIONS = 6
 LEAST_P_VALUE = 1e-7
-MOST_FITTING_SECONDS = 1
 SHORT_FIT = 3  # iterations
 # Beyond these, the oracle's plain formulas lose their digits.
 LARGEST_PARAMETER, LEAST_SCALE = 25, 1e-3
@@ -72,9 +71,13 @@ def check_fit(trial, fit):
         assert_allclose(np.asarray(value)[place], expected, 1e-7, 1e-9, err_msg="a let")
 
 
+class Postponed(Exception):
+    pass
+
+
 def afford(trial, passes):
-    if trial.pass_seconds * passes > MOST_FITTING_SECONDS:
-        pytest.skip("so many passes of this model would take too long")
+    if trial.pass_seconds * passes > trial.fitting_seconds:
+        raise Postponed("so many passes of this model would take too long")
 
 
 def a_short_fit_climbs(trial):

@@ -1,12 +1,14 @@
 """Run many numbered random models:  python -m tests.properties.sweep --first 0 --count 5000
 
-Each verdict is appended to the log, and the models already there are not run again. `--show 17` prints one model, and
-runs it until the first traceback.
+Each verdict is appended to the log, and the models already there are not run again. To judge those that ran out of
+time, add `--again unfinished postponed --seconds 120`. `--show 17` prints one model, and runs it until the first
+traceback.
 """
 
 import argparse
 import gc
 import json
+import math
 import os
 import signal
 import sys
@@ -20,7 +22,7 @@ import pytest
 
 from .verdicts import checks_for, judge, numbered_trial, settle
 
-MOST_SECONDS = 6  # of CPU, for one model
+MOST_SECONDS = 6
 
 
 class TooSlow(BaseException):
@@ -31,16 +33,17 @@ def stop(*_):
     raise TooSlow
 
 
-def run(number):
+def run(number, most_seconds):
     checks, began = [], time.process_time()
-    signal.setitimer(signal.ITIMER_PROF, MOST_SECONDS)
+    signal.setitimer(signal.ITIMER_PROF, most_seconds)
     try:
-        for verdict in judge(number):
+        for verdict in judge(number, most_seconds / MOST_SECONDS):
             checks.append({**vars(verdict), "seconds": round(time.process_time() - began, 3)})
             began = time.process_time()
     except TooSlow:
         stage = checks_for(number)[len(checks)].__name__
-        checks.append({"outcome": "unfinished", "stage": stage, "cause": "out of time", "seconds": MOST_SECONDS})
+        seconds = round(time.process_time() - began, 3)
+        checks.append({"outcome": "unfinished", "stage": stage, "cause": "out of time", "seconds": seconds})
     signal.setitimer(signal.ITIMER_PROF, 0)
     for name in [name for name in sys.modules if name.startswith("emdsl_model_")]:
         del sys.modules[name]
@@ -63,26 +66,28 @@ def summarise(records):
     models = Counter(outcome for record in records for outcome in {check["outcome"] for check in record["checks"]})
     print(
         f"{len(records)} models: {models['failed']} failed, {models['refused']} met a refusal, "
-        f"{models['unfinished']} unfinished; {seconds.total() / len(records):.2f} s of CPU each"
+        f"{models['unfinished']} unfinished, {models['postponed']} with a check postponed; "
+        f"{seconds.total() / len(records):.2f} s of CPU each"
     )
     return models["failed"]
 
 
 def show(number):
     trial = numbered_trial(number)
+    trial.fitting_seconds = math.inf
     print(trial.text, trial.options, sep="")
     for check in checks_for(number):
         with suppress(pytest.skip.Exception):
             settle(trial, check)
 
 
-def sweep(numbers, log):
+def sweep(numbers, log, most_seconds, again):
     records = {each["number"]: each for each in map(json.loads, log.read_text().splitlines())} if log.exists() else {}
     gc.set_threshold(100_000)  # the algebra makes many small objects
     signal.signal(signal.SIGPROF, stop)
     for number in numbers:
-        if number not in records:
-            records[number] = run(number)
+        if number not in records or any(check["outcome"] in again for check in records[number]["checks"]):
+            records[number] = run(number, most_seconds)
             with log.open("a") as file:
                 print(json.dumps(records[number]), file=file)
             for check in records[number]["checks"]:
@@ -97,12 +102,21 @@ def main():
     parser.add_argument("--count", type=int, default=100)
     parser.add_argument("--only", type=int, nargs="+", help="these models instead")
     parser.add_argument("--log", type=Path, default=Path("sweep.jsonl"), help="delete it to start again")
+    parser.add_argument("--seconds", type=float, default=MOST_SECONDS, help="of CPU, the most for one model")
+    parser.add_argument(
+        "--again",
+        nargs="+",
+        default=(),
+        choices=("failed", "unfinished", "postponed", "refused"),
+        help="of logged models",
+    )
     parser.add_argument("--show", type=int, metavar="NUMBER")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as os.environ["EMDSL_CACHE"]:
         if options.show is not None:
             return show(options.show)
-        return bool(sweep(options.only or range(options.first, options.first + options.count), options.log))
+        numbers = options.only or range(options.first, options.first + options.count)
+        return bool(sweep(numbers, options.log, options.seconds, options.again))
 
 
 if __name__ == "__main__":

@@ -23,6 +23,7 @@ from .verdicts import judge, numbered_trial, settle
 
 SEEDS = range(*map(int, os.environ.get("EMDSL_PROPERTY_SEEDS", "0:1").split(":")))
 NUMBERED = 60
+ONCE_FAILED = [851, 1188]
 
 latest_trial = lru_cache(maxsize=1)(Trial)
 
@@ -44,8 +45,7 @@ def test_random_model(recipe, seed, check):
 @pytest.mark.parametrize("check", PREDICTION_PROPERTIES, ids=lambda check: check.__name__)
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_predictions_of_a_random_model(recipe, seed, check, monkeypatch):
-    monkeypatch.setattr("emdsl.runtime.analysis.prediction._DRAW_COUNTS", (251,))
+def test_predictions_of_a_random_model(recipe, seed, check):
     trial = latest_trial(recipe, seed)
     print(trial.text)
     settle(trial, check)
@@ -60,7 +60,7 @@ def test_the_bound_lies_under_the_likelihood_and_never_falls(recipe, seed):
     assert (np.diff(trial.steps(3).trace) > -1e-9).all()
 
 
-@pytest.mark.parametrize("number", range(NUMBERED))
+@pytest.mark.parametrize("number", [*range(NUMBERED), *ONCE_FAILED])
 def test_numbered_model(number):
     print(numbered_trial(number).text)
     assert not [verdict for verdict in judge(number) if verdict.outcome == "failed"]

@@ -82,6 +82,8 @@ def tame_model(recipe, seed, twisted):
 
 
 class Trial:
+    fitting_seconds = 1.0  # a check that is likely to need more is postponed
+
     def __init__(self, recipe, seed, twisted=False):
         self.model, self.params, self.other = tame_model(recipe, seed, twisted)
         self.text, self.fineness, model = self.model.text(), 1, self.model

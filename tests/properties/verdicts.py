@@ -29,7 +29,7 @@ LIMITS = [
 
 @dataclass
 class Verdict:
-    outcome: str  # passed, skipped, refused or failed
+    outcome: str  # passed, skipped, postponed, refused or failed
     stage: str = ""
     cause: str = ""
 
@@ -91,9 +91,10 @@ def is_refusal(error):
     return isinstance(error, ValueError | RuntimeError) and any(limit in str(error) for limit in LIMITS)
 
 
-def judge(number):
+def judge(number, fitting_seconds=Trial.fitting_seconds):
     """A verdict for each check. A model that is refused, or cannot be evaluated, has no further ones."""
     trial = numbered_trial(number)
+    trial.fitting_seconds = fitting_seconds
     for check in checks_for(number):
         try:
             if check in FURTHER:
@@ -102,6 +103,8 @@ def judge(number):
             yield Verdict("passed", check.__name__)
         except pytest.skip.Exception as reason:
             yield Verdict("skipped", check.__name__, str(reason))
+        except stages.Postponed as reason:
+            yield Verdict("postponed", check.__name__, str(reason))
         except Exception as error:
             yield Verdict("refused" if is_refusal(error) else "failed", check.__name__, cause_of(error))
             if check in (stages.derivation_renders, properties.likelihood_agrees):
