@@ -88,7 +88,6 @@ class FormBuilder:
             self.separator, attributes, [*valued, *derivation.model.dimensions], stages, glossary, self.commentary
         )
         self.lower.formulas = self.statistics.formulas
-        self.lower.movable = {*derivation.shifts, *derivation.designs}
 
     def function(self, name: str, signature: str, doc: str, handle: str | None = None) -> Scope:
         self.scopes.append(Scope(self.prefix + name, signature, doc, handle))

@@ -176,7 +176,8 @@ def module_text(derivation: Derivation) -> str:
     if derivation.beyond_limits:
         forms["beyond_limits_"].build_posterior_queries("beyond_limits_")
         build_predictions(forms["beyond_limits_"], "beyond_limits_", targets)
-    movable = {name: Code(function) for name, function in general.build_shifts().items()}
+    shifts = general.build_shifts().items()
+    movable = {name: (Code(function), derivation.shifts[name].origin.dims) for name, function in shifts}
     model = "\n".join(comment(f"    {line}") for line in derivation.model.source.splitlines())
     headings = dict(zip(PREFIXES, (model, GENERAL, INTERIOR, BEYOND_LIMITS)))
     body = [
@@ -185,7 +186,8 @@ def module_text(derivation: Derivation) -> str:
     laws = law_functions(Simulation(derivation, attributes, glossary, fast.commentary), targets)
     body += [LAWS, *Printer(list(laws.values()), glossary).functions]
     body.append(simulation_text(Simulation(derivation, attributes, glossary, fast.commentary)))
-    further = {"movable": movable, **prediction_facts(derivation, targets, [Code(law.name) for law in laws.values()])}
+    further = {"movable": movable, "pinned": derivation.pinned}
+    further |= prediction_facts(derivation, targets, [Code(law.name) for law in laws.values()])
     spec = wrapped("return " + _spec(derivation, attributes, forms, further), "    ")
     body.append(f"{SPECIFICATION}\n{spec}")
     code = "\n\n\n".join([*body, ENTRY_POINTS])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from fractions import Fraction
 
@@ -56,7 +56,6 @@ class Placement(ABC):
         self.scope = stages["prepare"]
         self.reaches: set[str] = set()  # the stages that the present function can read
         self.hoists = True  # whether it may give them more work
-        self.movable: Collection[str] = ()  # the inputs that are read about an origin, or in another basis
         self.exact_division = False  # 0 / 0 must be NaN
         self.holes: dict[Symbol, Op] = {}  # the arguments of the nested functions now open, outermost first
         self.statistics: dict[Symbol, tuple[str, tuple[int, ...]]] = {}  # where each is read, and the order of its axes

@@ -60,8 +60,7 @@ def _symbol(lower: Workspace, symbol: Symbol) -> Stored:
     if symbol.role in ("old", "new"):
         return _parameter(lower, symbol), places
     if lower.separator.in_block(symbol) and not lower.has_block and symbol.role == "data":
-        data = f"g.moved({name}, g.rows[{name}])" if symbol.name in lower.movable else f"g.rows[{name}]"
-        return scope.add(data, fresh=False), places[1:] + places[:1]
+        return scope.add(f"g.rows[{name}]", fresh=False), places[1:] + places[:1]
     if lower.separator.in_block(symbol) and lower.has_block:
         prepare = lower.stages["prepare"] if "prepare" in lower.reaches else scope
         if symbol.role == "previous":
@@ -71,15 +70,7 @@ def _symbol(lower: Workspace, symbol: Symbol) -> Stored:
             "seen": f"d.seen[{name}]",
             "extent": f"d.size[{name}]",
         }
-        moves = symbol.role == "data" and symbol.name in lower.movable
-        texts["data"] = f"g.moved({name}, {texts['data']})" if moves else texts["data"]
-        op = lower.once(
-            prepare,
-            symbol,
-            texts.get(symbol.role, f"d.{symbol.role}"),
-            fresh=False,
-            cheap=not moves,
-        )
+        op = lower.once(prepare, symbol, texts.get(symbol.role, f"d.{symbol.role}"), fresh=False, cheap=True)
         return op, places[1:] + places[:1]
     size = _size_text(symbol.name)
     texts = {

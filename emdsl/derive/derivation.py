@@ -52,8 +52,9 @@ class Derivation:
     plates: Plates
     complete: Algorithm
     general: Algorithm
-    shifts: dict[str, Shift]  # by input
-    designs: dict[str, Slopes]  # likewise
+    shifts: dict[str, Shift]  # by column
+    pinned: tuple[str, ...]  # columns that have a slope and an intercept, but no shift
+    designs: dict[str, Slopes]  # by input
     interior: Algorithm | None = None  # the general one with barriers, where an argument can leave its domain
     limits: Limits = ()  # of the exact rules, which the data or a setting may pass
     beyond_limits: Algorithm | None = None  # the general one, for when they do
@@ -231,5 +232,5 @@ def derive(model: Model) -> Derivation:
     general, joint = _with_gaps(complete), Joint(complete.joint.model, complete.joint.plates)
     walled = Joint(joint.model, general.joint.plates, general.joint.refused, interior=True) if joint.has_walls else None
     interior = _algorithm(walled) if walled else None
-    shifts, designs = find_shifts(joint), find_designs(joint)
-    return Derivation(model, joint.plates, complete, general, shifts, designs, interior, *_beyond_limits(general))
+    freedoms = *find_shifts(joint), find_designs(joint)
+    return Derivation(model, joint.plates, complete, general, *freedoms, interior, *_beyond_limits(general))

@@ -1,7 +1,8 @@
-"""Inputs whose origin does not matter, because intercepts and lower powers can absorb any shift of it.
+"""Data whose origin does not matter, because intercepts and lower powers can absorb any shift of it.
 
 A predictor far from 0, such as a time stamp, makes its slope and its intercept almost collinear. Where the model is
 provably the same with the input measured from elsewhere, the runtime fits it about the input's mean and converts back.
+An observation is such a predictor where a later step, another observation or its own latent has a slope on it.
 """
 
 from __future__ import annotations
@@ -43,6 +44,10 @@ def _bare_terms(node: Expr, factor: Expr = ONE) -> Iterator[tuple[Const, Expr, S
             yield Const(number), rest, symbol
 
 
+def _with_gain(symbol: Symbol, at: tuple[Index, ...], gain: Expr, *here: Expr) -> Expr:
+    return add(ref(symbol, *here), replace(gain, dict(zip(at, here))))
+
+
 def _sheared(to: Expr, source: Expr, rate: Expr, array: Element, axis: int) -> Element:
     """`array`, with `rate` times its element `source` added to its element `to`, along one of its last axes."""
 
@@ -69,21 +74,27 @@ def normal_law_of(joint: Joint, latent: Hidden) -> list[Symbol] | None:
 
 
 class _Search:
-    def __init__(self, joint: Joint, data: Symbol) -> None:
+    def __init__(self, joint: Joint, data: Symbol, own: tuple[str, ...], rigid: bool) -> None:
+        """Each label of the dimensions `own` has an origin. If `rigid`, no gain may depend on a parameter."""
+        self.rigid = rigid
         self.data, self.absorbing = data, set[tuple[object, ...]]()
-        self.joint, self.origin = joint, Symbol(data.name, "centre", data.dims[1:])
+        self.joint, self.origin = joint, Symbol(data.name, "centre", own)
         self.in_part: set[Symbol] = set()  # only some of their elements move, so the others may be slopes
         self.sheared: dict[Symbol, Hidden] = {}  # vector latents of which one element absorbs a multiple of another
-        self.moves: dict[Symbol, Element] = {data: lambda *at: sub(ref(data, *at), ref(self.origin, *at[1:]))}
+        self.moves: dict[Symbol, Element] = {
+            data: lambda *at: sub(ref(data, *at), ref(self.origin, *at[1:][: len(own)]))
+        }
         self.gains: dict[Symbol, tuple[tuple[Index, ...], Expr]] = {}
 
-    def _may_move(self, symbol: Symbol) -> bool:
+    def _moving_with(self, symbol: Symbol, gain: Expr) -> tuple[Symbol, ...]:
+        """Itself and, in a chain, its value at the step before; or nothing, if it cannot gain that amount."""
         if symbol.role == "old":
-            return self.joint.model.variables[symbol.name].domain in ("real", "ordered")
-        return any(
-            x.symbol == symbol and x.support == "real" and not (x.restricted or x.before)
-            for x in self.joint.hidden.values()
-        )
+            return (symbol,) * (self.joint.model.variables[symbol.name].domain in ("real", "ordered"))
+        for latent in self.joint.hidden.values():
+            steady = not latent.time or all(index.dim != latent.time.dim for index in gain.free)
+            if latent.symbol == symbol and latent.support == "real" and steady and not latent.restricted:
+                return latent.symbols
+        return ()
 
     def _is_linear(self, term: Expr) -> bool:
         """In what moves; or in one parameter, whose factor may be a power of the input."""
@@ -112,9 +123,13 @@ class _Search:
         """Find a term of `node` that can make up for the part of its change with the highest power of the input."""
         parts: dict[Expr, Expr] = {}
         for term in terms_of(change):
+            if self.rigid and term.has("old"):
+                continue
             factor = _data_factor(term)
             rest = mul(*[each for each in factors_of(term) if each not in factors_of(factor)])
             parts[factor] = add(parts.get(factor, ZERO), rest)
+        if not parts:
+            return False
         factor = max(parts, key=lambda each: (degree(each, {self.data}), each != ONE))
         for scale, element, symbol in sorted(_bare_terms(node, factor), key=lambda bare: bare[2].role != "old"):
             at, before = self.gains.get(symbol, (tuple(map(Index, symbol.dims)), ZERO))
@@ -124,14 +139,17 @@ class _Search:
             has_room = bool(picked) and symbol in self.in_part and symbol not in self.sheared
             unused = place not in self.absorbing and (symbol not in self.moves or has_room)
             fits = set(gain.free) <= set(at) and not gain.has("data", "latent")
-            if fits and unused and (picked or symbol not in gain.sources) and self._may_move(symbol):
+            if (
+                fits
+                and unused
+                and (picked or symbol not in gain.sources)
+                and (moving := self._moving_with(symbol, gain))
+            ):
                 gain = add(before, mul(gain, *picked))
                 self.absorbing.add(place)
-                self.in_part.update([symbol] * bool(picked))
+                self.in_part.update(moving * bool(picked))
                 self.gains[symbol] = at, gain
-                self.moves[symbol] = lambda *here, s=symbol, at=at, gain=gain: add(  # type: ignore[misc]
-                    ref(s, *here), replace(gain, dict(zip(at, here)))
-                )
+                self.moves |= {each: partial(_with_gain, each, at, gain) for each in moving}
                 return True
         return False
 
@@ -171,18 +189,31 @@ class _Search:
         return Shift(self.origin, gains) if gains else None
 
 
-def find_shifts(joint: Joint) -> dict[str, Shift]:
+def _shift_of(joint: Joint, data: Symbol) -> tuple[Shift | None, bool]:
+    """Also whether a slope on the column stands beside an intercept."""
+    has_slope = False
+    for own in dict.fromkeys([data.dims[1:], ()]):
+        shift = (search := _Search(joint, data, own, rigid=False)).run()
+        has_slope |= any(gain.has("old") for _, gain in search.gains.values())
+        if shift is None and has_slope:  # the slope may be on a deviation, as in m + a * (y[t-1] - m)
+            shift = _Search(joint, data, own, rigid=True).run()
+        if shift:
+            return shift, has_slope
+    return None, has_slope
+
+
+def find_shifts(joint: Joint) -> tuple[dict[str, Shift], tuple[str, ...]]:
+    """Also the columns whose slope is collinear with an intercept, but that something such as a prior pins down."""
     used = {symbol_of(node) for node in walk(*[term.expr for term in joint.terms], into_calls=True)}
-    found = {}
+    found, pinned = {}, []
     for name, symbol in joint.translate.symbols.items():
         variable = joint.model.variables[name]
-        is_number = variable.role == "input" and not variable.labels and variable.support != "binary"
-        if (
-            is_number
-            and symbol in used
-            and symbol.dims[:1]
-            and symbol.dims[0] in joint.plates.order
-            and (shift := _Search(joint, symbol).run())
-        ):
-            found[name] = shift
-    return found
+        is_input = variable.role == "input" and not variable.labels and variable.support != "binary"
+        is_number = is_input or variable.role == "observed" and variable.support == "real"
+        if is_number and symbol in used and symbol.dims[:1] and symbol.dims[0] in joint.plates.order:
+            shift, has_slope = _shift_of(joint, symbol)
+            if shift:
+                found[name] = shift
+            elif has_slope:
+                pinned.append(name)
+    return found, tuple(pinned)

@@ -85,7 +85,7 @@ def _held(store: Store, jobs: list[list[Any]], affordable: int) -> list[Handle]:
 def _centre(recipe: Recipe, givens: Givens, part: Part, form_name: str, frames: dict[str, Frame]) -> Values:
     givens = replace(givens, frames=frames)
     with np.errstate(all="ignore"):
-        block = part.dataset(recipe.spec, givens).blocks(_CENTRE_ROWS)[0]
+        block = part.dataset(recipe.spec, givens).blocks(_CENTRE_ROWS)[0].in_frames(givens)
         return getattr(recipe.spec, form_name).centres(block, givens)
 
 

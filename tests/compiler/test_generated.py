@@ -86,7 +86,7 @@ def test_a_far_predictor_that_no_intercept_absorbs_is_refused():
         "    observed y[i] ~ Normal(a + b * x[i], 1)\n"
     )
     x = np.random.default_rng(0).normal(size=100)
-    with pytest.raises(ValueError, match="input x varies too little.*Subtract"):
+    with pytest.raises(ValueError, match="column x varies too little.*Subtract"):
         model.fit({"x": x + 1e9, "y": 2 * x})
 
 
@@ -103,5 +103,5 @@ def test_a_random_slope_on_calendar_years(centre, fixed):
     assert far.converged and far.loglik == pytest.approx(near.loglik, abs=1e-5)
     assert far.score(data | {"x": x + 2000}) == pytest.approx(near.loglik, abs=1e-4)
     assert far.stderr()["beta"][1] == pytest.approx(near.stderr()["beta"][1], rel=1e-3)
-    with pytest.raises(ValueError, match="input x varies too little"):
+    with pytest.raises(ValueError, match="column x varies too little"):
         model.fit(data | {"x": x + 1e9})

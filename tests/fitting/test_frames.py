@@ -102,3 +102,48 @@ def test_a_held_coefficient_keeps_its_value():
 )
 def test_a_basis_that_matters_is_left_alone(text):
     assert not emdsl.loads(DESIGN + text).SPEC.designs
+
+
+STEPS = "dim T\nparam c, a : real\nparam s : positive\nfor t in T:\n"
+AUTOREGRESSION = STEPS + "    observed y[t] ~ Normal(c + a * y[t-1], s) initially given\n"
+
+
+def wandering(shape):
+    return np.random.default_rng(0).normal(size=np.prod(shape)).cumsum().reshape(shape) % 7
+
+
+def test_an_autoregression_far_from_0_agrees_with_least_squares():
+    y = wandering([300])
+    (slope, _), covariance = np.polyfit(y[:-1], y[1:], 1, cov="unscaled")
+    found = emdsl.loads(AUTOREGRESSION).fit({"y": y + 1e8})
+    assert found.params["a"] == pytest.approx(slope, abs=1e-6)
+    assert found.stderr()["a"] == pytest.approx(found.params["s"] * covariance[0, 0] ** 0.5, rel=1e-4)
+    assert not found.warnings
+
+
+@pytest.mark.parametrize(
+    ("text", "shape"),
+    [
+        (STEPS + "    observed y[t] ~ Normal(c + a * (y[t-1] - c), s) initially Normal(c, s)\n", [200]),
+        (
+            "param m : real\n" + STEPS + "    latent x[t] ~ Normal(c + a * x[t-1], s) initially Normal(m, 1)\n"
+            "    observed y[t] ~ Normal(x[t], 0.5)\n",
+            [200],
+        ),
+        ("dim N\n" + AUTOREGRESSION.replace("t in T", "i in N, t in T").replace("y[", "y[i, "), [20, 10]),
+    ],
+)
+@pytest.mark.parametrize("gaps", [False, True])
+def test_the_origin_of_an_observation_changes_nothing(text, shape, gaps):
+    model, y = emdsl.loads(text), wandering(shape)
+    y.flat[15::40] += np.nan if gaps else 0
+    near, far = model.fit({"y": y}), model.fit({"y": y + 1e8})
+    assert far.loglik == pytest.approx(near.loglik, abs=1e-4)
+    assert far.score({"y": y + 1e8}) == pytest.approx(near.loglik, abs=1e-3)
+    assert far.stderr()["a"] == pytest.approx(near.stderr()["a"], rel=1e-3)
+    assert far.converged and not far.warnings
+
+
+def test_a_far_observation_that_a_prior_pins_is_refused():
+    with pytest.raises(ValueError, match="column y varies too little"):
+        emdsl.loads(AUTOREGRESSION + "prior c ~ Normal(0, 1e12)\n").fit({"y": wandering([100]) + 1e8})

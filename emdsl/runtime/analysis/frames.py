@@ -22,8 +22,9 @@ from emdsl.runtime.optimise.estimate import Estimate, Options, estimate
 
 # Distances of an input's mean from 0, in standard deviations.
 _FAR_ORIGIN = 10.0  # nearer than this, moving it gains little
-_FAR_PLAIN_ORIGIN = 1e4  # moving it can change the iterates of textbook EM, so there it is the last resort
+_FAR_PLAIN_ORIGIN = 1e4  # the last resort: for textbook EM, whose iterates it can change, and for observations
 _LOST_ORIGIN = 1e5  # from here a slope that is not moved may be lost, and so may a covariance that is
+_ROUNDED_ORIGIN = 3e6  # from here it may be lost without a trace in the curvature
 _ROUNDING_SPREAD = 1e-14  # of the mean; a column that varies less is constant
 _ROWS_FOR_ORIGIN = 2000
 _MOST_COLUMNS_IF_DEPENDENT = 500  # with more columns than rows, a prior must tell them apart, and the work is cubic
@@ -40,6 +41,10 @@ def _small_sample(dataset: Dataset) -> Dataset:
 def _lies_beyond(distance: float, mean: Array, spread: Array) -> Array:
     """Which columns vary, and have a mean more than `distance` standard deviations from 0."""
     return (np.abs(mean) > distance * spread) & (spread > _ROUNDING_SPREAD * np.abs(mean))
+
+
+def _pooled(mean: Array, spread: Array) -> tuple[Array, Array]:
+    return np.asarray(np.mean(mean)), np.sqrt(np.mean(spread**2) + np.var(mean))
 
 
 def _orthogonalising(columns: Array) -> tuple[Array, float]:
@@ -75,15 +80,17 @@ class _Frames:
         self.spec, self.givens, self.chosen = spec, dataset.givens, dict[str, Frame]()
         self._steps: list[tuple[str, Frame]] = []
         self._with_priors: dict[str, None] = {}
-        if not (spec.movable or spec.designs):
+        if not (spec.movable or spec.designs or spec.pinned):
             return
         space, sample = Space(spec, self.givens, fixed), _small_sample(dataset)
         self._held = {each: slot.held for each, slot in space.slots.items()}
         self.given = self._held | {each: space.slots[each].hold(v) for each, v in space.checked(init, "init").items()}
-        scales = sample.scales()
-        for name in spec.movable:
-            mean, spread = scales[name]
-            far = _lies_beyond(_FAR_PLAIN_ORIGIN if plain else _FAR_ORIGIN, mean, spread)
+        scales, observed = sample.scales(), [column.name for column in spec.columns if column.observed]
+        for name in spec.pinned:
+            _refuse_if_lost(name, *scales[name], _ROUNDED_ORIGIN)
+        for name, (_, own) in spec.movable.items():
+            mean, spread = scales[name] if own else _pooled(*scales[name])
+            far = _lies_beyond(_FAR_PLAIN_ORIGIN if plain or name in observed else _FAR_ORIGIN, mean, spread)
             changed = self._adopt(name, Frame(np.where(far, mean, 0.0))) if far.any() else ()
             if any(space.slots[each].domain == "covariance" for each in changed):
                 _refuse_if_lost(name, mean, spread)
@@ -142,7 +149,7 @@ class _Frames:
 
     def _changed(self, params: Mapping[str, Array], name: str, step: Frame, sign: int) -> dict[str, Array]:
         if step.origin is not None:
-            gains = self.spec.movable[name](named_values(self.spec, params), self.givens, sign * step.origin)
+            gains = self.spec.movable[name][0](named_values(self.spec, params), self.givens, sign * step.origin)
             return {each: params[each] + gain for each, gain in gains.items()}
         assert step.basis is not None
         changed: dict[str, Array] = {}
@@ -165,20 +172,20 @@ class _Frames:
         return params
 
 
-def _refuse_if_lost(name: str, mean: Array, spread: Array) -> None:
-    if _lies_beyond(_LOST_ORIGIN, mean, spread).any():
+def _refuse_if_lost(name: str, mean: Array, spread: Array, distance: float = _LOST_ORIGIN) -> None:
+    if _lies_beyond(distance, mean, spread).any():
         raise InputError(
-            f"the input {name} varies too little, beside its distance from 0, for its effect to be fitted. "
+            f"the column {name} varies too little, beside its distance from 0, for its effect to be fitted. "
             f"Subtract a constant, such as {np.ravel(mean)[np.argmax(np.abs(mean))]:.10g}, from it."
         )
 
 
 def _refuse_lost_slopes(spec: Spec, dataset: Dataset, found: Estimate, moved: Collection[str]) -> Estimate:
-    """An input that could not be moved, and is nearly constant, makes a fit that is wrong as well as not identified."""
+    """A column that could not be moved, and is nearly constant, makes a fit that is wrong as well as not identified."""
     if not found.identified:
         scales = _small_sample(dataset).scales()
         for column in spec.columns:
-            if not (column.observed or column.only_bound or column.name in moved) and column.name in scales:
+            if not (column.only_bound or column.name in moved) and column.name in scales:
                 _refuse_if_lost(column.name, *scales[column.name])
     return found
 

@@ -288,8 +288,10 @@ class Spec:
     # Columns in which a row's log-likelihood, statistics and score are jointly of degree 2 at most, in the fast form.
     # Rows that agree in all other columns then enter only through their count, mean and covariance.
     quadratic_in: tuple[str, ...] = ()
-    # Inputs whose origin is arbitrary. (p, g, origin) -> what each intercept gains when `origin` is taken off.
-    movable: Mapping[str, Callable[..., dict[str, Array]]] = field(default_factory=dict)
+    # Columns whose origin is arbitrary: (p, g, origin) -> what each intercept gains when `origin` is taken off, and
+    # the dimensions of `origin`.
+    movable: Mapping[str, tuple[Callable[..., dict[str, Array]], tuple[str, ...]]] = field(default_factory=dict)
+    pinned: tuple[str, ...] = ()  # columns with a slope beside an intercept, whose origin is not arbitrary
     # Vector inputs whose basis is arbitrary: the parameters that each is multiplied by, with the axis that is summed.
     designs: Mapping[str, tuple[tuple[str, int], ...]] = field(default_factory=dict)
     simulate: Callable[..., dict[str, Array]] | None = None

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from emdsl.runtime.base.spec import Array, Spec
+from emdsl.runtime.base.spec import Array, Givens, Spec
 from emdsl.runtime.base.threads import cached_ranges
 from emdsl.runtime.kernels.chains.sequences import Sequences, interleaving, lane_length_for
 
@@ -24,6 +24,9 @@ class Block:
     first: Array | None = None
     origin: dict[str, slice | Array] = field(default_factory=dict)  # its elements' places in the data set, by plate
     lane_length: int = 0  # if the rows are not in order of time, but in that of `interleaving`
+
+    def in_frames(self, givens: Givens) -> Block:
+        return replace(self, data={name: givens.moved(name, values) for name, values in self.data.items()})
 
 
 def gather_last(values: Array, index: slice | Array) -> Array:

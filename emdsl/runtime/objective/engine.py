@@ -134,7 +134,8 @@ class Engine:
         return self._cut()
 
     def _cut(self) -> list[Block]:
-        return self.dataset.blocks(self._rows_per_block, {dim for dims in self.form.widths for dim in dims})
+        blocks = self.dataset.blocks(self._rows_per_block, {dim for dims in self.form.widths for dim in dims})
+        return [block.in_frames(self.dataset.givens) for block in blocks]
 
     def _each(self, function: Callable[[Any], _BlockResult], items: list[Any]) -> Iterator[_BlockResult]:
         with one_blas_thread(self.cells >= _SMALL_PASS_CELLS):

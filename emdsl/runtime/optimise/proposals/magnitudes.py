@@ -54,6 +54,9 @@ class RoughPoint:
         self.count = data.n if spec.sequence or not spec.plates else data.n * data.units / max(data.rows, 1)
         scales = data.sample(max(TUNING.summarised_cells // max(data.width, 1), 200), np.random.default_rng(0)).scales()
         columns = [c for c in spec.columns if c.name in scales and np.isfinite(scales[c.name]).all()]
+        for name, frame in data.givens.frames.items():
+            if frame.origin is not None:
+                scales[name] = scales[name][0] - frame.origin, scales[name][1]
         self.summaries = [(*scales[column.name], column.dims[1:]) for column in columns]
         outcomes = [number for number, column in enumerate(columns) if column.observed or column.only_bound]
         others = () if spec.unimodal else range(len(columns))
