@@ -10,6 +10,7 @@ LARGEST_COUNT = 90
 STEP = 0.04
 FURTHEST_KINK = 30
 BISECTIONS = 22
+SLIVER = 1e-11
 
 
 @dataclass
@@ -17,6 +18,7 @@ class Grid:
     values: np.ndarray  # the points are on the last axis
     weights: np.ndarray
     discrete: bool = False
+    slivers: tuple = ()  # the intervals for which the last points stand; each takes the law's mass there
 
 
 def interval(low, high, step):
@@ -24,7 +26,7 @@ def interval(low, high, step):
     further = max(0.35 * np.log(STEP / step), 0)  # a finer grid also reaches further
     if np.isfinite(low) and np.isfinite(high):
         step = step * 3 / max(1, (high - low) / 2)
-        t = np.arange(-3, 3, step)
+        t = np.arange(-3 - further, 3 + further, step)
         share = special.expit(np.pi * np.sinh(t))
         values, slopes = low + (high - low) * share, (high - low) * share * (1 - share) * np.pi * np.cosh(t)
     elif np.isfinite(low) or np.isfinite(high):
@@ -53,6 +55,15 @@ def scalar_grid(law, points, intervals, kinks, step):
     return Grid(*map(np.concatenate, zip(*pieces)))
 
 
+def unit_grid(law, points, intervals, kinks, step):
+    """A density with a pole at 1 has mass that is closer to it than any floating-point number."""
+    ends = (0, SLIVER), (1 - SLIVER, 1)
+    slivers = tuple(end for end in ends if any(low <= end[0] and end[1] <= high for low, high in intervals))
+    inner = scalar_grid(law, points, np.clip(intervals, SLIVER, 1 - SLIVER), kinks, step)
+    middles = [sum(end) / 2 for end in slivers]
+    return Grid(np.r_[inner.values, middles], np.r_[inner.weights, np.ones(len(slivers))], slivers=slivers)
+
+
 def product_grid(values, weights, rank):
     return np.reshape(np.meshgrid(*[values] * rank), (rank, -1)), np.prod(np.meshgrid(*[weights] * rank), 0).ravel()
 
@@ -70,6 +81,8 @@ def grid_for(law, points=(), intervals=((-np.inf, np.inf),), kinks=(), fineness=
         shares, weights = product_grid(*interval(0, 1, step), law.size - 1)
         left = np.cumprod(np.vstack([np.ones_like(weights), 1 - shares]), 0)
         return Grid(np.vstack([shares * left[:-1], left[-1]]), weights * left[:-1].prod(0))
+    if fineness > 1 and not law.atoms and np.min(law.support[0]) == 0 and np.max(law.support[1]) == 1:
+        return unit_grid(law, points, intervals, kinks, step)
     return scalar_grid(law, points, intervals, kinks, step)
 
 

@@ -7,6 +7,7 @@ from scipy import linalg, special, stats
 
 REAL, POSITIVE, UNIT = (-np.inf, np.inf), (0.0, np.inf), (0.0, 1.0)
 MOST_REJECTIONS = 100
+LEAST_LOG_MASS = -600
 
 
 @dataclass
@@ -22,6 +23,12 @@ class Law:
     rank: object = None  # of an array: from its value, P(a summary is less) and P(it is no more)
     atoms: tuple = ()  # the values that may have a mass beside a density
     unrecorded: object = None  # `logp` of an empty cell, where that differs
+    far_log_mass: object = None  # the logarithm of `mass`, where that is too small to be held
+
+    def log_mass(self, low, high):
+        plain = np.log(self.mass(low, high))
+        lost = plain < LEAST_LOG_MASS
+        return np.where(lost, self.far_log_mass(low, high), plain) if self.far_log_mass and lost.any() else plain
 
     def ranks(self, x):
         """P(X < x) and P(X <= x). For a draw from the law, a uniform point between the two is uniform."""
@@ -40,13 +47,19 @@ def scalar(family, support, *arguments, kinks=(), **keywords):
     discrete = isinstance(family, stats.rv_discrete)
     density = family.logpmf if discrete else family.logpdf
 
-    def mass(low, high):
+    def at_ends(low, high, *functions):
         low, high = np.maximum(low, support[0]), np.minimum(high, support[1])
         low = np.ceil(low) - 1 if discrete else low
-        (below, upto), (over, beyond) = (
-            [function(end, *arguments, **keywords) for end in (low, high)] for function in (family.cdf, family.sf)
-        )
+        return [function(end, *arguments, **keywords) for function in functions for end in (low, high)]
+
+    def mass(low, high):
+        below, upto, over, beyond = at_ends(low, high, family.cdf, family.sf)
         return np.maximum(np.where(below > 0.5, over - beyond, upto - below), 0.0)
+
+    def far_log_mass(low, high):
+        below, upto, over, beyond = at_ends(low, high, family.logcdf, family.logsf)
+        more, less = np.where(below > over, over, upto), np.where(below > over, beyond, below)
+        return np.where(more > less, more + np.log(-np.expm1(less - more)), -np.inf)
 
     return Law(
         lambda x: density(x, *arguments, **keywords),
@@ -55,6 +68,7 @@ def scalar(family, support, *arguments, kinks=(), **keywords):
         support=support,
         kinks=list(kinks),
         mass=mass,
+        far_log_mass=far_log_mass,
     )
 
 
@@ -178,7 +192,7 @@ def inverse_wishart(df, scale):
 def truncated(law, low, high):
     def logp(x):
         # Far out on a grid the mass has no digits left, which must not give a probability over 1.
-        share = np.minimum(law.logp(x) - np.log(law.mass(low, high)), np.inf if law.kind == "continuous" else 0.0)
+        share = np.minimum(law.logp(x) - law.log_mass(low, high), np.inf if law.kind == "continuous" else 0.0)
         return np.where((x >= low) & (x <= high), share, -np.inf)
 
     def draw(rng):
@@ -187,11 +201,14 @@ def truncated(law, low, high):
                 return x
         raise Untamed
 
+    def log_mass(start, end):
+        return law.log_mass(np.maximum(start, low), np.minimum(end, high)) - law.log_mass(low, high)
+
     def mass(start, end):
-        return law.mass(np.maximum(start, low), np.minimum(end, high)) / law.mass(low, high)
+        return np.exp(log_mass(start, end))
 
     support = np.maximum(law.support[0], low), np.minimum(law.support[1], high)
-    return Law(logp, draw, law.kind, law.size, support, [*law.kinks, low, high], mass)
+    return Law(logp, draw, law.kind, law.size, support, [*law.kinks, low, high], mass, far_log_mass=log_mass)
 
 
 def point_or(condition, value, law):
@@ -209,6 +226,7 @@ def point_or(condition, value, law):
         kinks=[*law.kinks, *law.support, *atoms],
         mass=lambda low, high: np.where(condition, (low <= value) & (value <= high), law.mass(low, high)),
         atoms=atoms,
+        far_log_mass=None,
     )
 
 
@@ -229,6 +247,7 @@ def either(condition, first, second):
         lambda low, high: chosen(first.mass(low, high), second.mass(low, high)),
         tuple(chosen(a.T, b.T).T for a, b in zip(first.moments, second.moments)),
         first.rank and (lambda x: list(map(chosen, first.rank(x), second.rank(x)))),
+        far_log_mass=lambda low, high: chosen(first.log_mass(low, high), second.log_mass(low, high)),
     )
 
 

@@ -161,7 +161,14 @@ class Oracle:
     def _table(self, factor):
         factor.points, shape = self._points(factor.scope), self._shape(factor.scope)
         table = np.broadcast_to(self.logp(factor, self.params, factor.points), int(np.prod(shape))).reshape(shape)
-        return table + np.log(self.grids[factor.key].weights) if factor.key in self.grids else table
+        if factor.key not in self.grids:
+            return table
+        grid = self.grids[factor.key]
+        table = table + np.log(grid.weights)
+        for place, sliver in enumerate(grid.slivers, -len(grid.slivers)):
+            masses = self._evaluate(factor, self.params, factor.points).mass(*sliver)
+            table[..., place] = np.log(np.broadcast_to(masses, table.size).reshape(shape)[..., place])
+        return table
 
     def _eliminate(self, factors, total):
         """Sum or maximise the cells out. Each step is its cell, its scope, its table, and what it used up."""
