@@ -1,6 +1,7 @@
 """What a user does with a model, from its derivation to simulation, each checked against the oracle."""
 
 import json
+from contextlib import suppress
 from unittest.mock import patch
 
 import numpy as np
@@ -9,6 +10,7 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 from emdsl.derive.derivation import derive
+from emdsl.runtime.objective.engine import Engine, named_values
 from emdsl.writeup import render
 
 from .expressions import Evaluator
@@ -78,6 +80,26 @@ class Postponed(Exception):
 def afford(trial, passes):
     if trial.pass_seconds * passes > trial.fitting_seconds:
         raise Postponed("so many passes of this model would take too long")
+
+
+def earlier_passes_leave_no_trace(trial):
+    """Nodes are kept from pass to pass, and a search tries parameters that are far off."""
+    spec, level = trial.module.SPEC, trial.fit.quadrature_level
+    if not spec.general.integrals:
+        return
+    rng, here = np.random.default_rng(len(trial.text)), named_values(spec, trial.params)
+    for _ in range(2):
+        far = {name: far_off(each, trial.params[name], rng) for name, each in trial.model.parameters.items()}
+        engine = Engine(spec, trial.evaluation.dataset, spec.general)
+        with np.errstate(all="ignore"), suppress(np.linalg.LinAlgError):
+            engine.loglik(named_values(spec, far), level=level)
+        agree(trial, engine.loglik(here, level=level), trial.oracle.loglik, "loglik after a pass far off", 10)
+
+
+def far_off(parameter, value, rng):
+    if parameter.domain == "unit":
+        return value ** rng.choice([1e-9, 20])
+    return value * rng.choice({"positive": [0.01, 100], "real": [-10, 10]}.get(parameter.domain, [1]))
 
 
 def a_short_fit_climbs(trial):

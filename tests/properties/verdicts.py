@@ -50,6 +50,7 @@ def checks_for(number):
         *FURTHER[number // 3 % 5 :: 5],
         *[stages.errors_are_the_curvature] * (number % 2),
         stages.a_short_fit_climbs,
+        stages.earlier_passes_leave_no_trace,
         *[stages.a_default_fit_is_sound] * (number // 3 % DEFAULT_FIT_EVERY == 0),
     ]
 

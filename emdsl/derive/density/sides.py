@@ -6,7 +6,7 @@ import dataclasses
 
 from emdsl.algebra.build import INFINITY, MINUS_INFINITY, ZERO, add, apply, log, mul, replace
 from emdsl.algebra.calls import named, rewriting
-from emdsl.algebra.expr import Apply, symbol_of, walk
+from emdsl.algebra.expr import Apply, Output, Ref, symbol_of, walk
 from emdsl.derive.density.factors import Factors
 from emdsl.derive.density.observations import restrict
 from emdsl.derive.density.preimage import Interval, Preimage, branches_of
@@ -42,7 +42,18 @@ def split_at_kinks(joint: Factors) -> None:
 def _forks(joint: Factors, latent: Hidden, names: tuple[str, ...]) -> list[Apply]:
     """Innermost first."""
     nodes = reversed(list(walk(*[term.expr for term in joint.terms if term.complete], into_calls=True)))
-    return [n for n in nodes if isinstance(n, Apply) and n.name in names and not n.sources.isdisjoint(latent.symbols)]
+    return [n for n in nodes if isinstance(n, Apply) and n.name in names and _reads(n, latent)]
+
+
+def _reads(fork: Apply, latent: Hidden) -> bool:
+    """The nodes of an inner integral move with the latent too, but a step at those nodes is no step in the integral."""
+    arrays = [node.array for node in walk(fork) if isinstance(node, Ref)]
+    sources = (
+        each.call.sources if isinstance(each, Output) else {each}
+        for each in arrays
+        if not (isinstance(each, Output) and each.call.function == "interval_nodes")
+    )
+    return any(not each.isdisjoint(latent.symbols) for each in sources)
 
 
 def _split(joint: Factors, latent: Hidden, fork: Apply, count: int) -> bool:

@@ -101,6 +101,8 @@ def count_rule(infer: Inference, integrand: Integrand, low: Array, high: Array) 
         depth = MOMENT_DEPTH
         low, high = np.clip(-_FARTHEST_MOMENT, low, first), np.clip(_FARTHEST_MOMENT, last, high)
         first, last, mode = _count_window(integrand, low, high, depth)
+    # Kept nodes are checked by the mass at their open ends, so those must start with none, however steep the fall.
+    first, last = np.maximum(first - 1, low), np.minimum(last + 1, high)
     needed, most = int((last - first).max()) + 1, COUNT_NODES[max(infer.level, 3 * infer.moments)]
     if needed <= most:
         x = np.minimum(first + down_first_axis(np.arange(needed), first.ndim), last)
