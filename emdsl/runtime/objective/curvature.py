@@ -118,6 +118,11 @@ class Curvature:
         quiet = self._noise**2 * _ABOVE_NOISE**2 < _USABLE_PROBE_SIZES[1] * abs(self.diagonal)
         return (self.probes**2 * abs(self.diagonal) > _USABLE_PROBE_SIZES[0]) & quiet & ~self.on_edge
 
+    @property
+    def rounded(self) -> Array:
+        """The coordinates off the edges whose differences rounding has spoilt, as a mask."""
+        return (self.probes > 0) & (self._noise > 0) & ~(self._sure & self.smooth | self.on_edge)
+
     def _rounding_of_gradient(self) -> Array:
         """How far it is from straight over a tiny step. Large sums that cancel can leave it few digits."""
         nudge = self.u * np.where(self.chart.unitless, 3e-7, 1e-15)

@@ -18,6 +18,7 @@ from emdsl.runtime.optimise.edges import (
     Edges,
     find_edges,
     higher_along,
+    higher_by_values,
     lifted_point,
     limit_point,
     nearer_to_zero,
@@ -215,6 +216,8 @@ class Convergence:
             yield nearer_to_zero(climb, edges.zero)
         if curvature and climb.accelerate and curvature.directions[2].size:  # a saddle
             yield higher_along(climb, curvature.u, curvature.directions[2][:, 0], (0.03, 0.3, 1, 3, 10))
+        if curvature and climb.accelerate and climb.may_creep:
+            yield higher_by_values(climb, curvature.rounded)
         if curvature and climb.stalled:  # compass search
             u = climb.chart.coordinates(climb.point.x)
             yield from (higher_along(climb, u, way, (1e-3, 1e-2, 0.1, 1)) for way in curvature.compass())

@@ -33,6 +33,8 @@ Kind = Literal[
     "approximate",
 ]
 
+_NEST_THEM = "If the groups are nested, say so with an input of each group's own group, such as school[Class]."
+
 
 @dataclass(frozen=True)
 class Finding:
@@ -80,7 +82,31 @@ def collapse_error(space: Space, dataset: Dataset, blamed: Array, hard: bool = F
     return FitError(
         f"no maximum exists: from every start the likelihood grows without bound as {what} collapses. "
         f"{cause}, or give the parameter a prior."
+        + f" Standard deviations that lie 100,000 times apart look the same. {_NEST_THEM}"
+        * bool(dataset.spec.approximation)
     )
+
+
+def refuse_if_rounded(objective: Objective, x: Array, zero: Array) -> None:
+    """A joint precision loses digits as the square of the ratio of its scales, and a climb then ends anywhere.
+
+    Rounding may have driven a scale down, so each is also tried at the size of the largest.
+    """
+    spec, space = objective.engine.spec, objective.space
+    sizes = x[space.positive & ~zero]
+    if (
+        not spec.approximation
+        or spec.has_quadrature
+        or spec.factorised
+        or not (sizes > TUNING.widest_scales * sizes.min(initial=np.inf)).any()
+    ):
+        return
+    top = objective.value(x)
+    for at in np.flatnonzero(space.positive)[: TUNING.most_always_inspected]:
+        value = objective.value(trial := np.where(np.arange(space.size) == at, sizes.max(), x))
+        if objective.noise(trial, value) > max(3 * TUNING.level + 1e-8 * objective.n, np.nan_to_num(top - value) / 1e3):
+            names = space.describe(space.positive)
+            raise FitError(f"rounding hides the maximum, since the sizes of {names} lie too far apart. {_NEST_THEM}")
 
 
 def certainty_error(space: Space, blamed: Array) -> FitError:

@@ -19,6 +19,7 @@ from emdsl.runtime.optimise.settings import TUNING
 _JUST_INSIDE = 1e-7
 _SHARE_STEPS = (1e-4, 1e-3, 1e-2, 1e-1)
 _SCALE_STEPS = (1e-2, 0.1, 1.0, 3.0, 6.0, 9.0, 12.0, 15.0, 18.0, 22.0)
+_PARABOLA_WIDTHS = 10.0 ** np.arange(-6, 4)
 _FACTORS = (1e2, 1e4, 1e8, 1e16, 1e32)
 
 
@@ -92,17 +93,21 @@ def find_edges(climb: Climb, sample: Objective, directions: Iterable[Array] = ()
     side = -1 * (chart.scale & (chart.coordinates(x) == 0))
     ranked = [at for at in np.argsort((x / chart.origin)[chart.element]) if chart.scale[at] and not side[at]]
     top = sample.value(x) if ranked and sample.n != climb.objective.n else climb.value
+
+    def is_loose(chosen: Array) -> bool:
+        return not sample.value(_scaled(climb, chosen, 1 / 3)) < top - 1
+
     for _ in ("the most shrunken", "the most grown"):
         misses = 0
         while ranked and misses < max(3, TUNING.inspection_work / 20 / sample.cost):
             chosen = np.arange(chart.size) == ranked.pop(0)
-            if not sample.value(_scaled(climb, chosen, 1 / 3)) < top - 1:
+            if is_loose(chosen):
                 side[chosen] = _edge_side(climb, chosen)
             misses += not side[chosen].any()
         ranked.reverse()
     # Two shapes may go to infinity together, in a fixed ratio.
     large = chart.half_line & (side == 0) & (x > np.minimum(100 * chart.origin, 1e5))[chart.element]
-    if large.sum() > 1 and _edge_side(climb, large) > 0:
+    if large.sum() > 1 and is_loose(large) and _edge_side(climb, large) > 0:
         side[large] = 1
     change = outward_direction(climb, (np.where(side == 0, change, 0.0) for change in directions))
     return Edges(side < 0, (side > 0) | (change is not None and change != 0))
@@ -158,6 +163,21 @@ def highest_of(climb: Climb, points: Iterable[Array], margin: float = 1e-7) -> P
 
 def higher_along(climb: Climb, u: Array, direction: Array, lengths: Iterable[float]) -> Point | None:
     return highest_of(climb, (climb.chart.point(u + length * direction) for length in lengths))
+
+
+def higher_by_values(climb: Climb, chosen: Array) -> Point | None:
+    """A higher point by a parabola along each of some coordinates, for where rounding has spoilt their score."""
+    chart, top = climb.chart, climb.value
+    u = chart.coordinates(climb.point.x)
+    for at in np.flatnonzero(chosen):
+        way = (np.arange(chart.size) == at) * (1.0 if chart.unitless[at] else abs(u[at]) or 1.0)
+        for length in _PARABOLA_WIDTHS:
+            ahead, behind = (climb.objective.value(chart.point(u + side * length * way)) for side in (1, -1))
+            if not (bend := 2 * top - ahead - behind) < TUNING.harmless:
+                vertex = u + way * length * (ahead - behind) / (2 * bend)
+                u, top = (vertex, value) if (value := climb.objective.value(chart.point(vertex))) > top else (u, top)
+                break
+    return highest_of(climb, [chart.point(u)], TUNING.level) if top > climb.value else None
 
 
 def nearer_to_zero(climb: Climb, chosen: Array) -> Point | None:

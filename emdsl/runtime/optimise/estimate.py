@@ -28,6 +28,7 @@ from emdsl.runtime.optimise.diagnosis import (
     edge_findings,
     empty_state_findings,
     impossible_data_error,
+    refuse_if_rounded,
 )
 from emdsl.runtime.optimise.edges import lifted_point
 from emdsl.runtime.optimise.presentation import canonical_form
@@ -164,6 +165,7 @@ def _findings(search: Search, outcome: Outcome, x: Array, source: Array) -> list
         return [Finding("not converged", f"not converged after {climb.iterations} iterations; raise max_iter")]
     if (blamed := certainty_elements(climb, outcome.infinite)) is not None:
         raise certainty_error(space, blamed)
+    refuse_if_rounded(replace(climb.objective, space=space, plans={}), climb.point.x, outcome.zero)
     found = _infinite_findings(search, outcome, outcome.infinite[source]) if outcome.infinite.any() else []
     if outcome.stop is Stop.STALLED:
         text = "not converged: the iteration is stuck, though the objective still rises in some direction"
