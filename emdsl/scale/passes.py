@@ -144,7 +144,7 @@ class PartedEngine:
         return sum(self._each(_loglik, p, hard, level))
 
     def expect(
-        self, p: Values, hard: bool, level: int, invent: Any = None, keep: bool = False, curved: bool = False
+        self, p: Values, hard: bool, level: int, invent: Any = None, keep: bool = False, curved: str = ""
     ) -> Expectation:
         logliks, p = [], Values(**vars(p))
 

@@ -80,8 +80,10 @@ class _Frames:
         self.spec, self.givens, self.chosen = spec, dataset.givens, dict[str, Frame]()
         self._steps: list[tuple[str, Frame]] = []
         self._with_priors: dict[str, None] = {}
-        if not (spec.movable or spec.designs or spec.pinned):
+        if not (names := {*spec.movable, *spec.designs, *spec.pinned}):
             return
+        if not dataset.in_parts and names <= set(dataset.row_inputs) and dataset.has_distinct_inputs:
+            return  # then no mean is far from 0 either
         space, sample = Space(spec, self.givens, fixed), _small_sample(dataset)
         self._held = {each: slot.held for each, slot in space.slots.items()}
         self.given = self._held | {each: space.slots[each].hold(v) for each, v in space.checked(init, "init").items()}

@@ -11,6 +11,7 @@ from emdsl.runtime.base.threads import cached_ranges
 from emdsl.runtime.kernels.chains.sequences import Sequences, interleaving, lane_length_for
 
 _WIDEST_TRANSPOSED = 96  # columns; rows this long suit BLAS too, and a copy would take as long as many passes
+_NARROWEST_READ_IN_PLACE = 6  # columns of a regression's design, whose passes are too few to repay any copy
 
 
 @dataclass
@@ -38,6 +39,11 @@ def gather_last(values: Array, index: slice | Array) -> Array:
     return values.take(index, axis=-1)
 
 
+def is_read_in_place(spec: Spec, name: str, values: Array) -> bool:
+    whole_lines = values.itemsize in values.strides
+    return spec.unimodal and name in spec.designs and len(values) >= _NARROWEST_READ_IN_PLACE and whole_lines
+
+
 def _cut_seen(seen: Array, index: slice | Array) -> Array:
     if seen.shape[-1] > 1:
         seen = gather_last(seen, index)
@@ -61,7 +67,10 @@ def cut_block(spec: Spec, whole: Block, origin: dict[str, slice | Array]) -> Blo
         if column.name not in whole.data:
             continue
         index = origin[column.dims[0]]
-        data[column.name] = gather_last(whole.data[column.name], index)
+        values = whole.data[column.name]
+        data[column.name] = (
+            values[:, index] if is_read_in_place(spec, column.name, values) else gather_last(values, index)
+        )
         if column.labels in origin:
             data[column.name] = _renumber(data[column.name], origin[column.labels], whole.size[column.labels])
         if column.observed:

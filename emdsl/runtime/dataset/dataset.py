@@ -22,6 +22,7 @@ from emdsl.runtime.dataset.blocks import (
     weighted_moments,
 )
 from emdsl.runtime.dataset.cells import CodedCells
+from emdsl.runtime.dataset.design.collinearity import are_well_conditioned
 from emdsl.runtime.dataset.merging import equal_rows, merge_rows
 from emdsl.runtime.dataset.sampling import content_order, sample_block
 from emdsl.runtime.kernels.lineage import Lineage
@@ -105,21 +106,33 @@ class Dataset:
         """Whether any observation is empty, so that the general form is needed."""
         return not all(seen.all() for seen in self.whole.seen.values())
 
+    @cached_property
+    def row_inputs(self) -> list[str]:
+        """The inputs that give each row some numbers."""
+        inputs = [c for c in self.spec.columns if not (c.observed or c.labels or c.only_bound)]
+        return [column.name for column in inputs if column.dims[:1] == self.spec.plates[:1] != ()]
+
+    @cached_property
+    def has_distinct_inputs(self) -> bool:
+        """Whether a sample shows that no combination of `row_inputs` comes near to being constant."""
+        tables = [self.whole.data[name].reshape(-1, self.rows) for name in self.row_inputs]
+        return are_well_conditioned(tables, self.whole.weight)
+
     def blocks(self, rows_per_block: int, axes: Collection[str] = ()) -> list[Block]:
+        return [cut_for_passes(self.spec, self.whole, origin) for origin in self.block_origins(rows_per_block, axes)]
+
+    def block_origins(self, rows_per_block: int, axes: Collection[str] = ()) -> list[dict[str, slice | Array]]:
         """Runs of whole units, of about that many rows. One block where the model is not divisible.
 
         Where rows are units, each frequent pattern of gaps gets blocks of its own, and the rare ones share some.
         `axes` are those of the arrays that a pass will make.
         """
         spec, rows_per_block = self.spec, max(1, rows_per_block)
-        origins: list[dict[str, slice | Array]]
         if not spec.plates or not spec.divisible:
-            origins = [{plate: slice(0, size) for plate, size in self.whole.size.items()}]
-        elif rows_are_units(spec):
-            origins = [{spec.plates[0]: rows} for rows in self._row_runs(rows_per_block, axes)]
-        else:
-            origins = self._unit_runs(rows_per_block)
-        return [cut_for_passes(spec, self.whole, origin) for origin in origins]
+            return [{plate: slice(0, size) for plate, size in self.whole.size.items()}]
+        if rows_are_units(spec):
+            return [{spec.plates[0]: rows} for rows in self._row_runs(rows_per_block, axes)]
+        return self._unit_runs(rows_per_block)
 
     def _row_runs(self, length: int, axes: Collection[str]) -> list[slice | Array]:
         masks = [pack_digits(seen != 0) for seen in self.whole.seen.values() if seen.shape[-1] > 1]
@@ -219,14 +232,14 @@ class Dataset:
     def omits_rows(self) -> bool:
         return bool(self.places)
 
-    def scales(self) -> dict[str, tuple[Array, Array]]:
+    def scales(self, without: Collection[str] = ()) -> dict[str, tuple[Array, Array]]:
         """By variable that holds numbers: its weighted mean and standard deviation over its first dimension.
 
         Both have the variable's other dimensions. Empty cells are left out; a constant column has a spread of 0.
         """
         scales = {}
         for column in self.spec.columns:
-            if column.labels is not None:
+            if column.labels is not None or column.name in without:
                 continue
             if column.name in self.whole.data:
                 values, weight = self.whole.data[column.name], _cell_weights(self.spec, self.whole, column)

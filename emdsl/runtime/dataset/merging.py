@@ -75,15 +75,20 @@ def _find_strata(spec: Spec, whole: Block, columns: list[Column], most: float) -
     rows = len(whole.weight)
     if not columns:
         return (np.zeros(rows, np.intp), np.zeros(1, np.intp)) if most >= 1 else None
-    for lines in (whole.data[column.name] for column in columns if len(column.dims) == 2):
-        if len(lines) > 16 * _GLIMPSED_LINES and len(np.unique(hash_rows([lines[-_GLIMPSED_LINES:]], rows))) > most:
-            return None
-    if rows > 4 * _TRIAL_ROWS:
-        trial = np.random.default_rng(0).choice(rows, _TRIAL_ROWS, replace=False)
-        counts = np.unique(_row_keys(whole, columns, trial, _TRIAL_ROWS), return_counts=True)[1]
+    large = rows > 4 * _TRIAL_ROWS
+    trial = np.random.default_rng(0).choice(rows, _TRIAL_ROWS, replace=False) if large else np.arange(rows)
+
+    def are_too_many(keys: Array) -> bool:
+        counts = np.unique(keys, return_counts=True)[1]
         once, twice = np.count_nonzero(counts == 1), np.count_nonzero(counts == 2)
-        if len(counts) + once * (once - 1) / (2 * (twice + 1)) > 1.5 * most:  # Chao's estimate of the number of sets
+        # Chao's estimate of the number of sets
+        return bool(len(counts) + large * once * (once - 1) / (2 * (twice + 1)) > (1.5 if large else 1) * most)
+
+    for lines in (whole.data[column.name] for column in columns if len(column.dims) == 2):
+        if len(lines) > 2 * _GLIMPSED_LINES and are_too_many(hash_rows([lines[-_GLIMPSED_LINES:, trial]], len(trial))):
             return None
+    if large and are_too_many(_row_keys(whole, columns, trial, _TRIAL_ROWS)):
+        return None
     codes, example = number_keys(_row_keys(whole, columns, slice(None), rows))
     if len(example) > most:
         return None

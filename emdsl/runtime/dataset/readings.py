@@ -60,6 +60,7 @@ class Reading:
     values: Array = field(default_factory=lambda: np.empty(0))
     empty: Array | None = None
     found: list[LabelText | None] = field(default_factory=list)
+    moderate: bool = False  # every number is known to lie within `LARGEST_MAGNITUDE`
 
     def line_names(self) -> list[str]:
         shape = self.values.shape[:-1]
@@ -107,7 +108,10 @@ def read_numbers(
             faulty,
             lambda at: f"{show_cell(cells[at])} is not a number. {_advice_on_text(str(cells[at]))}",
         )
-    if reading.values.size and np.isnan(reading.values.min()):
+    if reading.values.flags.forc:  # one pass clears a large table of empty and of huge cells alike
+        flat = reading.values.ravel("K")
+        reading.moderate = bool(np.vdot(flat, flat) <= LARGEST_MAGNITUDE**2)
+    if not reading.moderate and reading.values.size and np.isnan(reading.values.min()):
         reading.empty = np.isnan(reading.values)
 
 
@@ -133,7 +137,7 @@ def read_labels(
 def check_support(reading: Reading) -> None:
     column, values = reading.column, reading.values
     low, high, whole, _, wanted = _SUPPORT_RULES[column.support]
-    if not values.size:
+    if not values.size or reading.moderate and column.support == "real":
         return
     least, most = np.fmin.reduce(values, axis=None), np.fmax.reduce(values, axis=None)
     if not column.only_bound and max(-least, most) > LARGEST_MAGNITUDE:

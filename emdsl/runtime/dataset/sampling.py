@@ -12,6 +12,7 @@ import numpy as np
 
 from emdsl.runtime.base.grouping import concatenated_ranges, stable_order
 from emdsl.runtime.base.spec import Array, Spec
+from emdsl.runtime.base.threads import cached_ranges
 from emdsl.runtime.dataset.blocks import Block, count_units, cut_block, rows_are_units, unit_of
 
 _SHORTEST_STRETCH = 200
@@ -32,10 +33,15 @@ def content_order(spec: Spec, whole: Block) -> Array:
         if column.labels is not None or column.support == "binary":
             projection += np.einsum("j,ji->i", directions.uniform(0.5, 1.5, len(lines)), lines)
         else:
-            for line in lines[:: -(-len(lines) // _MOST_PROJECTED_LINES)]:
-                line = np.nan_to_num(line, posinf=0.0, neginf=0.0) if column.only_bound else np.ascontiguousarray(line)
-                low, high = line.min(), line.max()
-                projection += (line - low) * (directions.uniform(0.5, 1.5) / ((high - low) or 1.0))
+            lines = lines[:: -(-len(lines) // _MOST_PROJECTED_LINES)]
+            lines = np.nan_to_num(lines, posinf=0.0, neginf=0.0) if column.only_bound else lines
+            runs = cached_ranges(len(projection), 2 * len(lines))
+            parts = [np.array(lines[:, run], order="C") for run in runs]  # a table that lies row by row is read once
+            low, high = np.min([part.min(1) for part in parts], 0), np.max([part.max(1) for part in parts], 0)
+            factors = directions.uniform(0.5, 1.5, len(lines)) / np.where(high > low, high - low, 1.0)
+            for run, part in zip(runs, parts):
+                part -= low[:, None]
+                np.einsum("j,ji->i", factors, part, out=projection[run])
         key += projection if rows_are_units(spec) else np.bincount(unit_of(spec, whole, plate), projection, units)
     key -= key.min()
     key *= (2.0**30 - 1) / (key.max() or 1.0)
@@ -53,8 +59,11 @@ def sample_block(
     rows = spec.plates[0]
     if rows_are_units(spec):
         # Chances follow the weights, so that the sample is that of the rows written out in full.
-        reach = np.cumsum(whole.weight[ranked])
-        picks = np.searchsorted(reach[:-1], _even_picks(reach[-1], size, rng), side="right")
+        if (whole.weight == 1).all():
+            picks = np.minimum(_even_picks(len(ranked), size, rng).astype(np.intp), len(ranked) - 1)
+        else:
+            reach = np.cumsum(whole.weight[ranked])
+            picks = np.searchsorted(reach[:-1], _even_picks(reach[-1], size, rng), side="right")
         picks, copies = np.unique(picks, return_counts=True)
         return replace(cut_block(spec, whole, {rows: ranked[picks]}), weight=copies.astype(float))
     lengths = {plate: np.bincount(unit_of(spec, whole, plate), minlength=len(ranked)) for plate in spec.plates}

@@ -12,7 +12,7 @@ import numpy as np
 
 from emdsl.runtime.base.spec import GAPS, MAX_CONFIGURATIONS, Array, Form, Spec, Values, joint_parts
 from emdsl.runtime.base.threads import available_cores, map_on_threads, one_blas_thread
-from emdsl.runtime.dataset.blocks import Block
+from emdsl.runtime.dataset.blocks import Block, cut_for_passes
 from emdsl.runtime.dataset.dataset import Dataset
 from emdsl.runtime.kernels.inference import Inference
 from emdsl.runtime.kernels.limits import states_along
@@ -26,6 +26,7 @@ _BlockResult = TypeVar("_BlockResult")
 _BLOCK_CELLS = 1 << 21  # numbers that a pass makes for one block
 _BLOCK_ROWS = (512, 131_072)
 _SHORT_BLOCK_ROWS = 4096
+_DESIGN_BLOCK_CELLS, _FEWEST_DESIGN_ROWS = 1 << 19, 256
 _FEATURES_PER_CELL = 3
 _CELLS_PER_ELEMENT = 12
 # Sequences advance together, so a step works on a small part of its block, and small steps gain nothing from threads.
@@ -74,6 +75,8 @@ def _block_rows(spec: Spec, dataset: Dataset, form: Form, width: int) -> int:
     short = min(_SHORT_BLOCK_ROWS, _BLOCK_CELLS // (2 * dataset.width + 1))
     rows = max(_BLOCK_CELLS // (width + _FEATURES_PER_CELL * dataset.width), short)
     rows = min(max(min(rows, _BLOCK_CELLS // width), _BLOCK_ROWS[0]), _BLOCK_ROWS[1])
+    if spec.unimodal and spec.designs:  # a regression reads its design twice in a pass, and does little else
+        rows = min(rows, max(_DESIGN_BLOCK_CELLS // (width + dataset.width), _FEWEST_DESIGN_ROWS))
     if form.integrals:
         rows = max(rows, _quadrature_rows(form, dataset.givens.size))
     # Each block makes statistics as large as the parameters, which must not outweigh its rows.
@@ -117,25 +120,37 @@ class Engine:
         self.threads = 1 if self.cells < _SMALL_PASS_CELLS else threads or available_cores()
 
         self._node_memories: dict[tuple[int, int], NodeMemory] = {}  # by block and level
-        self._rows_per_block = rows or _block_rows(spec, dataset, form, width)
-        raw = self._unprepared = self._cut()
+        axes = {dim for dims in form.widths for dim in dims}
+        self._origins = dataset.block_origins(rows or _block_rows(spec, dataset, form, width), axes)
+        self._prepared: list[Values | None] = [None] * len(self._origins)
+        self._sums_of_data: dict[str, Array] = {}  # the statistics that no parameter changes
+        self._unprepared = {0: (first := self._cut(0))}
         with np.errstate(all="ignore"):
-            centre = centre or form.centres(raw[0], dataset.givens)
-        self.givens = replace(dataset.givens, centre=centre, rows={} if spec.divisible else raw[0].data)
+            centre = centre or form.centres(first, dataset.givens)
+        self.givens = replace(dataset.givens, centre=centre, rows={} if spec.divisible else first.data)
 
-    @cached_property
+    def _block(self, number: int) -> Values:
+        """Prepared at its first visit, which then finds it in the cache."""
+        if (block := self._prepared[number]) is None:
+            raw = self._unprepared.pop(number, None) or self._cut(number)
+            block = self._prepared[number] = self.form.prepare(raw, self.givens)
+        return block
+
+    @property
     def blocks(self) -> list[Values]:
-        raw, self._unprepared = self._unprepared, []
-        return list(self._each(lambda block: self.form.prepare(block, self.givens), raw or self._cut()))
+        return list(self._each(self._block, list(range(len(self._prepared)))))
+
+    @blocks.setter
+    def blocks(self, blocks: list[Values]) -> None:
+        self._prepared, self._sums_of_data = list(blocks), {}
 
     @cached_property
     def raw(self) -> list[Block]:
         """The blocks before they were prepared. Cut again on demand, so that a fit does not hold both."""
-        return self._cut()
+        return [self._cut(number) for number in range(len(self._origins))]
 
-    def _cut(self) -> list[Block]:
-        blocks = self.dataset.blocks(self._rows_per_block, {dim for dims in self.form.widths for dim in dims})
-        return [block.in_frames(self.dataset.givens) for block in blocks]
+    def _cut(self, number: int) -> Block:
+        return cut_for_passes(self.spec, self.dataset.whole, self._origins[number]).in_frames(self.dataset.givens)
 
     def _each(self, function: Callable[[Any], _BlockResult], items: list[Any]) -> Iterator[_BlockResult]:
         with one_blas_thread(self.cells >= _SMALL_PASS_CELLS):
@@ -163,18 +178,18 @@ class Engine:
             c = form.coefficients(p, g)
 
         def visit(number: int) -> _BlockResult:
-            d = self.blocks[number]
+            d = self._block(number)
             inference = replace(infer, invented=invent(number)) if invent else infer
             inference = replace(inference, factors=ancestor.blocks[number]) if ancestor else inference
             if not form.integrals:
                 return function(d, c, form.e_step(d, c, g, inference), g)
             level = ROUGH_LEVEL if infer.rough and not infer.level else infer.level
-            memory = NodeMemory(_KEPT_NODE_BYTES // len(self.blocks), level)
+            memory = NodeMemory(_KEPT_NODE_BYTES // len(self._prepared), level)
             if not (invent or infer.hard or infer.moments):
                 memory = self._node_memories.setdefault((number, level), memory)
             return function(d, c, memory.e_step(partial(form.e_step, d, c, g, replace(inference, memory=memory))), g)
 
-        return self._each(visit, list(range(len(self.blocks))))
+        return self._each(visit, list(range(len(self._prepared))))
 
     def posteriors(
         self,
@@ -197,27 +212,32 @@ class Engine:
         return sum(self._visit(p, lambda d, c, post, g: float(post.loglik), Inference(hard, level)))
 
     def expect(
-        self, p: Values, hard: bool, level: int, invent: Any = None, keep: bool = False, curved: bool = False
+        self, p: Values, hard: bool, level: int, invent: Any = None, keep: bool = False, curved: str = ""
     ) -> Expectation:
         """An E-step. `invent(number)` gives a block's invented posterior; `keep` says that a sweep will follow.
 
-        With `curved`, the sums include those of `Form.curvature`.
+        `curved` names `Form.curvature` or `Form.diagonal`, whose sums are then included.
         """
         keep = self.cells <= (_KEPT_POSTERIOR_CELLS if keep else _SMALL_PASS_CELLS)
         infer = Inference(hard, level, climbing=True)
         ancestor = self._ancestor(p, infer, invent)
         logliks: list[float] = []
         kept: list[tuple[Any, ...]] = []
+        of_data: list[str] = []
+        code, known = getattr(self.form, curved, None), self._sums_of_data
 
         def summarise(*state: Any) -> tuple[float, dict[str, Array], Any]:
-            sums = self.form.curvature.statistics(*state, p) if curved and self.form.curvature else {}
+            sums = code.statistics(*state, p) if code else {}
             return float(state[2].loglik), sums | self.form.statistics(*state), state if keep else None
 
         def parts() -> Iterator[dict[str, Array]]:
             for loglik, part, state in self._visit(p, summarise, infer, invent, ancestor):
                 logliks.append(loglik)
                 kept.append(state)
-                yield part
+                if not known and 1 == len(logliks) < len(self._prepared):
+                    held = set(map(id, vars(self._block(0)).values()))
+                    of_data.extend(name for name, value in part.items() if id(value) in held and np.ndim(value))
+                yield {name: value for name, value in part.items() if name not in known} if known else part
 
         def sweep(function: Callable[..., dict[str, Array]], newer: Values) -> Values:
             if keep:
@@ -225,6 +245,8 @@ class Engine:
             return add_statistics(self._visit(p, lambda *state: function(*state, newer), infer, invent))
 
         total = add_statistics(parts())
+        vars(total).update(known)
+        self._sums_of_data = known or {name: getattr(total, name) for name in of_data}
         return Expectation(sum(logliks), total, sweep, curved, ancestor)
 
 
@@ -240,5 +262,5 @@ class Expectation:
     loglik: float
     sums: Values
     sweep: Callable[..., Values]
-    curved: bool = False
+    curved: str = ""
     q: Ancestor | None = None

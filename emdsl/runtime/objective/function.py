@@ -92,7 +92,7 @@ class Objective:
         self.meter.work += self.cost
         try:
             if with_statistics:
-                curved = for_m_step and self.renewal.always
+                curved = self.renewal.due if for_m_step else ""
                 self.renewal.passes += for_m_step
                 expectation = engine.expect(p, self.hard, self.level, self.invent, self.sweeps, curved)
             loglik = expectation.loglik if expectation else engine.loglik(p, self.hard, self.level)

@@ -53,6 +53,7 @@ class Coupled:
 
     def __init__(self, slots: Sequence[Slot], curvature: Sequence[Piece]) -> None:
         self.slots, self.size = slots, 0
+        self.sparse_places = [at for piece in curvature for at in sparse_places(*piece[2:])]
         self.unknown: dict[str, Array] = {}
         self._held: tuple[list[Array], Array, Solver] | None = None  # the last pieces, as entries and factored
         for slot in slots:
@@ -72,7 +73,7 @@ class Coupled:
             self.tied_entries += numbers.size * numbers.shape[-1]
             places.append(tuple(np.broadcast_arrays(numbers[..., None], numbers[..., None, :])))  # type: ignore[arg-type]
         rows, columns = (np.concatenate([side.ravel() for side in sides]) for sides in zip(*places))
-        self.used = np.flatnonzero((rows >= 0) & (columns >= 0))
+        self.used = slice(None) if self.by_element.min() >= 0 else np.flatnonzero((rows >= 0) & (columns >= 0))
         self.pattern = Pattern(rows[self.used], columns[self.used], self.size)
 
     def _unknowns(self, side: Side) -> Array:

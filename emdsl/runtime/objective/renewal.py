@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import cached_property
 
 from emdsl.runtime.base.spec import Values
 from emdsl.runtime.objective.engine import Engine, Expectation
@@ -19,6 +20,8 @@ _ALWAYS_MEASURED = (2.0, 2_000_000)  # a curvature that costs fewer passes, or f
 _HIGHEST_PRICE = 2000.0  # so that the whole matrix has its turn before `max_iter`
 _MOST_ENTRIES = 50_000_000  # about 3 GB while they are assembled
 _STALE_RISE = 0.2  # of the objective for each row, after which the diagonal is measured again
+_PASSES_NEAR_MAXIMUM = 4  # that one curvature serves, after the maximum of a sample
+_CAUTIONS = (30.0, 1e4)
 
 
 def _size_of_curvature(engine: Engine) -> tuple[int, int]:
@@ -38,7 +41,8 @@ class Renewal:
         entries, products = _size_of_curvature(engine)
         cells = entries * _CELLS_PER_ENTRY + products * _CELLS_PER_PRODUCT
         price = cells / max(engine.cells, 1)
-        self.always = price < _ALWAYS_MEASURED[0] or cells < _ALWAYS_MEASURED[1]  # it is measured in every pass
+        self._is_dear = cells >= _ALWAYS_MEASURED[1]
+        self.always = price < _ALWAYS_MEASURED[0] or not self._is_dear  # it is measured in every pass
         self.price = min(price, _HIGHEST_PRICE) if entries <= _MOST_ENTRIES else math.inf  # in passes
         self.whole = False  # the diagonal has been given up
         self.passes = 0  # since the start, or since the whole was measured
@@ -49,10 +53,29 @@ class Renewal:
     def is_diagonal(self) -> bool:
         return not (self.always or self.whole)
 
+    @property
+    def _wanted(self) -> str:
+        return "diagonal" if self.is_diagonal else "curvature"
+
+    @property
+    def due(self) -> str:
+        """What the next pass should measure on its way, if anything."""
+        return self._wanted if self.always or self._pieces is None else ""
+
+    @cached_property
+    def caution(self) -> float:
+        """By how much the diagonal may underrate the gain, which goes with the least eigenvalue of the correlations."""
+        spec, data = self.engine.spec, self.engine.dataset
+        plain = spec.unimodal and all(column.observed or column.name in spec.designs for column in spec.columns)
+        distinct = plain and spec.designs and not (data.in_parts or data.has_gaps) and data.has_distinct_inputs
+        return _CAUTIONS[not distinct]
+
     def follow(self, other: Renewal) -> None:
         """Go on from a climb on other data."""
-        if other.whole and other._pieces and not self.always:
-            growth = self.engine.dataset.n / other.engine.dataset.n
+        growth = self.engine.dataset.n / other.engine.dataset.n
+        if self.always and self._is_dear and growth > 1 and self.engine.spec.unimodal:
+            self.always, self.whole, self.price = False, True, _PASSES_NEAR_MAXIMUM
+        elif other.whole and other._pieces and not self.always:
             self.whole, self._pieces = True, [(*piece[:3], growth * piece[3]) for piece in other._pieces]
 
     def borrow(self, other: Renewal) -> None:
@@ -67,18 +90,13 @@ class Renewal:
         return stale
 
     def pieces(self, p: Values, expectation: Expectation) -> Sequence[Piece]:
-        form, source = self.engine.form, self._source
+        source = self._source
         if self.passes >= self.price and source is not expectation:
             self.whole, self._pieces = True, None
         risen = source and abs(expectation.loglik - source.loglik) > _STALE_RISE * self.engine.dataset.n
         if self._pieces is None or self.always and source is not expectation or risen and self.is_diagonal:
-            code = form.diagonal if self.is_diagonal else form.curvature
-            assert code
-            sums = (
-                expectation.sums
-                if expectation.curved and not self.is_diagonal
-                else expectation.sweep(code.statistics, p)
-            )
+            code = getattr(self.engine.form, self._wanted)
+            sums = expectation.sums if expectation.curved == self._wanted else expectation.sweep(code.statistics, p)
             self._pieces, self._source = code.pieces(p, sums, self.engine.givens), expectation
             self.passes *= self.is_diagonal
         return self._pieces

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ _WIDE_SYSTEM = 200  # from here a ridge takes the place of the eigenvalues, whic
 _RIDGE = 1e-11  # above the rounding of a wide factorisation
 _MOST_DENSE_UNKNOWNS = 4000  # of a Schur complement; more take conjugate gradients
 _TRIAL_ITERATIONS = 100  # of conjugate gradients, which cost about as much as an elimination
+_SETTLED_SLOPE = 1e-8  # for a standard error in each unknown; about the rounding of a large sum
 _MOST_FILL = 50_000_000  # products in one round of elimination
 
 
@@ -118,6 +119,7 @@ class Pattern:
         self.groups, self.width = len(counts), int(counts.max())
         self.batched = self.groups * self.width**2 <= max(8 * len(rows), _DENSE_SYSTEM_CELLS)
         self.batched &= self.width < _WIDE_SYSTEM or self.groups > 8
+        self._is_dense = size**2 <= 4 * len(rows)
         self._factored: tuple[Array, Solver] | None = None
         if self.batched:
             within = np.empty(size, np.intp)
@@ -128,18 +130,50 @@ class Pattern:
     def diagonal(self, entries: Array) -> Array:
         return np.bincount(self.rows[self.on_diagonal], entries[self.on_diagonal], self.size)
 
-    def _scaled(self, entries: Array) -> tuple[Array, Array]:
-        """Entries with a unit diagonal, and the scale that gives it; 0 for an unknown with no curvature."""
+    def _scale(self, entries: Array) -> Array:
+        """What gives a unit diagonal; 0 for an unknown with no curvature."""
         diagonal = abs(self.diagonal(entries))
-        scale = np.where(diagonal > 1e-290, diagonal, np.inf) ** -0.5
+        return np.where(diagonal > 1e-290, diagonal, np.inf) ** -0.5
+
+    def _scaled(self, entries: Array) -> tuple[Array, Array]:
+        scale = self._scale(entries)
         entries = entries * scale[self.rows] * scale[self.columns]
         return np.where(np.isfinite(entries), entries, 0.0), scale
 
     def solver(self, entries: Array) -> Solver:
         """From `right` to the step that maximises `right . step - step' A step / 2`. Singular directions stay put."""
-        entries, scale = self._scaled(entries)
         if self.width == 1:
+            scale = self._scale(entries)
             return lambda right: right * scale * scale
+        if self.batched or self._is_dense:
+            return self._direct(entries)
+        direct = cache(lambda: self._direct(entries))
+
+        def solve(right: Array) -> Array:
+            step = None if self._factored else self._iterated(entries, right)
+            return direct()(right) if step is None else step
+
+        return solve
+
+    @cached_property
+    def _sparse(self) -> Any:
+        from scipy.sparse import coo_array
+
+        places = self.rows.astype(np.int32), self.columns.astype(np.int32)
+        return coo_array((np.empty(len(self.rows)), places), (self.size,) * 2)
+
+    def _iterated(self, entries: Array, right: Array) -> Array | None:
+        """By conjugate gradients on the entries as they lie. Where the links are well mixed, few are needed."""
+        from scipy.sparse.linalg import LinearOperator, cg
+
+        matrix, scale = self._sparse, self._scale(entries)
+        matrix.data = entries
+        ridged = LinearOperator(matrix.shape, lambda way: scale * (matrix @ (scale * way)) + _RIDGE * way, dtype=float)
+        step, unfinished = cg(ridged, right * scale, rtol=1e-10, atol=_SETTLED_SLOPE, maxiter=_TRIAL_ITERATIONS)
+        return step * scale if not unfinished and (step * scale) @ right >= 0 else None
+
+    def _direct(self, entries: Array) -> Solver:
+        entries, scale = self._scaled(entries)
         # A regression's matrix changes only by a factor between M-steps, so its factorisation is kept.
         if self.batched or not self._factored or abs(self._factored[0] - entries).max() > 1e-14:
             self._factored = entries, self._factor(entries)
@@ -151,25 +185,15 @@ class Pattern:
             shape, cells = (self.groups, self.width), self.groups * self.width
             solve = _batch_solver(np.bincount(self.cell, entries, cells * self.width).reshape(*shape, self.width))
             return lambda right: solve(np.bincount(self.place, right, cells).reshape(shape)).ravel()[self.place]
-        if self.size**2 <= 4 * len(entries):
+        if self._is_dense:
             matrix = self._dense(entries)
             matrix.flat[:: self.size + 1] += _RIDGE
             return _refined(_cholesky_solver(matrix), matrix)
         from scipy import sparse
-        from scipy.sparse.linalg import cg
 
         ridged = sparse.csr_array((entries, (self.rows, self.columns)), (self.size,) * 2)
         ridged = ridged + _RIDGE * sparse.eye_array(self.size, format="csr")
-        direct = cache(lambda: _refined(_sparse_solver(ridged), ridged))
-
-        def iterated(right: Array) -> Array:
-            if not direct.cache_info().currsize:  # where the links are well mixed, few iterations are needed
-                step, unfinished = cg(ridged, right, rtol=1e-10, maxiter=_TRIAL_ITERATIONS)
-                if not unfinished and step @ right >= 0:
-                    return step
-            return direct()(right)
-
-        return iterated
+        return _refined(_sparse_solver(ridged), ridged)
 
     def _dense(self, entries: Array) -> Array:
         return np.bincount(self.rows * self.size + self.columns, entries, self.size**2).reshape(self.size, self.size)

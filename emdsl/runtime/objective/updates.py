@@ -91,9 +91,9 @@ class Updater:
         return self.closed(name, np.where(top > values.min(0), chosen, old))
 
     def _coupled(self, names: Sequence[str], curvature: Sequence[Piece]) -> tuple[Coupled, list[Array]]:
-        places = [hash(at.tobytes()) for piece in curvature for at in sparse_places(*piece[2:])]
-        key = (tuple(names), tuple(piece[:3] for piece in curvature), *places)
-        if key not in self.plans:
+        places = [at for piece in curvature for at in sparse_places(*piece[2:])]
+        key = (tuple(names), tuple(piece[:3] for piece in curvature), *map(len, places))
+        if key not in self.plans or not all(map(np.array_equal, places, self.plans[key].sparse_places)):
             self.plans[key] = Coupled([self.space.slots[name] for name in names], curvature)
         return self.plans[key], [self._old(slot) for slot in self.plans[key].slots]
 

@@ -101,6 +101,8 @@ class Climb:
         self.stalled = False  # no step rises, though the slope says that one should
         self.rejected: Array | None = None  # the M-step's result, where it could not be evaluated
         self._ceiling = np.inf  # the objective plus the predicted gain, when that was last small
+        self._slope = np.inf  # along the last direction
+        self.sound_at: Point | None = None  # where it was last found not to have collapsed
         self._slopes: _Slopes | None = None
         self._curvature: Curvature | None = None
         self._previous: _Slopes | None = None
@@ -122,6 +124,14 @@ class Climb:
     def may_creep(self) -> bool:
         """EM's steps may be so short as to pass for convergence. Only the curvature can tell, and it is affordable."""
         return self.objective.has_continuous_latents and self.chart.size <= TUNING.most_always_inspected
+
+    @property
+    def is_swift(self) -> bool:
+        """Whether the last gains towards the only maximum fell too fast for that to lie at infinity."""
+        steps = max(sum(value > self.value - TUNING.harmless for value in self.trace) - 1, 1)
+        if not self.objective.engine.spec.unimodal or not self.iterations or steps > TUNING.patience:
+            return False
+        return self._slope * TUNING.swift**steps < self.value - self.trace[-1 - steps]
 
     def moved(self, objective: Objective, x: Array | None = None) -> Climb:
         """A climb on other data or another form, that starts with what this one has learnt of the curvature."""
@@ -261,7 +271,7 @@ class Climb:
             step, fall = self.chart.between(before.u, here.u), before.gradient - here.gradient
             # EM's first steps are long and far from linear, and while it converges fast nothing beats it.
             quick = 0 <= here.em_gain < 0.05 * before.em_gain
-            self._trusted |= (diagonal or self.iterations > 1) and not quick
+            self._trusted |= diagonal or self.iterations > 1 and not quick
             if not self._trusted:
                 self.secants.clear()
             if step @ fall > 1e-3 * abs(step @ before.gradient):
@@ -287,12 +297,13 @@ class Climb:
         # EM's own prediction says nothing of slow directions, until a few steps have shown them.
         caution = 1.0 if self.factor is not None or len(self.secants) > 2 else 30.0
         if self.factor is None and self.objective.renewal.is_diagonal:
-            caution = TUNING.diagonal_caution
-        self.predicted_gain = caution * max(slope, em_gain) if np.isfinite(em_gain) else np.inf
+            caution = self.objective.renewal.caution
+        self._slope = max(slope, em_gain)
+        self.predicted_gain = caution * self._slope if np.isfinite(em_gain) else np.inf
         if self.predicted_gain < TUNING.negligible_gain:
             self._ceiling = self.value + self.predicted_gain
         if self.predicted_gain < tol:
-            if self._renews_curvature():
+            if not self.is_swift and self._renews_curvature():
                 return
             if self._is_jammed():
                 self.predicted_gain, self.stalled = np.inf, True

@@ -145,7 +145,8 @@ class Convergence:
 
     def _find_edges(self, climb: Climb) -> Edges:
         # On large data, strides are followed only given a reason.
-        looks = not self.stages.last or self._suspect or climb.iterations > 8 or abs(climb.point.loglik) < 1
+        slow = (not self.stages.last or climb.iterations > 8) and not climb.is_swift
+        looks = slow or self._curvature or self._suspect or abs(climb.point.loglik) < 1
         directions = chain(self._outward, outward_directions(climb, self._curvature) if looks else ())
         return find_edges(climb, self.stages.in_same_form(climb.objective, 0), directions)
 

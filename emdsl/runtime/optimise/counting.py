@@ -33,8 +33,9 @@ def count_parameters(objective: Objective, sample: Objective, point: Point, data
     if flat == 0 or not count:
         return count
     redundant = _count_symmetries(_smaller(sample), objective, point.x)
-    suspect = _has_dependent_inputs(sample.engine.dataset) if flat is None else flat > redundant
-    if suspect and count <= _MOST_RANKED_VALUES and not objective.space.spec.has_prior:
+    if count > _MOST_RANKED_VALUES or objective.space.spec.has_prior:
+        return count - redundant
+    if _has_dependent_inputs(sample.engine.dataset) if flat is None else flat > redundant:
         redundant = max(redundant, min(_rank_deficiency(objective, point.x, dataset), flat or count))
     return count - redundant
 
@@ -200,10 +201,7 @@ def _rank_beyond_held(fields: Array, held: Array) -> int:
 
 def _has_dependent_inputs(sample: Dataset) -> bool:
     """Whether some combination of the rows' numeric inputs is constant, as under the trap of dummy variables."""
-    spec = sample.spec
-    inputs = [column for column in spec.columns if not (column.observed or column.labels or column.only_bound)]
-    names = [column.name for column in inputs if column.dims[:1] == spec.plates[:1] != ()]
-    if not names:
+    if not (names := sample.row_inputs) or sample.has_distinct_inputs:
         return False
     lines = np.vstack([sample.whole.data[name][..., :2000].reshape(-1, min(sample.rows, 2000)) for name in names])
     lines = lines[np.ptp(lines, axis=1) > 0]

@@ -49,7 +49,9 @@ class Scouts:
             return climb.value + factor * max(recent, climb.predicted_gain) < rival or bool(running_off(climb).any())
 
         most = climb.iterations + int(np.clip(TUNING.scout_work / climb.objective.cost, *TUNING.scout_iterations))
-        climb.advance(TUNING.scout_tol, min(most, state.max_iter), climb.may_creep, hopeless)
+        rough = state.stages.spec.unimodal and self.stage < state.stages.last
+        tol = TUNING.rough_tol * climb.chart.size if rough else TUNING.scout_tol
+        climb.advance(tol, min(most, state.max_iter), climb.may_creep, hopeless)
 
     def complete(self, climbs: list[Climb]) -> None:
         """Runs that were cut short would pass for optima of their own."""

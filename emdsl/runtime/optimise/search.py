@@ -65,7 +65,8 @@ class Search:
         alone = stages.rough_first and restarts is None and self.state.options.searches
         if alone and (outcome := self._from_one_start(replace(objective, space=start_space, plans={}))):
             return outcome
-        self._starts = Starts(replace(objective, space=start_space, plans={}), stages.seed, given)
+        plans = {} if given else objective.plans
+        self._starts = Starts(replace(objective, space=start_space, plans=plans), stages.seed, given)
         self._refund = stages.meter.work
         while not (self.started == restarts or self._has_looked_enough()):
             self._next_round()

@@ -73,6 +73,7 @@ class Tuning:
     # Scouts, which are the short runs that rank starts
     scout_tol: float = 1e-3  # well under `same_optimum`
     same_optimum: float = 0.02  # the greatest difference between two scouts of one optimum
+    rough_tol: float = 0.05  # for each value, on a sample with one maximum; chance puts that of the whole 0.5 higher
     scout_iterations: tuple[int, int] = (15, 100)  # the fewest that rank starts, and the most
     scout_work: float = 800  # decides between those two
     catching_up: tuple[float, float] = (20, 6)  # times its recent gain that a scout may lag: on all data, on a sample
@@ -97,7 +98,7 @@ class Tuning:
     remembered_values: int = 2_000_000  # decides between those two
     most_newton_values: int = 400  # a Hessian costs a pass for each
     creeping: float = 100  # Newton's predicted gain over EM's, above which EM is too slow
-    diagonal_caution: float = 1e4  # a diagonal predicts too little, by the least eigenvalue of the correlations
+    swift: float = 3.5  # the fall of the gain in each iteration; on the way to infinity, Newton's falls by e
     longest_leap: float = 30  # in multiples of a real parameter's size
     negligible_gain: float = 1e-4  # where no step rises, a predicted gain below this is rounding
 

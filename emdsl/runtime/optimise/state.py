@@ -56,6 +56,8 @@ class FitState:
     def sound(self, climb: Climb, stage: int, go_on: Callable[[Climb], object]) -> Climb | None:
         """The climb, carried on in the general form if the fast one has lost its digits; None if it has collapsed."""
         stages, x = self.stages, climb.point.x
+        if climb.sound_at is climb.point and not climb.stalled:
+            return climb
         if stages.is_fast(climb.objective) and (climb.stalled or not stages.fast_is_accurate(x)):
             careful = climb.restarted(stages.objective(stage, general=True), x, climb.chart)
             if not careful.point.valid:
@@ -67,4 +69,5 @@ class FitState:
             self.unusable.append(nearby)  # some row's density is 0 or infinite on either side
         elif blamed is not None:
             self.blame(blamed)
+        climb.sound_at = climb.point if blamed is None else None
         return climb if blamed is None else None

@@ -7,12 +7,16 @@ from collections.abc import Sequence
 import numpy as np
 
 from emdsl.runtime.base.spec import Array, LabelText
+from emdsl.runtime.base.threads import cached_ranges
 from emdsl.runtime.dataset.cells import show_some
 
 _TOLERANCE = 1e-11  # of a column's length: above the rounding of QR, and below what the cube of a year keeps
 _NEGLIGIBLE_SHARE = 1e-6
 _ROWS_AT_ONCE = 2048
 _MOST_NAMED = 5
+_LEAST_EIGENVALUE = 1e-2  # of a Gram matrix with a unit diagonal; far above the rounding of single precision
+_FEWEST_ROWS = 1000
+_WIDEST_FOR_NUMPY = 500  # its Cholesky factor is slower than SciPy's, but needs no import
 
 
 def _relations(factor: Array) -> dict[int, Array]:
@@ -32,6 +36,38 @@ def _relations(factor: Array) -> dict[int, Array]:
     weights = -np.eye(len(lengths))[spanned]
     weights[:, kept] = np.linalg.solve(basis[: len(kept)] @ unit[:, kept], basis[: len(kept)] @ unit[:, spanned]).T
     return dict(zip(spanned, np.where(abs(weights) > _NEGLIGIBLE_SHARE, weights, 0.0) / lengths))
+
+
+def are_well_conditioned(tables: Sequence[Array], weight: Array) -> bool:
+    """Whether the lines of some tables [columns, rows] and one constant are far from collinear, on evenly spaced rows.
+
+    A third more rows than columns give independent columns a least eigenvalue of 0.025 (Marchenko and Pastur).
+    """
+    width = sum(map(len, tables))
+    if width >= len(weight):
+        return False
+    rows = np.linspace(0, len(weight) - 1, min(max(_FEWEST_ROWS, 100 + width * 4 // 3), len(weight))).astype(np.intp)
+    sample = np.ones((len(rows), width + 1), np.float32)
+    with np.errstate(all="ignore"):
+        for run in cached_ranges(len(rows), width) if width else ():
+            np.concatenate([table.T[rows[run]] for table in tables], 1, out=sample[run, 1:])
+        own = np.flatnonzero(sample[0] == sample[-1])[1:]
+        sample = sample[:, 1:] if (sample[:, own] == sample[0, own]).all(0).any() else sample  # it has its own constant
+        if (weight[rows] != 1).any():
+            sample *= np.sqrt(weight[rows] / weight[rows].max())[:, None]
+        gram = sample.T @ sample
+    if not ((gram.diagonal() > 1e-20) & (gram.diagonal() < 1e30)).all():
+        return False
+    gram.flat[:: len(gram) + 1] *= 1 - _LEAST_EIGENVALUE
+    if len(gram) > _WIDEST_FOR_NUMPY:
+        from scipy.linalg import lapack
+
+        return not lapack.spotrf(gram.T, lower=True, clean=False, overwrite_a=True)[1]
+    try:
+        np.linalg.cholesky(gram)
+    except np.linalg.LinAlgError:
+        return False
+    return True
 
 
 def row_space(lines: Array) -> Array:

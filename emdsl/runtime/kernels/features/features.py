@@ -74,6 +74,8 @@ class _TriangleFeature(_StoredFeature):
 def _represent_outer(outer: Outer, n: int) -> tuple[Any, list[Array]]:
     symmetric, axes = outer.a is outer.b, (len(outer.a), len(outer.b))
     width = axes[0] * (axes[0] + 1) // 2 if symmetric else math.prod(axes)
+    if not outer.a.flags.c_contiguous and min(axes) > 2 and width * n > _SMALL_FEATURE:  # it is read in place
+        return BlasOuter(outer, n), []
     if width > _WIDEST_OUTER and min(axes) > 2 and width * n > _SMALL_FEATURE:
         return (BlasOuter if min(axes) > _LONGEST_TILED_SIDE else WideOuter)(outer, n), []
     scaled = outer.a if outer.scale is None else outer.a * outer.scale

@@ -52,7 +52,8 @@ class RoughPoint:
         self.objective, self.space = objective, objective.space
         data, spec = objective.engine.dataset, objective.engine.spec
         self.count = data.n if spec.sequence or not spec.plates else data.n * data.units / max(data.rows, 1)
-        scales = data.sample(max(TUNING.summarised_cells // max(data.width, 1), 200), np.random.default_rng(0)).scales()
+        sample = data.sample(max(TUNING.summarised_cells // max(data.width, 1), 200), np.random.default_rng(0))
+        scales = sample.scales(without=data.row_inputs if spec.unimodal else ())
         columns = [c for c in spec.columns if c.name in scales and np.isfinite(scales[c.name]).all()]
         for name, frame in data.givens.frames.items():
             if frame.origin is not None:
@@ -152,6 +153,8 @@ class RoughPoint:
     def glance(self) -> None:
         """Only the likeliest choices, for where passes are dear."""
         self.x = inside_walls(self.objective, self.x)
+        if self.space.spec.unimodal and not self.scales and not any(any(self._real_choices(s)) for s in self.reals):
+            return
         self.value = self.objective.value(self.x)
         names = [slot.name for slot in self.scales]
         self._take_best(dict(zip(names, values)) for values in zip(*map(self._scale_choices, self.scales)))
@@ -159,7 +162,19 @@ class RoughPoint:
             if not self._take_best(choice for slot in self.reals for choice in self._real_choices(slot)):
                 break
 
+    def _solve(self) -> bool:
+        """With one maximum and only closed updates, as in least squares, an M-step goes there from anywhere."""
+        spec = self.space.spec
+        if not spec.unimodal or any(parameter.update != "closed" for parameter in spec.parameters):
+            return False
+        x = self.objective.m_step(point) if (point := self.objective.at(self.x)).valid else point.x
+        if solved := (value := self.objective.value(x)) > point.value:
+            self.x, self.value = x, value
+        return solved
+
     def search(self) -> None:
+        if self._solve():
+            return
         self.glance()
         for _ in range(3):
             if not sum(self._take_best({s.name: value} for value in self._scale_choices(s)) for s in self.scales):
