@@ -56,7 +56,7 @@ class RoughPoint:
         scales = sample.scales(without=data.row_inputs if spec.unimodal else ())
         columns = [c for c in spec.columns if c.name in scales and np.isfinite(scales[c.name]).all()]
         for name, frame in data.givens.frames.items():
-            if frame.origin is not None:
+            if frame.origin is not None and name in scales:
                 scales[name] = scales[name][0] - frame.origin, scales[name][1]
         self.summaries = [(*scales[column.name], column.dims[1:]) for column in columns]
         outcomes = [number for number, column in enumerate(columns) if column.observed or column.only_bound]
