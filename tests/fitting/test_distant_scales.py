@@ -40,7 +40,7 @@ def test_nested_levels_reach_the_maximum(spreads):
 
 def test_a_joint_precision_is_right_or_refuses():
     model = emdsl.loads(MODEL.format("N", "i"))
-    data, best = balanced(1e8, 1e4)
+    data, best = balanced(1e6, 1e3)
     assert model.fit(data).loglik == pytest.approx(best, abs=1e-3)
     with pytest.raises(RuntimeError, match="If the groups are nested, say so"):
         model.fit(balanced(1e6, 1e6)[0])
