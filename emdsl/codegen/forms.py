@@ -20,7 +20,7 @@ from emdsl.codegen.separate import Separator
 from emdsl.codegen.statistics import Pass, Statistics
 from emdsl.codegen.values import letters_for, slots, tuple_slots
 from emdsl.derive.derivation import Algorithm, Derivation
-from emdsl.derive.information import scores_by_value
+from emdsl.derive.information import score_slopes, scores_by_value
 from emdsl.derive.m_step.closed import Closed
 from emdsl.derive.m_step.maximise import System
 from emdsl.derive.m_step.objective import HessianBlock, diagonal
@@ -67,7 +67,7 @@ class FormBuilder:
         self.statistics = Statistics(self.separator, divisible, self.commentary)
         self.scopes: list[Scope] = []
         self.separated: list[str] = []
-        self.has_scores = False
+        self.scores = ""  # the function that Louis's identity needs, if there is one
         self.curvatures: dict[str, list[tuple[str, ...]]] = {}  # by function, the dimensions of its pieces
         self.centres = self.function(
             "centres", "d, g", "Where the data lie, so that squares are taken about that.", "g.centre"
@@ -344,8 +344,9 @@ class FormBuilder:
     def build_scores(self) -> None:
         """For Louis's identity, where each unit has one latent, on a finite set of values or nodes."""
         if not (found := scores_by_value(self.algorithm)):
+            self._score_slopes()
             return
-        lower, axes, self.has_scores = self.lower, found.axes, True
+        lower, axes, self.scores = self.lower, found.axes, "scores"
         doc = "For standard errors: the posterior, the units' weights, and the score given each value of the latent."
         lower.begin(self.function("scores", "d, c, post, g", doc), STAGES, False)
         sides = [self._moment(found.probability, axes), self._moment(found.weight, axes[1:])]
@@ -355,6 +356,18 @@ class FormBuilder:
         assert lower.scope.returns
         by_name = lower.titled(lower.scope.returns, "score_given_value", ("scores",))
         lower.scope.returns = lower.scope.add("{0}, {1}, {2}", *sides, by_name)
+
+    def _score_slopes(self) -> None:
+        if not (found := score_slopes(self.algorithm)):
+            return
+        lower, at, self.scores = self.lower, self.algorithm.m_step.at, "score_slopes"
+        doc = "For standard errors: the weighted covariance of a statistic of the latent, and the scores' slopes in it."
+        lower.begin(self.function("score_slopes", "d, c, post, g", doc), STAGES, False)
+        covariance = self._moment(found.covariance, found.covariance_axes)
+        self.return_mapping({name: self._moment(each, (*at[name], *found.axes)) for name, each in found.slopes.items()})
+        assert lower.scope.returns
+        by_name = lower.titled(lower.scope.returns, "slope_of_score", ("score slopes",))
+        lower.scope.returns = lower.scope.add("{0}, {1}", covariance, by_name)
 
     def build_parameter_queries(self) -> None:
         lower = self.lower

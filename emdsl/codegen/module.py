@@ -51,7 +51,7 @@ if __name__ == "__main__":
 """
 MODULE_NAMES = ("np", "emdsl", "SPEC", "FITTER", "draw_sample", "specification")
 FORM_FUNCTIONS = ("centres", "prepare", "coefficients", "e_step", "statistics", "m_step", "score")
-CURVATURES = ("scores", "curvature", "statistics_of_curvature", "diagonal", "statistics_of_diagonal")
+CURVATURES = ("scores", "score_slopes", "curvature", "statistics_of_curvature", "diagonal", "statistics_of_diagonal")
 POSTERIOR_QUERIES = ("unit_loglik", "marginals", "variances", "expected_loglik", "posterior_draw", "predictive")
 QUERIES = (*POSTERIOR_QUERIES, "log_prior", "derived")
 PREFIXES = ("", "general_", "interior_", "beyond_limits_")
@@ -95,7 +95,10 @@ def _form(builder: FormBuilder) -> Code:
     optional: dict[str, object] = {"integrals": sorted(builder.lower.integrals), "whole_rows": whole}
     complete = not builder.algorithm.e_step.conditionals and not builder.algorithm.paths
     optional |= {"expands_squares": bool(builder.separator.residuals), "complete": complete}
-    optional |= {"separated": builder.separated, "scores": builder.has_scores and Code(builder.prefix + "scores")}
+    optional |= {
+        "separated": builder.separated,
+        builder.scores: builder.scores and Code(builder.prefix + builder.scores),
+    }
     given = {name: value for name, value in optional.items() if value}
     return _call("Form", functions | {"widths": builder.lower.widths} | given)
 
@@ -168,7 +171,7 @@ def module_text(derivation: Derivation) -> str:
     fast, general = forms[""], forms["general_"]
     general.build_posterior_queries("")
     general.build_scores()
-    if not general.has_scores:
+    if not general.scores:
         fast.build_scores()
     general.build_parameter_queries()
     targets = list(targets_of(derivation.model, derivation.plates, facts.columns(derivation)))

@@ -45,6 +45,44 @@ for g in G:
 for i in N:
     observed y[i] ~ Poisson(exp(u[group[i]] + x[i] @ b))
 """
+CENSORED = """dim N, P
+input x[N, P], low[N], high[N] : real
+param a, b[P] : real
+param sd : positive
+for i in N:
+    latent t[i] ~ {}(a + x[i] @ b, sd)
+    observed t[i] between low[i] and high[i]
+"""
+SLOPES = """dim N, G, P, R
+input group[N] : G
+input x[N, P], z[N, R] : real
+param b[P], m[R] : real
+param spread[R, R] : covariance
+param sd : positive
+for g in G:
+    latent u[g] ~ MvNormal(m, spread)
+for i in N:
+    observed y[i] ~ Normal(z[i] @ u[group[i]] + x[i] @ b, sd)
+"""
+INTERCEPTS = GROUPS.replace("Poisson(exp(u[group[i]] + x[i] @ b))", "Normal(u[group[i]] + x[i] @ b, 1)")
+FRAILTY = """dim N, G, P
+input group[N] : G
+input x[N, P] : real
+param b[P] : real
+param shape, rate : positive
+for g in G:
+    latent u[g] ~ Gamma(shape, rate)
+for i in N:
+    observed y[i] ~ Poisson(u[group[i]] * exp(x[i] @ b))
+"""
+HEAVY_TAILS = """dim N, P
+input x[N, P] : real
+param a, b[P] : real
+param sd : positive
+for i in N:
+    latent w[i] ~ Gamma(2, 2)
+    observed y[i] ~ Normal(a + x[i] @ b, sd / sqrt(w[i]))
+"""
 MEDIANS = """dim N, P
 input x[N, P] : real
 param b[P] : real
@@ -69,7 +107,26 @@ def groups(rng):
     return {"x": x, "group": group, "y": rng.poisson(np.exp(x[:, 0] / 2 + rng.normal(size=60)[group]))}
 
 
+def censored(rng, scale=np.asarray):
+    x = rng.normal(size=(600, 40))
+    t, kind = x[:, 0] + rng.normal(size=600), rng.integers(3, size=600)
+    low, high = np.where(kind == 1, np.floor(t), np.minimum(t, 0.5)), np.where(t < 0.5, t, np.inf)
+    return {"x": x, "low": scale(low), "high": scale(np.where(kind == 1, np.ceil(t), high))}
+
+
+def slopes(rng):
+    x, z, group = rng.normal(size=(600, 60)), rng.normal(size=(600, 2)) + 1, np.arange(600) % 60
+    y = x[:, 0] + np.vecdot(z, rng.normal(size=(60, 2))[group]) + rng.normal(size=600)
+    return {"x": x, "z": z, "group": group, "y": np.where(rng.random(600) < 0.05, np.nan, y)}
+
+
 JOBS = {
+    "censored": (CENSORED.format("Normal"), censored),
+    "censored logarithms": (CENSORED.format("LogNormal"), lambda rng: censored(rng, np.exp)),
+    "heavy tails": (HEAVY_TAILS, lambda rng: {"x": rng.normal(size=(600, 40)), "y": rng.standard_t(4, 600)}),
+    "groups with intercepts": (INTERCEPTS, groups),
+    "groups with slopes": (SLOPES, slopes),
+    "groups with frailties": (FRAILTY, groups),
     "items with gaps": (ITEMS, lambda rng: {"y": answers(rng)}),
     "classes": (CLASSES, classes),
     "normals": (NORMALS, lambda rng: {"y": rng.normal(size=(600, 5)) + 1.5 * rng.integers(2, size=(600, 1))}),
@@ -88,7 +145,7 @@ def for_few_values_too(monkeypatch):
 def test_the_covariance_takes_few_passes_and_is_that_of_differences(job, monkeypatch):
     text, make = JOBS[job]
     rng = np.random.default_rng(0)
-    data, weights = make(rng), {} if job == "groups" else {"weights": rng.integers(1, 4, 600)}
+    data, weights = make(rng), {} if "groups" in job else {"weights": rng.integers(1, 4, 600)}
     fit = emdsl.loads(text).fit(data, restarts=1, **weights)
     passes, at = [], Objective.at
     monkeypatch.setattr(Objective, "at", lambda *given, **more: passes.append(1) or at(*given, **more))

@@ -213,6 +213,9 @@ class Form:
     separated: tuple[str, ...] = ()  # the parameters that `score` reads only from `p`, and none of its statistics holds
     # (d, c, post, g) -> of the one latent: probabilities [value, unit], the units' weights, and the score given each
     scores: Callable[..., tuple[Array, Array, dict[str, Array]]] | None = None
+    # (d, c, post, g) -> of one statistic of a conjugate latent: its weighted covariance [a, b, unit], and by parameter
+    # the slope [..., a, unit] of each score that is affine in it. A number has no a and b.
+    score_slopes: Callable[..., tuple[Array, dict[str, Array]]] | None = None
     curvature: CurvatureCode | None = None  # apart from `statistics`, as it can cost hundreds of passes
     diagonal: CurvatureCode | None = None
 

@@ -94,8 +94,14 @@ class Curvature:
             return chart.pull(u, local.at(x, x - origin)) if np.isfinite(x).all() else None
 
         columns = np.zeros((len(kept), len(kept)))
-        for row in np.flatnonzero(known):
+        plain = in_system & self.objective.space.mask("real")[chart.element[kept]]  # their coordinates are themselves
+        columns[np.ix_(plain, plain)] = local.among(chart.element[kept[plain]])
+        plain &= np.diagonal(columns) > 0
+        lengths = np.sqrt(_PROBE_SIZE / np.diagonal(columns)[plain])
+        self.probes[kept[plain]] = np.maximum(lengths, 4 * np.spacing(abs(self.u[kept[plain]])))
+        for row in np.flatnonzero(known & ~plain):
             columns[row] = self._column(kept[row], slope)[kept]
+        columns[np.ix_(plain, in_system & ~plain)] = columns[np.ix_(in_system & ~plain, plain)].T
         was_frugal, self._frugal = self._frugal, False  # mirror entries will say nothing of the errors
         scale, change = np.sqrt(abs(np.diagonal(columns))), np.zeros(chart.size)
         informed = known & (scale > 0)

@@ -6,13 +6,14 @@ the M-step's largest system, and for parameters that no statistic holds, from th
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from emdsl.runtime.base.spec import Array, Form, Values
+from emdsl.runtime.kernels.contraction import contract
 from emdsl.runtime.objective.engine import Engine
 from emdsl.runtime.objective.function import Objective, Point
 from emdsl.runtime.objective.newton import Piece, piece_entries, piece_places
@@ -74,13 +75,12 @@ def _largest_system(objective: Objective, point: Point) -> tuple[Array, Array]:
 
 def _score_covariance(objective: Objective, form: Form, x: Array) -> tuple[Array, Array]:
     """The free elements, with one of each mirror pair, and the sum over units of their score's posterior covariance."""
-    space, whole = objective.space, objective.engine
+    space = objective.space
     mirror = np.arange(space.size)
     for slot in (slot for slot in space.slots.values() if slot.domain == "covariance"):
         slot.of(mirror)[...] = slot.of(mirror).mT.copy()
     own = np.flatnonzero(space.free & (mirror <= np.arange(space.size)))
     twice, total = mirror[own] != own, np.zeros((len(own), len(own)))
-    engine = Engine(whole.spec, whole.dataset, form, whole.threads, rows=max(_SCORES_IN_A_BLOCK // space.size, 200))
 
     def of_block(*state: Values) -> Array:
         assert form.scores
@@ -98,9 +98,34 @@ def _score_covariance(objective: Objective, form: Form, x: Array) -> tuple[Array
         mean *= np.sqrt(weight)
         return np.subtract(covariance, mean @ mean.T, out=covariance)
 
-    for part in engine.visit(space.values(x), of_block, objective.level):
+    for part in _by_short_blocks(objective, form, x, of_block):
         total += part
     return own, total
+
+
+def _affine_score_covariance(objective: Objective, form: Form, x: Array) -> tuple[Array, Array]:
+    """The same, for the elements whose score is affine in one statistic of a conjugate latent."""
+    slots = objective.space.slots
+
+    def of_block(*state: Values) -> tuple[list[str], Array]:
+        assert form.score_slopes
+        covariance, by_name = form.score_slopes(*state)
+        length, names = len(covariance) if covariance.ndim > 1 else 1, [name for name in slots if name in by_name]
+        slopes = np.concatenate([by_name[name].reshape(-1, length, covariance.shape[-1]) for name in names])
+        spread = contract("pan,abn->pbn", slopes, covariance.reshape(length, length, -1))
+        return names, np.tensordot(spread, slopes, ((1, 2), (1, 2)))
+
+    parts = _by_short_blocks(objective, form, x, of_block)
+    names, total = next(parts)
+    for _, part in parts:
+        total += part
+    return np.r_[tuple(slots[name].span for name in names)], total
+
+
+def _by_short_blocks(objective: Objective, form: Form, x: Array, function: Callable[..., Any]) -> Iterator[Any]:
+    space, whole = objective.space, objective.engine
+    engine = Engine(whole.spec, whole.dataset, form, whole.threads, rows=max(_SCORES_IN_A_BLOCK // space.size, 200))
+    return engine.visit(space.values(x), function, objective.level)
 
 
 class LocalScore:
@@ -117,9 +142,22 @@ class LocalScore:
         self.separated = ~self.system & (space.join({n: n in objective.engine.form.separated for n in space.slots}) > 0)
         self._own, self._covariance = np.zeros(0, np.intp), np.zeros((0, 0))
         if scored and (self.system | self.separated).sum() >= _FEWEST_VALUES[1]:
-            self._own, self._covariance = _score_covariance(objective, scored, point.x)
+            measure = _score_covariance if scored.scores else _affine_score_covariance
+            self._own, self._covariance = measure(objective, scored, point.x)
+            if not scored.scores:
+                covered = np.isin(np.arange(space.size), self._own) & ~space.mask("covariance")
+                self.system, self.separated = self.system & covered, self.separated & covered
         elif scored:
             self.system[:] = self.separated[:] = False
+
+    def among(self, elements: Array) -> Array:
+        """Minus the Hessian, for some free elements of `system`."""
+        at = np.searchsorted(self._members, elements)
+        information = self._curvature[np.ix_(at, at)]
+        if len(self._own):
+            at = np.searchsorted(self._own, elements)
+            information -= self._covariance[np.ix_(at, at)]
+        return information
 
     def at(self, x: Array, change: Array) -> Array:
         if len(moved := np.flatnonzero(change[self._members])):
@@ -136,7 +174,7 @@ def local_score(objective: Objective, point: Point, values: int) -> LocalScore |
     """None where the E-step has no code for it, or a pass for each value is quicker."""
     engine: Any = objective.engine
     form, hidden = engine.form, not engine.form.complete
-    scored = next((each for each in (form, engine.spec.general) if each.scores and hidden), None)
+    scored = next((each for each in (form, engine.spec.general) if (each.scores or each.score_slopes) and hidden), None)
     if hidden and (not scored or engine.dataset.in_parts or objective.hard or objective.invent):
         return None
     if values < _FEWEST_VALUES[hidden] or values * objective.cost < _LEAST_WORK:

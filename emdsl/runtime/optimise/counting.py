@@ -163,7 +163,7 @@ def _count_symmetries(sample: Objective, objective: Objective, x: Array) -> int:
         for slot, effect in zip(real, effects):
             reach[slot.span] *= min(filter(None, effects)) / effect if effect else 1.0
     if sample.engine is not objective.engine:  # a sample may lack the rows that break a symmetry
-        point = objective.at(points[0])
+        point = objective.at(points[0], for_m_step=False)
         terms = fields * (objective.score(point) if point.valid else np.nan)
         if not (abs(terms.sum(1)) <= 10 * _NEGLIGIBLE * abs(terms).sum(1)).all():
             return _count_symmetries(objective, objective, x)
