@@ -17,7 +17,7 @@ from emdsl.runtime.objective.curvature import Curvature
 from emdsl.runtime.objective.function import Objective
 from emdsl.runtime.objective.restricted import integrated_elements
 from emdsl.runtime.optimise.correction import is_worth_correcting, report_at, sampled
-from emdsl.runtime.optimise.diagnosis import curvature_warnings, unidentified_elements
+from emdsl.runtime.optimise.diagnosis import curvature_warnings
 from emdsl.runtime.optimise.stages import Stages, fitting_environment
 
 MOST_VALUES_WITH_ERRORS = 12_000  # several dense matrices of this order take 10 GB
@@ -131,7 +131,7 @@ def uncertainty(
             root = root_across_walls(curvature, root)
         dead = curvature.dead[~curvature.on_edge[curvature.dead]]
         limits = np.flatnonzero(infinite) == np.arange(len(x))[:, None]
-        loose = unidentified_elements(curvature)
+        loose = curvature.undetermined
         return Uncertainty(
             x=x,
             root=jacobian @ root,

@@ -11,6 +11,7 @@ from emdsl.runtime.base.spec import Array
 from emdsl.runtime.objective.coordinates import Chart
 from emdsl.runtime.objective.function import Objective, Point
 from emdsl.runtime.objective.louis import LocalScore, local_score
+from emdsl.runtime.objective.systems import conjugate_axes
 
 Slope = Callable[[Array], Array | None]
 
@@ -22,7 +23,6 @@ _NO_INFORMATION = 1e-14
 _LONGEST_UNITLESS_PROBE = 1e-2
 _CLEAR_OF_EDGES = 1e-2  # nearer than this, a coordinate is far from linear in its parameter
 _MODEL_ERROR = 1e-3 * _PROBE_SIZE**0.5
-_FEWEST_FACTORED = 100  # values; for fewer, the eigenvalues take no time
 _HARMLESS_LOSS = 1e-3  # of the objective, in stepping off an edge
 _DECADES_LIFTED = (1, 2, 4, 8, 16, 32, 64)
 _ON_THE_EDGE = 1e-4  # the objective's change on the way to an edge, if that is to count as no way at all
@@ -35,15 +35,6 @@ _LEAST_NEWTON_CURVATURE = 1e-7
 _REFINED_DIRECTIONS = 20
 _RESCALINGS = 3  # of directions that seem flat
 _ROUNDED_CURVATURE = 1e-12  # sums of squares that were rounded once can give a steady curvature below this
-
-
-def _root_if_firm(matrix: Array) -> Array | None:
-    """R with R R' the inverse, where no eigenvalue is weak. It takes a tenth of the time of the eigenvalues."""
-    from scipy.linalg import lapack
-
-    if lapack.dpotrf(matrix - _WEAK_CURVATURE * np.eye(len(matrix)), overwrite_a=True)[1]:
-        return None
-    return lapack.dtrtri(lapack.dpotrf(matrix)[0], overwrite_c=True)[0]
 
 
 class Curvature:
@@ -153,18 +144,22 @@ class Curvature:
         informed = abs(self.diagonal * self.probes**2)[kept] > _NO_INFORMATION
         self.kept, self.dead = kept[informed], kept[~informed]
         self.scale = abs(self.diagonal[self.kept]) ** -0.5
-        scaled = columns[informed][:, informed] * self.scale * self.scale[:, None]
+        scaled = (columns if informed.all() else columns[np.ix_(informed, informed)]) * self.scale
+        scaled *= self.scale[:, None]
         # A kink, as in abs(x), breaks the symmetry. So does rounding near an edge, or where there is little to measure.
         sure = self._sure
         among_sure = np.ix_(sure[self.kept], sure[self.kept])
-        asymmetry = abs(scaled - scaled.T)[among_sure].max(initial=0.0)
-        errors = (self._noise[self.kept] * self.scale) / (self.probes[self.kept] / self.scale)[:, None]
-        unexplained = (abs(scaled - scaled.T) - 30 * (errors + errors.T))[among_sure].max(initial=0.0)
+        gaps = abs(scaled - scaled.T)[among_sure]
+        unexplained = asymmetry = gaps.max(initial=0.0)
+        if self._noise.any():
+            errors = (self._noise[self.kept] * self.scale) / (self.probes[self.kept] / self.scale)[:, None]
+            unexplained = (gaps - 30 * (errors + errors.T)[among_sure]).max(initial=0.0)
         self.smooth = bool(self._lifted.any()) or not unexplained > 0.3
         # Of two mirror entries, trust the one whose probe was the longer for its coordinate's curvature.
         noise = np.maximum(self._noise[self.kept] * self.scale * _ABOVE_NOISE / _PROBE_SIZE**0.5, 1.0)
         trust = np.minimum((self.probes[self.kept] / self.scale)[:, None] / noise, _PROBE_SIZE**0.5) ** 2
-        self.matrix = (scaled * trust + (scaled * trust).T) / (trust + trust.T)
+        scaled *= trust
+        self.matrix = (scaled + scaled.T) / (trust + trust.T)
         # The asymmetry is a sample of the errors, which inverting magnifies. Weak directions are probed again anyway.
         if self._frugal and asymmetry < _ONE_SIDED_ERROR:
             roots = np.linalg.eigvalsh(self.matrix[among_sure])
@@ -282,22 +277,21 @@ class Curvature:
     def directions(self) -> tuple[Array, Array, Array]:
         """Off the edges, as columns: a square root of the covariance, the flat directions, and those that curve up."""
         inside = np.flatnonzero(~self.on_edge[self.kept])
-        matrix = self.matrix[np.ix_(inside, inside)]
-        if len(inside) >= _FEWEST_FACTORED and (root := _root_if_firm(matrix)) is not None:
-            return self._spread(root, inside), np.zeros((self.chart.size, 0)), np.zeros((self.chart.size, 0))
-        roots, axes = np.linalg.eigh(matrix)
-        weak = np.flatnonzero(abs(roots) < _WEAK_CURVATURE)
-        if len(weak):  # these drown in the errors of the other entries, so probe along them directly
-            basis, matrix = self._spread(axes, inside), np.diag(roots)
-            for at in weak:
-                if (fall := self._difference(basis[:, at] * 3e-3, True)) is not None:
-                    matrix[at] = matrix[:, at] = fall @ basis / 3e-3
-            roots, turn = np.linalg.eigh(matrix)
-            axes = axes @ turn
-        basis = self._spread(axes, inside)
+        matrix = self.matrix if len(inside) == len(self.kept) else self.matrix[np.ix_(inside, inside)]
+        roots, axes = conjugate_axes(matrix, _WEAK_CURVATURE)
+        basis, weak = self._spread(axes, inside), abs(roots) < _WEAK_CURVATURE
+        if weak.any():  # these drown in the errors of the other entries, so probe along them directly
+            rows = roots * (np.flatnonzero(weak)[:, None] == np.arange(len(roots)))
+            for row, direction in zip(rows, basis.T[weak]):
+                if (fall := self._difference(direction * 3e-3, True)) is not None:
+                    row[:] = fall @ basis / 3e-3
+            shares = np.where(weak, 0.0, rows / roots)
+            complement = rows[:, weak] - shares @ rows.T  # Schur's
+            roots[weak], turn = np.linalg.eigh((complement + complement.T) / 2)
+            basis[:, weak] = (basis[:, weak] - basis @ shares.T) @ turn
         flat = np.array([self._is_flat(root, direction) for root, direction in zip(roots, basis.T)], bool)
         firm = ~flat & (roots > 0)
-        root, level = self._resolved(basis[:, firm] / np.sqrt(roots[firm]), basis[:, flat])
+        root, level = self._resolved(basis.compress(firm, 1) / np.sqrt(roots[firm]), basis[:, flat])
         return root, level, basis[:, ~flat & ~firm]
 
     def _resolved(self, root: Array, flat: Array) -> tuple[Array, Array]:
@@ -327,7 +321,8 @@ class Curvature:
 
     def lengths(self, directions: Array) -> Array:
         """Of columns, in conditional standard errors."""
-        return np.linalg.norm(directions[self.kept] / self.scale[:, None], axis=0)
+        precision = np.bincount(self.kept, self.scale**-2.0, self.chart.size)
+        return np.sqrt(np.einsum("i,ij,ij->j", precision, directions, directions))
 
     def _fall(self, direction: Array, size: float) -> float:
         """The curvature along a direction, from a second difference that is `size` where the curvature is 1."""
@@ -348,11 +343,14 @@ class Curvature:
             self.smooth = False
         return not 0.5 < fall * np.sign(root) < 2
 
-    def undetermined(self, jacobian: Array) -> Array:
-        """Which of some functions, given as rows of derivatives by coordinate, change where the objective does not."""
-        unit = np.zeros(self.chart.size)
-        unit[self.kept] = np.where(self.on_edge[self.kept], 0.0, self.scale)
+    @cached_property
+    def undetermined(self) -> Array:
+        """The elements that change where the objective does not, as a mask."""
         _, flat, rising = self.directions
+        if not (flat.size or rising.size or len(self.dead)):
+            return np.zeros(self.objective.space.size, bool)
+        unit, jacobian = np.zeros(self.chart.size), self.jacobian()
+        unit[self.kept] = np.where(self.on_edge[self.kept], 0.0, self.scale)
         along = np.linalg.norm(jacobian @ np.hstack([flat, rising]), axis=1)
         dead = self.dead[~self.on_edge[self.dead]]
         return (along > 2e-3 * np.linalg.norm(jacobian * unit, axis=1)) | (jacobian[:, dead] != 0).any(1)

@@ -20,6 +20,8 @@ _RIDGE = 1e-11  # above the rounding of a wide factorisation
 _MOST_DENSE_UNKNOWNS = 4000  # of a Schur complement; more take conjugate gradients
 _TRIAL_ITERATIONS = 100  # of conjugate gradients, which cost about as much as an elimination
 _SETTLED_SLOPE = 1e-8  # for a standard error in each unknown; about the rounding of a large sum
+_FEWEST_FACTORED = 100  # unknowns; for fewer, the eigenvalues take no time
+_INVERSE_ITERATIONS = 8
 _MOST_FILL = 50_000_000  # products in one round of elimination
 
 
@@ -40,6 +42,60 @@ def inverse_factor(matrices: Array) -> Array:
     roots, axes = np.linalg.eigh(matrices)
     roots = abs(roots)
     return axes / np.sqrt(np.where(roots > _SINGULAR_CURVATURE, roots, np.inf))[..., None, :]
+
+
+def _root_if_firm(matrix: Array, least: float) -> Array | None:
+    """R with R R' the inverse, where every eigenvalue is above `least`."""
+    from scipy.linalg import lapack
+
+    if lapack.dpotrf(_shifted(matrix, -least), overwrite_a=True)[1]:
+        return None
+    return lapack.dtrtri(lapack.dpotrf(matrix.T)[0], overwrite_c=True)[0]
+
+
+def _shifted(matrix: Array, shift: float) -> Array:
+    """Of a symmetric matrix, as LAPACK lays it out."""
+    shifted = matrix.copy()
+    shifted.flat[:: len(matrix) + 1] += shift
+    return shifted.T
+
+
+def _weak_axes(matrix: Array, weak: float) -> tuple[Array, Array] | None:
+    """The eigenvalues below `weak` and their vectors, by inverse iteration. None if they are many, or negative."""
+    from scipy.linalg import lapack
+
+    factor, failed = lapack.dpotrf(_shifted(matrix, weak / 100), overwrite_a=True)
+    count, rng = 16, np.random.default_rng(0)
+    while not failed and count < len(matrix) / 4:
+        axes = rng.normal(size=(len(matrix), count))
+        for _ in range(_INVERSE_ITERATIONS):
+            axes = np.linalg.qr(lapack.dpotrs(factor, axes)[0]).Q
+        roots, turn = np.linalg.eigh(axes.T @ matrix @ axes)
+        if roots[count // 2] > 2 * weak:
+            return (roots[roots < weak], axes @ turn[:, roots < weak]) if roots[0] < weak else None
+        count *= 4
+    return None
+
+
+def conjugate_axes(matrix: Array, weak: float) -> tuple[Array, Array]:
+    """Curvatures and conjugate directions, as columns. Those with a curvature below `weak` are eigenvectors.
+
+    Cholesky's method gives the others in a tenth of the time, once the weak ones are deflated.
+    """
+    if len(matrix) < _FEWEST_FACTORED:
+        return np.linalg.eigh(matrix)
+    from scipy.linalg import lapack
+
+    if (root := _root_if_firm(matrix, weak)) is not None:
+        return np.ones(len(matrix)), root
+    if found := _weak_axes(matrix, weak):
+        roots, axes = found
+        if (root := _root_if_firm(deflated := matrix + axes @ axes.T, weak)) is not None:
+            reflectors, factors, *_ = lapack.dgeqrf(root.T @ (deflated @ axes))
+            root = lapack.dormqr("R", "N", reflectors, factors, root, 64 * len(root), overwrite_c=True)[0]
+            root[:, : len(roots)] = axes
+            return np.append(roots, np.ones(len(matrix) - len(roots))), root
+    return np.linalg.eigh(matrix)
 
 
 def _batch_solver(matrices: Array) -> Solver:

@@ -147,15 +147,9 @@ def impossible_data_error(
     return (InputError if given else FitError)(f"the objective is not finite {where}")
 
 
-def unidentified_elements(curvature: Curvature) -> Array:
-    _, flat, rising = curvature.directions
-    level = flat.size or rising.size or len(curvature.dead)
-    return curvature.undetermined(curvature.jacobian()) if level else np.zeros(curvature.objective.space.size, bool)
-
-
 def curvature_findings(curvature: Curvature, source: Array | slice = slice(None)) -> list[Finding]:
     """`source` puts the elements in the order in which they are reported."""
-    loose = unidentified_elements(curvature)[source]
+    loose = curvature.undetermined[source]
     names = curvature.objective.space.describe(loose)
     if not curvature.smooth and (loose.any() or curvature.central):
         return [
