@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from emdsl.algebra.build import ONE, add, delta_sides, mul, opened, replace, total
+from emdsl.algebra.build import ONE, add, base_and_exponent, const, delta_sides, mul, opened, replace, total
 from emdsl.algebra.collect import Monomial, merged
 from emdsl.algebra.expr import Expr, Index, Ref, Sum, factors_of, free_in, symbol_of, terms_of
 from emdsl.codegen.naming import shape_note
@@ -110,10 +110,15 @@ class Tables:
             operands += [lower.at(scale, (row,))] * (scale != ONE)
             return lower.scope.add(f"Outer({slots(operands)})", *operands, expr=basis), tuple(own)
         axes = lower.order(own)
+        if (square := base_and_exponent(basis))[1] == const(2):
+            return lower.scope.add("Squared({0})", lower.at(square[0], (*axes, row)), expr=basis), axes
         return lower.at(basis, (*axes, row), full_rank=bool(basis.free)), axes
 
-    def combine(self, expr: Expr) -> Tensor | None:
-        """The terms of `expr` that are coefficients times features, as one product; and the other terms, added."""
+    def combine(self, expr: Expr, state: Index | None = None) -> Tensor | None:
+        """The terms of `expr` that are coefficients times features, as one product; and the other terms, added.
+
+        Given the `state` of a finite latent of the rows, it is for `linear_posterior`, and must have no other terms.
+        """
         rows, separator, lower = self.separator.rows_in(expr.free), self.separator, self.lower
         if not self.available or len(rows) != 1 or separator.is_data(expr):
             return None
@@ -133,10 +138,26 @@ class Tables:
             return None
         if not set(expr.free) <= {row, *free_in([*others, *[m.coefficient for m in monomials]])}:
             return None
+        if state:
+            return None if others else self._log_joint(monomials, expr, state, row)
         if others:
             tabled = lower.signed(add(*[term for term in terms_of(expr) if term not in others]))
             return lower.added([tabled, lower.signed(add(*others))], expr.free)
         return self._applied("combine", monomials, expr, row)
+
+    def _log_joint(self, monomials: list[Monomial], expr: Expr, state: Index, row: Index) -> Tensor | None:
+        lower, prepare = self.lower, self.lower.stages["prepare"]
+        if row.dim != self.separator.plates.order[0] or set(expr.free) != {state, row} or state.dim == "#nodes":
+            return None
+        joint, table = self._applied("combination", monomials, expr, row), self.tables[row.dim].op
+        assert table.keywords is not None
+        if table.keywords.count(None) == 1:
+            with lower.inside(prepare, ()):
+                table.operands.insert(1, lower.extent(state.dim))
+            table.keywords.insert(1, None)
+            prepare.ops.remove(table)
+            prepare.ops.append(table)
+        return joint
 
     def product(self, expr: Expr) -> Tensor | None:
         """A product of parameters, some picked by the labels of a row, as look-ups in the table."""

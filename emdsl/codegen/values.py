@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from emdsl.algebra.expr import Index
 from emdsl.codegen.program import ATOM, Op, Scope
 
-FORMED = "np.asarray({0})"  # of a posterior that may be held as factors, which only `Features.totals` can use
+FORMED = "np.asarray({0})"  # of a posterior that may be held as its factors or its sums, which only kernels can use
 
 
 @dataclass(frozen=True)

@@ -3,10 +3,12 @@ import pickle
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from scipy.special import logsumexp, softmax
 
 from emdsl.runtime.base.spec import LOG_ZERO
-from emdsl.runtime.kernels.features.features import Features
+from emdsl.runtime.kernels.features.features import Features, Unformed, linear_posterior, sum_over_rows
 from emdsl.runtime.kernels.features.indicators import Indicator, TwoWayProduct, label_major
+from emdsl.runtime.kernels.features.lean import Squared
 from emdsl.runtime.kernels.features.outers import Outer
 from emdsl.runtime.kernels.inference import Inference, product_posterior
 
@@ -139,3 +141,48 @@ def test_totals_of_a_wide_square_under_shares_of_each_row(spread):
     shares = np.vstack([~tight * rng.dirichlet([1, 1], n).T, tight])
     (totals,) = Features(n, square=Outer(x, x)).totals(shares, None, "square")
     assert_allclose(totals, np.einsum("kn,in,jn->kij", shares, x, x), rtol=1e-9)
+
+
+def assert_posterior(features, arrays, values, copies, unformed):
+    ell = sum(np.tensordot(values[name], arrays[name], arrays[name].ndim - 1) for name in values)
+    r, log_norm = linear_posterior(Inference(), "z", features.combination(**values), copies)
+    assert isinstance(log_norm, Unformed) == unformed
+    weight = np.ones(features.n) if copies is None else copies
+    assert_allclose(sum_over_rows(log_norm, copies), logsumexp(ell, 0) @ weight, rtol=1e-12)
+    for total, array in zip(features.totals(r, copies, *arrays), arrays.values(), strict=True):
+        assert_allclose(total, np.tensordot(softmax(ell, 0) * weight, array, (-1, -1)), rtol=1e-9, atol=1e-10)
+    return ell, r, log_norm
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize("outlier", [0.0, 300.0])
+@pytest.mark.parametrize(
+    ("states", "size", "n"), [(1, 3, 9001), (3, 1, 70_001), (4, 6, 20_011), (3, 7, 9001), (3, 30, 3001)]
+)
+def test_a_posterior_that_is_only_summed_has_the_sums_of_the_full_array(states, size, n, outlier, weighted):
+    rng = np.random.default_rng(size)
+    x, other, scale = rng.normal(size=(size, n)), rng.normal(size=(2, n)), rng.random(n)
+    x[:, -5] += outlier
+    arrays = {"x": x, "one": np.ones(n), "outer": x[:, None] * x, "square": other**2, "other": other, "scale": scale}
+    arrays |= {"cross": x[:, None] * other * scale, "scaled": other[:, None] * other * scale}
+    products = {"outer": Outer(x, x), "cross": Outer(x, other, scale), "scaled": Outer(other, other, scale)}
+    features = Features(n, states, **arrays | products | {"one": 1, "square": Squared(other)})
+    assert features.nbytes < 3 * (x.nbytes + other.nbytes) or size == 30
+    values = {name: 0.2 * rng.normal(size=(states, *arrays[name].shape[:-1])) for name in arrays if name != "other"}
+    unformed = not (outlier and size == 30)
+    ell, r, log_norm = assert_posterior(features, arrays, values, rng.random(n) if weighted else None, unformed)
+    assert_allclose(np.asarray(r), softmax(ell, 0), atol=1e-11)
+    assert_allclose(np.asarray(log_norm), logsumexp(ell, 0), atol=1e-11)
+    assert_posterior(features, arrays, values, None, False)
+
+
+def test_a_summed_posterior_of_marks_keeps_its_digits_at_an_edge():
+    rng, n = np.random.default_rng(4), 9001
+    y = (rng.random((12, n)) < 0.5).astype(float)
+    arrays = {"one": np.ones(n), "no": 1 - y, "yes": y}
+    features = Features(n, 3, **arrays | {"one": 1})
+    assert features.nbytes < y.nbytes / 2
+    values = {name: rng.normal(size=(3, *array.shape[:-1])) for name, array in arrays.items()}
+    for log_p, unformed in ((-1.0, True), (-30.0, False), (LOG_ZERO, False), (-1.0, False), (-1.0, True)):
+        values["no"][0, 7] = values["yes"][1, 8] = log_p
+        assert_posterior(features, arrays, values, None, unformed)

@@ -16,7 +16,7 @@ _Outcome = TypeVar("_Outcome")
 
 _PIECE_ELEMENTS = 65_536  # fits the cache, and takes far longer than handing over the interpreter's lock
 _PIECES_FOR_A_THREAD = 2
-_BUFFER_ELEMENTS = 1024  # NumPy copies lines shorter than its buffer, which pays only for very short ones
+_BUFFER_ELEMENTS = 256  # NumPy copies lines shorter than its buffer, which pays only for very short ones
 _lent_threads = ContextVar("lent_threads", default=1)
 
 

@@ -7,103 +7,29 @@ from __future__ import annotations
 
 import functools
 import math
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from emdsl.runtime.base.spec import Array
 from emdsl.runtime.kernels.features.feature_matrix import FeatureMatrix
-from emdsl.runtime.kernels.features.indicators import FEWEST_SPARSE, Indicator, TwoWayProduct, WideIndicator
-from emdsl.runtime.kernels.features.outers import BlasOuter, BlasSide, Outer, OuterSide, WideOuter
+from emdsl.runtime.kernels.features.indicators import FEWEST_SPARSE, TwoWayProduct, WideIndicator
+from emdsl.runtime.kernels.features.lean import height_of, reference_state
+from emdsl.runtime.kernels.features.outers import WideOuter
+from emdsl.runtime.kernels.features.storage import (
+    ConstantFeature,
+    StoredFeature,
+    products_and_factors,
+    represent_features,
+    stacked_rows,
+)
+from emdsl.runtime.kernels.inference import Inference, finite_posterior
 
-_SMALL_FEATURE = 32768  # elements; anything this small is stored in full
 _WIDEST_OUTER = 150  # rows of the matrix; a wider product is quicker to compute than to read from memory
-_LONGEST_TILED_SIDE = 96
-_SPARSEST_INDICATOR = 12  # stored elements for each one that is set
-
-
-class _StoredFeature:
-    """A feature that is held in `rows` of the shared matrix, one for each of its elements."""
-
-    def __init__(self, axes: tuple[int, ...]) -> None:
-        self.axes = axes
-        self.rows = slice(0, 0)
-
-    def pack(self, coefficient: Array) -> Array:
-        return coefficient.reshape(len(coefficient), -1)
-
-    def unpack(self, totals: Array) -> Array:
-        return totals
-
-
-class _ConstantFeature(_StoredFeature):
-    """The same for all of the plate, so a multiple of one row of ones."""
-
-    def __init__(self, values: Array) -> None:
-        super().__init__(values.shape)
-        self.values = values.reshape(1, -1)
-
-    def pack(self, coefficient: Array) -> Array:
-        return np.dot(super().pack(coefficient), self.values.T)
-
-    def unpack(self, totals: Array) -> Array:
-        return totals * self.values
-
-
-@functools.lru_cache(maxsize=64)
-def _triangle_layout(size: int) -> tuple[Array, Array, Array, Array]:
-    """For a packed lower triangle: each element's flat position, its mirror's, their weight, and the way back."""
-    i, j = np.tril_indices(size)
-    packed = np.empty((size, size), np.intp)
-    packed[i, j] = packed[j, i] = np.arange(len(i))
-    return i * size + j, j * size + i, np.where(i == j, 0.5, 1.0), packed.ravel()
-
-
-class _TriangleFeature(_StoredFeature):
-    """A symmetric matrix, of which one triangle is held."""
-
-    def pack(self, coefficient: Array) -> Array:
-        lower, upper, weight, _ = _triangle_layout(self.axes[0])
-        flat = super().pack(coefficient)
-        return (flat.take(lower, 1) + flat.take(upper, 1)) * weight
-
-    def unpack(self, totals: Array) -> Array:
-        return totals.take(_triangle_layout(self.axes[0])[3], 1)
-
-
-def _represent_outer(outer: Outer, n: int) -> tuple[Any, list[Array]]:
-    symmetric, axes = outer.a is outer.b, (len(outer.a), len(outer.b))
-    width = axes[0] * (axes[0] + 1) // 2 if symmetric else math.prod(axes)
-    if not outer.a.flags.c_contiguous and min(axes) > 2 and width * n > _SMALL_FEATURE:  # it is read in place
-        return BlasOuter(outer, n), []
-    if width > _WIDEST_OUTER and min(axes) > 2 and width * n > _SMALL_FEATURE:
-        return (BlasOuter if min(axes) > _LONGEST_TILED_SIDE else WideOuter)(outer, n), []
-    scaled = outer.a if outer.scale is None else outer.a * outer.scale
-    if symmetric:
-        return _TriangleFeature(axes), [row * outer.b[: i + 1] for i, row in enumerate(scaled)]
-    return _StoredFeature(axes), [row * outer.b for row in scaled]
-
-
-def _represent_feature(feature: Any, n: int) -> tuple[Any, list[Array]]:
-    """How to store a feature, and the rows that it adds to the shared matrix."""
-    if isinstance(feature, Outer):
-        return _represent_outer(feature, n)
-    if isinstance(feature, Indicator):
-        wide = WideIndicator(feature, n)
-        if math.prod(wide.axes) * n > max(_SPARSEST_INDICATOR * wide.positions.size, _SMALL_FEATURE):
-            return wide, []
-        return _StoredFeature(wide.axes), [wide.dense()]
-    values = np.atleast_1d(np.asarray(feature, dtype=float))
-    if values.shape[-1] == 1:
-        return _ConstantFeature(values[..., 0]), []
-    return _StoredFeature(values.shape[:-1]), [values.reshape(math.prod(values.shape[:-1]), n)]
-
-
-def _represent_features(features: dict[str, Any], n: int) -> dict[str, tuple[Any, list[Array]]]:
-    found = {name: _represent_feature(feature, n) for name, feature in features.items()}
-    sides: dict[type, Any] = {WideOuter: OuterSide, BlasOuter: BlasSide}
-    wide = {id(features[name].a): sides[type(part)](part) for name, (part, _) in found.items() if type(part) in sides}
-    return found | {name: (wide[id(each)], []) for name, each in features.items() if id(each) in wide}
+_LEAN_ROWS_FOR_A_STATE, _WIDEST_LEAN_OUTER = 70, 800  # the more states share a product, the more it pays to form it
+_SMALLEST_LEAN = 100_000  # elements of a block's matrix and posterior; fewer stay in the cache
+_GREATEST_RELATIVE_LOG = 1e3  # beside the reference state's log joint; a greater one would cost digits
 
 
 def _conform_coefficient(coefficient: Array, lead: tuple[int, ...], axes: tuple[int, ...]) -> Array:
@@ -118,29 +44,36 @@ def _conform_coefficient(coefficient: Array, lead: tuple[int, ...], axes: tuple[
 
 
 class Features:
-    """Named features of the n elements of a plate: arrays [*own, n], floats, `Outer`s and `Indicator`s."""
+    """Named features of the n elements of a plate: arrays [*own, n], floats, `Squared`s, `Outer`s and `Indicator`s.
 
-    def __init__(self, n: int, /, **features: Any) -> None:
-        self.n = n
-        self._parts: dict[str, Any] = {}
-        pieces: list[Array] = []
-        height, ones = 0, None
-        for name, (part, rows) in _represent_features(features, n).items():
-            self._parts[name] = part
-            if isinstance(part, _ConstantFeature):
-                if ones is None:
-                    ones, height = slice(height, height + 1), height + 1
-                    pieces.append(np.ones((1, 1)))
-                part.rows = ones
-            elif isinstance(part, _StoredFeature):
-                part.rows = slice(height, height + sum(map(len, rows)))
-                height = part.rows.stop
-                pieces += rows
-        matrix = np.empty((height, n))
-        if pieces:
-            np.concatenate([np.broadcast_to(piece, (len(piece), n)) for piece in pieces], out=matrix)
-        self._matrix = FeatureMatrix(matrix)
-        self._spans: dict[tuple[str, ...], slice] = {}
+    `states` is given where they make the log joint of a finite latent with that many, for `linear_posterior`.
+    """
+
+    def __init__(self, n: int, states: int = 0, /, **features: Any) -> None:
+        self.n, self._spans = n, dict[tuple[str, ...], slice]()
+        widest = max(_WIDEST_OUTER, min(_LEAN_ROWS_FOR_A_STATE * states, _WIDEST_LEAN_OUTER))
+        found = represent_features(features, n, widest)
+        self._is_matrix = all(isinstance(part, StoredFeature) for part, _ in found.values())
+        if not self._is_matrix and widest > _WIDEST_OUTER:  # its products would be stored
+            found = represent_features(features, n, _WIDEST_OUTER)
+        self._parts = {name: part for name, (part, _) in found.items()}
+        sources = {name: source for name, (_, source) in found.items() if source is not None}
+        constants = [part for part in self._parts.values() if isinstance(part, ConstantFeature)]
+        large = (
+            states > 0 and (states + sum(math.prod(part.axes) for part in self._parts.values())) * n >= _SMALLEST_LEAN
+        )
+        self._plain_totals: tuple[Array | None, dict[str, Array]] | None = None  # with the copies that they count
+        lean, wide = large and self._is_matrix, any(isinstance(part, WideOuter) for part in self._parts.values())
+        self._sums_at_once = lean or large and wide  # until the posterior itself turns out to be needed
+        made = [name for name in products_and_factors(features) if lean and name in sources]
+        stored = [name for name in sources if name not in made]
+        height = len(constants[:1])
+        for part in constants:
+            part.rows = slice(0, 1)
+        for name in stored + made:
+            self._parts[name].rows = slice(height, height := height + height_of(sources[name]))
+        matrix = stacked_rows([np.ones((1, 1))] * len(constants[:1]) + [sources[name] for name in stored], n)
+        self._matrix = FeatureMatrix(matrix, [sources[name] for name in made] if lean else None)
 
     @property
     def nbytes(self) -> int:
@@ -149,7 +82,7 @@ class Features:
     def _span(self, names: tuple[str, ...]) -> slice:
         """The rows of the matrix that cover these features."""
         if names not in self._spans:
-            rows = [part.rows for name in names if isinstance(part := self._parts[name], _StoredFeature)]
+            rows = [part.rows for name in names if isinstance(part := self._parts[name], StoredFeature)]
             self._spans[names] = slice(min((r.start for r in rows), default=0), max((r.stop for r in rows), default=0))
         return self._spans[names]
 
@@ -162,7 +95,7 @@ class Features:
         packed = np.zeros((math.prod(lead), span.stop))
         sums = []
         for part, value in terms:
-            if isinstance(part, _StoredFeature):
+            if isinstance(part, StoredFeature):
                 packed[:, part.rows] += part.pack(_conform_coefficient(value, lead, part.axes))
             else:
                 own_lead = value.shape[: max(value.ndim - len(part.axes), 0)]
@@ -175,6 +108,45 @@ class Features:
         for term in sums:
             result += term
         return result
+
+    def combination(self, /, **coefficients: Any) -> Array | Combination:
+        """`combine`, for `linear_posterior`. On a large block it is left unformed."""
+        if not self._sums_at_once:
+            return self.combine(**coefficients)
+        values = {name: np.asarray(value, dtype=float) for name, value in coefficients.items()}
+        axes = {name: self._parts[name].axes for name in values}
+        lead = np.broadcast_shapes(
+            *[each.shape[: max(each.ndim - len(axes[name]), 0)] for name, each in values.items()]
+        )
+        return Combination(self, {name: _conform_coefficient(values[name], lead, axes[name]) for name in values})
+
+    def summed_posterior(self, log_joint: Combination, copies: Array | None) -> tuple[Any, Unformed] | None:
+        """The posterior and its log normalisers, as far as their sums over rows need them."""
+        if not self._is_matrix:
+            return self._beside_reference(log_joint, copies)
+        packed = np.zeros((len(next(iter(log_joint.coefficients.values()))), self._matrix.height))
+        for name, value in log_joint.coefficients.items():
+            packed[:, self._parts[name].rows] += self._parts[name].pack(value)
+        if (found := self._matrix.posterior_totals(packed, copies)) is None:
+            return None
+        return Unformed(log_joint, 0, copies, found[0]), Unformed(log_joint, 1, copies, found[1])
+
+    def _beside_reference(self, log_joint: Combination, copies: Array | None) -> tuple[Array, Unformed] | None:
+        """One state's log joint is only summed over the rows, which takes no product with them."""
+        values = log_joint.coefficients
+        flat = np.hstack([value.reshape(len(value), -1) for value in values.values()])
+        if len(flat) < 2:
+            return None
+        at = reference_state(flat)
+        relative = self.combine(**{name: np.delete(value, at, 0) - value[at] for name, value in values.items()})
+        if not relative.max() < _GREATEST_RELATIVE_LOG:
+            self._sums_at_once = False
+            return None
+        r, log_norm = finite_posterior(Inference(), "", np.insert(relative, at, 0.0, 0))
+        if self._plain_totals is None or self._plain_totals[0] is not copies:
+            self._plain_totals = copies, dict(zip(self._parts, self.totals(np.ones(self.n), copies, *self._parts)))
+        own = sum(np.vdot(value[at], self._plain_totals[1][name]) for name, value in values.items())
+        return r, Unformed(log_joint, 1, copies, sum_over_rows(log_norm, copies) + own)
 
     def product(self, /, **tables: Array) -> Array | TwoWayProduct:
         """Like `combine`, with the terms multiplied, for a constant and indicators of one label each."""
@@ -196,8 +168,10 @@ class Features:
     def totals(self, weights: Any, copies: Array | None, /, *names: str) -> tuple[Array, ...]:
         """Sum weights [*lead, n] times the rows' `copies` times each named feature, into [*lead, *axes]."""
         parts = [self._parts[name] for name in names]
+        if isinstance(weights, Unformed) and weights.log_joint.features is self and weights.copies is copies:
+            return tuple(part.unpack(weights.sums[:, part.rows]).reshape(-1, *part.axes) for part in parts)
         if isinstance(weights, TwoWayProduct):
-            constants = [part for part in parts if isinstance(part, _ConstantFeature)]
+            constants = [part for part in parts if isinstance(part, ConstantFeature)]
             if all(part in (*weights.indicators, *constants) for part in parts):
                 found: dict[Any, Array] = weights.totals(copies)
                 found |= {part: part.unpack(found[weights.indicators[0]].sum(1, keepdims=True)) for part in constants}
@@ -212,9 +186,57 @@ class Features:
             weights = np.broadcast_to(weights, (len(weights), self.n))
         results = []
         for part in parts:
-            if isinstance(part, _StoredFeature):
+            if isinstance(part, StoredFeature):
                 total = part.unpack(sums[:, part.rows.start - span.start : part.rows.stop - span.start])
             else:
                 total = part.totals(weights)
             results.append(total.reshape(lead + part.axes))
         return tuple(results)
+
+
+@dataclass
+class Combination:
+    """A log joint [state, n], as its coefficients [state, *axes]."""
+
+    features: Features
+    coefficients: dict[str, Array]
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
+        return self.features.combine(**self.coefficients)
+
+    @functools.cached_property
+    def posterior(self) -> tuple[Array, Array]:
+        """Formed after all, as it will then be in later passes."""
+        self.features._sums_at_once = False
+        return finite_posterior(Inference(), "", np.asarray(self))
+
+
+@dataclass
+class Unformed:
+    """One result of `finite_posterior`, of which the `sums` over rows are known, with each counted `copies` times."""
+
+    log_joint: Combination
+    result: int
+    copies: Array | None
+    sums: Any
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
+        return np.array(self.log_joint.posterior[self.result], copy=copy)
+
+
+def linear_posterior(infer: Inference, name: str, log_joint: Array | Combination, copies: Array | None) -> Any:
+    """`finite_posterior` for the rows. Unless made arrays, its results serve `Features.totals` and `sum_over_rows`."""
+    plain = not (infer.hard or infer.invented or infer.in_full)
+    if (
+        plain
+        and isinstance(log_joint, Combination)
+        and (found := log_joint.features.summed_posterior(log_joint, copies))
+    ):
+        return found
+    return finite_posterior(infer, name, np.asarray(log_joint))
+
+
+def sum_over_rows(values: Array | Unformed, copies: Array | None) -> Any:
+    if isinstance(values, Unformed) and values.copies is copies:
+        return values.sums
+    return np.sum(np.asarray(values)) if copies is None else np.dot(values, copies)

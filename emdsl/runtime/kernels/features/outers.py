@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,12 +11,11 @@ import numpy as np
 
 from emdsl.runtime.base.spec import Array
 from emdsl.runtime.base.threads import cached_ranges
-from emdsl.runtime.kernels.contraction import few_dots, in_pieces
+from emdsl.runtime.kernels.contraction import aligned_empty, few_dots, in_pieces
 
 _OUTER_PANEL = 8  # rows of the product that are made together
 _TILE_COLUMNS = 256
 _LEAST_SHARE_LEFT = 0.01
-_CACHE_LINE = 64  # bytes
 
 
 @dataclass(frozen=True)
@@ -29,16 +27,10 @@ class Outer:
     scale: Any = None
 
 
-def _aligned_empty(*shape: int) -> Array:
-    """An array that begins at a cache line, which makes products within the cache a fifth quicker."""
-    memory = np.empty(math.prod(shape) + _CACHE_LINE // 8)
-    return memory[-memory.ctypes.data % _CACHE_LINE // 8 :][: math.prod(shape)].reshape(shape)
-
-
 def _tiles(rows: Array, n: int) -> Array:
     """[tile, row, column], with zeros after the last of the n columns."""
     rows, (whole, rest) = np.broadcast_to(rows, (len(rows), n)), divmod(n, _TILE_COLUMNS)
-    tiles = _aligned_empty(whole + (rest > 0), len(rows), _TILE_COLUMNS)
+    tiles = aligned_empty(whole + (rest > 0), len(rows), _TILE_COLUMNS)
     tiles[:whole], tiles[whole:] = in_pieces(rows, _TILE_COLUMNS), 0.0
     tiles[whole:, :, :rest] = rows[:, n - rest :]
     return tiles
@@ -59,7 +51,7 @@ class WideOuter:
     def _visits(self, lead: int) -> Iterator[tuple[slice, int, Array, Array, Array]]:
         """Each run of tiles with each panel: the panel's rows of `a` and `b`, and room for `lead` times the former."""
         runs = cached_ranges(len(self.a), lead * _OUTER_PANEL * _TILE_COLUMNS * 2 // 5)
-        room = _aligned_empty(runs[0].stop * lead * _OUTER_PANEL * _TILE_COLUMNS)
+        room = aligned_empty(runs[0].stop * lead * _OUTER_PANEL * _TILE_COLUMNS)
         for run in runs:
             for number, (rows, columns) in enumerate(self.panels):
                 a = self.a[run, rows]
