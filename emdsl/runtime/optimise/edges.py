@@ -19,6 +19,7 @@ from emdsl.runtime.optimise.settings import TUNING
 _JUST_INSIDE = 1e-7
 _SHARE_STEPS = (1e-4, 1e-3, 1e-2, 1e-1)
 _SCALE_STEPS = (1e-2, 0.1, 1.0, 3.0, 6.0, 9.0, 12.0, 15.0, 18.0, 22.0)
+_MOST_PARTNERS = 8
 _PARABOLA_WIDTHS = 10.0 ** np.arange(-6, 4)
 _FACTORS = (1e2, 1e4, 1e8, 1e16, 1e32)
 
@@ -94,21 +95,24 @@ def find_edges(climb: Climb, sample: Objective, directions: Iterable[Array] = ()
     ranked = [at for at in np.argsort((x / chart.origin)[chart.element]) if chart.scale[at] and not side[at]]
     top = sample.value(x) if ranked and sample.n != climb.objective.n else climb.value
 
-    def is_loose(chosen: Array) -> bool:
-        return not sample.value(_scaled(climb, chosen, 1 / 3)) < top - 1
+    def is_loose(chosen: Array, factor: float) -> bool:
+        return not sample.value(_scaled(climb, chosen, factor)) < top - 1
 
     for _ in ("the most shrunken", "the most grown"):
         misses = 0
         while ranked and misses < max(3, TUNING.inspection_work / 20 / sample.cost):
             chosen = np.arange(chart.size) == ranked.pop(0)
-            if is_loose(chosen):
+            if is_loose(chosen, 1 / 3):
                 side[chosen] = _edge_side(climb, chosen)
             misses += not side[chosen].any()
         ranked.reverse()
     # Two shapes may go to infinity together, in a fixed ratio.
     large = chart.half_line & (side == 0) & (x > np.minimum(100 * chart.origin, 1e5))[chart.element]
-    if large.sum() > 1 and is_loose(large) and _edge_side(climb, large) > 0:
-        side[large] = 1
+    others = np.flatnonzero(chart.half_line & (side == 0) & ~large)[:_MOST_PARTNERS]
+    for together in [large, *(large | (np.arange(chart.size) == at) for at in others)] if large.any() else ():
+        if together.sum() > 1 and is_loose(together, 3) and _edge_side(climb, together) > 0:
+            side[together] = 1
+            break
     change = outward_direction(climb, (np.where(side == 0, change, 0.0) for change in directions))
     return Edges(side < 0, (side > 0) | (change is not None and change != 0))
 
