@@ -12,6 +12,7 @@ from dataclasses import replace
 from typing import Literal
 
 from emdsl.language import model as tree
+from emdsl.language.arguments import compared_with_value
 from emdsl.language.constants import constant
 from emdsl.language.trees import children, expressions_of, named_parts, uses_in
 from emdsl.runtime.base.spec import Units
@@ -173,12 +174,35 @@ class _Analysis:
             self.visit(spread, PURE if units.logged else Units(units.input, units.power), "argument")
             parts = tuple(rest)
         rates = {}  # the generator of a Jump is per unit of its time
+        own: dict[int, tuple[Units, Depth]] = {}
         for law in named_parts(draw.distribution):
             if law.name == "Jump" and law.name not in self.model.distributions:
                 time = self._product(list(_factors(law.arguments[2])))
                 rates[id(law.arguments[0])] = Units(time.input, -time.power) if time.input else None
+            elif variable.role == "observed" and (user := self.model.distributions.get(law.name)):
+                for argument, units in zip(law.arguments, _argument_units(self.model, user, draw.name)):
+                    # A knot that moves with the inputs is a regression's location, and has no range to be scanned.
+                    if units and not (units.position and "input" in map(self._role, uses_in(argument))):
+                        own[id(argument)] = units, "nonlinear" if units.position else "argument"
         for part in parts:
-            self.visit(part, rates.get(id(part)), "rates" if id(part) in rates else "argument")
+            self.visit(part, *own.get(id(part), (rates.get(id(part)), "rates" if id(part) in rates else "argument")))
+
+
+def _argument_units(model: tree.Model, user: tree.UserDistribution, observed: str) -> Iterator[Units | None]:
+    """Those that a user's density gives each argument, in terms of the observation. Of positions, only a knot's."""
+    variables = {name: tree.Variable(name, "param", (), user.span) for name in user.parameters}
+    variables[user.variable] = tree.Variable(user.variable, "input", (), user.span)
+    body = _Analysis(replace(model, variables={**model.variables, **variables}))
+    body.visit(user.log_density, PURE, "nonlinear")
+    knots = compared_with_value(user.log_density, user.variable)
+    for name in user.parameters:
+        uses = [units for units in body.uses.get(name, ()) if units and units.input and not units.logged]
+        if name in knots:
+            yield Units(observed, 1.0, position=1)
+        elif len({(units.power, units.position) for units in uses}) == 1 and not uses[0].position:
+            yield Units(observed, uses[0].power)
+        else:
+            yield None
 
 
 def _inside(function: str, needed: Units | None) -> Units | None:

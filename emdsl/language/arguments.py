@@ -44,15 +44,18 @@ def refuse_parameters(scope: Namespace, node: Node, place: str, hint: str = "") 
         raise ModelError(parameter.span, message, f"{hint}\n{known}".strip())
 
 
+def compared_with_value(node: Node, value: str) -> set[str]:
+    """The names in the inequalities that hold the value of a user's density."""
+    tests = [each for each in nodes_in(node) if isinstance(each, Operation) and each.operator in ("<", "<=", ">", ">=")]
+    return set().union(*(names for test in tests if value in (names := {use.name for use in uses_in(test)})))
+
+
 def edge_arguments(distribution: UserDistribution) -> set[str]:
     """The arguments that decide, with the value, whether a user's density is 0."""
     found: set[str] = set()
     for node in nodes_in(distribution.log_density):
         if isinstance(node, Choice) and -math.inf in (constant(node.then), constant(node.otherwise)):
-            for test in nodes_in(node.condition):
-                if isinstance(test, Operation) and test.operator in ("<", "<=", ">", ">="):
-                    names = {use.name for use in uses_in(test)}
-                    found |= names if distribution.variable in names else set()
+            found |= compared_with_value(node.condition, distribution.variable)
     return found
 
 

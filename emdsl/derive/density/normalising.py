@@ -19,6 +19,7 @@ from emdsl.algebra.build import INFINITY, ZERO, add, const, exp, log, sub, whole
 from emdsl.algebra.expr import Expr, Pow, is_apply
 from emdsl.algebra.ranges import Range
 from emdsl.derive.density.densities import support_limits
+from emdsl.derive.density.pieces import two_pieces, with_kink_as_abs
 from emdsl.derive.density.standard_form import standard_form, terms_with
 from emdsl.derive.density.trial_integrals import Unevaluable, evaluate, integrals
 from emdsl.runtime.base.spec import Array
@@ -85,11 +86,17 @@ def _formula(kernel: Expr, x: Expr, support: str) -> Expr | None:
 
     if support == "count":
         return infinite_sum(exp(kernel), x)
-    return definite_integral(exp(kernel), x, *support_limits(support))
+    low, high = support_limits(support)
+    if (pieces := two_pieces(kernel, x)) is None:
+        return definite_integral(exp(kernel), x, low, high)
+    knot, below, above = pieces
+    masses = [definite_integral(exp(below), x, low, knot), definite_integral(exp(above), x, knot, high)]
+    return None if None in masses else INFINITY if INFINITY in masses else add(*filter(None, masses))
 
 
 @lru_cache(maxsize=256)
 def normalised(log_density: Expr, x: Expr, support: str, arguments: tuple[Argument, ...]) -> Normalised:
+    log_density = with_kink_as_abs(log_density, x)
     positives = tuple(dict.fromkeys(_positives(log_density, x)))
     kernel = terms_with(log_density, x)
     standard, log_factor = standard_form(kernel, x, support, [argument.formal for argument in arguments])
