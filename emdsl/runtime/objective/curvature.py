@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 
@@ -136,6 +137,14 @@ class Curvature:
             return True
         surprise = fall[self.kept] * self.scale - self.matrix @ (change[self.kept] / self.scale)
         return not abs(surprise[sure]).max() > 0.3 * step.max()
+
+    def falls_linearly(self) -> bool:
+        """As it does from a kink, even where the score is the same on both sides of every probe."""
+        way = (self.probes > 0) * ~self.on_edge * self.u * np.random.default_rng(0).uniform(0.5, 1, self.chart.size)
+        falls = [self._fall(way, size**2) * size**2 for size in (1e-4, 1e-5, 1e-6)]
+        return falls[2] > 100 * self.point.rounding and all(
+            5 * less < more < 20 * less for more, less in pairwise(falls)
+        )
 
     def _assemble(self, kept: Array, columns: Array) -> Array:
         """Make the matrix. Returns the coordinates for which a difference to one side would not do, as a mask."""

@@ -151,7 +151,7 @@ def curvature_findings(curvature: Curvature, source: Array | slice = slice(None)
     """`source` puts the elements in the order in which they are reported."""
     loose = curvature.undetermined[source]
     names = curvature.objective.space.describe(loose)
-    if not curvature.smooth and (loose.any() or curvature.central):
+    if not curvature.smooth and (loose.any() or curvature.central) or loose.any() and curvature.falls_linearly():
         return [
             Finding("kink", "the objective is not smooth at its maximum, so its curvature gives no standard errors")
         ]

@@ -105,7 +105,12 @@ class Scans:
             span = np.ptp(line)
             if units.position:
                 outside = span * np.array([0.1, 1.0])
-                values = _in_units(np.r_[line[0] - outside, (line[1:] + line[:-1]) / 2, line[-1] + outside], units)
+                inside = (line[1:] + line[:-1]) / 2
+                if any(column.observed and column.name == units.input for column in self.dataset.spec.columns):
+                    inside = np.r_[
+                        line[:-1] + 1e-9 * np.diff(line), line[1:]
+                    ]  # a density's step is best beside a value
+                values = _in_units(np.r_[line[0] - outside, inside, line[-1] + outside], units)
                 values = values * (units.position if slot.low < 0 else 1)
             elif units.radians and (frequencies := self._frequencies(units)).size:
                 values = _in_units(units.radians / frequencies, units)
