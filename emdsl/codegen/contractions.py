@@ -82,7 +82,8 @@ def _contracted(lower: Workspace, factors: Sequence[Expr], output: tuple[Index, 
     values = []
     weights = [factor for factor in factors if (symbol := symbol_of(factor)) and symbol.role == "weight"]
     norms = [factor for factor in factors if result_of(factor) == ("finite_posterior", "log_norm")]
-    if len(factors) == 2 and weights and norms and not output and (norm := lower(norms[0]).op).template == FORMED:
+    over_rows = len(factors) == 2 and len(bound) == 1 and not output
+    if over_rows and weights and norms and (norm := lower(norms[0]).op).template == FORMED:
         return Tensor(lower.scope.add("sum_over_rows({0}, {1})", norm.operands[0], lower.tables.copies()), ())
     full = [f for f in factors if weights and call_of(f) and _spans_rows(f, weights[0].free[0])]
     if full and lower.tables.available:  # a product with weights that are all 1 is worth skipping

@@ -155,8 +155,7 @@ def _output(lower: Workspace, output: Output) -> Stored:
     if call.function == "finite_chain" and output.result in ("before", "link", "after"):
         wanted = lower.once(op.scope, ("factors", call.form), "", cheap=True)
         wanted.template = "True" if lower.hoists or wanted.template == "True" else "infer.in_full"
-    unformed = (op.scope, ("unformed", call.form)) in lower.shared and output.result == "probability"
-    if unformed or op.template == "linear_posterior":
+    if (op.scope, ("unformed", call.form)) in lower.shared:
         result = lower.scope.add(FORMED, result, fresh=False)
     return result, places
 
@@ -349,9 +348,13 @@ def _call(lower: Workspace, call: Call, batch: tuple[Index, ...]) -> Op:
         else:
             joint = in_full(lower, plain or first.body, axes, always=function == "finite_chain")
         joint = _operand(lower, call, 0, joint, axes, plain)
-        function = "product_posterior" if plain else "linear_posterior" if linear else function
+        function = "product_posterior" if plain else function
+        if summed := (scope, ("unformed", call.form)) in lower.shared:
+            function = "looked_up_posterior" if plain else "linear_posterior"
         operands = [scope.add("{0}", joint, consumes=True, binds=ATOM, cheap=True)]
-        operands += [lower.tables.copies()] if linear else []
+        if summed:
+            counted = axes[-1].dim == lower.separator.plates.order[0]
+            operands.append(lower.tables.copies() if counted else scope.add("None", cheap=True))
         operands += [
             _operand(lower, call, n, in_full_core(lower, each, batch), each.core + batch)
             for n, each in enumerate(call.operands)

@@ -6,11 +6,12 @@ from numpy.testing import assert_allclose
 from scipy.special import logsumexp, softmax
 
 from emdsl.runtime.base.spec import LOG_ZERO
-from emdsl.runtime.kernels.features.features import Features, Unformed, linear_posterior, sum_over_rows
-from emdsl.runtime.kernels.features.indicators import Indicator, TwoWayProduct, label_major
+from emdsl.runtime.kernels.features.features import Features
+from emdsl.runtime.kernels.features.indicators import Indicator, label_major
 from emdsl.runtime.kernels.features.lean import Squared
 from emdsl.runtime.kernels.features.outers import Outer
-from emdsl.runtime.kernels.inference import Inference, product_posterior
+from emdsl.runtime.kernels.features.posteriors import Unformed, linear_posterior, looked_up_posterior, sum_over_rows
+from emdsl.runtime.kernels.inference import Inference
 
 
 def features_with_their_arrays(n, rng):
@@ -113,7 +114,8 @@ def test_an_implied_feature_keeps_its_digits_at_an_edge():
 
 
 @pytest.mark.parametrize(
-    ("n", "sizes", "unformed"), [(9000, (70, 90), True), (9000, (2, 90), False), (50, (7, 9), False)]
+    ("n", "sizes", "unformed"),
+    [(9000, (70, 90), True), (9000, (20_000, 90), True), (9000, (2, 90), False), (50, (7, 9), False)],
 )
 def test_a_product_of_look_ups_has_the_posterior_and_totals_of_the_full_array(n, sizes, unformed):
     rng = np.random.default_rng(2)
@@ -121,13 +123,19 @@ def test_a_product_of_look_ups_has_the_posterior_and_totals_of_the_full_array(n,
     w, a, b, x = rng.random(4), rng.random((4, sizes[0])), rng.random((4, sizes[1])), rng.normal(size=n)
     features = Features(n, one=1, i=Indicator((i,), sizes[:1]), j=Indicator((j,), sizes[1:]), x=x)
     product = features.product(one=w, i=label_major(a, 1), j=label_major(b, 1))
-    assert isinstance(product, TwoWayProduct) == unformed
-    r, log_norm = product_posterior(Inference(), "z", product)
+    r, log_norm = looked_up_posterior(Inference(), "z", product, copies)
+    assert isinstance(r, Unformed) == unformed
     joint = w[:, None] * a[:, i] * b[:, j]
-    assert_allclose(log_norm, np.log(joint.sum(0)), atol=1e-13)
+    assert_allclose(sum_over_rows(log_norm, copies), np.log(joint.sum(0)) @ copies)
+    assert_allclose(np.asarray(log_norm), np.log(joint.sum(0)), atol=1e-13)
     assert_allclose(np.asarray(r), joint / joint.sum(0))
     mass = joint / joint.sum(0) * copies
-    expected = {"one": mass.sum(1), "i": mass @ np.eye(sizes[0])[i], "j": mass @ np.eye(sizes[1])[j], "x": mass @ x}
+    expected = {
+        "one": mass.sum(1),
+        "i": [np.bincount(i, each, sizes[0]) for each in mass],
+        "j": mass @ np.eye(sizes[1])[j],
+        "x": mass @ x,
+    }
     for names in (["one", "i", "j"], ["j"], ["x", "i"]):
         for total, name in zip(features.totals(r, copies, *names), names, strict=True):
             assert_allclose(total, expected[name])

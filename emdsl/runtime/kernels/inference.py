@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
@@ -14,6 +13,7 @@ from emdsl.runtime.kernels.node_memory import NodeMemory
 
 # A state this far below the best has probability 0. Smaller numbers would slow down exp and every later product.
 _NEGLIGIBLE_LOG = -500.0
+LEAST_PRODUCT = 1e-290  # of probabilities; a smaller one may have underflowed in part
 
 
 @dataclass
@@ -102,14 +102,9 @@ def finite_posterior(infer: Inference, name: str, log_joint: Array) -> tuple[Arr
     return r, np.log(total) if shift is None else np.log(total) + shift
 
 
-def product_posterior(infer: Inference, name: str, joint: Any) -> tuple[Any, Array]:
-    """`finite_posterior`, from probabilities instead of their logarithms. Overwrites `joint`, or keeps it unformed."""
-    if infer.invented is None and not infer.hard:
-        formed = isinstance(joint, np.ndarray)
-        total = joint.sum(0) if formed else joint.sum_over_states()
-        if total.min(initial=1.0) > 1e-290:
-            if not formed:
-                return replace(joint, scale=1.0 / total), np.log(total)
-            reusable = joint.flags.carray and joint.dtype == float
-            return np.multiply(joint, 1.0 / total, out=joint if reusable else None), np.log(total)
-    return finite_posterior(infer, name, log(np.asarray(joint)))
+def product_posterior(infer: Inference, name: str, joint: Array) -> tuple[Array, Array]:
+    """`finite_posterior`, from probabilities instead of their logarithms. Overwrites `joint`."""
+    if infer.invented is None and not infer.hard and (total := joint.sum(0)).min(initial=1.0) > LEAST_PRODUCT:
+        reusable = joint.flags.carray and joint.dtype == float
+        return np.multiply(joint, 1.0 / total, out=joint if reusable else None), np.log(total)
+    return finite_posterior(infer, name, log(joint))

@@ -5,18 +5,20 @@ Each way of storing a feature has its own `axes`. Coefficients and totals reach 
 
 from __future__ import annotations
 
-import functools
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 
 from emdsl.runtime.base.spec import Array
 from emdsl.runtime.kernels.features.feature_matrix import FeatureMatrix
-from emdsl.runtime.kernels.features.indicators import FEWEST_SPARSE, TwoWayProduct, WideIndicator
+from emdsl.runtime.kernels.features.indicators import FEWEST_SPARSE, WideIndicator
 from emdsl.runtime.kernels.features.lean import height_of, reference_state
 from emdsl.runtime.kernels.features.outers import WideOuter
+from emdsl.runtime.kernels.features.pairs import LabelPairs
+from emdsl.runtime.kernels.features.posteriors import Unformed, UnformedJoint, sum_over_rows
 from emdsl.runtime.kernels.features.storage import (
     ConstantFeature,
     StoredFeature,
@@ -53,18 +55,19 @@ class Features:
         self.n, self._spans = n, dict[tuple[str, ...], slice]()
         widest = max(_WIDEST_OUTER, min(_LEAN_ROWS_FOR_A_STATE * states, _WIDEST_LEAN_OUTER))
         found = represent_features(features, n, widest)
-        self._is_matrix = all(isinstance(part, StoredFeature) for part, _ in found.values())
-        if not self._is_matrix and widest > _WIDEST_OUTER:  # its products would be stored
+        is_matrix = all(isinstance(part, StoredFeature) for part, _ in found.values())
+        if not is_matrix and widest > _WIDEST_OUTER:  # its products would be stored
             found = represent_features(features, n, _WIDEST_OUTER)
         self._parts = {name: part for name, (part, _) in found.items()}
         sources = {name: source for name, (_, source) in found.items() if source is not None}
         constants = [part for part in self._parts.values() if isinstance(part, ConstantFeature)]
-        large = (
-            states > 0 and (states + sum(math.prod(part.axes) for part in self._parts.values())) * n >= _SMALLEST_LEAN
-        )
+        cells = (states + sum(math.prod(part.axes) for part in self._parts.values())) * n
+        large = states > 0 and cells >= _SMALLEST_LEAN
+        self._lean = lean = large and is_matrix
+        self._wide = large and any(isinstance(part, WideOuter) for part in self._parts.values())
+        self._sums_suffice = True  # until a posterior itself turns out to be needed
         self._plain_totals: tuple[Array | None, dict[str, Array]] | None = None  # with the copies that they count
-        lean, wide = large and self._is_matrix, any(isinstance(part, WideOuter) for part in self._parts.values())
-        self._sums_at_once = lean or large and wide  # until the posterior itself turns out to be needed
+        self._pairs: dict[tuple[WideIndicator, WideIndicator], LabelPairs] = {}
         made = [name for name in products_and_factors(features) if lean and name in sources]
         stored = [name for name in sources if name not in made]
         height = len(constants[:1])
@@ -109,73 +112,77 @@ class Features:
             result += term
         return result
 
-    def combination(self, /, **coefficients: Any) -> Array | Combination:
+    def _unformed(self, form: Callable[[], Array], summed: Callable[..., Any], logs: bool) -> UnformedJoint:
+        return UnformedJoint(form, summed, partial(setattr, self, "_sums_suffice", False), logs)
+
+    def combination(self, /, **coefficients: Any) -> Array | UnformedJoint:
         """`combine`, for `linear_posterior`. On a large block it is left unformed."""
-        if not self._sums_at_once:
+        if not (self._sums_suffice and (self._lean or self._wide)):
             return self.combine(**coefficients)
         values = {name: np.asarray(value, dtype=float) for name, value in coefficients.items()}
         axes = {name: self._parts[name].axes for name in values}
-        lead = np.broadcast_shapes(
-            *[each.shape[: max(each.ndim - len(axes[name]), 0)] for name, each in values.items()]
-        )
-        return Combination(self, {name: _conform_coefficient(values[name], lead, axes[name]) for name in values})
+        lead = max(each.shape[: max(each.ndim - len(axes[name]), 0)] for name, each in values.items())
+        values = {name: _conform_coefficient(values[name], lead, axes[name]) for name in values}
+        summed = partial(self._summed_in_pieces if self._lean else self._summed_beside_reference, values, lead[0])
+        return self._unformed(partial(self.combine, **values), summed, True)
 
-    def summed_posterior(self, log_joint: Combination, copies: Array | None) -> tuple[Any, Unformed] | None:
-        """The posterior and its log normalisers, as far as their sums over rows need them."""
-        if not self._is_matrix:
-            return self._beside_reference(log_joint, copies)
-        packed = np.zeros((len(next(iter(log_joint.coefficients.values()))), self._matrix.height))
-        for name, value in log_joint.coefficients.items():
+    def _summed_in_pieces(self, values: dict[str, Array], states: int, copies: Array | None) -> Any:
+        packed = np.zeros((states, self._matrix.height))
+        for name, value in values.items():
             packed[:, self._parts[name].rows] += self._parts[name].pack(value)
         if (found := self._matrix.posterior_totals(packed, copies)) is None:
             return None
-        return Unformed(log_joint, 0, copies, found[0]), Unformed(log_joint, 1, copies, found[1])
+        return {part: part.unpack(found[0][:, part.rows]) for part in self._parts.values()}, found[1]
 
-    def _beside_reference(self, log_joint: Combination, copies: Array | None) -> tuple[Array, Unformed] | None:
+    def _summed_beside_reference(self, values: dict[str, Array], states: int, copies: Array | None) -> Any:
         """One state's log joint is only summed over the rows, which takes no product with them."""
-        values = log_joint.coefficients
-        flat = np.hstack([value.reshape(len(value), -1) for value in values.values()])
-        if len(flat) < 2:
+        if states < 2:
             return None
-        at = reference_state(flat)
+        at = reference_state(np.hstack([value.reshape(states, -1) for value in values.values()]))
         relative = self.combine(**{name: np.delete(value, at, 0) - value[at] for name, value in values.items()})
         if not relative.max() < _GREATEST_RELATIVE_LOG:
-            self._sums_at_once = False
+            self._sums_suffice = False
             return None
         r, log_norm = finite_posterior(Inference(), "", np.insert(relative, at, 0.0, 0))
         if self._plain_totals is None or self._plain_totals[0] is not copies:
             self._plain_totals = copies, dict(zip(self._parts, self.totals(np.ones(self.n), copies, *self._parts)))
         own = sum(np.vdot(value[at], self._plain_totals[1][name]) for name, value in values.items())
-        return r, Unformed(log_joint, 1, copies, sum_over_rows(log_norm, copies) + own)
+        return r, sum_over_rows(log_norm, copies) + own
 
-    def product(self, /, **tables: Array) -> Array | TwoWayProduct:
+    def product(self, /, **tables: Array) -> Array | UnformedJoint:
         """Like `combine`, with the terms multiplied, for a constant and indicators of one label each."""
         parts = {name: self._parts[name] for name in tables}
         picked = [name for name, part in parts.items() if part.axes]
         wide = [parts[name] for name in picked if isinstance(parts[name], WideIndicator)]
         leads = {tables[name].shape[: -len(parts[name].axes)] for name in picked}
-        if len(picked) == len(wide) == 2 and self.n >= FEWEST_SPARSE and [len(lead) for lead in leads] == [1]:
-            (lead,) = leads
-            a, b = (_conform_coefficient(tables[name], lead, parts[name].axes).reshape(*lead, -1).T for name in picked)
-            for name in tables.keys() - picked:
-                a = a * tables[name]
-            return TwoWayProduct((wide[0], wide[1]), (np.ascontiguousarray(a), np.ascontiguousarray(b)))
-        factors = [
-            self.combine(**{name: table}) if name in picked else table[..., None] for name, table in tables.items()
-        ]
-        return functools.reduce(np.multiply, factors)
+
+        def form() -> Array:
+            factors = [self.combine(**{n: table}) if n in picked else table[..., None] for n, table in tables.items()]
+            return reduce(np.multiply, factors)
+
+        two_way = len(picked) == len(wide) == 2 and [len(lead) for lead in leads] == [1]
+        if not (two_way and self._sums_suffice and self.n >= FEWEST_SPARSE):
+            return form()
+        (lead,) = leads
+        a, b = (_conform_coefficient(tables[name], lead, parts[name].axes).reshape(*lead, -1).T for name in picked)
+        for name in tables.keys() - picked:
+            a = a * tables[name]
+        return self._unformed(form, partial(self._summed_by_pairs, wide[0], wide[1], a, b), False)
+
+    def _summed_by_pairs(self, i: WideIndicator, j: WideIndicator, a: Array, b: Array, copies: Array | None) -> Any:
+        if (i, j) not in self._pairs or self._pairs[i, j].copies is not copies:
+            self._pairs[i, j] = LabelPairs((i.positions[0], j.positions[0]), (len(a), len(b)), copies)
+        if (found := self._pairs[i, j].posterior_totals((np.ascontiguousarray(a), np.ascontiguousarray(b)))) is None:
+            return None
+        sums: dict[Any, Array] = {i: found[0][0].T, j: found[0][1].T}
+        constants = [part for part in self._parts.values() if isinstance(part, ConstantFeature)]
+        return sums | {part: part.unpack(sums[i].sum(1, keepdims=True)) for part in constants}, found[1]
 
     def totals(self, weights: Any, copies: Array | None, /, *names: str) -> tuple[Array, ...]:
         """Sum weights [*lead, n] times the rows' `copies` times each named feature, into [*lead, *axes]."""
         parts = [self._parts[name] for name in names]
-        if isinstance(weights, Unformed) and weights.log_joint.features is self and weights.copies is copies:
-            return tuple(part.unpack(weights.sums[:, part.rows]).reshape(-1, *part.axes) for part in parts)
-        if isinstance(weights, TwoWayProduct):
-            constants = [part for part in parts if isinstance(part, ConstantFeature)]
-            if all(part in (*weights.indicators, *constants) for part in parts):
-                found: dict[Any, Array] = weights.totals(copies)
-                found |= {part: part.unpack(found[weights.indicators[0]].sum(1, keepdims=True)) for part in constants}
-                return tuple(found[part].reshape(-1, *part.axes) for part in parts)
+        if isinstance(weights, Unformed) and weights.copies is copies and all(part in weights.sums for part in parts):
+            return tuple(weights.sums[part].reshape(-1, *part.axes) for part in parts)
         weights = np.atleast_1d(np.asarray(weights, dtype=float))
         weights = weights if copies is None else weights * copies
         lead = weights.shape[:-1]
@@ -192,51 +199,3 @@ class Features:
                 total = part.totals(weights)
             results.append(total.reshape(lead + part.axes))
         return tuple(results)
-
-
-@dataclass
-class Combination:
-    """A log joint [state, n], as its coefficients [state, *axes]."""
-
-    features: Features
-    coefficients: dict[str, Array]
-
-    def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
-        return self.features.combine(**self.coefficients)
-
-    @functools.cached_property
-    def posterior(self) -> tuple[Array, Array]:
-        """Formed after all, as it will then be in later passes."""
-        self.features._sums_at_once = False
-        return finite_posterior(Inference(), "", np.asarray(self))
-
-
-@dataclass
-class Unformed:
-    """One result of `finite_posterior`, of which the `sums` over rows are known, with each counted `copies` times."""
-
-    log_joint: Combination
-    result: int
-    copies: Array | None
-    sums: Any
-
-    def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
-        return np.array(self.log_joint.posterior[self.result], copy=copy)
-
-
-def linear_posterior(infer: Inference, name: str, log_joint: Array | Combination, copies: Array | None) -> Any:
-    """`finite_posterior` for the rows. Unless made arrays, its results serve `Features.totals` and `sum_over_rows`."""
-    plain = not (infer.hard or infer.invented or infer.in_full)
-    if (
-        plain
-        and isinstance(log_joint, Combination)
-        and (found := log_joint.features.summed_posterior(log_joint, copies))
-    ):
-        return found
-    return finite_posterior(infer, name, np.asarray(log_joint))
-
-
-def sum_over_rows(values: Array | Unformed, copies: Array | None) -> Any:
-    if isinstance(values, Unformed) and values.copies is copies:
-        return values.sums
-    return np.sum(np.asarray(values)) if copies is None else np.dot(values, copies)

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from emdsl.runtime.base.spec import Array
-from emdsl.runtime.base.threads import cached_ranges
 from emdsl.runtime.kernels.contraction import flat_labels, run_starts, scatter, take_runs
 
 FEWEST_SPARSE = 8192  # set elements; fewer do not repay importing SciPy
@@ -86,37 +85,3 @@ class WideIndicator:
             return (self._sparse @ weights.T).T
         spread = (weights if self.group is None else weights.take(self.group, 1))[:, None]
         return scatter(spread if self.values is None else spread * self.values, self.positions, math.prod(self.axes))
-
-
-@dataclass(frozen=True)
-class TwoWayProduct:
-    """The array [state, n] of scale[n] a[i[n], state] b[j[n], state], which is seldom worth forming.
-
-    Its totals by i are `a` times the product of a sparse matrix and `b`, and likewise by j.
-    """
-
-    indicators: tuple[WideIndicator, WideIndicator]  # of i and j
-    tables: tuple[Array, Array]
-    scale: Any = 1.0
-
-    def _rows(self, rows: slice) -> Array:
-        a, b = (table.take(at.positions[0, rows], 0, mode="clip") for at, table in zip(self.indicators, self.tables))
-        return np.multiply(a, b, out=a)
-
-    def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
-        return np.multiply(self._rows(slice(None)).T, self.scale, order="C")
-
-    def sum_over_states(self) -> Array:
-        ones, sums = np.ones(self.tables[0].shape[1]), np.empty(self.indicators[0].n)
-        for rows in cached_ranges(len(sums), 2 * len(ones)):
-            np.dot(self._rows(rows), ones, out=sums[rows])
-        return sums
-
-    def totals(self, copies: Array | None) -> dict[WideIndicator, Array]:
-        from scipy import sparse
-
-        (i, j), (a, b) = self.indicators, self.tables
-        values = self.scale if copies is None else self.scale * copies
-        cells = sparse.coo_array((values, (i.positions[0], j.positions[0])), (len(a), len(b)))
-        by_i, by_j = cells @ b, cells.T @ a
-        return {i: np.multiply(by_i, a, out=by_i).T, j: np.multiply(by_j, b, out=by_j).T}
