@@ -4,7 +4,7 @@ import mpmath
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from scipy import special, stats
+from scipy import integrate, special, stats
 
 from emdsl.runtime.base.spec import IMPOSSIBLE
 from emdsl.runtime.kernels.conjugate import (
@@ -16,6 +16,7 @@ from emdsl.runtime.kernels.conjugate import (
     truncated_normal_posterior,
 )
 from emdsl.runtime.kernels.inference import Inference
+from emdsl.runtime.kernels.laws import ScalarLaw
 
 SOFT, HARD, INF = Inference(), Inference(hard=True), np.inf
 
@@ -128,3 +129,38 @@ def test_binomial_log_factorial():
     x = np.arange(20_001)[:, None, None]
     expected = (stats.binom.pmf(x, n, p) * special.gammaln(x + 1)).sum(0)
     assert_allclose(binomial_log_factorial(n, p), expected, rtol=1e-10, atol=1e-13)
+
+
+@pytest.mark.parametrize("shape", [0.0, -0.7, -2.5, -40.0])
+@pytest.mark.parametrize(("rate", "high"), [(0.0, 90.0), (1e-6, INF), (0.3, INF), (0.3, 0.6), (50.0, 4.0)])
+def test_a_power_law_above_a_bound(shape, rate, high):
+    def integral(function):
+        def at(t):
+            return function(0.5 * np.exp(t)) * np.exp(shape * t - 0.5 * rate * np.expm1(t))
+
+        return integrate.quad(at, 0, min(np.log(2 * high), 20), epsabs=0, epsrel=1e-12, limit=200)[0]
+
+    total = integral(np.ones_like)
+    mean = integral(lambda x: x) / total
+    log_norm = np.log(total) + shape * np.log(0.5) - 0.5 * rate
+    expected = mean, integral(np.log) / total, integral(lambda x: (x - mean) ** 2) / total, log_norm
+    assert_allclose(gamma_posterior(SOFT, shape, rate, 0.5, high), expected, rtol=1e-8)
+
+
+def test_a_pareto_on_which_nothing_depends():
+    assert_allclose(gamma_posterior(SOFT, -3.0, 0.0, 2.0), [3, np.log(2) + 1 / 3, 3, -np.log(24)])
+    assert gamma_posterior(SOFT, -1.5, 0.0, 2.0)[2] == INF
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ((2.0, INF, -3.0, 0.0), stats.pareto(3, scale=2)),
+        ((2.0, 10.0, -0.5, 0.0), stats.truncpareto(0.5, 5, scale=2)),
+        ((0.0, 0.5, 3.0, 0.0), stats.powerlaw(3, scale=0.5)),
+    ],
+)
+def test_the_quantiles_of_a_power_law(arguments, expected):
+    law, p = ScalarLaw("Gamma", *arguments), np.array([1e-6, 0.1, 0.5, 0.9, 1 - 1e-6])
+    assert_allclose(law.quantile(p), expected.ppf(p), rtol=1e-7)
+    assert_allclose(law.tail(np.r_[-1, expected.ppf(p), INF]), np.r_[0, p, 1], rtol=1e-7)

@@ -15,6 +15,7 @@ from emdsl.runtime.kernels.inference import Inference
 
 _Moments = tuple[Any, ...]
 _LOST_LOG = 42.0  # mass this many nats below the bulk is lost in rounding
+_LONGEST_LOG_RANGE = 300.0  # the square of its exponential is still a number
 
 
 def normal_posterior(infer: Inference, precision: Array, soft: bool = False) -> _Moments:
@@ -191,6 +192,30 @@ def _exponential_interval_moments(low: Array, high: Array, shape: Array, rate: A
 
 
 def _gamma_interval_moments(low: Array, high: Array, shape: Array, rate: Array) -> _Moments:
+    found = _peaked_gamma_moments(low, high, shape, rate)
+    if (falling := (shape <= 0) & (low > 0)).any():
+        return tuple(np.where(falling, *pair) for pair in zip(_power_law_moments(low, high, shape, rate), found))
+    return found
+
+
+def _power_law_moments(low: Array, high: Array, shape: Array, rate: Array) -> _Moments:
+    """For a shape of 0 or less, as a Pareto has: by Gauss-Legendre rules in log(x / low), either side of 1 / rate."""
+    low, high, shape, pull = np.broadcast_arrays(low, high, shape, np.maximum(rate, 0.0) * low)
+    end = np.minimum(np.log1p(np.minimum((high - low) / low, 1.2 * _LOST_LOG / pull)), _LONGEST_LOG_RANGE)
+    end = np.minimum(end, _LOST_LOG / np.maximum(-2 - shape, 0.0))
+    bend = np.clip(-np.log(pull), 0.0, end)
+    nodes, weights = (part.reshape(-1, *(1,) * low.ndim) for part in _legendre_rule(48))
+    near = np.expm1(nodes * np.log1p(bend))
+    step = np.concatenate([near, bend + nodes * (end - bend)])
+    widths = np.concatenate([weights * np.log1p(bend) * (1 + near), weights * (end - bend)])
+    mass = widths * np.exp(shape * step - pull * np.expm1(step))
+    mean, variance, total = _weighted_moments(mass, np.expm1(step))
+    variance = np.where((pull == 0) & (high == np.inf) & (shape >= -2), np.inf, low * low * variance)
+    mean_log = np.log(low) + np.einsum("q...,q...->...", mass, step) / total
+    return low + low * mean, mean_log, variance, shape * np.log(low) - pull + np.log(total)
+
+
+def _peaked_gamma_moments(low: Array, high: Array, shape: Array, rate: Array) -> _Moments:
     """By Gauss-Legendre rules in log x, on either side of a pivot near the highest point.
 
     No incomplete gamma function gives E log x, and their differences lose all digits in tails and narrow intervals.

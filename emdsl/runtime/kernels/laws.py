@@ -21,6 +21,7 @@ BLURRED = "blurred"  # a linear function of the nodes of a vector, which are too
 NODE_SHRINKAGE = 0.9  # such nodes move towards their mean, and are normal about that (Liu and West, 2001)
 _GRID = np.linspace(-8, 8, 97)  # normal scores. The trapezoid rule on them suits any smooth function of a quantile
 _MOST_SUMMED_COUNTS = 512
+_MOST_NEWTON_STEPS = 60
 
 
 class LawPart(NamedTuple):
@@ -112,6 +113,37 @@ class _WholeNormal(_WholeLaw):
         return self.mean + (-self.sd if upper else self.sd) * ndtri_exp(log_p)
 
 
+class _BoundedGamma(_WholeLaw):
+    """A gamma's formula whose shape or rate is not positive, as a Pareto's, is a density only within its bounds."""
+
+    def __init__(self, low: Any, high: Any, shape: Array, rate: Array) -> None:
+        self.low, self.high, self.shape, self.rate = np.maximum(low, 0.0), high, shape, rate
+        self.mean, self.mean_log, self.variance, self.log_norm = gamma_posterior(Inference(), shape, rate, low, high)
+
+    def moments(self) -> tuple[Array, Array]:
+        return self.mean, self.variance
+
+    def tail(self, x: Any, upper: bool) -> Array:
+        return np.exp(self.log_tail(x, upper))
+
+    def log_tail(self, x: Any, upper: bool) -> Array:
+        ends = (np.maximum(x, self.low), self.high) if upper else (self.low, np.minimum(x, self.high))
+        share = gamma_posterior(Inference(), self.shape, self.rate, *ends)[3] - self.log_norm
+        return np.where(ends[0] < ends[1], share, np.where((x >= self.high) != upper, 0.0, -np.inf))
+
+    def at_log_tail(self, log_p: Array, upper: bool) -> Array:
+        """By Newton's method in log x, in which the logarithm of a tail is concave."""
+        t, ends = self.mean_log, (np.log(self.low), np.log(self.high))
+        for _ in range(_MOST_NEWTON_STEPS):
+            here = self.log_tail(np.exp(t), upper)
+            slope = np.exp(self.shape * t - self.rate * np.exp(t) - self.log_norm - here)
+            step = np.nan_to_num((here - log_p) / (slope if upper else -slope), posinf=0, neginf=0)
+            t = t + (step := np.clip(step, 0.9 * (ends[0] - t), np.minimum(0.9 * (ends[1] - t), 2 + abs(t) / 2)))
+            if not (abs(step) > 1e-12).any():
+                break
+        return np.exp(t)
+
+
 def _either(condition: Array, function: Callable[[bool], Array]) -> Array:
     if condition.all() or not condition.any():
         return function(bool(condition.all()))
@@ -125,6 +157,8 @@ class ScalarLaw:
         named, self.arguments = FAMILY_LAWS[family], tuple(np.asarray(each, float) for each in arguments)
         self.family, self.discrete, self.is_normal = family, named.discrete, named.scipy_name == "norm"
         self.whole = (_WholeNormal if self.is_normal else _WholeLaw)(named, self.arguments)
+        if family == "Gamma" and any((each <= 0).any() for each in self.arguments):
+            self.whole = _BoundedGamma(low, high, *self.arguments)
         self.low: Array
         self.high: Array
         self.low, self.high = (np.ceil(low), np.floor(high)) if self.discrete else (np.asarray(low), np.asarray(high))
