@@ -124,7 +124,8 @@ class Simulation:
         if isinstance(statement, tree.Draw) and getattr(statement.initially, "name", "") == tree.GIVEN:
             name, holder = statement.name, "d" if self._in_block(statement.name) else "g"
             sizes = [self.lower.extent(dim) for dim in self._stored(name, self.symbols[name].dims)]
-            values = f"{holder}.data.get({literal(name)}, 0)"
+            usual = {"positive": 1, "nonnegative": 1, "open_unit": 0.5}.get(self.model.variables[name].support, 0)
+            values = f"{holder}.data.get({literal(name)}, {usual})"
             target = f"{holder}.data[{literal(name + tree.GIVEN)}]"
             self.scope.add(f"{target} = filled_out({values}, {tuple_slots(sizes)})", *sizes, statement=True)
 
