@@ -369,12 +369,14 @@ class FormBuilder:
         by_name = lower.titled(lower.scope.returns, "slope_of_score", ("score slopes",))
         lower.scope.returns = lower.scope.add("{0}, {1}", covariance, by_name)
 
-    def build_parameter_queries(self) -> None:
+    def build_log_prior(self) -> None:
         lower = self.lower
         self.scopes.append(Scope("log_prior", "p, g"))
         lower.begin(self.scopes[-1])
         lower.scope.returns = lower.scope.add("float({0})", lower(self.algorithm.log_prior).op)
 
+    def build_derived(self) -> None:
+        lower = self.lower
         self.scopes.append(Scope("derived", "p, g", "The quantities that the model names with `let`."))
         lower.begin(self.scopes[-1])
         ops = {}

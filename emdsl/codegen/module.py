@@ -173,7 +173,8 @@ def module_text(derivation: Derivation) -> str:
     general.build_scores()
     if not general.scores:
         fast.build_scores()
-    general.build_parameter_queries()
+    forms.get("interior_", general).build_log_prior()
+    general.build_derived()
     targets = list(targets_of(derivation.model, derivation.plates, facts.columns(derivation)))
     build_predictions(general, "", targets)
     if derivation.beyond_limits:

@@ -172,3 +172,25 @@ def test_a_wall_is_told_from_the_inside_at_any_number_of_rows(weight):
     assert is_on_a_wall(fit) and fit.loglik / weight == pytest.approx(constrained_maximum(POISSON, **data)[1], abs=1e-6)
     inside = model.fit({**data, "y": data["y"] + 1}, weights=weights)
     assert inside.converged and not inside.warnings
+
+
+@pytest.mark.parametrize(
+    ("prior", "bound"),
+    [
+        ("Uniform(-1, 1)", 1),
+        ("Uniform(5, 10)", 5),
+        ("Truncated(Normal(0, 3), 4, inf)", 4),
+        ("Above(2) if 1 else Normal(0, 1)", 3),
+    ],
+)
+def test_a_mode_on_the_bound_of_a_prior(prior, bound):
+    x, noise = np.random.default_rng(0).normal(size=(2, 50))
+    y = 1 + 2 * x + noise
+    fit = emdsl.loads(
+        "distribution Above(x | r) on real = log(r) - r * (x - 3) if x >= 3 else -inf\n"
+        f"dim N\ninput x[N] : real\nparam a, b : real\nprior b ~ {prior}\n"
+        "for i in N:\n    observed y[i] ~ Normal(a + b * x[i], 1)"
+    ).fit({"x": x, "y": y})
+    assert [fit.params["a"], fit.params["b"]] == pytest.approx([np.mean(y - bound * x), bound], abs=1e-5)
+    assert fit.converged and "prior's support" in fit.warnings[0]
+    assert np.isnan(fit.stderr()["b"]) and fit.stderr()["a"] == pytest.approx(50**-0.5, rel=1e-4)

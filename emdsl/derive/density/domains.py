@@ -46,7 +46,7 @@ from emdsl.runtime.base.spec import IMPOSSIBLE, OUTSIDE_DOMAIN
 BARRIER_WEIGHT = Symbol("#barrier", "old", sign="nonnegative")
 _ROUNDING = Fraction(1, 10**12)  # by which a computed probability may pass 0 or 1
 _TINY = Fraction(1, 10**100)  # keeps the barrier finite where a margin is 0 whatever the parameters
-_DISTANCE_WEIGHT = 10**20
+_DISTANCE_WEIGHT, _FARTHEST = 10**20, 10**30
 
 
 @dataclass(frozen=True)
@@ -167,6 +167,16 @@ class Domains:
                 yield from self.at_least_zero(sub(cuts(const(place)), cuts(const(place - 1))))
         else:
             yield from self.at_least_zero(sub(cuts(apply("clamp", k, 1, extent(k.dim))), cuts(k)), (k,))
+
+    def of_support(self, log_density: Expr) -> Iterator[Margin]:
+        """Of a prior: the comparisons of parameters without which its density is 0."""
+        for test in [node for node in walk(log_density) if is_apply(node, "lt", "le") and node.has("old")]:
+            slack = sub(test.args[1], test.args[0])
+            slack = apply("min", slack, _FARTHEST) if slack.has("data") else slack  # an empty cell is no bound
+            for factors in map(factors_of, terms_of(build.replace(log_density, {test: ZERO}))):
+                applies = mul(*[factor for factor in factors if factor != log(ZERO)])
+                if log(ZERO) in factors and not applies.has("old") and not self.ranges.within(slack, 0):
+                    yield Margin(slack, applies=applies)
 
     def terms(self, margin: Margin, loops: Loops, about: str, interior: bool) -> Iterator[Term]:
         """The guard, and in the interior form the barrier."""

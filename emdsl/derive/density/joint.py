@@ -60,7 +60,7 @@ class Joint(Factors):
     ) -> None:
         super().__init__(model, plates, refused)
         self.interior = interior  # with barriers that keep the arguments of distributions inside their domains
-        self.has_walls = False  # whether the parameters can take an argument out of its domain
+        self.has_walls = False  # whether the parameters can take an argument out of its domain, or leave their prior
         self.filled: dict[str, Gaps] = {}
         self._bare: dict[str, Reader] = {}  # of the latents that have point masses: their own symbols
         draws = [statement for statement in model.statements if isinstance(statement, tree.Draw)]
@@ -368,5 +368,10 @@ class Joint(Factors):
             value = Value(lambda: rate, (), "positive")
         density = masked(applies, self.densities.log_density(prior.distribution, scope, value))
         yield Term(density, loops + lead, prior.target.name)
-        for margin in self.densities.margins(prior.distribution, scope):
-            yield from self.densities.domains.terms(margin, loops, prior.target.name, interior=False)
+        domains = self.densities.domains
+        margins, ends = [*self.densities.margins(prior.distribution, scope)], [*domains.of_support(density)]
+        self.has_walls |= any(margin.slack.has("old") for margin in margins + ends)
+        for margin in margins:
+            yield from domains.terms(margin, loops, prior.target.name, self.interior)
+        for margin in ends if self.interior else ():  # elsewhere the density is guard enough
+            yield from domains.terms(margin, loops + lead, prior.target.name, True)

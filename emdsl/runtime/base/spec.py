@@ -268,7 +268,7 @@ class Spec:
     posterior_draw: Callable[..., dict[str, Array]]  # (d, c, post, g, noise) -> by latent: values, or their positions
     predictive: Callable[..., list[Any] | None]  # (d, c, post, g, name) -> `LawPart`s; None where draws must serve
     predictables: tuple[Predictable, ...]
-    log_prior: Callable[..., float]  # (p, g)
+    log_prior: Callable[..., float]  # (p, g); with the barriers of `interior`, which no other form may give a weight
     derived: Callable[..., dict[str, Array]]  # (p, g) -> the `let`s made of parameters alone
     derived_dims: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     size_rules: tuple[tuple[str, str, int, str], ...] = ()  # size(a) must be size(b) + offset, and the reason

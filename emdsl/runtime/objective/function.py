@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from emdsl.runtime.base.spec import IMPOSSIBLE, Array, Values
+from emdsl.runtime.base.spec import BARRIER, IMPOSSIBLE, Array, Values
 from emdsl.runtime.objective.constraints import LEAST_POSITIVE, Space
 from emdsl.runtime.objective.engine import Engine, Expectation
 from emdsl.runtime.objective.renewal import Renewal
@@ -96,11 +96,17 @@ class Objective:
                 self.renewal.passes += for_m_step
                 expectation = engine.expect(p, self.hard, self.level, self.invent, self.sweeps, curved)
             loglik = expectation.loglik if expectation else engine.loglik(p, self.hard, self.level)
-            value = loglik + float(engine.spec.log_prior(p, engine.givens)) if engine.spec.has_prior else loglik
+            value = loglik + self.log_prior(p)
         except np.linalg.LinAlgError:
             return Point(x)
         finite = abs(value) < -IMPOSSIBLE and self._has_limit(x, loglik)
         return Point(x, value, loglik, expectation) if finite else Point(x)
+
+    def log_prior(self, p: Values) -> float:
+        spec, givens = self.engine.spec, self.engine.givens
+        if not spec.has_prior:
+            return 0.0
+        return spec.log_prior(p if self.engine.form is spec.interior else Values(**vars(p) | {BARRIER: 0.0}), givens)
 
     def _has_limit(self, x: Array, loglik: float) -> bool:
         """Positive parameters of 0 are evaluated just above it, which is right only if it is no matter how far."""

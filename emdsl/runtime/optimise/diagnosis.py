@@ -70,7 +70,7 @@ def _constant_columns(dataset: Dataset) -> list[str]:
 
 
 def collapse_error(space: Space, dataset: Dataset, blamed: Array, hard: bool = False) -> FitError:
-    what = space.describe(blamed if blamed.any() else space.mask("positive", "covariance")) or "the fit"
+    what = space.describe(blamed) if blamed.any() else "a spread"
     if hard and not (blamed & space.mask("positive", "covariance")).any() and blamed.any():
         return FitError(f"no maximum exists: the joint density rises as {what} grows. Fit without the option hard.")
     if constant := _constant_columns(dataset):

@@ -176,7 +176,8 @@ def _findings(search: Search, outcome: Outcome, x: Array, source: Array) -> list
         found += [] if stages.last else empty_state_findings(stages.probe(), x)
     if outcome.at_wall:
         text = "the maximum lies on the edge of an argument's domain, such as a rate of 0 or a probability of 1 in some"
-        found.append(Finding("edge", text + " row; the parameters that hold it there have no standard errors"))
+        text += " row, or on that of a prior's support" if stages.spec.has_prior else " row"
+        found.append(Finding("edge", text + "; the parameters that hold it there have no standard errors"))
     if not search.confirmed:
         text = f"the search ended after {search.started} starts without reaching its best value again"
         found.append(Finding("unconfirmed", text + ", so a higher maximum may exist; raise restarts"))

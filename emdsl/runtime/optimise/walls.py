@@ -1,4 +1,4 @@
-"""Walls, where an argument of a distribution would leave its domain: a start inside them, and a maximum on one.
+"""Walls, where an argument of a distribution would leave its domain, or a parameter the support of its prior.
 
 The search runs in the interior form, whose logarithmic barrier keeps it off the walls. The barrier's weight then falls
 towards 0, as in an interior-point method.
@@ -25,7 +25,7 @@ _SWEEPS = 4
 def inside_walls(objective: Objective, x: Array) -> Array:
     """A valid point near `x`, if a search along whole parameters and single values finds one.
 
-    Outside the walls, the interior form's log-likelihood falls with the distance from them.
+    Outside the walls, the interior form's objective falls with the distance from them.
     """
     space, engine = objective.space, objective.engine
     if engine.form is not engine.spec.interior:
@@ -33,8 +33,9 @@ def inside_walls(objective: Objective, x: Array) -> Array:
     chart = Chart(space, x)
 
     def distance(u: Array) -> float:
-        loglik = engine.loglik(space.values(chart.point(u)), level=objective.level)
-        return 0.0 if loglik > IMPOSSIBLE else np.nan_to_num(-loglik, nan=np.inf)
+        p = space.values(chart.point(u))
+        value = engine.loglik(p, level=objective.level) + objective.log_prior(p)
+        return 0.0 if value > IMPOSSIBLE else np.nan_to_num(-value, nan=np.inf)
 
     owners = space.join({name: number for number, name in enumerate(space.slots)})[chart.element]
     ways = [*(owners == np.unique(owners)[:, None]), *np.eye(chart.size, dtype=bool)[: TUNING.most_always_inspected]]
