@@ -1,7 +1,9 @@
 """What a user does with a model, from its derivation to simulation, each checked against the oracle."""
 
 import json
+import re
 from contextlib import suppress
+from dataclasses import replace
 from unittest.mock import patch
 
 import numpy as np
@@ -15,11 +17,12 @@ from emdsl.writeup import render
 
 from .expressions import Evaluator
 from .oracle import log_prior
-from .properties import agree
+from .properties import Mismatch, agree
 
 SIMULATIONS = 6
 LEAST_P_VALUE = 1e-7
-SHORT_FIT = 3  # iterations
+SHORT_FIT, LONG_FIT = 3, 200  # iterations
+DIRECTIONS, NEARBY = 3, 0.01  # towards other draws of the parameters, and the share of the way
 # Beyond these, the oracle's plain formulas lose their digits.
 LARGEST_PARAMETER, LEAST_SCALE = 25, 1e-3
 
@@ -113,6 +116,20 @@ def a_default_fit_is_sound(trial):
     check_fit(trial, trial.module.fit(trial.data, **trial.options))
 
 
+def check_no_rise_nearby(trial, fit, names):
+    """A fit that stops of itself is at a maximum, whether inside the domain, on its edge or on a ridge."""
+    if fit.iterations >= LONG_FIT:
+        pytest.skip("the fit is still climbing")
+    found, sketch = dict(fit.params), replace(trial.model, rng=np.random.default_rng(0))
+    for _ in range(DIRECTIONS):
+        target = sketch.draw_params()
+        near = found | {name: found[name] + NEARBY * (target[name] - found[name]) for name in names}
+        if is_moderate(trial, near):
+            height = trial.oracle_at(near).loglik + log_prior(trial.model, near)
+            if height > fit.objective + 1e-4 + 10 * trial.tolerance:
+                raise Mismatch("the objective, which is higher nearby", fit.objective, height)
+
+
 def errors_are_the_curvature(trial):
     """At a maximum with covariance V, the objective has a slope of 0 and a curvature of -c' V c along V c.
 
@@ -123,16 +140,21 @@ def errors_are_the_curvature(trial):
     convex = [name for name, parameter in model.parameters.items() if parameter.domain != "orthogonal"]
     names = sorted(convex, key=lambda name: np.size(trial.params[name]) + 4 * rng.random())[:2]
     fixed = {name: value for name, value in trial.params.items() if name not in names}
-    fit = trial.module.fit(trial.data, init=trial.params, fixed=fixed, max_iter=20, **trial.options)
+    fit = trial.module.fit(trial.data, init=trial.params, fixed=fixed, max_iter=LONG_FIT, **trial.options)
+    check_no_rise_nearby(trial, fit, names)
     covariance, owners = fit.vcov(), np.array([row["name"] for row in fit.table()])
     free = np.isin(owners, names) & [
         place not in model.parameters[name].held for name in dict.fromkeys(owners)
         for place in np.ndindex(np.shape(trial.params[name]))
     ]  # fmt: skip
+    free &= np.isfinite(np.diag(covariance))  # a probability of 0 or 1 has no error, and the others' are given that
     covariance = np.where(np.outer(free, free), covariance, 0.0)
-    proper = fit.converged and not fit.warnings and 0 < abs(covariance).max() < LARGEST_PARAMETER**2
-    if not proper or not is_moderate(trial, fit.params):
-        pytest.skip("these data have no proper maximum")
+    if not fit.converged or fit.warnings:
+        pytest.skip(f"a maximum with a warning: {re.split('[:;]| of ', fit.warnings[0])[0]}")
+    if not abs(covariance).max() < LARGEST_PARAMETER**2 or not is_moderate(trial, fit.params):
+        pytest.skip("the maximum or its errors are beyond the oracle's range")
+    if not covariance.any():
+        pytest.skip("each parameter is fixed or at its limit")
     contrast = rng.normal(size=len(owners))
     direction = covariance @ contrast / np.sqrt(contrast @ covariance @ contrast)
 
