@@ -68,9 +68,9 @@ def _with_form(part: Summand, value: Expr) -> Summand:
 
 def _absorbed(part: Summand, law: Summand) -> Summand | None:
     """The mixture in closed form, if it has one."""
-    first, x = part.arguments[0], ref(_FORM)
-    if _holds([*part.exprs[:3], *part.arguments[1:]], [_FORM]) or not part.is_whole:
+    if not part.arguments or _holds([*part.exprs[:3], *part.arguments[1:]], [_FORM]) or not part.is_whole:
         return None
+    first, x = part.arguments[0], ref(_FORM)
     if part.family == EXACTLY and first == x:
         return dataclasses.replace(part, family=law.family, arguments=law.arguments, low=law.low, high=law.high)
     if law.family != "Normal":
