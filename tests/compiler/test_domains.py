@@ -94,7 +94,7 @@ OWN = (
         ("real", "a * x^2 - b * x^4", "normalised"),
         ("real", "-a * sqrt(1 + (x - b)^2)", "quadrature"),
         ("real", "-log(exp((x - a) / b) + exp((a - x) / b))", "constant factor"),
-        ("real", "-(x - a) / b * (0.8 - (x < a))", "constant factor"),
+        ("real", "-(x - a) / b * (0.8 - (x < a))", "SymPy"),
         ("real", "-abs((x - b) / b)^a", "normalised"),
         ("real", "-sqrt(a + (x / b)^2)", "quadrature"),
         ("positive", "a * log(x) - log(exp(x * b) + 1)", "quadrature"),

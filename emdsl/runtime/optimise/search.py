@@ -121,6 +121,8 @@ class Search:
         if stages.spec.unimodal:
             return True
         budget = TUNING.sampled_search_work if sampled and hits > 1 else TUNING.search_work
+        if hits < 2 and self._starts.scans.elements:
+            budget = TUNING.scanning_work
         if self._is_out_of_reach():
             return self.started >= 2
         if self._solved or self.started >= TUNING.most_starts or wasted > budget:
@@ -149,8 +151,9 @@ class Search:
             return
         if self.hits < 2 and self.started % 4 == 0:
             scouts.complete(scouts.ranked[: TUNING.most_finalists])
-        if self.started in (2, 8) and scouts.at_best < self.started:
-            for x in Moves(starts, self.stages.probe().engine, scouts.ranked[0]).sign_changes():
+        if self.started in (2, 8):
+            moves = Moves(starts, self.stages.probe().engine, scouts.ranked[0])
+            for x in moves.sign_changes(doubtful=scouts.at_best < self.started):
                 self._try_move(scouts, x)
         if self.started <= 3 and scouts.at_best < self.started and self._solved is None:
             self._solve_apart()

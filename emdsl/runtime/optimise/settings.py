@@ -80,6 +80,7 @@ class Tuning:
 
     # The search
     search_work: float = 6000  # of the starts and moves that gain nothing
+    scanning_work: float = 25_000  # until the best is seen again, where each start and move scans many positions
     sampled_search_work: float = 1500  # once the best has been seen twice, as larger samples will follow
     most_starts: int = 120
     most_failed_starts: int = 30  # before no maximum is said to exist
@@ -88,6 +89,7 @@ class Tuning:
     significant: float = 8.0  # a deviance that chance seldom gives among the thousands of places that are looked at
     spare_state: float = 15.0  # a state that gains less than this, plus its number of parameters, may fit only noise
     weakly_held: float = 10.0  # a scale that loses less when it is halved is also tried from its edges
+    swamping: float = 30  # free elements this many times as large as the held ones have escaped them
     leak: float = 1e-3  # of an invented posterior to the other states, since EM never leaves an exact 0
     clump_centres: tuple[int, int] = (32, 300)  # tried in each state: as a rule, and where a state is spare
     scanned_positions: int = 48  # a peak shows if it is about 1% of its input's range wide

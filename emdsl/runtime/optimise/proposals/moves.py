@@ -153,12 +153,18 @@ class Moves:
             elif shapes[at] and loss > TUNING.harmless and objective.value(huge) > self.value - TUNING.weakly_held:
                 yield huge
 
-    def sign_changes(self) -> Iterator[Array]:
-        """A factor of a product cannot change its sign by small steps, if a held element tells the signs apart."""
+    def sign_changes(self, doubtful: bool) -> Iterator[Array]:
+        """A factor of a product cannot change its sign by small steps, if a held element tells the signs apart.
+
+        With the wrong sign the free elements grow until they swamp the held ones. So those that have are brought back
+        to their size, and the others are tried only if the fit is `doubtful`.
+        """
         space = self.objective.space
         for slot in space.slots.values():
             if slot.domain == "real" and slot.free.any() and not slot.all_free:
-                chosen = space.join({slot.name: slot.free}) > 0
-                others = self.objective.holding(chosen, x := np.where(chosen, -self.x, self.x))
-                if (point := others.at(x)).valid:
-                    yield others.em_step(point).x
+                chosen, sizes = space.join({slot.name: slot.free}) > 0, abs(slot.of(self.x))
+                growth = np.median(sizes[slot.free]) / (sizes[~slot.free].max() or np.inf)
+                for factor in (-1 / growth, 1 / growth) if growth > TUNING.swamping else (-1,) * doubtful:
+                    others = self.objective.holding(chosen, x := np.where(chosen, factor * self.x, self.x))
+                    if (point := others.at(x)).valid:
+                        yield others.em_step(point).x
