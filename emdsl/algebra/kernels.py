@@ -155,4 +155,11 @@ KERNELS = {
         },
     ),
     "vector_quadrature_nodes": Kernel(("log_density", "length"), _NODES),
+    "wall_sides": Kernel(
+        ("broken", "nodes"),
+        {
+            "before": "a value just below one at which an argument enters or leaves its domain",
+            "after": "a value just above one at which an argument enters or leaves its domain",
+        },
+    ),
 }

@@ -1,71 +1,134 @@
-"""Where a log density may have a narrow peak: at the centre of a square inside a mixture or a heavy-tailed term."""
+"""What a scan of an integrand could miss, but its terms show: narrow peaks, and the ends of its support.
+
+A mixture or a heavy tail flattens the slopes that lead to a narrow peak. The component inside still has them.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from fractions import Fraction
 
-from emdsl.algebra.build import ZERO, apply, div, mul, neg, opened, power, square, whole_number
+from emdsl.algebra.build import ZERO, add, div, log, mul, neg, opened, replace, split_number, whole_number
 from emdsl.algebra.calculus import degree, derivative
 from emdsl.algebra.calls import operand_at, substitute
-from emdsl.algebra.expr import Apply, Expr, Index, Pow, Ref, Sum, Symbol, call_of, factors_of, is_apply
+from emdsl.algebra.convexity import Bend, Convexity
+from emdsl.algebra.expr import (
+    Add,
+    Apply,
+    Expr,
+    Index,
+    Pow,
+    Ref,
+    Sum,
+    Symbol,
+    call_of,
+    factors_of,
+    is_apply,
+    terms_of,
+    walk,
+)
+from emdsl.runtime.base.spec import IMPOSSIBLE
 
-_MIXTURES = ("finite_posterior", "log_sum_exp")
+_MIXTURES = ("finite_posterior", "finite_chain", "log_sum_exp")
+Owners = Mapping[Index, Expr]  # for some indices of the unit, the position that a row belongs to
 
 
 @dataclass(frozen=True)
-class Spike:
-    """One for each value of its free indices. `owners` says to which position of an index of the unit each belongs."""
+class RowPart:
+    """One for each value of the free indices of `values`."""
 
-    centre: Expr
-    width: Expr
+    values: tuple[Expr, ...]
     owners: tuple[tuple[Index, Expr], ...]
 
 
-def _spike(square_of: Expr, factors: Sequence[Expr], latent: Symbol, owners: Mapping[Index, Expr]) -> Spike:
-    slope, level = derivative(square_of, latent, ()), substitute(square_of, {latent: lambda *at: ZERO})
-    width = power(mul(2, apply("abs", mul(*factors)), square(slope)), Fraction(-1, 2))
-    return Spike(neg(div(level, slope)), width, tuple(owners.items()))
-
-
-def _spikes(
-    expr: Expr, latent: Symbol, unit: Sequence[Index], owners: Mapping[Index, Expr], inside: bool
-) -> Iterator[Spike]:
-    factors = factors_of(expr)
-    varying = [factor for factor in factors if latent in factor.sources]
+def _with_owners(factors: Sequence[Expr], unit: Sequence[Index], owners: Owners) -> tuple[list[Expr], Owners]:
+    """The factors other than those that say which unit a row belongs to, and what those say."""
+    others = []
     for factor in factors:
-        if is_apply(factor, "delta", "eq"):
-            sides = (factor.args, factor.args[::-1])
-            owners = {**owners, **{a: b for a, b in sides if isinstance(a, Index) and a in unit and b not in unit}}
-    for factor in varying:
-        parts, nonlinear = factor.args, isinstance(factor, Pow) or is_apply(factor, "exp", "log", "softplus")
-        if isinstance(factor, Pow) and whole_number(parts[1]) == 2 and degree(parts[0], [latent]) == 1:
-            if inside and len(varying) == 1:
-                yield _spike(parts[0], [each for each in factors if each is not factor], latent, owners)
-            continue
+        sides = (factor.args, factor.args[::-1]) if is_apply(factor, "delta", "eq") else ()
+        found = {
+            a: b for a, b in sides if isinstance(a, Index) and a in unit and set(b.free).isdisjoint(unit) and b.free
+        }
+        owners, others = {**owners, **found}, others + [factor] * (not found)
+    return others, owners
+
+
+def _part(owners: Owners, *values: Expr) -> RowPart:
+    return RowPart(tuple(replace(value, owners) for value in values), tuple(owners.items()))
+
+
+def _holding(expr: Expr, latent: Symbol) -> Expr:
+    return add(*[term for term in terms_of(expr) if latent in term.sources])
+
+
+def _own_components(node: Expr, latent: Symbol) -> list[Expr]:
+    """Functions that peak where this node may, and are on the scale of a log density."""
+    if is_apply(node, "exp"):
+        return [node.args[0]]
+    if not (is_apply(node, "log") or isinstance(node, Pow) and (whole_number(node.args[1]) or -1) < 0):
+        return []
+    if not isinstance(base := node.args[0], Add):
+        return []
+    varying = _holding(base, latent)
+    if varying != base and Convexity(frozenset([latent])).bend(varying) is not Bend.CONCAVE:
+        bounded = any(is_apply(each, "sigmoid", "normal_cdf", "exp") for each in factors_of(varying))
+        return [] if bounded else [neg(div(varying, add(base, neg(varying))))]  # as in log(1 + r^2)
+    return [log(term) for term in terms_of(varying) if not any(is_apply(each, "exp") for each in factors_of(term))]
+
+
+def _components(expr: Expr, latent: Symbol, unit: Sequence[Index], owners: Owners) -> Iterator[RowPart]:
+    if split_number(expr)[0] <= IMPOSSIBLE:
+        return
+    factors, owners = _with_owners(factors_of(expr), unit, owners)
+    for factor in (factor for factor in factors if latent in factor.sources):
+        parts, own = factor.args, _own_components(factor, latent)
         if isinstance(factor, Sum):
             parts = (opened(factor)[1],)
         elif isinstance(factor, Ref) and (call := call_of(factor)) and call.function in ("", *_MIXTURES):
             core = [Index(index.dim) for index in call.operands[0].core]
             if any(index.dim == "#nodes" for index in core):
                 continue
-            parts, nonlinear = (operand_at(factor, 0, core),), bool(call.function)
+            parts = (operand_at(factor, 0, core),)
+            own = list(parts) if call.function else []
         elif isinstance(factor, Apply) and factor.name in ("where", "select"):
             parts = parts[1:]
-        # A square in a sum keeps the factors that stand before that sum.
-        scale = [each for each in factors if latent not in each.sources] if inside and not nonlinear else []
+        yield from (_part(owners, _holding(each, latent)) for each in own)
         for part in parts:
-            if latent in part.sources:
-                yield from _spikes(mul(*scale, part), latent, unit, owners, inside or nonlinear)
+            yield from _components(part, latent, unit, owners)
 
 
-def spikes_in(log_density: Expr, latent: Symbol, unit: Sequence[Index]) -> list[Spike]:
-    """Those that are a table by unit, or a list with an owner for each."""
-    found = dict.fromkeys(_spikes(log_density, latent, unit, {}, False))
-    return [
-        spike
-        for spike in found
-        if not {index for index, _ in spike.owners} & {*spike.centre.free, *spike.width.free}
-        and not any(set(owner.free) & set(unit) for _, owner in spike.owners)
-    ]
+def components_in(log_density: Expr, latent: Symbol, unit: Sequence[Index]) -> list[RowPart]:
+    """The log weights of a mixture's states, exponents, and the squares in heavy tails, wherever they can peak."""
+
+    def can_peak(expr: Expr) -> bool:
+        integrates = any(
+            (call := call_of(node)) and call.integrand and latent in node.sources
+            for node in walk(expr, into_calls=True)
+        )
+        return not integrates and Bend.CONVEX not in Convexity(frozenset([latent])).bend(expr)
+
+    found = {part.values[0].form: part for part in _components(log_density, latent, unit, {})}
+    return [part for part in found.values() if can_peak(part.values[0])]
+
+
+def guarded_slack(factor: Expr) -> Expr | None:
+    """Of a factor that is 1 where an argument is out of its domain."""
+    return factor.args[0].args[1] if is_apply(factor, "not") and is_apply(factor.args[0], "le") else None
+
+
+def walls_in(
+    expr: Expr, latent: Symbol, unit: Sequence[Index], owners: Owners | None = None, weight: Sequence[Expr] = ()
+) -> Iterator[RowPart]:
+    """Of each guard that is linear in the latent: where its slack is 0, and a number with the sign of its slope."""
+    factors, owners = _with_owners([*weight, *factors_of(expr)], unit, owners or {})
+    varying = [factor for factor in factors if latent in factor.sources]
+    if len(varying) != 1:
+        return
+    (part,), others = varying, [factor for factor in factors if factor not in varying]
+    if isinstance(part, Add | Sum):
+        for term in (opened(part)[1],) if isinstance(part, Sum) else part.args:
+            yield from walls_in(term, latent, unit, owners, others)
+    elif (slack := guarded_slack(part)) and degree(slack, [latent]) == 1:
+        (number, applies), slope = split_number(mul(*others)), derivative(slack, latent, ())
+        if number <= IMPOSSIBLE:
+            yield _part(owners, neg(div(substitute(slack, {latent: lambda *at: ZERO}), slope)), mul(applies, slope))

@@ -7,6 +7,7 @@ from copy import deepcopy
 
 from emdsl.algebra.build import ONE, exp, mul, ref, whole_number
 from emdsl.algebra.calls import define, substitute
+from emdsl.algebra.convexity import Convexity
 from emdsl.algebra.expr import (
     SOFT,
     Add,
@@ -27,7 +28,7 @@ from emdsl.algebra.expr import (
     terms_of,
     walk,
 )
-from emdsl.algebra.spikes import Spike, spikes_in
+from emdsl.algebra.spikes import RowPart, components_in, walls_in
 from emdsl.codegen.naming import shape_note
 from emdsl.codegen.program import ATOM, Op, Scope, literal
 from emdsl.codegen.separate import is_node_posterior
@@ -234,11 +235,31 @@ def _is_separable(lower: Workspace, body: Expr, hole: Symbol, axes: Sequence[Ind
     return True
 
 
-def _spike_list(lower: Workspace, spike: Spike, batch: tuple[Index, ...]) -> Op:
-    parts = [spike.centre, spike.width, *[owner for _, owner in spike.owners]]
-    axes = (*[index for index in free_in(parts) if index not in batch], *batch)
-    owners = ", ".join(f"({batch.index(index)}, {{{place}}})" for place, (index, _) in enumerate(spike.owners, 2))
-    return lower.scope.add("({0}, {1}, [" + owners + "])", *[lower.at(part, axes) for part in parts])
+def _owners(lower: Workspace, part: RowPart, batch: tuple[Index, ...]) -> tuple[tuple[Index, ...], Op]:
+    """The axes of a part of an integrand, and the dictionary of its owners."""
+    owners = dict(part.owners)
+    own = lower.order([index for index in free_in([*part.values, *owners.values()]) if index not in batch])
+    axes = (*own, *[index for index in batch if index not in owners])
+    entries = ", ".join(f"{batch.index(index)}: {{{place}}}" for place, index in enumerate(owners))
+    return axes, lower.scope.add(
+        "{{" + entries + "}}", *[lower.at(owner, axes) for owner in owners.values()], cheap=True
+    )
+
+
+def _component(lower: Workspace, part: RowPart, call: Call, batch: tuple[Index, ...]) -> Op:
+    assert call.integrand
+    (axes, owners), latent, node = _owners(lower, part, batch), call.integrand, Index("#nodes")
+    dims = (*latent.dims[call.pinned :], node.dim, *[index.dim for index in axes])
+    hole = Symbol(f"{latent.name}#{len(lower.holes)}", "nodes", dims, latent.sign)
+    body = substitute(part.values[0], {latent: lambda *at: ref(hole, *at[call.pinned :], node, *axes)}, [node, *axes])
+    function = nested_function(lower, f"component_{latent.name}", hole, body, (node, *axes))
+    concave = Convexity(frozenset([latent])).is_concave(part.values[0])
+    return lower.scope.add(f"Component({{0}}, {len(axes)}, {{1}}, concave={concave})", function, owners)
+
+
+def _wall(lower: Workspace, part: RowPart, batch: tuple[Index, ...]) -> Op:
+    axes, owners = _owners(lower, part, batch)
+    return lower.scope.add("LinearWall({0}, {1}, {2})", *[lower.at(value, axes) for value in part.values], owners)
 
 
 def _integrand(lower: Workspace, call: Call, batch: tuple[Index, ...], options: dict[str, object]) -> list[Op]:
@@ -255,13 +276,20 @@ def _integrand(lower: Workspace, call: Call, batch: tuple[Index, ...], options: 
         return ref(hole, *at[depth:], node, *[here.get(index, index) for index in batch])
 
     body = substitute(call.operands[0].body, {latent: element}, [node, *[i for i in batch if i not in unit]])
+    if call.function == "wall_sides":
+        nodes = lower.at(call.operands[1].body, call.operands[1].core + batch)
+        return [nested_function(lower, f"broken_by_{latent.name}", hole, body, (node, *batch)), nodes]
     lower.integrals.add(event[0] if event else "#count" if options["discrete"] else "#number")
     continuous = call.function == "quadrature_nodes" and not options["discrete"]
     if continuous and _is_separable(lower, body, hole, (node, *batch)):
         options["separable"] = True
-    if continuous and (spikes := spikes_in(call.operands[0].body, latent, batch)):
-        lists = [_spike_list(lower, spike, batch) for spike in spikes]
-        options["spikes"] = lower.scope.add(tuple_slots(lists, 0), *lists)
+    joint, scanned = call.operands[0].body, not options.get("concave")
+    components = components_in(joint, latent, batch) if scanned and (continuous or event) else []
+    found = {
+        "components": [_component(lower, part, call, batch) for part in components],
+        "walls": [_wall(lower, part, batch) for part in walls_in(joint, latent, batch)] if continuous else [],
+    }
+    options |= {key: lower.scope.add(tuple_slots(ops, 0), *ops) for key, ops in found.items() if ops}
     function = nested_function(lower, f"log_density_{latent.name}", hole, body, (node, *batch))
     if quantity := lower.commentary.operands.get((call.results, 0)):
         function.formula = quantity.formula

@@ -10,7 +10,7 @@ from functools import cache, partial
 
 from emdsl.algebra.build import add, mul, sub, total
 from emdsl.algebra.collect import TooLarge
-from emdsl.algebra.expr import Expr, Output, Ref, terms_of
+from emdsl.algebra.expr import Expr, Output, Ref, call_of, terms_of, walk
 from emdsl.derive.density.joint import Joint
 from emdsl.derive.density.plates import Plates, find_plates
 from emdsl.derive.density.terms import CrossedColumns, Term
@@ -40,6 +40,10 @@ class Algorithm:
     q: tuple[Expr, ...]  # the terms of Q and of the prior that hold a parameter, in normal form
     m_step: MStep
     paths: bool = False  # `q` also takes the expectation over the paths of a chain in continuous time
+
+    @property
+    def has_moving_walls(self) -> bool:
+        return any((call := call_of(node)) and call.function == "wall_sides" for node in walk(*self.q))
 
     @property
     def exact(self) -> bool:

@@ -30,6 +30,8 @@ def scores_by_value(algorithm: Algorithm) -> ScoresByValue | None:
     probability = conditionals[0].results[POSTERIORS[conditionals[0].rule]]
     if not isinstance(probability, Ref) or len(probability.args) != 2 or probability.free != probability.args:
         return None
+    if algorithm.has_moving_walls:
+        return None
     value, unit = probability.free
     if unit.dim not in joint.plates.order[-1:] or all(index.dim == value.dim for own in at.values() for index in own):
         return None

@@ -55,6 +55,11 @@ FACTORISED = (
     "below, which maximises Jensen's bound among all such products. Each is found by an exact rule, from the terms "
     "that hold its latent, averaged over the others. The parameters are at their current values."
 )
+MOVING_WALL = (
+    ". But here the edge of an argument's domain cuts the range of a hidden variable, and moves with the parameters. Q "
+    "has the jump of the density there times the edge's shift, by Leibniz's rule, so its gradient is the objective's. "
+    "A step that would lower the objective is shortened."
+)
 BELOW = (
     ". Here q stands in for the posterior in both, so the bound lies below the log-likelihood. Any step that raises Q "
     "raises the bound."
@@ -177,7 +182,9 @@ class _Writer:
         expected = bracketed("E", given(_log_p([*self.whole, *paths], theta), [*self.data, old]))
         entropy = call(Name("H"), old)
         touches: list[str | Math] = [", and the bound touches the objective at ", related("=", theta, old)]
-        touches.append(". So any step that raises Q raises the objective too.")
+        touches.append(
+            MOVING_WALL if algorithm.has_moving_walls else ". So any step that raises Q raises the objective too."
+        )
         posterior = bracketed("E", given(_log_p([*self.latents, *paths], *self.data, old), [*self.data, old]))
         return [
             *[say(HIDDEN_PATHS)] * algorithm.paths,

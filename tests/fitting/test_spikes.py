@@ -1,5 +1,7 @@
 """A narrow peak on the side of a far wider one, where only the model's text can say that it lies."""
 
+import itertools
+
 import numpy as np
 import pytest
 from scipy import special, stats
@@ -58,3 +60,52 @@ def test_a_spike_in_the_prior(rows):
     expected = special.logsumexp(normal(y[:, None], x, 2) + prior + log_weight, 1).sum()
     fit = emdsl.loads(SPIKE_AND_SLAB).fit({"y": y}, init={"m": 1.37, "s": 1e-3}, max_iter=0)
     assert fit.loglik == pytest.approx(expected, abs=1e-4)
+
+
+MIXED = """dim N, G
+input g[N] : G
+param s : positive
+for j in G:
+    latent u[j] ~ Normal(0, 1.5)
+for i in N:
+    latent z[i] ~ Bernoulli(0.3)
+    observed y[i] ~ {} if z[i] else Gamma(2, 1)
+"""
+NARROW_LAWS = {
+    "Normal(u[g[i]]^2, s)": lambda y, u: normal(y, u * u, 0.003),
+    "Gamma(1 / s^2, exp(-u[g[i]]) / s^2)": lambda y, u: stats.gamma.logpdf(y, 0.003**-2, scale=np.exp(u) * 0.003**2),
+}
+
+
+@pytest.mark.parametrize("law", NARROW_LAWS)
+def test_a_spike_that_is_no_square_of_a_linear_form(law):
+    g, y, u = GROUPS[GROUPS < 4], 0.3 + abs(Y[GROUPS < 4]) / 2, np.linspace(-9, 9, 60_001)
+    narrow, wide = NARROW_LAWS[law](y[:, None], u), stats.gamma.logpdf(y[:, None], 2)
+    rows = np.logaddexp(np.log(0.3) + narrow, np.log(0.7) + wide)
+    expected = sum(special.logsumexp(rows[g == j].sum(0) + normal(u, 0, 1.5), b=u[1] - u[0]) for j in range(4))
+    fit = emdsl.loads(MIXED.format(law)).fit({"g": g, "y": y}, init={"s": 0.003}, max_iter=0)
+    assert fit.loglik == pytest.approx(expected, abs=1e-5)
+
+
+def test_narrow_ridges_that_cross_in_a_vector():
+    x, y = np.array([[1, -1.0], [1, 0.5], [1, 2]]), np.array([1.5, -0.4, 2.0])
+    model = emdsl.loads("""dim N, G
+dim P = 2
+input g[N] : G
+input x[N, P] : real
+param s : positive
+for j in G:
+    latent u[j] ~ MvNormal([0, 0], [[1, 0], [0, 1]])
+for i in N:
+    latent z[i] ~ Bernoulli(0.3)
+    observed y[i] ~ Normal(x[i] @ u[g[i]], s if z[i] else 3)
+""")
+    expected = special.logsumexp(
+        [
+            np.log(np.where(z, 0.3, 0.7)).sum()
+            + stats.multivariate_normal.logpdf(y, cov=x @ x.T + np.diag(np.where(z, 1e-6, 9)))
+            for z in itertools.product((0, 1), repeat=3)
+        ]
+    )
+    fit = model.fit({"g": [0, 0, 0], "x": x, "y": y}, fixed={"s": 1e-3}, max_iter=0)
+    assert fit.loglik == pytest.approx(expected, abs=1e-5)

@@ -125,6 +125,7 @@ class Step:
     expect: Averaging
     conditional: Conditional
     moment: Averaging | None = None  # in place of `expect` for what users are shown, where that could hide an infinity
+    boundary: Expr = ZERO  # what Q gains, for each element of the unit, from limits that move with the parameters
 
 
 def is_of_continuous_latents(expr: Expr) -> bool:

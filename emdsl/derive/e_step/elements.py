@@ -97,4 +97,5 @@ def elementwise(rule: Rule, plates: Plates, latent: Hidden, joint: Expr, own: Ex
         return lambda expr, places: _by_element(expr, latent, partial(of_part, places), add)
 
     moment = step.moment and lifted(step.moment)
-    return Step(add(total([element], step.log_normaliser), rest), lifted(step.expect), step.conditional, moment)
+    log_normaliser, boundary = add(total([element], step.log_normaliser), rest), total([element], step.boundary)
+    return Step(log_normaliser, lifted(step.expect), step.conditional, moment, boundary)

@@ -209,7 +209,8 @@ class Elimination:
                 f"it needs quadrature in {dimensions} dimensions a unit; the limit is {MOST_QUADRATURE_DIMENSIONS}"
             )
         self.dimensions[latent.symbol] = dimensions
-        return quadrature(latent, joint, [term.expr for term in self.joint.terms], self._shows_polynomials())
+        terms = [term.expr for term in self.joint.terms]
+        return quadrature(latent, joint, terms, self._shows_polynomials(), new_parameters(self.joint))
 
     def _apply(self, latents: Sequence[Hidden], rule: Callable[[Expr, Expr], Step]) -> None:
         unit, terms = latents[0].unit, self._holding(latents)
@@ -236,6 +237,9 @@ class Elimination:
         for other in self._neighbours(latents):
             self.dimensions[other.symbol] = max(self.dimensions.get(other.symbol, 0), under)
         self.wanted |= expected
+        if step.boundary != ZERO:
+            self.q_keys.append(key := max(self.wanted) + 1)
+            self.wanted[key] = Term(masked(latents[0].counts, step.boundary), unit)
         self.pool = [term for term in self.pool if term not in terms]
         self.pool += [Term(part, unit) for part in terms_of(masked(latents[0].counts, step.log_normaliser))]
         self.conditionals.append(

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from emdsl.algebra.build import add, extent, sub
-from emdsl.algebra.calls import invoke, substitution
+from emdsl.algebra.build import ZERO, add, extent, sub, total
+from emdsl.algebra.calls import Element, invoke, substitution
 from emdsl.algebra.convexity import Convexity
 from emdsl.algebra.expr import Expr, Index, Operand, is_apply, walk
 from emdsl.derive.density.terms import Conditional, Hidden, Inapplicable, Step
 from emdsl.derive.e_step.finite import Places, weighted_sum
+from emdsl.derive.e_step.leibniz import Change, boundary_term, outside, over_walls
 
 
 def _is_log_concave(latent: Hidden, joint: Expr, terms: Iterable[Expr]) -> bool:
@@ -17,7 +18,23 @@ def _is_log_concave(latent: Hidden, joint: Expr, terms: Iterable[Expr]) -> bool:
     return latent.support != "count" and Convexity(frozenset([latent.symbol]), failures).is_concave(joint)
 
 
-def quadrature(latent: Hidden, joint: Expr, terms: Iterable[Expr], polynomial: bool) -> Step:
+def _on_points(latent: Hidden, points: Element, node: Index) -> Change:
+    depth = len(latent.unit)
+    return substitution({latent.symbol: lambda *at: points(*at[depth:], node, *at[:depth][::-1])}, [node])
+
+
+def _boundary(latent: Hidden, joint: Expr, log_norm: Expr, nodes: Operand, as_new: Change) -> Expr:
+    broken = over_walls(joint, latent.symbol, outside)
+    if broken == ZERO or latent.event or latent.support == "count":
+        return ZERO
+    wall = Index("#nodes")
+    results = {f"{latent.name}_{side}_wall": (wall.dim,) for side in ("before", "after")}
+    sides = invoke("wall_sides", [broken, nodes], results, latent.unit[::-1], pinned=True, integrand=latent.symbol)
+    before, after = (_on_points(latent, side, wall) for side in sides)
+    return total([wall], boundary_term(joint, log_norm, latent.symbol, before, after, as_new))
+
+
+def quadrature(latent: Hidden, joint: Expr, terms: Iterable[Expr], polynomial: bool, as_new: Change) -> Step:
     """`terms` are all the model's. `polynomial` says that the moments which users can ask for are of polynomials."""
     if latent.event and (latent.support != "real" or len(latent.event) > 1):
         raise Inapplicable("quadrature covers numbers, and vectors of real numbers")
@@ -37,8 +54,7 @@ def quadrature(latent: Hidden, joint: Expr, terms: Iterable[Expr], polynomial: b
     nodes, log_weight = invoke(
         function, operands, results, unit, pinned=True, integrand=latent.symbol, infer=True, name=title, **options
     )
-    depth = len(unit)
-    put = substitution({latent.symbol: lambda *at: nodes(*at[depth:], node, *at[:depth][::-1])}, [node])
+    put = _on_points(latent, nodes, node)
     r, log_norm = invoke(
         "finite_posterior",
         [Operand((node,), add(put(joint), log_weight(node, *unit)))],
@@ -65,4 +81,5 @@ def quadrature(latent: Hidden, joint: Expr, terms: Iterable[Expr], polynomial: b
         {"log density, up to a constant": joint, **bounds},
         {"node": nodes(*event, node, *unit), "weight of a node": r(node, *unit)},
     )
-    return Step(log_norm(*unit), weighted_sum([node], weight, put), conditional, moment)
+    boundary = _boundary(latent, joint, log_norm(*unit), Operand((node,), nodes(*event, node, *unit)), as_new)
+    return Step(log_norm(*unit), weighted_sum([node], weight, put), conditional, moment, boundary)

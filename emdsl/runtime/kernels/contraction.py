@@ -300,7 +300,9 @@ def scatter(values: Any, labels: Array, size: int) -> Array:
 def _sum_rows_by_label(rows: Array, labels: Array, size: int) -> Array:
     count = len(labels)
     if len(rows) > 1 and count * size <= 4096 or len(rows) >= 4 and size <= min(max(len(rows), 8), 64):
-        return np.dot(rows, (labels == np.arange(size)[:, None]).astype(float).T)
+        result = np.dot(rows, (labels == np.arange(size)[:, None]).astype(float).T)
+        if np.isfinite(result).all():  # or 0 times one label's infinity has spoilt the other labels' sums
+            return result
     result = np.zeros((len(rows), size))
     if (count >= 8 * size or len(rows) > 4) and (starts := run_starts(labels)) is not None:
         rows, labels = np.add.reduceat(rows, starts, axis=1), labels[starts]

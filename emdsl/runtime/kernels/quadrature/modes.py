@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -20,11 +21,17 @@ from emdsl.runtime.kernels.quadrature.peaks import (
     first_where,
     pick_along_first,
 )
+from emdsl.runtime.kernels.quadrature.row_parts import Component, by_unit, for_items
+from emdsl.runtime.kernels.quadrature.spikes import MOST_SPIKES, SPIKE_REACH, log_excess
 from emdsl.runtime.kernels.quadrature.survey import completed, scan, summits
 
 _PLAIN_NEWTON_ROUNDS = 12
+_WIDE_ROUNDS = 4  # then differences are shorter: wide ones that leave a ridge never settle on a frame
 _MOST_MODES = 64
 _STARTS_ON_A_LINE = 3
+_NARROW = 0.35  # of a mode's width; its own nodes resolve a wider peak, at some level
+_NORMAL_WITHIN = 0.3  # nats
+_SPIKE_DEPTH = (12.0, 16.0, 20.0, 23.0, 25.0)  # by level: the nats by which a spike's mass may lie under a mode's
 
 
 def along_line(integrand: Integrand, centre: Array, direction: Array) -> LogDensity:
@@ -106,17 +113,17 @@ def vector_peak(integrand: Integrand, length: int, hard: bool) -> tuple[Array, A
             centre[j], frame[j, j] = centre[j] + peak.position, frame[j, j] * peak.spread
         active |= peak.height > IMPOSSIBLE
     reach, tolerance, sharpness = (1e-3, 1e-6, MODE_SHARPNESS) if hard else (0.7, 0.2, 1.0)
-    for _ in range(40):
+    for number in range(40):
         if not active.any():
             break
-        _, slope, curvature = _local_shape(integrand, centre, frame, reach)
+        _, slope, curvature = _local_shape(integrand, centre, frame, reach if number < _WIDE_ROUNDS else reach / 10)
         values, vectors = np.linalg.eigh(np.moveaxis(curvature, (0, 1), (-2, -1)))
         scales = np.clip(np.abs(values), 1e-4, 1e4) ** -0.5
         root = (vectors * scales[..., None, :]) @ np.swapaxes(vectors, -1, -2)
         step = np.einsum("...ij,j...->i...", root, slope)
-        frame = np.where(active, np.einsum("ij...,...jk->ik...", frame, root), frame)
         size = np.sqrt((step * step).sum(0))
-        direction = np.einsum("ij...,j...->i...", frame, step / np.maximum(size, 1e-100))
+        direction = np.einsum("ij...,...jk,k...->i...", frame, root, step / np.maximum(size, 1e-100))
+        frame = np.where(active, np.einsum("ij...,...jk->ik...", frame, root), frame)
         searching = active & (size > (tolerance if hard else 1.0))
         distance = size
         if searching.any():
@@ -137,6 +144,15 @@ class Mode:
         offsets = np.einsum("ij...,j...->i...", inverse(self.frame)[:, :, None], x - self.centre[:, None])
         return (offsets * offsets).sum(0)
 
+    def is_like(self, other: Mode, distance: float) -> Array:
+        """A spike may sit near the top of a wide hill, so each must be near in the other's terms, and of its size."""
+        apart = np.maximum(*(a.squared_distance(b.centre[:, None])[0] for a, b in ((self, other), (other, self))))
+        return (self.height > -np.inf) & ~(apart > distance**2) & ~(abs(self.log_volume - other.log_volume) > 1)
+
+    @functools.cached_property
+    def log_volume(self) -> Array:
+        return np.linalg.slogdet(np.moveaxis(self.frame, (0, 1), (-2, -1)))[1]
+
 
 def _climbed(integrand: Integrand, start: Array, frame: Array) -> Mode:
     moved = Integrand(lambda z: integrand(in_frame(start, frame, z)), integrand.shape)
@@ -148,8 +164,8 @@ def _climbed(integrand: Integrand, start: Array, frame: Array) -> Mode:
     )
 
 
-def _other_hills(integrand: Integrand, mode: Mode, level: int) -> list[tuple[Array, Array]]:
-    """Local maxima on lines through a mode: along the axes, the diagonals, and to the origin; each with a mask."""
+def _other_hills(integrand: Integrand, mode: Mode, level: int) -> list[Mode]:
+    """Local maxima on lines through a mode: along the axes, the diagonals, and to the origin."""
     length, shape = len(mode.centre), integrand.shape
     scales = np.sqrt((mode.frame**2).sum(1))
     signs = [each for each in itertools.product((1, 0, -1), repeat=length) if each > (0,) * length]
@@ -169,28 +185,102 @@ def _other_hills(integrand: Integrand, mode: Mode, level: int) -> list[tuple[Arr
         for at, mask in zip(order[:_STARTS_ON_A_LINE], wanted):
             if mask.any():
                 distance = np.where(mask, pick_along_first(seen.points, at) - origin, 0.0)
-                starts.append((mode.centre + distance * line, mask))
+                starts.append(Mode(mode.centre + distance * line, mode.frame, np.where(mask, 0.0, -np.inf)))
     return starts
 
 
-def all_modes(integrand: Integrand, first: Mode, level: int) -> list[Mode]:
-    """Climb from every hill that is in sight of a mode. Each unit's modes come first in the list."""
-    modes, top = [first], first.height
-    for number in range(_MOST_MODES):
-        if number == len(modes):
-            break
-        for start, new in _other_hills(integrand, modes[number], level):
-            found = _climbed(integrand, start, modes[number].frame)
-            new = new & (found.height > np.maximum(top - COVERED_DEPTH[level], IMPOSSIBLE))
-            for known in modes:
-                new &= (known.height == -np.inf) | (known.squared_distance(found.centre[:, None])[0] > 1)
-            top = np.where(new, np.maximum(top, found.height), top)
-            if len(modes) < _MOST_MODES and (new & (modes[-1].height > -np.inf)).any():
-                modes.append(replace(first, height=np.full(top.shape, -np.inf)))
-            for place, known in enumerate(modes):
-                vacant = new & (known.height == -np.inf)
-                modes[place] = Mode(
-                    **{key: np.where(vacant, new_value, vars(known)[key]) for key, new_value in vars(found).items()}
-                )
-                new = new & ~vacant
+def _narrow_maxima(component: Component, mode: Mode, level: int) -> Array:
+    """Of a component times the mode's normal density: a table of their centres, frames and narrowest axes."""
+    length, shape = len(mode.centre), mode.height.shape
+    units = component.units(shape, (length,))
+    centre, frame = for_items(mode.centre, units, shape), for_items(mode.frame, units, shape)
+    tilted = Integrand(lambda z: component.log_density(in_frame(centre, frame, z)) - (z * z).sum(0) / 2, units.shape)
+    peak, own = vector_peak(tilted, length, False)
+    narrow = (for_items(mode.height, units, shape) > IMPOSSIBLE) & np.isfinite(own).all((0, 1))
+    narrow &= (inverse(own) ** 2).sum((0, 1)) > _NARROW**-2
+    axes, widths, _ = np.linalg.svd(np.moveaxis(own[:, :, narrow], -1, 0))
+    across = np.zeros(peak.shape)
+    across[:, narrow] = (axes[:, :, -1] * widths[:, -1:]).T
+    vectors = np.einsum("ij...,kj...->ki...", frame, np.array([peak, across, *own.swapaxes(0, 1)]))
+    vectors[0] += centre
+    table = by_unit(vectors.reshape(-1, *units.shape), narrow, units, shape, MOST_SPIKES[level])
+    return table.reshape(length + 2, length, *table.shape[1:])
+
+
+def _spikes_near(integrand: Integrand, components: Sequence[Component], mode: Mode, level: int) -> list[Mode]:
+    """Narrow peaks and ridges that stand out enough to matter, the heaviest first. Their heights are their masses."""
+    if not components:
+        return []
+    table = np.concatenate([_narrow_maxima(each, mode, level) for each in components], 2)
+    if not table.shape[2]:
+        return []
+    real = np.isfinite(table).all((0, 1))
+    table = np.where(real, table, np.array([mode.centre, mode.centre * 0, *mode.frame.swapaxes(0, 1)])[:, :, None])
+    every = Mode(table[0], table[2:].swapaxes(0, 1), real)
+    mass = log_excess(*(integrand(table[0] + side * SPIKE_REACH * table[1]) for side in (-1, 0, 1))) + every.log_volume
+    order, wanted = first_where(real & (mass > mode.height + mode.log_volume - _SPIKE_DEPTH[level]), mass)
+    table = np.take_along_axis(table, order[None, None], 2)
+    mass = np.where(wanted, np.take_along_axis(mass, order, 0), -np.inf)
+    return [
+        Mode(table[0, :, k], table[2:, :, k].swapaxes(0, 1), mass[k])
+        for k in np.flatnonzero(wanted.reshape(len(wanted), -1).any(1))
+    ]
+
+
+def _shoulders(integrand: Integrand, mode: Mode) -> list[Mode]:
+    """Wider hills on which a mode stands, and whose tops it may hide: the normals that fit the density beside it."""
+    length, shape, found = len(mode.centre), integrand.shape, []
+    axes, widths, _ = np.linalg.svd(np.moveaxis(np.nan_to_num(mode.frame), (0, 1), (-2, -1)))
+    frame = np.moveaxis(axes * widths[..., None, :], (-2, -1), (0, 1))
+    for point in (mode.centre + side * SPIKE_REACH * frame[:, j] for j in range(length) for side in (-1, 1)):
+        height, slope, curvature = _local_shape(integrand, point, frame, 0.1)
+        root = whitening(curvature)[0]
+        step = np.einsum("ij...,j...->i...", root, slope)
+        own = np.einsum("ij...,kj...->ik...", frame, root)
+        top, centre = height + (step * step).sum(0) / 2, point + np.einsum("ij...,j...->i...", own, step)
+        real = (
+            (mode.height > IMPOSSIBLE)
+            & (height > IMPOSSIBLE)
+            & (np.linalg.det(np.moveaxis(root, (0, 1), (-2, -1))) > 1 / _NARROW)
+        )
+        centre, own = np.where(real, centre, mode.centre), np.where(real, own, mode.frame)
+        # It must be normal far from that point too, as a heavy tail or the side of a wall is not.
+        ends = down_first_axis([-2, 2], len(shape)) * np.eye(length).reshape(length, length, 1, *(1,) * len(shape))
+        misses = integrand(in_frame(centre, own, ends.reshape(length, 2 * length, *(1,) * len(shape)))) - (top - 2)
+        real &= (misses.min(0) > -_NORMAL_WITHIN) & (misses.min(0) < _NORMAL_WITHIN)
+        found.append(Mode(centre, own, np.where(real, top, -np.inf)))
+    return found
+
+
+def _with_mode(modes: list[Mode], found: Mode, new: Array) -> None:
+    """Put it in the first vacant place of each unit for which it is `new`."""
+    if len(modes) < _MOST_MODES and (new & (modes[-1].height > -np.inf)).any():
+        modes.append(replace(modes[0], height=np.full(new.shape, -np.inf)))
+    for place, known in enumerate(modes):
+        if (vacant := new & (known.height == -np.inf)).any():
+            pairs = zip((found.centre, found.frame, found.height), (known.centre, known.frame, known.height))
+            modes[place], new = Mode(*(np.where(vacant, *pair) for pair in pairs)), new & ~vacant
+
+
+def all_modes(integrand: Integrand, components: Sequence[Component], first: Mode, level: int) -> list[Mode]:
+    """Climb from every hill and spike that is in sight of a mode. Each unit's modes come first in the list."""
+    modes = [first]
+
+    def is_new(mode: Mode, log_mass: Array, depth: float, distance: float) -> Array:
+        new = log_mass > np.maximum(np.max([each.height + each.log_volume for each in modes], 0) - depth, IMPOSSIBLE)
+        return new & ~np.any([known.is_like(mode, distance) for known in modes], 0) if new.any() else new
+
+    def add(found: Mode, wanted: Array | bool = True, distance: float = 1.0) -> None:
+        _with_mode(
+            modes, found, wanted & is_new(found, found.height + found.log_volume, COVERED_DEPTH[level], distance)
+        )
+
+    for mode in modes:  # the list grows
+        for spike in _spikes_near(integrand, components, mode, level):
+            if (wanted := is_new(spike, spike.height, _SPIKE_DEPTH[level], 2.0)).any():
+                add(_climbed(integrand, spike.centre, spike.frame), wanted)
+        for start in _other_hills(integrand, mode, level):
+            add(_climbed(integrand, start.centre, start.frame), start.height > -np.inf)
+        for shoulder in _shoulders(integrand, mode) if components else ():
+            add(shoulder, distance=2.0)
     return modes

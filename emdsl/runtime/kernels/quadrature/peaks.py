@@ -16,6 +16,7 @@ from emdsl.runtime.base.spec import IMPOSSIBLE, LOG_ZERO, Array
 from emdsl.runtime.kernels.inference import Inference
 
 LogDensity = Callable[[Array], Array]
+SpikeFinder = Callable[[Array], Array]  # from rising points to the narrow peaks among them; see `spike_table`
 
 AXIS_NODES = {1: (20, 32, 56, 112, 256), 2: (9, 15, 22, 48, 84), 3: (7, 11, 16, 26, 34)}  # by length, then level
 COVERED_DEPTH = (19.0, 23.0, 27.0, 31.0, 35.0)  # by level: the fall from the peak, in nats, that nodes cover
@@ -36,10 +37,9 @@ class Integrand:
     """A log density that never gives NaN or an infinity, and remembers whether it had to replace one."""
 
     def __init__(
-        self, log_density: LogDensity, shape: tuple[int, ...], concave: bool = False, spikes: Array | None = None
+        self, log_density: LogDensity, shape: tuple[int, ...], concave: bool = False, spikes: SpikeFinder | None = None
     ) -> None:
-        self.spikes = spikes  # see `spike_table`
-        self.log_density, self.shape, self.concave = log_density, shape, concave
+        self.log_density, self.shape, self.concave, self.spikes = log_density, shape, concave, spikes
         self.faulty = False
 
     def __call__(self, x: Array) -> Array:

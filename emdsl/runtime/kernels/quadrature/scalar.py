@@ -26,6 +26,7 @@ from emdsl.runtime.kernels.quadrature.peaks import (
     Integrand,
     LogDensity,
     Peak,
+    SpikeFinder,
     covered_depth,
     down_first_axis,
     find_peak,
@@ -34,8 +35,9 @@ from emdsl.runtime.kernels.quadrature.peaks import (
     pick_along_first,
     sinh_rule,
 )
+from emdsl.runtime.kernels.quadrature.row_parts import Component, LinearWall, within_walls
 from emdsl.runtime.kernels.quadrature.shared_nodes import FEWEST_SHARING_UNITS, shared_grid
-from emdsl.runtime.kernels.quadrature.spikes import SpikeList, spike_edges, spike_table
+from emdsl.runtime.kernels.quadrature.spikes import has_spikes_between, spike_edges, spike_table
 from emdsl.runtime.kernels.quadrature.support import Support
 from emdsl.runtime.kernels.quadrature.survey import (
     Scan,
@@ -50,6 +52,7 @@ from emdsl.runtime.kernels.quadrature.survey import (
 )
 
 _MOMENT_NODES = 24  # more, for the longer tails of a moment
+_CLEAR_OF_WALLS = 0.02  # of the range of the nodes
 _FIRST_PANELS = 16
 _MOST_PANELS = (128, 256, 512, 512, 1024)  # by level, for each unit
 _SEARCH_PANELS = 24  # in the search for an outer latent's nodes, which tries absurd values too
@@ -169,9 +172,11 @@ def _rule_for_all(
     # With no survey, the search for an outer latent's grid ended on that grid, so the inner one was made for it.
     grid = grids.get(name) if infer.memory and infer.memory.depth == 1 else None
     grids[name] = grid = grid or shared_grid(support, infer, survey)
-    if grid is None or (integrand.spikes is not None and (integrand.spikes[1] < grid[1] / 2).any()):
+    if grid is None:
         return None
     x, log_slope = support.place(down_first_axis(grid[0], len(shape)))
+    if integrand.spikes and has_spikes_between(support, grid[0], infer.level):
+        return None
     log_weight = np.broadcast_to(log_slope + math.log(grid[1]), (len(x), *shape))
     return Rule(x, log_weight, grid[2].misfit)
 
@@ -209,19 +214,32 @@ def _rule_beside_points(
         heights = integrand.log_density(among(point, x).reshape(len(x), *shape))
         return np.broadcast_to(heights, (len(x), *shape)).reshape(len(x), -1).take(units, 1)
 
+    def searched_spikes(x: Array) -> Array:
+        assert integrand.spikes
+        table = integrand.spikes(among(point, x).reshape(len(x), *shape))
+        return table.reshape(*table.shape[:2], len(low)).take(units, 2)
+
     rest = np.flatnonzero(~(low < high))
     order = np.argsort(np.concatenate([units, rest]), kind="stable")
     rule = Rule(np.zeros((1, 0)), np.zeros((1, 0)), lambda shares: shares[0])
     if len(units):
-        spikes = None if integrand.spikes is None else integrand.spikes.reshape(2, -1, len(low)).take(units, 2)
-        rule = _open_rule(
-            infer, Integrand(searched_density, units.shape, spikes=spikes), low[units], high[units], discrete, survey
-        )
+        part = Integrand(searched_density, units.shape, spikes=integrand.spikes and searched_spikes)
+        rule = _open_rule(infer, part, low[units], high[units], discrete, survey)
     x, log_weight = among(point, rule.nodes), among(np.full(len(low), LOG_ZERO), rule.log_weight)
     log_weight[0, exact] = 0.0
     searched = rule.misfit
     misfit = searched and (lambda shares: searched(shares.reshape(len(x), -1).take(units, 1)))
     return Rule(x.reshape(len(x), *shape), log_weight.reshape(len(x), *shape), misfit, rule.irregular)
+
+
+def _rule_within_walls(infer: Inference, integrand: Integrand, low: Array, high: Array, survey: bool) -> Rule:
+    """Nodes that come near a wall cannot be kept, since it moves with the parameters."""
+    if infer.memory:
+        infer.memory.sharing = False
+    rule = (_open_rule if (low < high).all() else _rule_beside_points)(infer, integrand, low, high, False, survey)
+    first, last = rule.nodes.min(0), rule.nodes.max(0)
+    clear = (np.minimum(first - low, high - last) >= _CLEAR_OF_WALLS * (last - first)).all()
+    return rule if clear else replace(rule, misfit=None)
 
 
 def quadrature_nodes(
@@ -235,7 +253,9 @@ def quadrature_nodes(
     name: str = "",
     concave: bool = False,
     polynomial: bool = False,
-    spikes: Sequence[SpikeList] = (),
+    components: Sequence[Component] = (),
+    walls: Sequence[LinearWall] = (),
+    spikes: SpikeFinder | None = None,
 ) -> tuple[Array, Array]:
     """Nodes x and log weights, both [q, *shape], for integrating exp(log_density) over [low, high].
 
@@ -243,7 +263,7 @@ def quadrature_nodes(
     weight. If `discrete`, the integral is a sum over integers. `separable` says that `log_density` is much quicker at
     points [m, 1, ...] that all units share, and allows x to have that shape. Under a `name`, the nodes may be kept for
     later passes. `concave` says that `log_density` is, and `polynomial` that the model shows no other moments.
-    `spikes` are the places where it may have narrow peaks.
+    Narrow peaks are sought at the maxima of its `components`, or else by `spikes`.
     """
     shape, memory = tuple(shape), infer.memory
     if memory and memory.idle:
@@ -254,17 +274,20 @@ def quadrature_nodes(
     infer = replace(infer, moments=moments)
     low, high = np.asarray(low, dtype=float), np.asarray(high, dtype=float)
     if not shape:
-        spikes = [(np.expand_dims(centre, -1), np.expand_dims(width, -1), ()) for centre, width, _ in spikes]
+        alone = components and (lambda x: spike_table(components, (), infer.level, x[:, 0])[..., None])
+        ends = within_walls(walls, low, high, ())
         x, log_weight = quadrature_nodes(
-            infer, lambda x: log_density(x[:, 0])[:, None], (1,), low, high, discrete, spikes=spikes
+            infer, lambda x: log_density(x[:, 0])[:, None], (1,), *ends, discrete=discrete, spikes=alone or None
         )
         return x[:, 0], log_weight[:, 0]
     if discrete:
         low, high = np.ceil(low), np.floor(high)
 
     def place(survey: bool) -> Rule:
-        table = spike_table(spikes, shape, infer.level) if survey else None
-        integrand = partial(Integrand, log_density, shape, concave and whole_line, table)
+        finder = partial(spike_table, components, shape, infer.level) if components else spikes
+        integrand = partial(Integrand, log_density, shape, concave and whole_line, finder if survey else None)
+        if walls and 0 not in shape:
+            return _rule_within_walls(infer, integrand(), *within_walls(walls, low, high, shape), survey)
         if not (low < high).all() or 0 in shape:
             return _rule_beside_points(infer, integrand(), low, high, discrete, survey)
         # Nested integrals gain from shared nodes only if all of them have such.

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from emdsl.runtime.base.spec import IMPOSSIBLE, Array
-from emdsl.runtime.kernels.quadrature.peaks import Integrand, down_first_axis, pick_along_first
+from emdsl.runtime.kernels.quadrature.peaks import Integrand, down_first_axis, first_where, pick_along_first
 
 _LONGEST_LOG_GAP = 230.0
 _EDGE_SECTIONS, _EDGE_ROUNDS = 8, 14  # locate an edge to 13 digits
+_BEYOND_NODES, _WALL_MARGIN = 0.2, 1e-9  # as shares of the distance between the quartiles of the nodes
 
 
 class Support:
@@ -90,15 +92,39 @@ class Support:
             before = np.maximum(first - 1, 0)
             if (cut := (first > 0) & pick_along_first(wanted[::step], first)).any():
                 pair = np.array([pick_along_first(u[::step], at) for at in (first, before)])
-                ends[side] = np.where(cut, self._edge(*self.place(pair, jacobian=False)[0]), ends[side])
+                edge = _edge(lambda x: self.integrand(x) > IMPOSSIBLE, *self.place(pair, jacobian=False)[0])
+                ends[side] = np.where(cut, edge, ends[side])
         return None if ends[0] is self.low and ends[1] is self.high else Support(self.integrand, *ends)
 
-    def _edge(self, inside: Array, outside: Array) -> Array:
-        """The last point with a density above 0, by repeated section."""
-        shares = down_first_axis(np.arange(1, _EDGE_SECTIONS), inside.ndim) / _EDGE_SECTIONS
-        for _ in range(_EDGE_ROUNDS):
-            points = inside + shares * (outside - inside)
-            passed = np.logical_and.accumulate(self.integrand(points) > IMPOSSIBLE).sum(0)
-            points = np.concatenate([inside[None], points, outside[None]])
-            inside, outside = pick_along_first(points, passed), pick_along_first(points, passed + 1)
-        return inside
+
+def _edge(holds: Callable[[Array], Array], inside: Array, outside: Array) -> Array:
+    """The last point on the way out at which a condition holds, by repeated section."""
+    shares = down_first_axis(np.arange(1, _EDGE_SECTIONS), inside.ndim) / _EDGE_SECTIONS
+    for _ in range(_EDGE_ROUNDS):
+        points = inside + shares * (outside - inside)
+        passed = np.logical_and.accumulate(holds(points)).sum(0)
+        points = np.concatenate([inside[None], points, outside[None]])
+        inside, outside = pick_along_first(points, passed), pick_along_first(points, passed + 1)
+    return inside
+
+
+def wall_sides(broken: Callable[[Array], Array], nodes: Array) -> tuple[Array, Array]:
+    """Points [wall, *shape] just below and just above each change in `broken`, the number of arguments that are out of
+    their domains, among the nodes or near them. For a unit with fewer walls than others, the two are equal.
+    """
+    nodes = np.sort(nodes, axis=0)
+    rank = np.cumsum(np.diff(nodes, axis=0, prepend=nodes[:1]) > 0, axis=0)  # some nodes are only repeats
+    first, third = (pick_along_first(nodes, (rank >= share * rank[-1]).argmax(0)) for share in (0.25, 0.75))
+    inner = third - first
+    points = np.concatenate([nodes[:1] - _BEYOND_NODES * inner, nodes, nodes[-1:] + _BEYOND_NODES * inner])
+    counts = broken(points)
+    points = np.broadcast_to(points, counts.shape)
+    gaps, found = first_where(counts[1:] != counts[:-1], -points[1:])
+    rising = np.take_along_axis(counts[1:] > counts[:-1], gaps, 0)
+    inside, outside = (np.take_along_axis(points, gaps + side, 0) for side in (~rising, rising))
+    if not found.any():
+        return inside, inside
+    fewest = broken(inside)
+    wall = _edge(lambda x: broken(x.reshape(-1, *counts.shape[1:])).reshape(x.shape) == fewest, inside, outside)
+    margin = found * (_WALL_MARGIN * inner + 1e-13 * abs(wall))
+    return wall - margin, wall + margin

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -24,7 +26,9 @@ from emdsl.runtime.kernels.quadrature.peaks import (
     find_tails,
     sinh_rule,
 )
+from emdsl.runtime.kernels.quadrature.row_parts import Component
 from emdsl.runtime.kernels.quadrature.scalar import quadrature_nodes
+from emdsl.runtime.kernels.quadrature.spikes import given_first, spike_table
 from emdsl.runtime.kernels.quadrature.survey import shares_of
 
 MAX_QUADRATURE_LENGTH = 3
@@ -35,10 +39,6 @@ def _ball_of_nodes(count: int, length: int) -> Array:
     """Indices [length, q] of a product rule, without the corners, which hold no mass."""
     indices = np.indices((count,) * length).reshape(length, -1)
     return indices[:, (((indices + 0.5) * 2 / count - 1) ** 2).sum(0) <= 1.3]
-
-
-def _log_volume(frame: Array) -> Array:
-    return np.linalg.slogdet(np.moveaxis(frame, (0, 1), (-2, -1)))[1]
 
 
 def _product_rule(integrand: Integrand, mode: Mode, infer: Inference) -> Rule:
@@ -56,37 +56,41 @@ def _product_rule(integrand: Integrand, mode: Mode, infer: Inference) -> Rule:
         rules = [sinh_rule(peak, extent, count) for extent in tails]
         integrand.faulty = True
     x = in_frame(mode.centre, mode.frame, np.array([nodes[index] for (nodes, _), index in zip(rules, indices)]))
-    return Rule(x, _log_volume(mode.frame) + sum(weights[index] for (_, weights), index in zip(rules, indices)), misfit)
+    return Rule(x, mode.log_volume + sum(weights[index] for (_, weights), index in zip(rules, indices)), misfit)
 
 
-def _iterated_rule(integrand: Integrand, infer: Inference) -> Rule:
+def _iterated_rule(integrand: Integrand, components: Sequence[Component], modes: list[Mode], infer: Inference) -> Rule:
     """For a pair: the second element is integrated for each node of the first. Slow, but it follows any ridge."""
     shape = integrand.shape
 
     def given(first: Array) -> tuple[Array, Array, Array]:
-        def log_density(second: Array) -> Array:
-            pairs = np.array(np.broadcast_arrays(first, second))
-            return integrand(pairs.reshape(2, -1, *shape)).reshape(second.shape)
-
-        second, log_weight = quadrature_nodes(infer, log_density, first.shape, -np.inf, np.inf)
+        log_density = given_first(integrand, first)
+        spikes = partial(spike_table, components, shape, infer.level, first=first) if components else None
+        second, log_weight = quadrature_nodes(infer, log_density, first.shape, -np.inf, np.inf, spikes=spikes)
         return second, log_weight, shares_of(log_density(second) + log_weight)[1]
 
-    first, outer_weight = quadrature_nodes(infer, lambda first: given(first)[2], shape, -np.inf, np.inf)
+    marginals = [np.where(mode.height > -np.inf, [mode.centre[0], np.hypot(*mode.frame[0])], np.nan) for mode in modes]
+    first, outer_weight = quadrature_nodes(
+        infer, lambda first: given(first)[2], shape, -np.inf, np.inf, spikes=lambda _: np.stack(marginals, 1)
+    )
     second, inner_weight, _ = given(first)
     nodes = np.array(np.broadcast_arrays(first, second)).reshape(2, -1, *shape)
     return Rule(nodes, np.maximum(outer_weight + inner_weight, LOG_ZERO).reshape(-1, *shape), irregular=True)
 
 
-def _vector_rule(infer: Inference, integrand: Integrand, length: int, survey: bool) -> Rule:
+def _vector_rule(
+    infer: Inference, integrand: Integrand, components: Sequence[Component], length: int, survey: bool
+) -> Rule:
     centre, frame = vector_peak(integrand, length, infer.hard)
     if infer.hard:
         return Rule(centre[:, None], np.zeros((1, *integrand.shape)))
     first = Mode(centre, frame, integrand(centre[:, None])[0])
     # Faults far from the nodes are of no concern to them.
     survey = survey and not integrand.concave
-    modes = all_modes(Integrand(integrand.log_density, integrand.shape), first, infer.level) if survey else [first]
+    surveyed = Integrand(integrand.log_density, integrand.shape)
+    modes = all_modes(surveyed, components, first, infer.level) if survey else [first]
     if len(modes) > 1 and length == 2 and infer.level >= 3:
-        return _iterated_rule(integrand, Inference(level=infer.level - 3))
+        return _iterated_rule(integrand, components, modes, Inference(level=infer.level - 3))
     rules = [_product_rule(integrand, mode, infer) for mode in modes]
     rule = rules[0]
     if len(modes) > 1:
@@ -100,6 +104,14 @@ def _vector_rule(infer: Inference, integrand: Integrand, length: int, survey: bo
     return rule
 
 
+def _of_one(log_density: LogDensity) -> LogDensity:
+    return lambda x: log_density(x[None])
+
+
+def _with_a_unit(log_density: LogDensity) -> LogDensity:
+    return lambda x: log_density(x[..., 0])[..., None]
+
+
 def vector_quadrature_nodes(
     infer: Inference,
     log_density: LogDensity,
@@ -108,6 +120,7 @@ def vector_quadrature_nodes(
     name: str = "",
     concave: bool = False,
     polynomial: bool = False,
+    components: Sequence[Component] = (),
 ) -> tuple[Array, Array]:
     """Nodes x[length, q, *shape] and log weights [q, *shape] for integrating exp(log_density) over all vectors."""
     if length > MAX_QUADRATURE_LENGTH:
@@ -119,18 +132,20 @@ def vector_quadrature_nodes(
     if length == 1:
         x, log_weight = quadrature_nodes(
             infer,
-            lambda x: log_density(x[None]),
+            _of_one(log_density),
             shape,
             -np.inf,
             np.inf,
             name=name,
             concave=concave,
             polynomial=polynomial,
+            components=[replace(each, log_density=_of_one(each.log_density)) for each in components],
         )
         return x[None], log_weight
     if not shape:
-        x, log_weight = vector_quadrature_nodes(infer, lambda x: log_density(x[..., 0])[:, None], length, (1,))
+        alone = [replace(each, log_density=_with_a_unit(each.log_density), ndim=each.ndim + 1) for each in components]
+        x, log_weight = vector_quadrature_nodes(infer, _with_a_unit(log_density), length, (1,), components=alone)
         return x[..., 0], log_weight[:, 0]
-    place = partial(_vector_rule, infer, Integrand(log_density, shape, concave), length)
+    place = partial(_vector_rule, infer, Integrand(log_density, shape, concave), components, length)
     rule = infer.memory.rule(name, (), place) if infer.memory and name else place(True)
     return rule.nodes, rule.log_weight

@@ -1,0 +1,82 @@
+"""Leibniz's rule, where the edge of an argument's domain cuts through a latent's range and moves with the parameters.
+
+The density of `u` jumps at such a wall, as it does at `u = -a` in `Poisson(a + u[i])`. Q gains the height of the jump
+times the distance that the wall moves, so that its gradient is that of the log-likelihood.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from fractions import Fraction
+
+from emdsl.algebra.build import (
+    ZERO,
+    add,
+    apply,
+    const,
+    div,
+    exp,
+    mul,
+    neg,
+    opened,
+    power,
+    split_number,
+    sub,
+    total,
+    where,
+)
+from emdsl.algebra.calculus import derivative
+from emdsl.algebra.calls import named, operand_at
+from emdsl.algebra.expr import Add, Expr, Index, Ref, Sum, Symbol, call_of, factors_of
+from emdsl.algebra.spikes import guarded_slack
+from emdsl.runtime.base.spec import IMPOSSIBLE
+
+Change = Callable[[Expr], Expr]
+
+
+def outside(slack: Expr) -> Expr:
+    return apply("not", apply("le", 0, slack))
+
+
+def over_walls(expr: Expr, latent: Symbol, of_slack: Change) -> Expr:
+    """The sum of a function of the slack, over the guards in `expr` that hold both the latent and a parameter."""
+    if latent not in expr.sources or not expr.has("old"):
+        return ZERO
+    number, rest = split_number(expr)
+    varying = [factor for factor in factors_of(rest) if latent in factor.sources]
+    if len(varying) > 1:
+        return ZERO
+    (part,), others = varying, [factor for factor in factors_of(rest) if factor not in varying]
+    if number <= IMPOSSIBLE and (slack := guarded_slack(part)) and slack.has("old"):
+        return mul(*others, of_slack(slack))
+    if isinstance(part, Sum):
+        bound, body = opened(part)
+        return mul(*others, total(bound, over_walls(mul(number, body), latent, of_slack)))
+    if isinstance(part, Add):
+        return mul(*others, add(*[over_walls(mul(number, term), latent, of_slack) for term in part.args]))
+    if isinstance(part, Ref) and (call := call_of(part)) and call.function in ("finite_posterior", "finite_chain"):
+        core = [Index(index.dim) for index in call.operands[0].core]
+        if all(index.dim != "#nodes" for index in core):  # an inner integral has taken its own walls
+            return mul(*others, total(core, over_walls(operand_at(part, 0, core), latent, of_slack)))
+    return ZERO
+
+
+def boundary_term(joint: Expr, log_norm: Expr, latent: Symbol, before: Change, after: Change, as_new: Change) -> Expr:
+    """For one wall. `before` and `after` put the latent just on either side of it."""
+
+    def crossed(slack: Expr) -> Expr:
+        return apply("abs", sub(before(outside(slack)), after(outside(slack))))
+
+    def rate(slack: Expr) -> Expr:
+        return where(crossed(slack), neg(power(before(derivative(slack, latent, ())), -1)), 0)
+
+    def density(put: Change, side: str) -> Expr:
+        height = named(f"{latent.name}_log_density_{side}", sub(put(joint), log_norm))
+        return where(apply("lt", const(IMPOSSIBLE), height), exp(height), 0)  # outside a domain it may be NaN
+
+    rows = apply("max", over_walls(joint, latent, crossed), Fraction(1, 10**9))  # that share the wall
+    jump = named(f"{latent.name}_jump", div(sub(density(before, "before"), density(after, "after")), rows))
+    shift = over_walls(
+        joint, latent, lambda slack: mul(named(f"{latent.name}_rate", rate(slack)), before(as_new(slack)))
+    )
+    return mul(jump, shift)

@@ -1,0 +1,82 @@
+"""The edge of an argument's domain cuts through a latent's range, and moves with the parameters."""
+
+import numpy as np
+import pytest
+from scipy import optimize, stats
+
+import emdsl
+
+RNG = np.random.default_rng(0)
+X = RNG.uniform(0, 1, (3, 25))  # [row, group]
+EFFECT = RNG.normal(size=25)
+COUNTS = RNG.poisson(np.maximum(1 + X + EFFECT, 0))
+SUCCESSES = RNG.binomial(3, np.clip(0.3 + 0.3 * X + 0.25 * EFFECT, 0, 1))
+POINTS, WEIGHTS = np.polynomial.legendre.leggauss(50)
+MODEL = """dim N, G
+input g[N] : G
+input x[N] : real
+param a, b : real
+param s : positive
+for j in G:
+    latent u[j] ~ Normal(0, s)
+for i in N:
+"""
+
+
+def by_pieces(rows, s, *edges):
+    """The log-likelihood, by Gauss-Legendre rules between each group's edges."""
+    edges = np.sort(np.clip(np.broadcast_arrays(*edges), -9 * s, 9 * s), axis=0)
+    half = np.diff(edges, axis=0) / 2
+    u = edges[:-1] + half * (1 + POINTS[:, None, None])
+    density = stats.norm.pdf(u, 0, s) * rows(u[:, :, None]).prod(2)
+    return np.log(np.einsum("q,pg,qpg->g", WEIGHTS, half, density)).sum()
+
+
+def tied(a, b, s):
+    return by_pieces(lambda u: stats.poisson.pmf(COUNTS, (a + u) * np.exp(b * X)), s, np.full(25, -a), np.inf)
+
+
+def two_sided(a, b, s):
+    mean = a + b * X
+    return by_pieces(lambda u: stats.binom.pmf(SUCCESSES, 3, mean + u), s, -mean.min(0), 1 - mean.max(0))
+
+
+def inflated(a, b, s):
+    def rows(u):
+        return 0.1 * (COUNTS == 0) + 0.9 * np.nan_to_num(stats.poisson.pmf(COUNTS, a + b * X + u))
+
+    return by_pieces(rows, s, -np.inf, *(-a - b * X), np.inf)
+
+
+DATA = {"g": np.tile(np.arange(25), 3), "x": X.ravel()}
+INFLATED = "latent z[i] ~ Bernoulli(0.1)\n    observed y[i] ~ Exactly(0) if z[i] else Poisson(a + b * x[i] + u[g[i]])"
+
+
+@pytest.mark.parametrize(
+    ("statement", "loglik"),
+    [("observed y[i] ~ Poisson((a + u[g[i]]) * exp(b * x[i]))", tied), (INFLATED, inflated)],
+    ids=["tied rows", "jumps inside the range"],
+)
+def test_the_maximum_is_a_fixed_point_of_em(statement, loglik):
+    found = optimize.minimize(lambda p: -loglik(*p), [1, 0.5, 0.7], bounds=[(0.1, 2)] * 3, tol=1e-12)
+    best = dict(zip("abs", found.x))
+    model = emdsl.loads(f"{MODEL}    {statement}\n")
+    fit = model.fit(DATA | {"y": COUNTS.ravel()}, init=best, accelerate=False, max_iter=1, tol=0)
+    assert fit.params == pytest.approx(best, abs=1e-4)
+    assert fit.loglik == pytest.approx(loglik(**best), abs=1e-5)
+
+
+def test_the_fit_between_two_walls_is_the_maximum_and_has_its_errors():
+    model, loglik = emdsl.loads(f"{MODEL}    observed y[i] ~ Binomial(3, a + b * x[i] + u[g[i]])\n"), two_sided
+    fit = model.fit(DATA | {"y": SUCCESSES.ravel()}, init={"a": 0.5, "b": 0.2, "s": 0.4})
+    best, steps = np.array([fit.params[name] for name in "abs"]), 5e-4 * np.eye(3)
+
+    def slopes(at):
+        return np.array([loglik(*(at + step)) - loglik(*(at - step)) for step in steps]) / 1e-3
+
+    covariance = np.linalg.inv([slopes(best - step) - slopes(best + step) for step in steps]) * 1e-3
+    assert fit.converged
+    assert not fit.warnings
+    assert fit.loglik == pytest.approx(loglik(*best), abs=1e-5)
+    assert slopes(best) @ covariance @ slopes(best) < 1e-5
+    assert [fit.stderr()[name] for name in "abs"] == pytest.approx(np.diag(covariance) ** 0.5, rel=5e-3)
