@@ -113,7 +113,11 @@ class Scans:
                 values = _in_units(np.r_[line[0] - outside, inside, line[-1] + outside], units)
                 values = values * (units.position if slot.low < 0 else 1)
             elif units.radians and (frequencies := self._frequencies(units)).size:
-                values = _in_units(units.radians / frequencies, units)
+                lengths = (units.radians / frequencies) ** (1 / abs(units.power or 1.0))
+                # A higher power may only bend the phase of another term, by less than a turn over the whole range.
+                gentle = span * np.array([0.25, 0.35, 0.5, 1.0, 4.0]) if abs(units.power) > 1 else []
+                values = _in_units(np.r_[lengths, gentle], units)
+                values = np.r_[values, -values[len(lengths) :]]
             else:
                 shortest = min(span / 128, line[1 + len(line) // 10] - line[0] if len(line) > 2 else span)
                 values = _in_units(np.geomspace(shortest, 8 * span, 16), units)
@@ -129,6 +133,7 @@ class Scans:
         spec, time = self.dataset.spec, input_values(self.dataset, units.input)
         if not spec.plates or time.shape != self.dataset.whole.weight.shape or not np.isfinite(time).all():
             return np.zeros(0)
+        time = time if abs(units.power) <= 1 else abs(time) ** abs(units.power)
         found = [
             strongest_frequencies(time, line) for line in block_profile(spec, self.dataset.whole, spec.plates[0])[:3]
         ]
