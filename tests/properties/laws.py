@@ -251,6 +251,13 @@ def either(condition, first, second):
     )
 
 
+def ramp(rate):
+    """A negative rate gives the mirror image."""
+    law = scalar(stats.truncexpon, UNIT, abs(rate), scale=1 / abs(rate))
+    rising = replace(law, logp=lambda x: law.logp(1 - x), mass=lambda low, high: law.mass(1 - high, 1 - low))
+    return law if (rate > 0).all() else either(rate > 0, law, replace(rising, far_log_mass=None))
+
+
 LAWS = {
     "Categorical": categorical,
     "Bernoulli": lambda p: categorical(np.stack([1 - p, p])),
@@ -288,7 +295,7 @@ LAWS = {
     "Pareto": lambda a: scalar(stats.pareto, (0.5, np.inf), a, scale=0.5),
     "Bell": lambda m, s: scalar(stats.norm, REAL, m, s),
     "Secant": lambda m, s: scalar(stats.hypsecant, REAL, m, s),
-    "Ramp": lambda r: scalar(stats.truncexpon, UNIT, r, scale=1 / r),
+    "Ramp": ramp,
     "Tally": lambda r: scalar(stats.poisson, POSITIVE, r),
 }
 
