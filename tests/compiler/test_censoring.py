@@ -82,3 +82,18 @@ def test_a_truncated_distribution_whose_mass_needs_quadrature():
     y = np.array([0.2, -0.7, 2.5])
     expected = stats.t.logpdf(y, 4) - np.log(stats.t.cdf(3, 4) - stats.t.cdf(-1, 4))
     assert model.fit({"y": y}, init={"df": 4}, max_iter=0).loglik == pytest.approx(expected.sum())
+
+
+@pytest.mark.parametrize(
+    ("text", "law"), [("Gamma(a, 1)", stats.gamma(0.5)), ("InverseGamma(6 * a, 1)", stats.invgamma(3))]
+)
+def test_a_threshold_at_or_below_the_support(text, law):
+    model = emdsl.loads(
+        f"dim N\ninput x[N] : real\nparam a : positive\nfor i in N:\n    latent u[i] ~ {text}\n"
+        "    observed y[i] ~ Poisson(2 if u[i] > x[i] else 1)\n"
+    )
+    x, y = np.array([-0.5, 0, 0.3, 1]), np.array([1, 0, 2, 3])
+    expected = law.sf(x) * stats.poisson.pmf(y, 2) + law.cdf(x) * stats.poisson.pmf(y, 1)
+    fit = model.fit({"x": x, "y": y}, init={"a": 0.5}, max_iter=0)
+    assert fit.loglik == pytest.approx(np.log(expected).sum(), abs=1e-5)
+    assert np.isfinite(fit.sample({"x": x, "y": y}, 5)["u"]).all()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 
-from emdsl.algebra.build import INFINITY, MINUS_INFINITY, ZERO, add, apply, log, mul, replace
+from emdsl.algebra.build import INFINITY, MINUS_INFINITY, ZERO, add, apply, log, mul, replace, where
 from emdsl.algebra.calls import named, rewriting
 from emdsl.algebra.expr import Apply, Output, Ref, symbol_of, walk
 from emdsl.derive.density.factors import Factors
@@ -89,9 +89,10 @@ def _split(joint: Factors, latent: Hidden, fork: Apply, count: int) -> bool:
         )
         for (box, _), part in zip(cases, parts)
     ]
-    joint.add_constraint(
-        named(f"{latent.name}_log_possible", log(apply("select", side, *holds))), latent.unit, latent.name
-    )
+    possible = apply("select", side, *holds)
+    joint.add_constraint(named(f"{latent.name}_log_possible", log(possible)), latent.unit, latent.name)
+    if latent.support != "real":  # at the end of the support, such a point can have an infinite density
+        latent.high = where(possible, latent.high, MINUS_INFINITY)
     if fork.has("old"):  # the cut lies at the current parameters, so Q must keep the kink itself
         return True
     chosen = replace(apply("select", side, *[value for _, value in cases]), places)

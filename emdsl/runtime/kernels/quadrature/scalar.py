@@ -22,7 +22,6 @@ from emdsl.runtime.kernels.quadrature.peaks import (
     COVERED_DEPTH,
     MODE_SHARPNESS,
     MOMENT_DEPTH,
-    UNUSABLE_HEIGHT,
     Integrand,
     LogDensity,
     Peak,
@@ -203,7 +202,7 @@ def _rule_beside_points(
     point = np.where(np.isfinite(low), low, np.where(np.isfinite(high), high, 1.0))
     if len(units) + exact.sum() < len(low):
         # The end of an empty interval may lie outside the support, where 1/2 or 1 never does.
-        usable = integrand(point.reshape(1, *shape)).ravel() > UNUSABLE_HEIGHT
+        usable = abs(integrand(point.reshape(1, *shape)).ravel()) < -IMPOSSIBLE
         point = np.where(usable | exact, point, 1.0 if discrete else 0.5)
 
     def among(others: Array, values: Array) -> Array:
