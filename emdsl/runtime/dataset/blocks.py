@@ -34,6 +34,11 @@ def gather_last(values: Array, index: slice | Array) -> Array:
     """Elements of the last axis, contiguous along it; but a wide table stays as it lies, row by row."""
     if values.ndim == 2 and len(values) > _WIDEST_TRANSPOSED and values.strides[0] == values.itemsize:
         return np.ascontiguousarray(values.T[index]).T
+    if values.ndim == 2 and values.T.flags.c_contiguous and not isinstance(index, slice):
+        result = np.empty((len(values), len(index)), values.dtype)
+        for run in cached_ranges(len(index), max(len(values), 1)):  # whole rows are fetched, and turned in the cache
+            result[:, run] = values.T.take(index[run], 0).T
+        return result
     if isinstance(index, slice) or not values.flags.c_contiguous:
         return np.ascontiguousarray(values[..., index])
     return values.take(index, axis=-1)

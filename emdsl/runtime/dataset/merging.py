@@ -8,6 +8,7 @@ import numpy as np
 
 from emdsl.runtime.base.grouping import hash_rows, number_keys, pack_digits, stable_order
 from emdsl.runtime.base.spec import Array, Column, Spec
+from emdsl.runtime.base.threads import cached_ranges
 from emdsl.runtime.dataset.blocks import Block, cut_block, gather_last, rows_are_units, totals_by_owner
 
 _TRIAL_ROWS = 8192
@@ -17,6 +18,7 @@ _FEWEST_ROWS_TO_SUMMARISE = 2000
 _WORTHWHILE_SHARE = 0.7
 _WORTHWHILE_SHARE_ONCE = 0.2  # for a single pass
 _ROWS_PER_PRODUCT = 8192
+_MOST_CACHED_LINES = 32  # with more, a product needs long runs more than it needs the cache
 
 
 def merge_rows(spec: Spec, whole: Block, has_gaps: bool) -> Block:
@@ -98,11 +100,28 @@ def _find_strata(spec: Spec, whole: Block, columns: list[Column], most: float) -
     return stable_order(order)[codes], example[order]
 
 
+def _overall_moments(parts: list[Array], anchor: Array, weight: Array) -> tuple[Array, Array]:
+    """Like `_stratum_moments` for one stratum, of `parts` less `anchor`. The table is read once, a run at a time."""
+    totals, means, scatter = [], [], np.zeros((len(anchor), len(anchor)))
+    for run in cached_ranges(len(weight), min(len(anchor), _MOST_CACHED_LINES)):
+        lines, own = np.concatenate([part[:, run] for part in parts], dtype=float), weight[run]
+        lines -= anchor
+        totals.append(own.sum())
+        means.append(lines @ own / (totals[-1] or 1.0))
+        lines -= means[-1][:, None]
+        if own.min() != 1 or own.max() != 1:
+            lines *= np.sqrt(own)
+        scatter += lines @ lines.T
+    shares = np.divide(totals, sum(totals))
+    between = np.array(means) - (mean := shares @ means)
+    return mean[:, None], (scatter / sum(totals) + between.T * shares @ between)[None]
+
+
 def _stratum_moments(lines: Array, weight: Array, codes: Array, total: Array) -> tuple[Array, Array]:
     """Means [lines, strata] and covariances [strata, lines, lines]. Overwrites `lines`."""
     count = len(total)
-    mean = totals_by_owner(lines * weight, codes, count) / total if count > 1 else (lines @ weight)[:, None] / total
-    lines -= mean.take(codes, axis=1) if count > 1 else mean
+    mean = totals_by_owner(lines * weight, codes, count) / total
+    lines -= mean.take(codes, axis=1)
     lines *= np.sqrt(weight)
     scatter = np.empty((count, len(lines), len(lines)))
     if count * _ROWS_PER_PRODUCT > lines.size * len(lines):
@@ -110,7 +129,7 @@ def _stratum_moments(lines: Array, weight: Array, codes: Array, total: Array) ->
             products = np.bincount(codes, lines[first] * lines[second], count)
             scatter[:, first, second] = scatter[:, second, first] = products
     else:
-        ordered = gather_last(lines, stable_order(codes)) if count > 1 else lines
+        ordered = gather_last(lines, stable_order(codes))
         for stratum, part in enumerate(np.split(ordered, np.cumsum(np.bincount(codes))[:-1], axis=1)):
             scatter[stratum] = part @ part.T
     return mean, scatter / total[:, None, None]
@@ -135,18 +154,20 @@ def _square_roots(correlations: Array) -> Array:
 def _summarise_strata(spec: Spec, whole: Block, names: list[str], codes: Array, example: Array) -> Block:
     """Replace each stratum by the corners of a simplex with its weight, mean and covariance in the named columns."""
     parts = [whole.data[name].reshape(-1, len(codes)) for name in names]
-    lines = np.concatenate(parts)
     # Measuring from a row of the stratum keeps a constant column exactly constant.
-    anchor = lines[:, example]
-    lines -= anchor.take(codes, axis=1) if len(example) > 1 else anchor
-    total = np.bincount(codes, whole.weight)
-    mean, covariance = _stratum_moments(lines, whole.weight, codes, total)
+    anchor = np.concatenate([part[:, example] for part in parts], dtype=float)
+    if len(example) == 1:
+        total, (mean, covariance) = whole.weight.sum(keepdims=True), _overall_moments(parts, anchor, whole.weight)
+    else:
+        total, lines = np.bincount(codes, whole.weight), np.concatenate(parts, dtype=float)
+        lines -= anchor.take(codes, axis=1)
+        mean, covariance = _stratum_moments(lines, whole.weight, codes, total)
     spread = np.sqrt(np.einsum("sii->si", covariance))
     unit = np.where(spread > 0, spread, 1.0)
     factor = spread[:, :, None] * _square_roots(covariance / unit[:, :, None] / unit[:, None, :])
-    offsets = mean[:, :, None] + (factor @ _simplex_corners(len(lines))).transpose(1, 0, 2)
-    points = (anchor[:, :, None] + offsets).reshape(len(lines), -1)
-    corners = len(lines) + 1
+    offsets = mean[:, :, None] + (factor @ _simplex_corners(len(anchor))).transpose(1, 0, 2)
+    points = (anchor[:, :, None] + offsets).reshape(len(anchor), -1)
+    corners = len(anchor) + 1
     block = _keep_rows(spec, whole, np.repeat(example, corners))
     block.weight = np.repeat(total / corners, corners)
     for name, values in zip(names, np.split(points, np.cumsum([len(part) for part in parts])[:-1])):

@@ -18,7 +18,7 @@ _PairProduct = Callable[[Array, Array], Array]
 _AxisSizes = dict[str, int]
 _PairOrder = tuple[tuple[int, int, str], ...]  # two operands' positions, and the axes of their product, which goes last
 
-_TINY_CONTRACTION = 1000  # products; so few take less time than the calls that would save some
+_TINY_CONTRACTION = 2500  # products; so few take less time than the calls that would save some
 _SMALL_PRODUCT = 150_000  # multiplications
 _SHORTEST_PIECE, _LONGEST_PIECE = 64, 2048
 _MOST_DOTS = 1200
@@ -63,7 +63,7 @@ def times_long(a: Array, b: Array) -> Array:
     """`a @ b`, where `b` has very many columns."""
     if len(b) == 1:
         return a * b
-    if not (length := _piece_length(a, b)):
+    if not (length := _piece_length(a, b)) or b.strides[1] != b.itemsize:
         return a @ b
     result, whole = np.empty((len(a), b.shape[1])), b.shape[1] // length * length
     _matmul_by_piece(a, in_pieces(b, length), in_pieces(result, length))
@@ -79,10 +79,11 @@ def few_dots(left: int, right: int) -> list[slice]:
 
 def over_long(a: Array, b: Array) -> Array:
     """`a @ b.T`, where both have very many columns."""
-    length = _piece_length(a, b)
+    if not (length := _piece_length(a, b)):
+        return np.dot(a, b.T)
     # Unlike dot, matmul lets other threads run only if its result is large enough.
     length = min(length, max(b.shape[1] * len(a) * len(b) // _FREEING_RESULT, _LONGEST_PIECE // 4))
-    if not length or len(a) * len(b) == 1:
+    if len(a) * len(b) == 1:
         return np.dot(a, b.T)
     left, right, whole = in_pieces(a, length), in_pieces(b, length).swapaxes(1, 2), b.shape[1] // length * length
     pieces = np.empty((len(left), len(a), len(b)))
@@ -135,7 +136,7 @@ def _plan_matmul(left: str, right: str, out: str, sizes: _AxisSizes) -> _PairPro
     right_order, right_shape = _regrouping(right, [*looped, summed, columns], sizes)
     made = looped + rows + columns
     shape, order = [sizes[axis] for axis in made], [made.index(axis) for axis in out]
-    product: Any = (lambda a, b: over_long(a, b.T)) if not looped and _extent(out, sizes) <= 512 else np.matmul
+    product: Any = np.matmul if looped else times_long if _extent(out, sizes) > 512 else lambda a, b: over_long(a, b.T)
     return lambda a, b: (
         product(a.transpose(left_order).reshape(left_shape), b.transpose(right_order).reshape(right_shape))
         .reshape(shape)

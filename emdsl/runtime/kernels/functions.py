@@ -6,14 +6,35 @@ SciPy takes longer to import than a small fit takes to run, so each function imp
 from __future__ import annotations
 
 import math
-from typing import Any
+from collections.abc import Callable
+from functools import lru_cache, wraps
+from typing import Any, TypeVar
 
 import numpy as np
 
 from emdsl.runtime.base.faults import InputError
 from emdsl.runtime.base.spec import LOG_ZERO, MAX_CONFIGURATIONS, Array
 
+_Result = TypeVar("_Result")
+_LARGEST_REMEMBERED = 4096  # elements
 LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
+
+
+def remembering(function: Callable[[Array], _Result]) -> Callable[[Array], _Result]:
+    """For a function of one array, which a pass, its score and its neighbours in a curvature each call anew."""
+
+    @lru_cache(maxsize=8)
+    def of_bytes(values: bytes, shape: tuple[int, ...]) -> Any:
+        return function(np.frombuffer(values).reshape(shape))
+
+    @wraps(function)
+    def remembered(a: Array) -> Any:
+        if a.size > _LARGEST_REMEMBERED or a.dtype != float:
+            return function(a)
+        found = of_bytes(a.tobytes(), a.shape)
+        return tuple([part.copy() for part in found]) if isinstance(found, tuple) else found.copy()
+
+    return remembered
 
 
 def log(x: Any) -> Array:
@@ -242,6 +263,7 @@ def _invert_by_cholesky(a: Array) -> tuple[Array, Array]:
     return np.ascontiguousarray(result.transpose(1, 2, 0)), 2 * np.log(diagonal).sum(1)
 
 
+@remembering
 def inverse_and_logdet(a: Array) -> tuple[Array, Array]:
     """Of each symmetric matrix a[:, :, ...]; both are NaN for one that is not positive definite."""
     size = len(a)

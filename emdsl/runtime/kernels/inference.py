@@ -60,10 +60,12 @@ class Inference:
 
 
 def _invented_posterior(weights: Array, log_joint: Array) -> tuple[Array, Array]:
-    possible = ~(log_joint < IMPOSSIBLE)
-    r = np.maximum(weights, 1e-200) * (possible | ~possible.any(0))
+    r = np.maximum(weights, 1e-200, out=np.empty(np.broadcast_shapes(weights.shape, log_joint.shape)))
+    if not log_joint.min(initial=0.0) >= IMPOSSIBLE:
+        possible, log_joint = ~(log_joint < IMPOSSIBLE), np.maximum(log_joint, LOG_ZERO)
+        r *= possible | ~possible.any(0)
     r /= r.sum(0)
-    return r, (r * np.maximum(log_joint, LOG_ZERO)).sum(0)
+    return r, np.einsum("k...,k...->...", r, log_joint)
 
 
 def _most_probable_state(joint: Array) -> tuple[Array, Array]:

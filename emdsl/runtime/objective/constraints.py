@@ -14,6 +14,7 @@ from emdsl.runtime.base.faults import InputError
 from emdsl.runtime.base.spec import BARRIER, Array, Givens, Parameter, Spec, Values
 from emdsl.runtime.dataset.cells import show_some
 from emdsl.runtime.dataset.dimensions import label_positions
+from emdsl.runtime.kernels.functions import remembering
 from emdsl.runtime.objective.orthogonal import nearest_orthogonal
 
 LEAST_POSITIVE = 1e-100  # stands in for a positive parameter of 0, by which generated code may divide
@@ -119,6 +120,9 @@ def correlation_floor(matrices: Array) -> Array:
     spread = np.where(spread > 0, spread, 1.0)
     scaled = matrices / spread[..., None] / spread[..., None, :]
     return np.linalg.eigvalsh(np.where(np.isfinite(scaled), scaled, -1.0))[..., 0]
+
+
+_remembered_floor = remembering(correlation_floor)
 
 
 def _covariance_fault(values: Array) -> str:
@@ -296,7 +300,7 @@ class Space:
         return values
 
     def values(self, x: Array, least_positive: float = LEAST_POSITIVE) -> Values:
-        x = np.where(self.positive & (x < least_positive), least_positive, x)
+        x = np.maximum(x, least_positive, out=np.array(x, float), where=self.positive)
         named = {attribute: x[span].reshape(shape) for attribute, span, shape in self._layout}
         return Values(**named, **{BARRIER: np.float64(self.barrier)})
 
@@ -332,7 +336,7 @@ class Space:
         """With the free variances of latents raised just enough that their covariances can be inverted accurately."""
         for name, floor in self._floors.items():
             slot = self.slots[name]
-            lack = floor - correlation_floor(slot.of(x))
+            lack = floor - _remembered_floor(slot.of(x))
             if (lack > 0.01 * floor).any() and (lack < _GIVEN_SLACK).all():
                 x = x.copy()
                 slot.of(x)[...] *= 1 + np.maximum(lack, 0)[..., None, None] * np.eye(slot.shape[-1]) * slot.free

@@ -88,19 +88,21 @@ class _SimplexPatch(_Patch):
 
     def __init__(self, elements: Array, row: Array, mass: Array) -> None:
         self.elements, self.row, self.mass = elements, row, mass
+        _, self._starts, self._lengths = np.unique(row, return_index=True, return_counts=True)
 
     def _totals(self, values: Array) -> Array:
-        return np.bincount(self.row, values)[self.row]
+        return np.add.reduceat(values, self._starts)
 
     def coordinates(self, x: Array) -> Array:
-        return np.sqrt(x[self.elements] / self.mass)
+        return np.sqrt(x.take(self.elements) / self.mass)
 
     def place(self, u: Array, x: Array) -> None:
-        x[self.elements] = self.mass * u * u / self._totals(u * u)
+        x[self.elements] = self.mass * (squares := u * u) / self._totals(squares).repeat(self._lengths)
 
     def pull(self, u: Array, gradient: Array) -> Array:
-        total, weighted = self._totals(u * u), np.where(abs(u) > 1e-100, gradient[self.elements] * u, 0.0)
-        return 2 * self.mass / total * (weighted - u * self._totals(weighted * u) / total)
+        total, weighted = self._totals(u * u), np.where(abs(u) > 1e-100, gradient.take(self.elements) * u, 0.0)
+        weighted -= u * (self._totals(weighted * u) / total).repeat(self._lengths)
+        return self.mass * (2 / total).repeat(self._lengths) * weighted
 
     def spare(self, u: Array) -> Array:
         """The largest of each row."""
@@ -260,6 +262,7 @@ class Chart:
         self.size = ends[-1]
         self.element = np.concatenate([np.zeros(0, np.intp), *(patch.elements for patch in patches)])
         self.unitless = self._of_kind(_HalfLinePatch, _IntervalPatch, _SimplexPatch, _CholeskyPatch, _PolarPatch)
+        self.extent = np.where(self.unitless, np.inf, abs(x[self.element]))  # the size of those that have units
         self.share = self._of_kind(_IntervalPatch, _SimplexPatch)
         self.half_line = self._of_kind(_HalfLinePatch)
         self.scale = self.unitless & ~self.share & (self.edges(np.zeros(self.size)) == 0)  # a scale or a pivot

@@ -42,41 +42,45 @@ class _Secants:
 
     def __init__(self, size: int) -> None:
         room = int(np.clip(TUNING.remembered_values // max(size, 1), *TUNING.remembered_steps))
-        self._rows, self._products = np.empty((3, room, size)), np.empty((room, room))
-        self._oldest_first: list[int] = []
+        self._rows = np.empty((3, room, size))
+        # Of the matrix of each step times each fall that is no older, which is triangular: its diagonal and inverse.
+        self._products, self._inverse = np.empty(room), np.zeros((room, room))
+        self._added = 0
 
     def __len__(self) -> int:
-        return len(self._oldest_first)
+        return min(self._added, len(self._products))
 
     def clear(self) -> None:
-        self._oldest_first = []
+        self._added = 0
 
     def for_more_data(self, growth: float) -> _Secants:
         other = _Secants(self._rows.shape[2])
-        for place in self._oldest_first:
-            step, fall, em_fall = self._rows[:, place]
+        for number in range(self._added - len(self), self._added):
+            step, fall, em_fall = self._rows[:, number % len(self._products)]
             other.add(step, growth * fall, em_fall)
         return other
 
     def add(self, step: Array, fall: Array, em_fall: Array) -> None:
-        place = self._oldest_first.pop(0) if len(self) == len(self._products) else len(self)
-        self._oldest_first.append(place)
+        place, self._added = self._added % len(self._products), self._added + 1
         self._rows[0, place], self._rows[1, place], self._rows[2, place] = step, fall, em_fall
-        self._products[: len(self), place] = self._rows[0, : len(self)] @ fall
+        count = len(self)
+        products, inverse = self._rows[0, :count] @ fall, self._inverse[:count, :count]
+        inverse[place] = inverse[:, place] = 0.0  # what is left is the inverse without the oldest
+        inverse[:, place] = inverse @ products / -products[place]
+        self._products[place], inverse[place, place] = products[place], 1 / products[place]
 
     def direction(self, slopes: _Slopes, factor: Array | None, least_stretch: float) -> Array:
         """The two loops of L-BFGS, as two triangular solves."""
-        (steps, falls, em_falls), newest = self._rows[:, : len(self)], self._oldest_first[-1]
-        age = np.argsort(self._oldest_first)
-        products = np.where(age[:, None] <= age, self._products[: len(self), : len(self)], 0.0)
-        inverse = np.linalg.inv(products[self._oldest_first][:, self._oldest_first])[age][:, age]
+        count, newest = len(self), (self._added - 1) % len(self._products)
+        steps, falls, em_falls = self._rows[0, :count], self._rows[1, :count], self._rows[2, :count]
+        products, inverse = self._products[:count], self._inverse[:count, :count]
         weights = inverse @ (steps @ slopes.gradient)
         if factor is None:
             first = slopes.em - weights @ em_falls
-            first *= min(max(products[newest, newest] / (falls[newest] @ em_falls[newest]), least_stretch), 10.0)
+            first *= min(max(products[newest] / (falls[newest] @ em_falls[newest]), least_stretch), 10.0)
         else:
             first = factor @ ((slopes.gradient - weights @ falls) @ factor)
-        return first + ((np.diagonal(products) * weights - falls @ first) @ inverse) @ steps
+        return first + ((products * weights - falls @ first) @ inverse) @ steps
 
 
 class Climb:
@@ -251,17 +255,16 @@ class Climb:
     def _spent(self, u: Array, gradient: Array, em: Array) -> Array:
         """Scales so far on their way to 0 or to infinity that rounding would outweigh any further gain."""
         chart = self.chart
-        x = self.point.x[chart.element]
-        tiny, huge = chart.shrunken(u), chart.half_line & (x > TUNING.all_but_infinite)
-        if tiny.any():
+        tiny = chart.shrunken(u)
+        if np.count_nonzero(tiny):
             # The score of a covariance's pivot is a difference that is divided by its square.
             rounding = np.where(chart.pivot, np.minimum(1e-15 * self.objective.n / u**2, _ROUGHEST_PIVOT), 0.0)
             tiny &= (gradient * u <= rounding) & (gradient * u > -_LEFT_AT_AN_EDGE - rounding)
-        if huge.any():
-            huge &= (
-                (abs(em) < 1e-5) & (abs(gradient) < 1e-6 * self.objective.n) & (x > 100 * chart.origin[chart.element])
-            )
-        return np.flatnonzero(tiny | huge)
+        if self.point.x.max(initial=0.0) > TUNING.all_but_infinite:
+            x = self.point.x[chart.element]
+            huge = chart.half_line & (x > TUNING.all_but_infinite) & (x > 100 * chart.origin[chart.element])
+            tiny |= huge & (abs(em) < 1e-5) & (abs(gradient) < 1e-6 * self.objective.n)
+        return tiny.nonzero()[0]
 
     def _direction(self, here: _Slopes) -> Array | None:
         """The step to try; None for EM's own."""
@@ -340,15 +343,16 @@ class Climb:
         self.factor, self.reserve, self._borrowed, self.predicted_gain = self.reserve, None, True, np.inf
 
     def _restrained(self, here: _Slopes, direction: Array) -> Array:
+        chart = self.chart
         direction[here.spent] = 0.0
         # Near a scale of 0 the score loses its digits, so the other parameters get time to settle on the way there.
-        direction = np.where(self.chart.scale, np.maximum(direction, np.minimum(here.em, -0.8 * here.u)), direction)
-        large = self.chart.half_line & (self.point.x[self.chart.element] > TUNING.all_but_infinite / 7)
-        direction = np.where(large, np.minimum(direction, np.maximum(here.em, 0.2)), direction)
+        direction = np.maximum(direction, np.minimum(here.em, -0.8 * here.u), out=direction.copy(), where=chart.scale)
+        if self.point.x.max(initial=0.0) > TUNING.all_but_infinite / 7:
+            large = chart.half_line & (self.point.x[chart.element] > TUNING.all_but_infinite / 7)
+            direction = np.where(large, np.minimum(direction, np.maximum(here.em, 0.2)), direction)
         # Along a level direction nothing else would stop a leap to where the objective is mere rounding.
-        leap = TUNING.longest_leap * (abs(here.u) + abs(here.em) + abs(self.chart.origin[self.chart.element]))
-        direction = np.where(self.chart.unitless, direction, np.clip(direction, -leap, leap))
-        return direction
+        leap = TUNING.longest_leap * (abs(here.u) + abs(here.em) + chart.extent)
+        return np.minimum(np.maximum(direction, -leap), leap)
 
     def _search(self, here: _Slopes, direction: Array, slope: float) -> Point | None:
         direction = self._restrained(here, direction)

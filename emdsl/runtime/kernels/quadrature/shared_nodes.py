@@ -62,9 +62,10 @@ class GridAccuracy:
 
     def misfit(self, shares: Array) -> Array:
         """Above 1 where every second node gives another integral, or the grid's ends hold mass."""
-        index = np.arange(len(shares))
-        signs, ends = (-1.0) ** index, np.isin(index, index[[0, -1]])
-        difference, at_ends = np.tensordot([signs / self.error, ends * math.exp(self.depth)], shares, 1)
+        signs = np.full(len(shares), 1 / self.error)
+        signs[1::2] *= -1
+        difference = np.dot(signs, shares.reshape(len(shares), -1)).reshape(shares.shape[1:])
+        at_ends = (shares[0] + shares[-1]) * math.exp(self.depth)
         # A peak midway between two nodes gives equal sums however narrow it is, but then they hold all the mass.
         return np.maximum(np.maximum(abs(difference), at_ends), self.fewest_with_mass * shares.max(0))
 

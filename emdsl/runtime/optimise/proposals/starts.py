@@ -63,7 +63,7 @@ class Starts:
         return other
 
     def look_around(self) -> None:
-        self.direct = False
+        self.direct, self.m_steps = False, max(self.m_steps, 2)
         self.rough.search()
         if not self.objective.engine.spec.unimodal:
             self.rough.measure_spread(np.random.default_rng([self.seed, 1]))
@@ -162,7 +162,12 @@ class Starts:
             if not reached.valid:
                 return reached.x
             point = reached
-        return objective.em_step(point).x if objective.numeric else objective.m_step(point)
+        if objective.numeric:
+            return objective.em_step(point).x
+        x = objective.m_step(point)
+        if self.direct and len(self.finite) == 1 and self.m_steps > 1 and (abs(x - point.x) <= 1e-9 * abs(x)).all():
+            self.m_steps = 1  # one M-step has been seen to reach the maximum of Q
+        return x
 
     def _inventor(self, number: int) -> Inventor:
         """One posterior for each latent over all the data, of which each block takes its part."""
