@@ -29,7 +29,7 @@ from emdsl.algebra.build import (
     total,
     whole_number,
 )
-from emdsl.algebra.calls import Element, named, substitute
+from emdsl.algebra.calls import Element, substitute
 from emdsl.algebra.exponentials import off_diagonal
 from emdsl.algebra.expr import Const, Expr, Index, Pow, Symbol, factors_of, is_apply, terms_of, walk
 from emdsl.algebra.matrices import diagonal_of, spectrum_of
@@ -196,8 +196,7 @@ class Domains:
             outside = add(outside, mul(_DISTANCE_WEIGHT, apply("max", neg(margin.slack), 0)))
         yield Term(summed(mul(const(OUTSIDE_DOMAIN), outside)), loops, about, complete=False)
         if interior and movable:
-            slack = named("margin", margin.slack)  # whole, or its terms would swallow _TINY before they cancel
-            yield Term(summed(mul(ref(BARRIER_WEIGHT), log(add(slack, _TINY)))), loops, about)
+            yield Term(summed(mul(ref(BARRIER_WEIGHT), log(apply("max", margin.slack, _TINY)))), loops, about)
 
 
 def without_guards(expr: Expr) -> Expr:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from emdsl.runtime.base.spec import GAPS, MAX_CONFIGURATIONS, Array, Form, Spec, Values, joint_parts
+from emdsl.runtime.base.spec import GAPS, IMPOSSIBLE, MAX_CONFIGURATIONS, Array, Form, Spec, Values, joint_parts
 from emdsl.runtime.base.threads import available_cores, map_on_threads, one_blas_thread
 from emdsl.runtime.dataset.blocks import Block, cut_for_passes
 from emdsl.runtime.dataset.dataset import Dataset
@@ -28,6 +28,7 @@ _BLOCK_ROWS = (512, 131_072)
 _SHORT_BLOCK_ROWS = 4096
 _DESIGN_BLOCK_CELLS, _FEWEST_DESIGN_ROWS = 1 << 19, 256
 _FEATURES_PER_CELL = 3
+_ELEMENTS_PER_CALL = 4096
 _CELLS_PER_ELEMENT = 12
 # Sequences advance together, so a step works on a small part of its block, and small steps gain nothing from threads.
 _SEQUENCE_BLOCK_CELLS = (1_600_000, 3_000_000)
@@ -77,6 +78,8 @@ def _block_rows(spec: Spec, dataset: Dataset, form: Form, width: int) -> int:
     rows = min(max(min(rows, _BLOCK_CELLS // width), _BLOCK_ROWS[0]), _BLOCK_ROWS[1])
     if spec.unimodal and spec.designs:  # a regression reads its design twice in a pass, and does little else
         rows = min(rows, max(_DESIGN_BLOCK_CELLS // (width + dataset.width), _FEWEST_DESIGN_ROWS))
+    # Very many narrow arrays are as many calls for each block, which its rows must repay.
+    rows = max(rows, min(_ELEMENTS_PER_CALL * len(form.widths), _LARGEST_NODE_ARRAY // 2) // width)
     if form.integrals:
         rows = max(rows, _quadrature_rows(form, dataset.givens.size))
     # Each block makes statistics as large as the parameters, which must not outweigh its rows.
@@ -227,8 +230,10 @@ class Engine:
         code, known = getattr(self.form, curved, None), self._sums_of_data
 
         def summarise(*state: Any) -> tuple[float, dict[str, Array], Any]:
+            if (loglik := float(state[2].loglik)) < IMPOSSIBLE:  # as at a trial beyond a wall
+                return loglik, {}, None
             sums = code.statistics(*state, p) if code else {}
-            return float(state[2].loglik), sums | self.form.statistics(*state), state if keep else None
+            return loglik, sums | self.form.statistics(*state), state if keep else None
 
         def parts() -> Iterator[dict[str, Array]]:
             for loglik, part, state in self._visit(p, summarise, infer, invent, ancestor):
@@ -246,7 +251,8 @@ class Engine:
 
         total = add_statistics(parts())
         vars(total).update(known)
-        self._sums_of_data = known or {name: getattr(total, name) for name in of_data}
+        if min(logliks) >= IMPOSSIBLE:
+            self._sums_of_data = known or {name: getattr(total, name) for name in of_data}
         return Expectation(sum(logliks), total, sweep, curved, ancestor)
 
 
