@@ -251,8 +251,9 @@ class Engine:
 
         total = add_statistics(parts())
         vars(total).update(known)
-        if min(logliks) >= IMPOSSIBLE:
-            self._sums_of_data = known or {name: getattr(total, name) for name in of_data}
+        if min(logliks) < IMPOSSIBLE:
+            return Expectation(min(sum(logliks), IMPOSSIBLE), total, sweep)
+        self._sums_of_data = known or {name: getattr(total, name) for name in of_data}
         return Expectation(sum(logliks), total, sweep, curved, ancestor)
 
 

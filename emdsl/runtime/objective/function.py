@@ -99,7 +99,7 @@ class Objective:
             value = loglik + self.log_prior(p)
         except np.linalg.LinAlgError:
             return Point(x)
-        finite = abs(value) < -IMPOSSIBLE and self._has_limit(x, loglik)
+        finite = abs(value) < -IMPOSSIBLE and loglik > IMPOSSIBLE and self._has_limit(x, loglik)
         return Point(x, value, loglik, expectation) if finite else Point(x)
 
     def log_prior(self, p: Values) -> float:

@@ -20,6 +20,8 @@ from emdsl.runtime.optimise.settings import TUNING
 
 _LEFT_AT_AN_EDGE = 2e-6
 _ROUGHEST_PIVOT = 0.05
+_HALVINGS_AT_A_WALL = 20
+_NEWTON_STEPS = 30  # under a barrier; if they do not suffice, the M-step is no Newton step on all the parameters
 
 
 @dataclass
@@ -128,6 +130,10 @@ class Climb:
     def may_creep(self) -> bool:
         """EM's steps may be so short as to pass for convergence. Only the curvature can tell, and it is affordable."""
         return self.objective.has_continuous_latents and self.chart.size <= TUNING.most_always_inspected
+
+    @property
+    def _has_barrier(self) -> bool:
+        return self.objective.engine.form is self.objective.engine.spec.interior
 
     @property
     def is_swift(self) -> bool:
@@ -270,6 +276,9 @@ class Climb:
         """The step to try; None for EM's own."""
         before, self._previous = self._previous, None
         diagonal = self.objective.renewal.is_diagonal  # unlike EM's step, its step can be far too long
+        newtons = self.objective.engine.form.complete and not diagonal and self.factor is None
+        if newtons and self._has_barrier and self.iterations < _NEWTON_STEPS:
+            return here.em.copy()  # a barrier's curvature changes too fast for secants
         if before is not None:
             step, fall = self.chart.between(before.u, here.u), before.gradient - here.gradient
             # EM's first steps are long and far from linear, and while it converges fast nothing beats it.
@@ -358,7 +367,10 @@ class Climb:
         direction = self._restrained(here, direction)
         length = 1 / max(1.0, abs(direction[self.chart.unitless]).max(initial=0.0))
         for _ in range(2 if self.factor is None else 8):
-            reached = self.objective.at(self.chart.point(here.u + length * direction))
+            for _ in range(_HALVINGS_AT_A_WALL if self._has_barrier else 1):
+                if (reached := self.objective.at(self.chart.point(here.u + length * direction))).valid:
+                    break
+                length /= 2 if self._has_barrier else 1
             gain = reached.value - self.value
             if gain > 1e-4 * length * slope:
                 return reached

@@ -21,7 +21,7 @@ from emdsl.runtime.optimise.scouting import Scouts
 from emdsl.runtime.optimise.settings import TUNING
 from emdsl.runtime.optimise.stages import Stages, suits_fast_form
 from emdsl.runtime.optimise.state import FitState
-from emdsl.runtime.optimise.walls import along_central_path, inside_walls
+from emdsl.runtime.optimise.walls import within_further_walls
 
 
 class Search:
@@ -296,6 +296,6 @@ def promote(stages: Stages, climb: Climb, stage: int) -> Climb:
     x = stages.space.settle(np.where(shares, np.clip(climb.point.x, least, 1 - least), climb.point.x))
     moved = climb.moved(stages.in_same_form(sample, stage), x)
     if stages.barrier and not moved.point.valid:  # more rows have more walls
-        x = along_central_path(moved.objective, inside_walls(moved.objective, x), TUNING.heavy_barrier)
+        x = within_further_walls(sample, moved.objective, x)
         return Climb(moved.objective, moved.objective.at(x), climb.accelerate)
     return moved

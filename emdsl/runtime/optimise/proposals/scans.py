@@ -150,11 +150,10 @@ class Scans:
             self.objective.space.slots[name].held[...] = self.space.slots[name].of(x)
         point = self.objective.at(x)
         for _ in range(4 if point.valid else 0):
-            before = point
-            moved = self.objective.at(np.where(self.mask, x, self.objective.m_step(point)))
-            point = moved if moved.value > point.value else point
-            if point.value < before.value + self.objective.n:  # a greater gain shows that it was still far off
-                break
+            value = self.objective.value(moved := np.where(self.mask, x, self.objective.m_step(point)))
+            if value < point.value + self.objective.n:  # a greater gain shows that it was still far off
+                return (value, moved) if value > point.value else (point.value, point.x)
+            point = self.objective.at(moved)
         return point.value, point.x
 
     def _scan(self, x: Array, at: int, values: Array) -> list[tuple[float, Array]]:
