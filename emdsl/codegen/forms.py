@@ -87,7 +87,7 @@ class FormBuilder:
         self.lower = Lowering(
             self.separator, attributes, [*valued, *derivation.model.dimensions], stages, glossary, self.commentary
         )
-        self.lower.formulas = self.statistics.formulas
+        self.lower.formulas, self.lower.designs = self.statistics.formulas, derivation.designs
 
     def function(self, name: str, signature: str, doc: str, handle: str | None = None) -> Scope:
         self.scopes.append(Scope(self.prefix + name, signature, doc, handle))

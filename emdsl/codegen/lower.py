@@ -91,6 +91,11 @@ class Lowering(Workspace):
         return isinstance(exponent, Const) and exponent.value < 0 and safe and bool(base.sources)
 
     def _product(self, expr: Mul) -> Tensor:
+        weight, *_, design = sorted(expr.args, key=self.is_design)
+        weighs = len(expr.args) == 2 and (symbol := symbol_of(weight)) and symbol.role == "weight"
+        plain = weighs and self.is_design(design) and self.scope is self.stages["prepare"]
+        if plain and (values := self(design)).axes[-1:] == weight.free:  # weights that are all 1 then make no copy
+            return Tensor(self.tables.weighted(values.op, expr), values.axes)
         number, rest = split_number(expr)
         factors = [const(magnitude(number))] * (abs(number) != 1) + list(factors_of(rest))
         if self.home(frozenset()) is self.scope and len(factors) > 1:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from fractions import Fraction
 
@@ -23,6 +23,7 @@ from emdsl.algebra.expr import (
     Ref,
     Symbol,
     free_in,
+    symbol_of,
 )
 from emdsl.codegen.commentary import Commentary
 from emdsl.codegen.glossary import Glossary
@@ -56,6 +57,7 @@ class Placement(ABC):
         self.scope = stages["prepare"]
         self.reaches: set[str] = set()  # the stages that the present function can read
         self.hoists = True  # whether it may give them more work
+        self.designs: Collection[str] = ()  # the inputs that enter only in products with slopes
         self.exact_division = False  # 0 / 0 must be NaN
         self.holes: dict[Symbol, Op] = {}  # the arguments of the nested functions now open, outermost first
         self.statistics: dict[Symbol, tuple[str, tuple[int, ...]]] = {}  # where each is read, and the order of its axes
@@ -85,6 +87,11 @@ class Placement(ABC):
     def has_block(self) -> bool:
         """Whether the present function is given a block of the data. The prior, for one, is not."""
         return "d" in self.scope.top.signature.split(", ")
+
+    def is_design(self, expr: Expr) -> bool:
+        """Whether it is all of such an input, which may be too large to copy."""
+        whole = isinstance(expr, Ref) and expr.args == expr.free and len(expr.free) == 2
+        return whole and (symbol := symbol_of(expr)) is not None and symbol.name in self.designs
 
     def forget(self, symbol: Symbol) -> None:
         """The symbol has a new value, so what was computed from it is out of date."""

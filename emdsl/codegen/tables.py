@@ -109,6 +109,10 @@ class Tables:
                 operands[0].named = True
             operands += [lower.at(scale, (row,))] * (scale != ONE)
             return lower.scope.add(f"Outer({slots(operands)})", *operands, expr=basis), tuple(own)
+        if len(own) == 1 and len(sides[0]) == 1 < len(factors) and lower.is_design(sides[0][0]):
+            scale = mul(*[factor for factor in factors if factor not in sides[0]])
+            operands = [lower.at(sides[0][0], (*own, row)), lower.at(scale, (row,))]
+            return lower.scope.add(f"Scaled({slots(operands)})", *operands, expr=basis), tuple(own)
         axes = lower.order(own)
         if (square := base_and_exponent(basis))[1] == const(2):
             return lower.scope.add("Squared({0})", lower.at(square[0], (*axes, row)), expr=basis), axes

@@ -251,6 +251,16 @@ class _ContractionPlan:
 _contraction_plan = functools.lru_cache(maxsize=8192)(_ContractionPlan)
 
 
+def _with_squares(subscripts: str, arrays: list[Array]) -> tuple[str, list[Array]]:
+    """A strided operand that comes twice is squared as it lies. A plan's product would transpose it."""
+    inputs, out = subscripts.split("->")
+    kept: dict[object, tuple[str, Array]] = {}
+    for place, (axes, array) in enumerate(zip(inputs.split(","), arrays)):
+        key = place if array.flags.c_contiguous else (axes, id(array))
+        kept[key] = axes, array * kept[key][1] if key in kept else array
+    return ",".join(axes for axes, _ in kept.values()) + "->" + out, [array for _, array in kept.values()]
+
+
 def contract(subscripts: str, *operands: Any) -> Array:
     """`np.einsum` with an explicit output, as a fresh C-contiguous array of floats."""
     if SparseTable in map(type, operands):
@@ -259,6 +269,8 @@ def contract(subscripts: str, *operands: Any) -> Array:
         if (sums := table.contracted(axes, others, out)) is not None:
             return sums
     arrays = [np.asarray(operand, dtype=float) for operand in operands]
+    if len(set(map(id, arrays))) < len(arrays):
+        subscripts, arrays = _with_squares(subscripts, arrays)
     return _contraction_plan(subscripts, tuple([array.shape for array in arrays])).run(arrays)
 
 

@@ -129,6 +129,8 @@ def _families(space: Space) -> Iterator[list[Field]]:
     mixed = [dim for dim in dims if dim not in classes | in_data and size[dim] <= _MOST_MIXED_LABELS]
     for place in [{}, *({dim: at} for dim in dims if size[dim] <= _MOST_RANKED_VALUES for at in range(size[dim]))]:
         parts = list(lines(place))
+        if sum(each.size for *_, each in parts) == 1:  # one element is level only where it has no gradient at all
+            continue
         shifts: list[Field] = [(np.ravel(each), None) for domain, _, each in parts if domain in ("real", "ordered")]
         yield [*shifts, *((np.ravel(each), np.ravel(each)) for *_, each in parts)]
         for dim in mixed if place.keys() <= classes else ():
@@ -154,9 +156,10 @@ def _count_symmetries(sample: Objective, objective: Objective, x: Array) -> int:
         if len(found) < count - 1 or not np.isfinite(found).all():
             return 0
         points, gradients = (np.vstack([old, *new]) for old, new in zip((points, gradients), zip(*found)))
-        fields = np.array([field for family in families for field in _level_fields(family, points, gradients)])
-        if not len(fields):
+        level = [[*_level_fields(family, points, gradients)] for family in families]
+        if not (families := [family for family, own in zip(families, level) if own]):
             return 0
+        fields = np.concatenate([*filter(None, level)])
         # Again with steps of equal effect, since a large step in one parameter can hide the others' effects.
         real = [slot for slot in space.slots.values() if slot.domain == "real"]
         effects = [np.linalg.norm(slot.of(x)) * np.linalg.norm(gradients[:, slot.span]) for slot in real]

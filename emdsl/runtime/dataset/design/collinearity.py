@@ -51,8 +51,9 @@ def are_well_conditioned(tables: Sequence[Array], weight: Array) -> bool:
     with np.errstate(all="ignore"):
         for run in cached_ranges(len(rows), width) if width else ():
             np.concatenate([table.T[rows[run]] for table in tables], 1, out=sample[run, 1:])
-        own = np.flatnonzero(sample[0] == sample[-1])[1:]
-        sample = sample[:, 1:] if (sample[:, own] == sample[0, own]).all(0).any() else sample  # it has its own constant
+        alike = [table[np.ix_((table[:, 0] == table[:, -1]) & (table[:, 0] != 0), rows)] for table in tables]
+        if any((lines == lines[:, :1]).all(1).any() for lines in alike):  # a constant of their own
+            sample = sample[:, 1:]
         if (weight[rows] != 1).any():
             sample *= np.sqrt(weight[rows] / weight[rows].max())[:, None]
         gram = sample.T @ sample

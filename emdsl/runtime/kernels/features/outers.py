@@ -11,6 +11,7 @@ import numpy as np
 
 from emdsl.runtime.base.spec import Array
 from emdsl.runtime.base.threads import cached_ranges
+from emdsl.runtime.kernels.arrays import weighted
 from emdsl.runtime.kernels.contraction import aligned_empty, few_dots, in_pieces
 
 _OUTER_PANEL = 8  # rows of the product that are made together
@@ -25,6 +26,14 @@ class Outer:
     a: Array
     b: Array
     scale: Any = None
+
+
+@dataclass(frozen=True)
+class Scaled:
+    """scale[n] values[i, n], for a design that may be too large to copy."""
+
+    values: Array
+    scale: Any
 
 
 def _tiles(rows: Array, n: int) -> Array:
@@ -122,16 +131,16 @@ class BlasOuter:
 
 
 class BlasSide:
-    """The first vector of a `BlasOuter`, as a feature of its own."""
+    """A vector that is read from the block's own array, as the first of a `BlasOuter` is."""
 
-    def __init__(self, outer: BlasOuter) -> None:
-        self.values, self.axes = outer.a, outer.axes[:1]
+    def __init__(self, values: Array, scale: Array | None = None) -> None:
+        self.values, self.scale, self.axes = values, scale, values.shape[:1]
 
     def combine(self, coefficient: Array) -> Array:
-        return coefficient @ self.values
+        return weighted(coefficient @ self.values, self.scale)
 
     def totals(self, weights: Array) -> Array:
-        return np.dot(weights, self.values.T)
+        return np.dot(weighted(weights, self.scale), self.values.T)
 
 
 class OuterSide:

@@ -11,7 +11,7 @@ import numpy as np
 from emdsl.runtime.base.spec import Array
 from emdsl.runtime.kernels.features.indicators import Indicator, WideIndicator
 from emdsl.runtime.kernels.features.lean import Squared, filler, height_of, triangle_order
-from emdsl.runtime.kernels.features.outers import BlasOuter, BlasSide, Outer, OuterSide, WideOuter
+from emdsl.runtime.kernels.features.outers import BlasOuter, BlasSide, Outer, OuterSide, Scaled, WideOuter
 
 _SMALL_FEATURE = 32768  # elements; anything this small is stored in full
 _LONGEST_TILED_SIDE = 96
@@ -86,6 +86,11 @@ def _represent_feature(feature: Any, n: int, widest: int) -> tuple[Any, Any]:
     """How to store a feature, and the source of the rows that it adds to the shared matrix, if any."""
     if isinstance(feature, Outer):
         return _represent_outer(feature, n, widest)
+    if isinstance(feature, Scaled):
+        values = feature.values
+        if values.size > _SMALL_FEATURE and (len(values) > _LONGEST_TILED_SIDE or not values.flags.c_contiguous):
+            return BlasSide(values, feature.scale), None
+        feature = values * feature.scale
     if isinstance(feature, Indicator):
         wide = WideIndicator(feature, n)
         if math.prod(wide.axes) * n > max(_SPARSEST_INDICATOR * wide.positions.size, _SMALL_FEATURE):
@@ -100,7 +105,7 @@ def _represent_feature(feature: Any, n: int, widest: int) -> tuple[Any, Any]:
 
 def represent_features(features: dict[str, Any], n: int, widest: int) -> dict[str, tuple[Any, Any]]:
     found = {name: _represent_feature(feature, n, widest) for name, feature in features.items()}
-    sides: dict[type, Any] = {WideOuter: OuterSide, BlasOuter: BlasSide}
+    sides: dict[type, Any] = {WideOuter: OuterSide, BlasOuter: lambda outer: BlasSide(outer.a)}
     wide = {id(features[name].a): sides[type(part)](part) for name, (part, _) in found.items() if type(part) in sides}
     return found | {name: (wide[id(each)], None) for name, each in features.items() if id(each) in wide}
 
