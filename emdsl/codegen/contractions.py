@@ -13,6 +13,8 @@ from emdsl.codegen.tables import Workspace, by_label
 from emdsl.codegen.values import FORMED, Tensor, aligned, letters_for, slots, tuple_slots
 from emdsl.notation.tidy import result_of
 
+_LOG_NORMS = ("finite_posterior", "log_norm"), ("finite_chain", "log_norm")
+
 
 def lower_sum(lower: Workspace, expr: Sum) -> Tensor:
     if totals := move_totals(lower, expr) or lower.tables.totals(expr):
@@ -81,7 +83,7 @@ def _contracted(lower: Workspace, factors: Sequence[Expr], output: tuple[Index, 
         return weighted
     values = []
     weights = [factor for factor in factors if (symbol := symbol_of(factor)) and symbol.role == "weight"]
-    norms = [factor for factor in factors if result_of(factor) == ("finite_posterior", "log_norm")]
+    norms = [factor for factor in factors if result_of(factor) in _LOG_NORMS]
     over_rows = len(factors) == 2 and len(bound) == 1 and not output
     if over_rows and weights and norms and (norm := lower(norms[0]).op).template == FORMED:
         return Tensor(lower.scope.add("sum_over_rows({0}, {1})", norm.operands[0], lower.tables.copies()), ())

@@ -156,7 +156,8 @@ def _output(lower: Workspace, output: Output) -> Stored:
     if call.function == "finite_chain" and output.result in ("before", "link", "after"):
         wanted = lower.once(op.scope, ("factors", call.form), "", cheap=True)
         wanted.template = "True" if lower.hoists or wanted.template == "True" else "infer.in_full"
-    if (op.scope, ("unformed", call.form)) in lower.shared:
+    may_be_unformed = call.function != "finite_chain" or output.result in ("probability", "log_norm")
+    if may_be_unformed and (op.scope, ("unformed", call.form)) in lower.shared:
         result = lower.scope.add(FORMED, result, fresh=False)
     return result, places
 
@@ -369,15 +370,15 @@ def _call(lower: Workspace, call: Call, batch: tuple[Index, ...]) -> Op:
         first, axes = call.operands[0], call.operands[0].core + batch
         plain = _as_product(lower, first) if function == "finite_posterior" else None
         looked_up = lower.tables.product(plain) if plain and set(plain.free) == set(axes) else None
-        of_rows = function == "finite_posterior" and not plain and len(axes) == 2 and isinstance(first.body, Add)
-        linear = lower.tables.combine(first.body, axes[0]) if of_rows else None
+        of_rows = not plain and len(axes) == 2 and isinstance(first.body, Add | Sum)
+        linear = lower.tables.combine(first.body, axes[0], chain) if of_rows else None
         if (unformed := looked_up or linear) and unformed.axes == axes:
             joint = lower.shared[scope, ("unformed", call.form)] = unformed.op
         else:
             joint = in_full(lower, plain or first.body, axes, always=function == "finite_chain")
         joint = _operand(lower, call, 0, joint, axes, plain)
         function = "product_posterior" if plain else function
-        if summed := (scope, ("unformed", call.form)) in lower.shared:
+        if summed := not chain and (scope, ("unformed", call.form)) in lower.shared:
             function = "looked_up_posterior" if plain else "linear_posterior"
         operands = [scope.add("{0}", joint, consumes=True, binds=ATOM, cheap=True)]
         if summed:

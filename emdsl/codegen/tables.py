@@ -118,10 +118,10 @@ class Tables:
             return lower.scope.add("Squared({0})", lower.at(square[0], (*axes, row)), expr=basis), axes
         return lower.at(basis, (*axes, row), full_rank=bool(basis.free)), axes
 
-    def combine(self, expr: Expr, state: Index | None = None) -> Tensor | None:
+    def combine(self, expr: Expr, state: Index | None = None, chain: bool = False) -> Tensor | None:
         """The terms of `expr` that are coefficients times features, as one product; and the other terms, added.
 
-        Given the `state` of a finite latent of the rows, it is for `linear_posterior`, and must have no other terms.
+        Given the `state` of a finite latent of the rows or of a `chain`, it may stay unformed, and has no others.
         """
         rows, separator, lower = self.separator.rows_in(expr.free), self.separator, self.lower
         if not self.available or len(rows) != 1 or separator.is_data(expr):
@@ -143,16 +143,18 @@ class Tables:
         if not set(expr.free) <= {row, *free_in([*others, *[m.coefficient for m in monomials]])}:
             return None
         if state:
-            return None if others else self._log_joint(monomials, expr, state, row)
+            return None if others else self._log_joint(monomials, expr, state, row, chain)
         if others:
             tabled = lower.signed(add(*[term for term in terms_of(expr) if term not in others]))
             return lower.added([tabled, lower.signed(add(*others))], expr.free)
         return self._applied("combine", monomials, expr, row)
 
-    def _log_joint(self, monomials: list[Monomial], expr: Expr, state: Index, row: Index) -> Tensor | None:
+    def _log_joint(self, monomials: list[Monomial], expr: Expr, state: Index, row: Index, chain: bool) -> Tensor | None:
         lower, prepare = self.lower, self.lower.stages["prepare"]
         if row.dim != self.separator.plates.order[0] or set(expr.free) != {state, row} or state.dim == "#nodes":
             return None
+        if chain:
+            return self._applied("by_step", monomials, expr, row)
         joint, table = self._applied("combination", monomials, expr, row), self.tables[row.dim].op
         assert table.keywords is not None
         if table.keywords.count(None) == 1:

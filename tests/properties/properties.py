@@ -201,6 +201,7 @@ AS_IF_LARGE = {
     "_COLUMNS_FOR_A_RARE_ONE": 2,
     "_SMALL_FEATURE": 0,
     "_SMALLEST_LEAN": 0,
+    "_FEWEST_STEPS_IN_LANES": 0,
     "_PIECE_CELLS": 1,
     "_TILE_LENGTHS": (3, 4),
     "_WIDEST_OUTER": 0,

@@ -14,6 +14,7 @@ from emdsl.runtime.base.faults import InputError
 from emdsl.runtime.base.spec import IMPOSSIBLE, LOG_ZERO, MAX_CHAIN_STATES, Array
 from emdsl.runtime.kernels.chains.chain_cuts import ChainCosts, enter_lanes
 from emdsl.runtime.kernels.chains.chain_steps import BestSteps, ChainPosterior, LogSteps, moves_into_states
+from emdsl.runtime.kernels.chains.lane_products import LinearTerms
 from emdsl.runtime.kernels.chains.scaled_chain import scaled_chain
 from emdsl.runtime.kernels.chains.sequences import ChainAxes, Lanes, Sequences
 from emdsl.runtime.kernels.contraction import contract
@@ -28,14 +29,14 @@ def finite_chain(
     from the previous state to the current one, and is ignored at first steps. Without `sequences`, time comes before
     the batch axes. Factors beyond `marginal` mean something only as a product; `link` may vary along any axis.
     """
-    return _chain_posterior(infer, name, sequences, log_local, log_move, states, False, None)
+    return _chain_posterior(infer, name, sequences, np.asarray(log_local), log_move, states, False, None)
 
 
 def chain_with_move_totals(
     infer: Any,
     name: str,
     sequences: Sequences,
-    log_local: Array,
+    log_local: Array | LinearTerms,
     log_move: Array,
     weight: Array | None,
     factors: bool,
@@ -45,6 +46,14 @@ def chain_with_move_totals(
 
     Unless the `factors` are wanted, they may be left out, which saves most of the work of smoothing.
     """
+    plain = not (factors or infer.hard or infer.invented or infer.filtered or sequences.needs_logs)
+    if isinstance(log_local, LinearTerms) and plain and log_move.shape == (*[len(log_local.coefficients)] * 2, 1):
+        if lanewise := scaled_chain(sequences, log_local, log_move[..., None], True, weight):
+            marginal, before, counts, after, log_norm = lanewise
+            marginal, log_norm = (at[..., 0, :] if isinstance(at, np.ndarray) else at for at in (marginal, log_norm))
+            return marginal, before, counts[..., 0], after, log_norm, counts[..., 0, 0]
+        sequences.needs_logs = True
+    log_local = np.asarray(log_local)
     found = _chain_posterior(infer, name, sequences, log_local, log_move, states, not factors, weight)
     if not found.before.size:
         return *found, found.link[..., 0]
@@ -98,6 +107,7 @@ def _chain_posterior(
         result = _best_chain(sequences, log_local, log_move)
     else:
         scaled = scaled_chain(sequences, log_local, log_move, totals, weight)
+        sequences.needs_logs = scaled is None
         result = scaled or _log_chain(sequences, log_local, log_move)
     cores = (core, core, core + core, core, ())
     return ChainPosterior(*[axes.restore(part, own) if part.size else part for part, own in zip(result, cores)])

@@ -5,43 +5,64 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from emdsl.runtime.base.spec import Array
 from emdsl.runtime.kernels.chains.chain_cuts import ChainCosts, enter_lanes, guess_entering, guesses_hold
 from emdsl.runtime.kernels.chains.chain_steps import ChainPosterior, ScaledSteps
+from emdsl.runtime.kernels.chains.lane_products import LaneScales, LaneValues, LinearTerms
 from emdsl.runtime.kernels.chains.sequences import Lanes, Sequences
 
 _WEAKEST_LINK = 1e-90  # its cube is still far from underflow
 _LOWEST_UNSCALED_PEAK = -3.0
+# Densities serve as they are, with no peaks taken out, if none is above the second figure and no scale of a period
+# is below the third. A message's total then stays above 1e-156, so that what underflows can never matter.
+_UNSHIFTED_PERIOD, _HIGHEST_LOG, _LOWEST_LOG = 16, 8.0, -230.0
 
 
 def scaled_chain(
-    sequences: Sequences, log_local: Array, log_move: Array, totals: bool, weight: Array | None
+    sequences: Sequences, log_local: Array | LinearTerms, log_move: Array, totals: bool, weight: Array | None
 ) -> ChainPosterior | None:
     """With `totals`, `before` and `after` may be empty, and `link` is then the weighted count of each move.
 
     Links weaker than `_WEAKEST_LINK` are raised to it, after which no path that matters can underflow. The posterior
     probability of taking a raised link is then exactly the error that this makes. If that matters, the result is None.
     """
-    size, batch, rows = log_local.shape
+    linear = isinstance(log_local, LinearTerms)
+    size, batch, rows = log_local.shape[0], 1 if linear else log_local.shape[1], sequences.rows
     move_peak = log_move.max(axis=(0, 1))
     rescaled = not _LOWEST_UNSCALED_PEAK < move_peak.min() <= move_peak.max() <= 0
     link = np.exp(log_move - move_peak if rescaled else log_move)
     weakest = float(link.min())
     raised = not weakest >= _WEAKEST_LINK
     safe_link = np.maximum(link, _WEAKEST_LINK) if raised else link
-    log_norm = np.empty((batch, rows))
+    peaks = np.empty((batch, rows))
+    top: float | None = None  # the greatest of `log_local`, if no peaks were taken out of it
 
-    def build(lanes: Lanes) -> ScaledSteps:
-        return ScaledSteps(lanes, lanes.split(log_local, log_norm), safe_link, _WEAKEST_LINK if raised else weakest)
+    def build(lanes: Lanes, verified: bool = False) -> ScaledSteps:
+        nonlocal top
+        if isinstance(log_local, LinearTerms):
+            shifted = sequences.needs_peaks or rescaled or lanes.has_cuts and not verified
+            local, greatest = log_local.exponentials(lanes, peaks if shifted else None)
+            top = None if shifted else greatest
+        else:
+            local = lanes.split(log_local, peaks)
+        steps = ScaledSteps(lanes, local, safe_link, _WEAKEST_LINK if raised else weakest)
+        steps.period = steps.period if top is None else min(steps.period, _UNSHIFTED_PERIOD)
+        return steps
 
     per_message = 0.5 * size + (0.04 if link.shape[-1] == 1 else 0.6) * size**2
     costs = ChainCosts(3000, per_message, size * per_message, 60 + 20 * size**2)
-    guessed = guess_entering(sequences, batch, costs, build)
+    guessed = guess_entering(sequences, batch, costs, lambda lanes: build(lanes, True))
     steps, entering = guessed or enter_lanes(sequences, batch, costs, build)
     pairs = _MoveCounts(steps, weight) if totals and link.shape[-1] == 1 else _MoveFactors(steps)
-    leaving = [_filter(steps, entering[0], log_norm), _smooth(steps, entering[0], entering[1], pairs)]
+    forward, scales = _filter(steps, entering[0])
+    leaving = [forward, _smooth(steps, entering[0], entering[1], pairs)]
+    if top is not None and not (top < _HIGHEST_LOG and scales.values.min() > _LOWEST_LOG and entering[1].min() >= 0):
+        sequences.needs_peaks = True
+        return scaled_chain(sequences, log_local, log_move, totals, weight)
     if guessed and not guesses_hold(steps, entering, leaving):
         sequences.warm_up += sequences.warm_up // 2
         return scaled_chain(sequences, log_local, log_move, totals, weight)
@@ -49,11 +70,16 @@ def scaled_chain(
     if error > 1e-16:
         return None
 
+    log_norm: Any = scales.added_to(peaks) if top is None else scales
     if rescaled:
         at_starts = log_norm[:, sequences.starts]
         log_norm += move_peak
         log_norm[:, sequences.starts] = at_starts
-    marginal = steps.lanes.join(steps.local, log_local if log_local.flags.carray else None)
+    marginal: Any
+    if isinstance(log_local, LinearTerms):
+        marginal = steps.lanes.join(steps.local) if raised else LaneValues(steps.lanes, steps.local)
+    else:
+        marginal = steps.lanes.join(steps.local, log_local if log_local.flags.carray else None)
     if raised:  # a state that only raised links lead to has probability 0, exactly
         marginal *= marginal > error
     return ChainPosterior(marginal, *pairs.result(sequences, link, marginal, error), log_norm)
@@ -109,17 +135,15 @@ class _MoveFactors:
         return before, link, after
 
 
-def _filter(steps: ScaledSteps, message: Array, log_norm: Array) -> Array:
-    """Turns `steps.local` into the forward messages, and adds their scales to `log_norm`. Returns the last of them."""
-    lanes, reached = steps.lanes, np.empty_like(message)
+def _filter(steps: ScaledSteps, message: Array) -> tuple[Array, LaneScales]:
+    """Turns `steps.local` into the forward messages. Returns the last of them, and their scales."""
+    lanes, reached, logs = steps.lanes, np.empty_like(message), {}
     for step, local in enumerate(steps.local):
         message = np.multiply(local, steps.cross(message, step, False, reached), out=local)
         if (lanes.length - 1 - step) % steps.period == 0:
-            lanes.add(log_norm, step, np.log(steps.normalise(message)))
+            logs[step] = np.log(steps.normalise(message))
     end, lane = lanes.inner_ends
-    if len(end):
-        log_norm[:, lanes.row(end, lane)] += np.log(steps.local[end, :, :, lane].sum(axis=-1).T)
-    return message.copy()
+    return message.copy(), LaneScales(lanes, logs, np.log(steps.local[end, :, :, lane].sum(axis=-1).T))
 
 
 def _smooth(steps: ScaledSteps, entering: Array, backward: Array, pairs: _MoveCounts | _MoveFactors) -> Array:

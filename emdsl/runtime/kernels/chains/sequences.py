@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from functools import cached_property, lru_cache
+from typing import Any
 
 import numpy as np
 
@@ -18,7 +19,7 @@ def lane_length_for(first: Array) -> int:
     """The lanes in whose order a finite chain's rows are best stored, given them in order of time; 0 for none."""
     if len(first) < _FEWEST_INTERLEAVED_ROWS:
         return 0
-    timed, length = Sequences(first), max(_SHORTEST_CUT_LANE, math.isqrt(len(first)) // 3)
+    timed, length = Sequences(first), max(_SHORTEST_CUT_LANE, math.isqrt(len(first)) // 4)
     return timed.longest if timed.equally_long and timed.longest <= 2 * length else length
 
 
@@ -64,37 +65,52 @@ class Lanes:
             return full.reshape(*values.shape[:2], self.length, self.whole).transpose(2, 1, 0, 3)
         return full.reshape(*values.shape[:2], self.whole, self.length).transpose(3, 1, 0, 2)
 
-    def _pairs(self, in_lanes: Array, *in_rows: Array) -> list[list[Array]]:
-        """Matching views of the arrays, in pieces that fit the cache and together cover the real steps."""
-        views = [in_lanes[..., : self.whole], *map(self.view, in_rows)]
-        pairs = [[view[steps] for view in views] for steps in cached_ranges(self.length, in_lanes[0].size)]
+    def place(self, rows: Array) -> tuple[Array, Array]:
+        """The steps and the lanes of these rows; the reverse of `row`."""
+        lane, step = np.divmod(rows, self.length)
+        if self._interleaved and self.whole:
+            np.divmod(rows, self.whole, out=(step, lane), where=lane < self.whole)
+        return step, lane
+
+    def pieces(self, step_size: int, *in_rows: Array) -> list[Any]:
+        """Pieces that fit the cache and cover the real steps: their steps and lanes, and views of the arrays."""
+        views, whole = list(map(self.view, in_rows)), slice(0, self.whole)
+        runs = cached_ranges(self.length, max(step_size, 1)) if self.whole else []
+        pieces = [(steps, whole, *[view[steps] for view in views]) for steps in runs]
         if self.rest:
-            pairs.append([in_lanes[: self.rest, ..., -1:], *[rows[..., -self.rest :].T[..., None] for rows in in_rows]])
-        return pairs
+            rests = [rows[..., -self.rest :].T[..., None] for rows in in_rows]
+            pieces.append((slice(0, self.rest), slice(self.whole, self.count), *rests))
+        return pieces
+
+    def empty(self, batch: int, size: int) -> Array:
+        """With 1 in the dummy steps."""
+        result = np.empty((self.length, batch, size, self.count))
+        result[self.rest :, ..., self.whole :] = 1.0
+        return result
 
     def split(self, values: Array, peak: Array | None = None) -> Array:
-        """From rows to lanes, with 1 in the dummy steps.
+        """From rows to lanes.
 
         Given `peak` [batch, rows], it puts each row's largest value there, and takes `exp(values - peak)`.
         """
-        result = np.empty((self.length, values.shape[1], len(values), self.count))
-        result[self.rest :, ..., self.whole :] = 1.0
+        result = self.empty(values.shape[1], len(values))
 
-        def exponentiate(piece: list[Array]) -> None:
-            target, source, largest = piece
-            np.subtract(source, np.maximum.reduce(source, 2, keepdims=True, out=largest), out=target)
-            np.exp(target, out=target)
+        def fill(piece: tuple[Any, ...]) -> None:
+            steps, lanes, source, *largest = piece
+            target = result[steps, ..., lanes]
+            if largest:
+                np.subtract(source, np.maximum.reduce(source, 2, keepdims=True, out=largest[0]), out=target)
+                np.exp(target, out=target)
+            else:
+                np.copyto(target, source)
 
-        if peak is None:
-            for_each_piece(lambda piece: np.copyto(*piece), self._pairs(result, values))
-        else:
-            for_each_piece(exponentiate, self._pairs(result, values, peak[None]))
+        for_each_piece(fill, self.pieces(result[0].size, values, *([] if peak is None else [peak[None]])))
         return result
 
     def join(self, values: Array, out: Array | None = None) -> Array:
         """From lanes to rows."""
         out = np.empty((values.shape[2], values.shape[1], self.rows), values.dtype) if out is None else out
-        for_each_piece(lambda piece: np.copyto(piece[1], piece[0]), self._pairs(values, out))
+        for_each_piece(lambda at: np.copyto(at[2], values[at[0], ..., at[1]]), self.pieces(values[0].size, out))
         return out
 
     def add(self, totals: Array, step: int, values: Array) -> None:
@@ -118,6 +134,8 @@ class Sequences:
         self.longest = int(lengths.max(initial=0))
         self.equally_long = bool((lengths == self.longest).all())
         self.warm_up = 24  # steps in which the chain is taken to forget; raised whenever it turns out not to
+        self.needs_peaks = False  # its densities have been seen to lie too far from 1 to be taken as they are
+        self.needs_logs = False  # as it did in the last pass
         self._lanes: dict[int, Lanes] = {}
 
     def lanes(self, length: int) -> Lanes:

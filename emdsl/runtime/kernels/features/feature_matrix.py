@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from emdsl.runtime.base.spec import Array
+from emdsl.runtime.kernels.chains.lane_products import LaneValues, LinearTerms
 from emdsl.runtime.kernels.contraction import over_long, times_long
 from emdsl.runtime.kernels.features.lean import LeanRows, height_of
 
@@ -57,16 +58,20 @@ class _WholeRows:
     """Like `LeanRows`, of a matrix that is stored."""
 
     def __init__(self, matrix: Array) -> None:
-        self._matrix, self.nbytes, self.n = matrix, matrix.nbytes, matrix.shape[1]
+        self.matrix, self.nbytes, self.n = matrix, matrix.nbytes, matrix.shape[1]
 
     def __len__(self) -> int:
-        return len(self._matrix)
+        return len(self.matrix)
 
     def times(self, coefficients: Array, rows: slice) -> Array:
-        return times_long(coefficients, self._matrix[rows])
+        return times_long(coefficients, self.matrix[rows])
 
-    def over(self, weights: Array, rows: slice) -> Array:
-        return over_long(weights, self._matrix[rows])
+    def over(self, weights: Array | LaneValues, rows: slice) -> Array:
+        return (
+            weights.over(self.matrix[rows])
+            if isinstance(weights, LaneValues)
+            else over_long(weights, self.matrix[rows])
+        )
 
 
 class FeatureMatrix:
@@ -133,6 +138,21 @@ class FeatureMatrix:
             result += times_long(coefficients[:, steep], self._made(recipes[steep], needed))
         return result
 
+    def linear_terms(self, coefficients: Array, rows: slice) -> LinearTerms | Array:
+        """`combine`, unformed where that is one product of stored rows."""
+        none = np.zeros(0, np.intp)
+        if (
+            not isinstance(self._dense, _WholeRows)
+            or self._recipes is not None
+            and self._steep(coefficients, rows).any()
+        ):
+            return self.combine(coefficients, rows)
+        if self._recipes is None:
+            return LinearTerms(coefficients, self._dense.matrix[rows], none, coefficients[:, none])
+        needed, held = self._needed(self._recipes[rows]), coefficients @ self._recipes[rows]
+        extra = held[:, len(self._dense) :] @ self._rare
+        return LinearTerms(held[:, needed], self._dense.matrix[needed], self._columns, extra)
+
     def totals(self, weights: Array, rows: slice) -> Array:
         """`weights @ matrix[rows].T`, where one column of weights stands for all."""
         return weights * self._row_sums[:, rows] if weights.shape[1] == 1 else self._totals(weights, rows)
@@ -146,7 +166,7 @@ class FeatureMatrix:
         held[:, len(self._dense) :] = weights.take(self._columns, 1) @ self._rare.T
         sums, lost = self._implied_totals(held, recipes)
         if self._had_lost_digits:
-            sums[:, lost] = over_long(weights, self._made(recipes[lost], needed))
+            sums[:, lost] = over_long(np.asarray(weights), self._made(recipes[lost], needed))
         return sums
 
     def posterior_totals(self, coefficients: Array, copies: Array | None) -> tuple[Array, float] | None:

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from emdsl.runtime.base.spec import Array
+from emdsl.runtime.kernels.chains.lane_products import LaneValues, LinearTerms
 from emdsl.runtime.kernels.features.feature_matrix import FeatureMatrix
 from emdsl.runtime.kernels.features.indicators import FEWEST_SPARSE, WideIndicator
 from emdsl.runtime.kernels.features.lean import height_of, reference_state
@@ -31,6 +32,7 @@ from emdsl.runtime.kernels.inference import Inference, finite_posterior
 _WIDEST_OUTER = 150  # rows of the matrix; a wider product is quicker to compute than to read from memory
 _LEAN_ROWS_FOR_A_STATE, _WIDEST_LEAN_OUTER = 70, 800  # the more states share a product, the more it pays to form it
 _SMALLEST_LEAN = 100_000  # elements of a block's matrix and posterior; fewer stay in the cache
+_FEWEST_STEPS_IN_LANES = 20_000  # shorter chains are stored in the order of time
 _GREATEST_RELATIVE_LOG = 1e3  # beside the reference state's log joint; a greater one would cost digits
 
 
@@ -65,6 +67,7 @@ class Features:
         large = states > 0 and cells >= _SMALLEST_LEAN
         self._lean = lean = large and is_matrix
         self._wide = large and any(isinstance(part, WideOuter) for part in self._parts.values())
+        self._in_lanes = is_matrix and not lean and n >= _FEWEST_STEPS_IN_LANES
         self._sums_suffice = True  # until a posterior itself turns out to be needed
         self._plain_totals: tuple[Array | None, dict[str, Array]] | None = None  # with the copies that they count
         self._pairs: dict[tuple[WideIndicator, WideIndicator], LabelPairs] = {}
@@ -115,22 +118,36 @@ class Features:
     def _unformed(self, form: Callable[[], Array], summed: Callable[..., Any], logs: bool) -> UnformedJoint:
         return UnformedJoint(form, summed, partial(setattr, self, "_sums_suffice", False), logs)
 
+    def _by_state(self, coefficients: dict[str, Any]) -> tuple[dict[str, Array], int]:
+        """Each as [state, *axes], and the number of states."""
+        values = {name: np.asarray(value, dtype=float) for name, value in coefficients.items()}
+        axes = {name: self._parts[name].axes for name in values}
+        lead = max(each.shape[: max(each.ndim - len(axes[name]), 0)] for name, each in values.items())
+        return {name: _conform_coefficient(values[name], lead, axes[name]) for name in values}, lead[0]
+
+    def _packed(self, values: dict[str, Array], states: int) -> Array:
+        packed = np.zeros((states, self._matrix.height))
+        for name, value in values.items():
+            packed[:, self._parts[name].rows] += self._parts[name].pack(value)
+        return packed
+
+    def by_step(self, /, **coefficients: Any) -> Array | LinearTerms:
+        """`combine`, for a finite chain. On a large block it is left unformed."""
+        if not self._in_lanes:
+            return self.combine(**coefficients)
+        span = self._span(tuple(coefficients))
+        return self._matrix.linear_terms(self._packed(*self._by_state(coefficients))[:, span], span)
+
     def combination(self, /, **coefficients: Any) -> Array | UnformedJoint:
         """`combine`, for `linear_posterior`. On a large block it is left unformed."""
         if not (self._sums_suffice and (self._lean or self._wide)):
             return self.combine(**coefficients)
-        values = {name: np.asarray(value, dtype=float) for name, value in coefficients.items()}
-        axes = {name: self._parts[name].axes for name in values}
-        lead = max(each.shape[: max(each.ndim - len(axes[name]), 0)] for name, each in values.items())
-        values = {name: _conform_coefficient(values[name], lead, axes[name]) for name in values}
-        summed = partial(self._summed_in_pieces if self._lean else self._summed_beside_reference, values, lead[0])
+        values, states = self._by_state(coefficients)
+        summed = partial(self._summed_in_pieces if self._lean else self._summed_beside_reference, values, states)
         return self._unformed(partial(self.combine, **values), summed, True)
 
     def _summed_in_pieces(self, values: dict[str, Array], states: int, copies: Array | None) -> Any:
-        packed = np.zeros((states, self._matrix.height))
-        for name, value in values.items():
-            packed[:, self._parts[name].rows] += self._parts[name].pack(value)
-        if (found := self._matrix.posterior_totals(packed, copies)) is None:
+        if (found := self._matrix.posterior_totals(self._packed(values, states), copies)) is None:
             return None
         return {part: part.unpack(found[0][:, part.rows]) for part in self._parts.values()}, found[1]
 
@@ -183,12 +200,15 @@ class Features:
         parts = [self._parts[name] for name in names]
         if isinstance(weights, Unformed) and weights.copies is copies and all(part in weights.sums for part in parts):
             return tuple(weights.sums[part].reshape(-1, *part.axes) for part in parts)
-        weights = np.atleast_1d(np.asarray(weights, dtype=float))
-        weights = weights if copies is None else weights * copies
-        lead = weights.shape[:-1]
-        weights = weights.reshape(math.prod(lead), weights.shape[-1])
+        if isinstance(weights, LaneValues) and self._in_lanes and copies is None and self.n > 1:
+            lead = weights.shape[:1]
+        else:
+            weights = np.atleast_1d(np.asarray(weights, dtype=float))
+            weights = weights if copies is None else weights * copies
+            lead = weights.shape[:-1]
+            weights = weights.reshape(math.prod(lead), weights.shape[-1])
         span = self._span(names)
-        sums = self._matrix.totals(weights, span) if span.stop > span.start else weights[:, :0]
+        sums = self._matrix.totals(weights, span) if span.stop > span.start else np.zeros((len(weights), 0))
         if weights.shape[1] != self.n:
             weights = np.broadcast_to(weights, (len(weights), self.n))
         results = []

@@ -32,8 +32,9 @@ class LabelPairs:
         from scipy import sparse
 
         self.copies, costs = copies, [_cheapest_runs(each) for each in labels]
-        self._order = slice(None, None, 1 if costs[0] <= costs[1] else -1)
-        (major, minor), (majors, minors), length = labels[self._order], sizes[self._order], min(costs)[1]
+        self._order = slice(None, None, -1 if costs[0] > costs[1] else 1)
+        at, length = int(costs[0] > costs[1]), min(costs)[1]
+        major, minor, majors, minors = labels[at], labels[1 - at], sizes[at], sizes[1 - at]
         counts = np.bincount(major, minlength=majors)
         runs, ends = -(-counts // length), np.cumsum(counts)
         self._major = np.repeat(np.arange(majors), runs)
@@ -44,7 +45,7 @@ class LabelPairs:
         rows = stable_order(major)[np.minimum(slots, last)]
         self._minor, self._weight = minor[rows], (slots <= last) * (1.0 if copies is None else copies[rows])
         index = np.int32 if max(rows.size, minors) < 2**31 else np.intp
-        pattern = self._minor.ravel().astype(index), np.arange(0, rows.size + 1, length, index)
+        pattern = self._minor.ravel().astype(index), np.arange(0, rows.size + 1, length).astype(index)
         self._by_minor = sparse.csc_array((self._weight.ravel(), *pattern), (minors, len(rows)))
 
     def posterior_totals(self, tables: tuple[Array, Array]) -> tuple[list[Array], float] | None:

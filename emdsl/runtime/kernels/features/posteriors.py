@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from emdsl.runtime.base.spec import Array
+from emdsl.runtime.kernels.chains.lane_products import LaneScales
 from emdsl.runtime.kernels.inference import Inference, finite_posterior, product_posterior
 
 
@@ -69,7 +70,9 @@ def looked_up_posterior(infer: Inference, name: str, joint: Array | UnformedJoin
     return product_posterior(infer, name, joint)
 
 
-def sum_over_rows(values: Array | Unformed, copies: Array | None) -> Any:
+def sum_over_rows(values: Array | Unformed | LaneScales, copies: Array | None) -> Any:
+    if isinstance(values, LaneScales) and copies is None:
+        return values.values.sum()
     if isinstance(values, Unformed) and values.copies is copies:
         return values.sums
     return np.asarray(values).sum() if copies is None else np.dot(values, copies)
