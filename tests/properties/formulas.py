@@ -37,6 +37,8 @@ class Formulas:
             size, item = self.model.sizes[self.dim()], form[1]
             shares = {2: "[U1, 1 - U1]", 3: "[U1 / 2, 1 - U1, U1 / 2]"}
             form = shares[size] if item == "U" else f"[{', '.join(item * size)}]"
+        if self.axis and isinstance(self.model.labels[self.axis][0], str):  # such a label is no number
+            form = form.replace("(e + 1)", f"(e != {self.model.label(self.axis, 0)})")
         same = {}
 
         def drawn(found):
