@@ -17,7 +17,10 @@ import polars as pl
 from cases import read_cases
 from timing import heading, row, seconds
 
-STEPS = ("read", "fit", "errors", "posterior", "decode", "report", "emdsl-fit", "emdsl-predict")
+import emdsl
+
+STEPS = ("read", "fit", "errors", "posterior", "decode", "predict", "residuals", "simulate", "report")
+STEPS += ("emdsl-fit", "emdsl-predict")
 RANKED = 10
 
 
@@ -27,10 +30,10 @@ def enlarged(case, rows):
     large = frame.iloc[np.arange(rows) % len(frame)].reset_index(drop=True)
     for name in spec.parents.values():
         large[name] = pd.factorize(large[name])[0] + len(frame) * copy
-    bound = case.model.fit(case.data, init=case.known["params"], max_iter=0, **case.options).bind
+    bound = case.model.fit(case.data, restarts=1, max_iter=1, **case.options).bind
     noise = 1 + 0.01 * rng.normal(size=rows)  # shared within a row, so that its bounds keep their order
     summed = "= sum(" in spec.source
-    for column in spec.columns:
+    for column in (column for column in spec.columns if column.dims[:1] == spec.plates[:1]):
         for name in np.atleast_1d(bound.get(column.name, column.name)):
             if column.support in ("real", "positive", "nonnegative") and frame[name].nunique() > 12 and not summed:
                 large[name] = large[name] * noise
@@ -49,18 +52,28 @@ def measure(case, rows, steps, folder):
     if not fit.converged:
         print(f"{case.name} did not converge", file=sys.stderr)
     fit.save(saved)
+    target = next((each.name for each in fit.spec.columns if each.observed), None)
+    has_inputs = not all(each.observed for each in fit.spec.columns)
     model, weights = case.data.with_name("model.em"), {"weights": case.options.get("weights")}
     jobs = {
         "read": partial(fit.evaluate, file, **weights),
         "errors": fit.stderr,
         "posterior": partial(fit.posterior, data, **weights),
         "decode": partial(fit.decode, data, **weights),
+        "predict": partial(fit.predict, data, target, **weights),
+        "residuals": partial(fit.residuals, data, target, **weights),
+        "simulate": partial(fit.simulate, **({"inputs": data} if has_inputs else {fit.spec.plates[0]: len(data)})),
         "report": partial(fit.report, folder / "report.html", data, **weights),
         "emdsl-fit": partial(command, "fit", model, file, *case.known.get("args", [])),
     }
     if "latent " in case.model.SPEC.source:
         jobs["emdsl-predict"] = partial(command, "predict", model, saved, file, "-o", folder / "out.csv")
-    times = {step: seconds(job)[0] for step, job in jobs.items() if step in steps}
+    times = {}
+    for step in (step for step in jobs if step in steps):
+        try:
+            times[step] = seconds(jobs[step])[0]
+        except emdsl.InputError as refusal:
+            print(f"{case.name} refused {step}: {refusal}", file=sys.stderr)
     return {"fit": time, **times}, len(data) * sum(len(fit.bind.get(each.name, [each])) for each in fit.spec.columns)
 
 

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
 
-from emdsl.algebra.build import base_and_exponent, const, mul, total
-from emdsl.algebra.expr import Expr, Index, Output, Ref, Sum, call_of, factors_of, free_in, symbol_of
+from emdsl.algebra.build import add, base_and_exponent, const, mul, total
+from emdsl.algebra.collect import TooLarge, distribute
+from emdsl.algebra.expr import Add, Expr, Index, Output, Ref, Sum, call_of, factors_of, free_in, symbol_of, walk
 from emdsl.codegen.moves import move_totals
 from emdsl.codegen.program import ATOM, literal
 from emdsl.codegen.separate import is_node_posterior
@@ -16,7 +19,20 @@ from emdsl.notation.tidy import result_of
 _LOG_NORMS = ("finite_posterior", "log_norm"), ("finite_chain", "log_norm")
 
 
+def _adds_outer_products(node: Expr, rows: Sequence[Index]) -> bool:
+    """Whether it would make a square matrix for each row, out of nothing larger than vectors."""
+    dims = [index.dim for index in node.free if index not in rows]
+    if not isinstance(node, Add) or set(rows).isdisjoint(node.free) or len(set(dims)) == len(dims):
+        return False
+    return not any(isinstance(part, Ref) and len(part.free) >= len(node.free) for part in walk(node))
+
+
 def lower_sum(lower: Workspace, expr: Sum) -> Tensor:
+    is_wide = partial(_adds_outer_products, rows=lower.separator.rows_in(expr.bound))
+    if not lower.separator.rows_in(expr.free) and any(map(is_wide, factors_of(expr.args[0]))):
+        with suppress(TooLarge):  # each product is summed over the rows by itself, as a product of matrices
+            parts = [total((*expr.bound, *bound), term) for bound, term in distribute(expr.args[0], is_wide)]
+            return lower(add(*parts))
     if totals := move_totals(lower, expr) or lower.tables.totals(expr):
         return totals
     labels, factors = by_label(factors_of(expr.args[0]), expr.free)

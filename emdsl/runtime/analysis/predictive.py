@@ -75,9 +75,10 @@ class _Atoms:
 
 def _stretches(points: Array, weight: Array) -> list[Array]:
     """Nodes [other atoms, node, cell] in order, their weights, and the points midway to their neighbours."""
-    points, weight = np.broadcast_arrays(np.where(weight > 0, points, np.nan), weight)
-    order = np.argsort(points, 1)
-    points, weight = (np.take_along_axis(each, order, 1) for each in (points, weight))
+    used = weight > 0 if points.shape[2] > 1 else (weight > 0).any(2, keepdims=True)  # shared nodes are sorted once
+    order = np.argsort(points := np.where(used, points, np.nan), 1)
+    if (order != np.arange(order.shape[1])[:, None]).any():
+        points, weight = (np.take_along_axis(each, order, 1) for each in (points, weight))
     middles = (points[:, 1:] + points[:, :-1]) / 2
     ends = np.concatenate([points[:, :1], middles], 1), np.concatenate([middles, points[:, -1:]], 1)
     return [weight, *[np.where(np.isfinite(end), end, points) for end in ends], points]

@@ -80,7 +80,10 @@ class _WholeLaw:
         return (self.law.logsf if upper else self.law.logcdf)(x, **self.keywords)
 
     def at_log_tail(self, log_p: Array, upper: bool) -> Array:
-        return (self.law.isf if upper else self.law.ppf)(np.exp(log_p), **self.keywords)
+        """Rows often differ only in location and scale, and then share the inversion."""
+        shapes = {name: value for name, value in self.keywords.items() if name not in ("loc", "scale")}
+        standard = (self.law.isf if upper else self.law.ppf)(np.exp(log_p), **shapes)
+        return self.keywords.get("loc", 0) + self.keywords.get("scale", 1) * standard
 
 
 class _WholeNormal(_WholeLaw):
