@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -23,6 +24,8 @@ _SMALL_PRODUCT = 150_000  # multiplications
 _SHORTEST_PIECE, _LONGEST_PIECE = 64, 2048
 _MOST_DOTS = 1200
 _FREEING_RESULT = 512
+_MOST_PLANS = 8192
+_SHAPE_OF = operator.attrgetter("shape")
 _CACHE_LINE = 64  # bytes
 _SMALLEST_SPARSE_TABLE = 20_000  # cells
 _EXHAUSTIVE_OPERANDS = 4  # with more operands than this, the cheapest pair is taken without looking ahead
@@ -48,6 +51,8 @@ def in_pieces(matrix: Array, length: int) -> Array:
 
 def _piece_length(a: Array, b: Array) -> int:
     """BLAS is several times quicker on a thin product when it is small. 0 where it is not worth cutting."""
+    if b.shape[1] < 2 * _SHORTEST_PIECE:
+        return 0
     length = min(_SMALL_PRODUCT // (len(a) * len(b) or _SMALL_PRODUCT), _LONGEST_PIECE)
     return length if _SHORTEST_PIECE <= length <= b.shape[1] // 2 else 0
 
@@ -248,7 +253,8 @@ class _ContractionPlan:
         return np.array(arrays[0], order="C", copy=None if self.pairs else True).reshape(self.shape)
 
 
-_contraction_plan = functools.lru_cache(maxsize=8192)(_ContractionPlan)
+_contraction_plan = functools.lru_cache(_MOST_PLANS)(_ContractionPlan)
+_known_tiny: set[tuple[Any, ...]] = set()  # subscripts and shapes; for these, any further call would double the time
 
 
 def _with_squares(subscripts: str, arrays: list[Array]) -> tuple[str, list[Array]]:
@@ -263,6 +269,12 @@ def _with_squares(subscripts: str, arrays: list[Array]) -> tuple[str, list[Array
 
 def contract(subscripts: str, *operands: Any) -> Array:
     """`np.einsum` with an explicit output, as a fresh C-contiguous array of floats."""
+    try:
+        key: Any = (subscripts, *map(_SHAPE_OF, operands))
+    except AttributeError:
+        key = None
+    if key in _known_tiny:
+        return np.einsum(subscripts, *operands, dtype=float, order="C")
     if SparseTable in map(type, operands):
         inputs, out = subscripts.split("->")
         (axes, table), *others = sorted(zip(inputs.split(","), operands), key=lambda o: type(o[1]) is not SparseTable)
@@ -271,7 +283,10 @@ def contract(subscripts: str, *operands: Any) -> Array:
     arrays = [np.asarray(operand, dtype=float) for operand in operands]
     if len(set(map(id, arrays))) < len(arrays):
         subscripts, arrays = _with_squares(subscripts, arrays)
-    return _contraction_plan(subscripts, tuple([array.shape for array in arrays])).run(arrays)
+    plan = _contraction_plan(subscripts, tuple(map(_SHAPE_OF, arrays)))
+    if plan.direct and key and len(_known_tiny) < _MOST_PLANS:
+        _known_tiny.add(key)
+    return plan.run(arrays)
 
 
 def take(a: Array, labels: Any, axis: int) -> Array:

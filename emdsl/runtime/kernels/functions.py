@@ -16,6 +16,7 @@ from emdsl.runtime.base.faults import InputError
 from emdsl.runtime.base.spec import LOG_ZERO, MAX_CONFIGURATIONS, Array
 
 _Result = TypeVar("_Result")
+_SHORT_ARRAY = 4096
 _LARGEST_REMEMBERED = 4096  # elements
 LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 
@@ -37,10 +38,15 @@ def remembering(function: Callable[[Array], _Result]) -> Callable[[Array], _Resu
     return remembered
 
 
+def _all_positive(x: Array) -> bool:
+    """A reduction is slow to start, and quick on a long array."""
+    return bool(x.min() > 0 if x.size > _SHORT_ARRAY else np.count_nonzero(x > 0) == x.size)
+
+
 def log(x: Any) -> Array:
     """The logarithm, with LOG_ZERO where x <= 0."""
     x = np.asarray(x, dtype=float)
-    if x.size and x.min() > 0:
+    if _all_positive(x):
         return np.log(x)
     return np.log(x, out=np.full(x.shape, LOG_ZERO), where=~(x <= 0))[()]
 
@@ -48,7 +54,7 @@ def log(x: Any) -> Array:
 def reciprocal(x: Any) -> Array:
     """1 / x, kept finite at 0 so that a count of 0 over a probability of 0 is 0."""
     x = np.asarray(x, dtype=float)
-    if x.size and x.min() > 0:
+    if _all_positive(x):
         return 1.0 / x
     return np.divide(1.0, x, out=np.full(x.shape, -LOG_ZERO), where=x != 0)[()]
 

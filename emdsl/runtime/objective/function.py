@@ -84,7 +84,7 @@ class Objective:
         return Renewal(self.engine)
 
     def _evaluate(self, x: Array, with_statistics: bool, for_m_step: bool = False) -> Point:
-        if not np.isfinite(x).all():
+        if np.count_nonzero(np.isfinite(x)) < len(x):
             return Point(x)
         x = self.space.off_singular(x)
         engine, p, expectation = self.engine, self.space.values(x), None
@@ -111,7 +111,7 @@ class Objective:
     def _has_limit(self, x: Array, loglik: float) -> bool:
         """Positive parameters of 0 are evaluated just above it, which is right only if it is no matter how far."""
         zeros = self.space.positive & (x <= LEAST_POSITIVE)
-        if not zeros.any() or zeros.tobytes() == self._harmless_zeros:
+        if not np.count_nonzero(zeros) or zeros.tobytes() == self._harmless_zeros:
             return True
         self.passes += 1
         further = self.engine.loglik(self.space.values(x, 1e10 * LEAST_POSITIVE), self.hard, self.level)

@@ -200,6 +200,8 @@ def through_infinity(climb: Climb) -> Point | None:
         ratio = x / next(earlier for value, earlier in climb.milestones if value >= climb.value - gap)
         growth = np.where(real & (ratio > 0) & (ratio < np.inf), np.log(ratio), 0.0)
         chosen = abs(growth) > 1
+        if not chosen.any():
+            continue
         chosen[chosen] = (abs(growth[chosen, None] + np.unique(growth[chosen].round(1))) < 0.7).any(1)
         points = (np.where(chosen, -x * np.exp(-back * growth), x) for back in (0, 0.5, 0.75, 1) if chosen.any())
         if higher := highest_of(climb, points):

@@ -196,11 +196,13 @@ class Search:
             work, general = self.stages.meter.work, self.stages.probe(scouts.stage)
             starts = self._starts.on(scouts.ranked[0].objective.engine) if scouts.stage else self._starts
             moves = Moves(starts, general.engine, scouts.ranked[0])
-            for x in moves.directed(frugal=scouts.stage > 0):
+            for made, x in enumerate(moves.directed(scouts.stage > 0, bool(self.state.coarse_tol)), 1):
                 self._try_move(scouts, x)
                 if scouts.best > moves.merit + self.state.worthwhile_move:
                     break
                 if self.stages.meter.work - work > max(TUNING.search_work, 100 * general.cost):
+                    break
+                if made >= TUNING.fewest_moves and self._is_out_of_reach():
                     break
         return moves
 
@@ -229,7 +231,7 @@ class Search:
             scouts.complete(scouts.finalists())
         alone = self.state.options.restarts == 1 or self._each_confirmed or not self.state.max_iter
         alone |= self.stages.spec.unimodal
-        if self.hits < 2 and not alone:
+        if self.hits < 2 and not alone and not self._is_out_of_reach():
             scouts.complete(scouts.ranked[: TUNING.most_finalists])
         self.confirmed, self.starts_at_best = alone or self.hits > 1, min(scouts.at_best, self.started)
 

@@ -82,6 +82,7 @@ class Tuning:
     search_work: float = 6000  # of the starts and moves that gain nothing
     scanning_work: float = 25_000  # until the best is seen again, where each start and move scans many positions
     sampled_search_work: float = 1500  # once the best has been seen twice, as larger samples will follow
+    fewest_moves: int = 2  # from a leader among thousands of probabilities, once the work is spent
     most_starts: int = 120
     most_failed_starts: int = 30  # before no maximum is said to exist
     most_finalists: int = 3  # optima that go on to more data
@@ -97,7 +98,7 @@ class Tuning:
 
     # Climbing
     remembered_steps: tuple[int, int] = (5, 20)  # of L-BFGS: for the largest models, and as a rule
-    remembered_values: int = 2_000_000  # decides between those two
+    remembered_values: int = 400_000  # decides between those two
     most_newton_values: int = 400  # a Hessian costs a pass for each
     creeping: float = 100  # Newton's predicted gain over EM's, above which EM is too slow
     swift: float = 3.5  # the fall of the gain in each iteration; on the way to infinity, Newton's falls by e

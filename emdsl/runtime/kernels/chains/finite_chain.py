@@ -14,7 +14,7 @@ from emdsl.runtime.base.faults import InputError
 from emdsl.runtime.base.spec import IMPOSSIBLE, LOG_ZERO, MAX_CHAIN_STATES, Array
 from emdsl.runtime.kernels.chains.chain_cuts import ChainCosts, enter_lanes
 from emdsl.runtime.kernels.chains.chain_steps import BestSteps, ChainPosterior, LogSteps, moves_into_states
-from emdsl.runtime.kernels.chains.lane_products import LinearTerms
+from emdsl.runtime.kernels.chains.lane_products import LinearLocal
 from emdsl.runtime.kernels.chains.scaled_chain import scaled_chain
 from emdsl.runtime.kernels.chains.sequences import ChainAxes, Lanes, Sequences
 from emdsl.runtime.kernels.contraction import contract
@@ -36,7 +36,7 @@ def chain_with_move_totals(
     infer: Any,
     name: str,
     sequences: Sequences,
-    log_local: Array | LinearTerms,
+    log_local: Array | LinearLocal,
     log_move: Array,
     weight: Array | None,
     factors: bool,
@@ -47,7 +47,7 @@ def chain_with_move_totals(
     Unless the `factors` are wanted, they may be left out, which saves most of the work of smoothing.
     """
     plain = not (factors or infer.hard or infer.invented or infer.filtered or sequences.needs_logs)
-    if isinstance(log_local, LinearTerms) and plain and log_move.shape == (*[len(log_local.coefficients)] * 2, 1):
+    if isinstance(log_local, LinearLocal) and plain and log_move.shape == (*[len(log_local.coefficients)] * 2, 1):
         if lanewise := scaled_chain(sequences, log_local, log_move[..., None], True, weight):
             marginal, before, counts, after, log_norm = lanewise
             marginal, log_norm = (at[..., 0, :] if isinstance(at, np.ndarray) else at for at in (marginal, log_norm))

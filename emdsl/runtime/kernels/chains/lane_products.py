@@ -15,7 +15,7 @@ from emdsl.runtime.kernels.contraction import times_long
 
 
 @dataclass
-class LinearTerms:
+class LinearLocal:
     """The array [state, rows] of `coefficients @ matrix`, plus `extra` in a few `columns`."""
 
     coefficients: Array

@@ -12,7 +12,7 @@ import numpy as np
 from emdsl.runtime.base.spec import Array
 from emdsl.runtime.kernels.chains.chain_cuts import ChainCosts, enter_lanes, guess_entering, guesses_hold
 from emdsl.runtime.kernels.chains.chain_steps import ChainPosterior, ScaledSteps
-from emdsl.runtime.kernels.chains.lane_products import LaneScales, LaneValues, LinearTerms
+from emdsl.runtime.kernels.chains.lane_products import LaneScales, LaneValues, LinearLocal
 from emdsl.runtime.kernels.chains.sequences import Lanes, Sequences
 
 _WEAKEST_LINK = 1e-90  # its cube is still far from underflow
@@ -23,14 +23,14 @@ _UNSHIFTED_PERIOD, _HIGHEST_LOG, _LOWEST_LOG = 16, 8.0, -230.0
 
 
 def scaled_chain(
-    sequences: Sequences, log_local: Array | LinearTerms, log_move: Array, totals: bool, weight: Array | None
+    sequences: Sequences, log_local: Array | LinearLocal, log_move: Array, totals: bool, weight: Array | None
 ) -> ChainPosterior | None:
     """With `totals`, `before` and `after` may be empty, and `link` is then the weighted count of each move.
 
     Links weaker than `_WEAKEST_LINK` are raised to it, after which no path that matters can underflow. The posterior
     probability of taking a raised link is then exactly the error that this makes. If that matters, the result is None.
     """
-    linear = isinstance(log_local, LinearTerms)
+    linear = isinstance(log_local, LinearLocal)
     size, batch, rows = log_local.shape[0], 1 if linear else log_local.shape[1], sequences.rows
     move_peak = log_move.max(axis=(0, 1))
     rescaled = not _LOWEST_UNSCALED_PEAK < move_peak.min() <= move_peak.max() <= 0
@@ -43,7 +43,7 @@ def scaled_chain(
 
     def build(lanes: Lanes, verified: bool = False) -> ScaledSteps:
         nonlocal top
-        if isinstance(log_local, LinearTerms):
+        if isinstance(log_local, LinearLocal):
             shifted = sequences.needs_peaks or rescaled or lanes.has_cuts and not verified
             local, greatest = log_local.exponentials(lanes, peaks if shifted else None)
             top = None if shifted else greatest
@@ -76,7 +76,7 @@ def scaled_chain(
         log_norm += move_peak
         log_norm[:, sequences.starts] = at_starts
     marginal: Any
-    if isinstance(log_local, LinearTerms):
+    if isinstance(log_local, LinearLocal):
         marginal = steps.lanes.join(steps.local) if raised else LaneValues(steps.lanes, steps.local)
     else:
         marginal = steps.lanes.join(steps.local, log_local if log_local.flags.carray else None)

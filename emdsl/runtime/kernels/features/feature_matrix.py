@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from emdsl.runtime.base.spec import Array
-from emdsl.runtime.kernels.chains.lane_products import LaneValues, LinearTerms
+from emdsl.runtime.kernels.chains.lane_products import LaneValues, LinearLocal
 from emdsl.runtime.kernels.contraction import over_long, times_long
 from emdsl.runtime.kernels.features.lean import LeanRows, height_of
 
@@ -138,7 +138,7 @@ class FeatureMatrix:
             result += times_long(coefficients[:, steep], self._made(recipes[steep], needed))
         return result
 
-    def linear_terms(self, coefficients: Array, rows: slice) -> LinearTerms | Array:
+    def linear_terms(self, coefficients: Array, rows: slice) -> LinearLocal | Array:
         """`combine`, unformed where that is one product of stored rows."""
         none = np.zeros(0, np.intp)
         if (
@@ -148,10 +148,10 @@ class FeatureMatrix:
         ):
             return self.combine(coefficients, rows)
         if self._recipes is None:
-            return LinearTerms(coefficients, self._dense.matrix[rows], none, coefficients[:, none])
+            return LinearLocal(coefficients, self._dense.matrix[rows], none, coefficients[:, none])
         needed, held = self._needed(self._recipes[rows]), coefficients @ self._recipes[rows]
         extra = held[:, len(self._dense) :] @ self._rare
-        return LinearTerms(held[:, needed], self._dense.matrix[needed], self._columns, extra)
+        return LinearLocal(held[:, needed], self._dense.matrix[needed], self._columns, extra)
 
     def totals(self, weights: Array, rows: slice) -> Array:
         """`weights @ matrix[rows].T`, where one column of weights stands for all."""

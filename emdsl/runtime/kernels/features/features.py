@@ -8,12 +8,12 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from functools import partial, reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from emdsl.runtime.base.spec import Array
-from emdsl.runtime.kernels.chains.lane_products import LaneValues, LinearTerms
+from emdsl.runtime.kernels.chains.lane_products import LaneValues, LinearLocal
 from emdsl.runtime.kernels.features.feature_matrix import FeatureMatrix
 from emdsl.runtime.kernels.features.indicators import FEWEST_SPARSE, WideIndicator
 from emdsl.runtime.kernels.features.lean import height_of, reference_state
@@ -44,7 +44,16 @@ def _conform_coefficient(coefficient: Array, lead: tuple[int, ...], axes: tuple[
         full = np.empty(lead + axes)
         full[...] = coefficient.sum(alike, keepdims=True) if alike else coefficient
         coefficient = full
-    return coefficient.reshape(math.prod(lead), *axes)
+    return coefficient if len(lead) == 1 else coefficient.reshape(math.prod(lead), *axes)
+
+
+class _Plan(NamedTuple):
+    """What follows from the names and shapes of some coefficients."""
+
+    lead: tuple[int, ...]
+    span: slice
+    parts: list[Any]
+    leads: list[tuple[int, ...]]  # each one's own
 
 
 class Features:
@@ -68,6 +77,7 @@ class Features:
         self._lean = lean = large and is_matrix
         self._wide = large and any(isinstance(part, WideOuter) for part in self._parts.values())
         self._in_lanes = is_matrix and not lean and n >= _FEWEST_STEPS_IN_LANES
+        self._plans: dict[tuple[Any, ...], _Plan] = {}
         self._sums_suffice = True  # until a posterior itself turns out to be needed
         self._plain_totals: tuple[Array | None, dict[str, Array]] | None = None  # with the copies that they count
         self._pairs: dict[tuple[WideIndicator, WideIndicator], LabelPairs] = {}
@@ -92,23 +102,35 @@ class Features:
             self._spans[names] = slice(min((r.start for r in rows), default=0), max((r.stop for r in rows), default=0))
         return self._spans[names]
 
+    def _plan(self, names: tuple[str, ...], values: list[Array]) -> _Plan:
+        key = (names, *[value.shape for value in values])
+        if key not in self._plans:
+            parts = [self._parts[name] for name in names]
+            leads = [value.shape[: max(value.ndim - len(part.axes), 0)] for part, value in zip(parts, values)]
+            self._plans[key] = _Plan(np.broadcast_shapes(*leads), self._span(names), parts, leads)
+        return self._plans[key]
+
+    def _packed(self, plan: _Plan, values: list[Array]) -> Array:
+        """The coefficients [lead, row] of the stored features."""
+        packed = np.zeros((math.prod(plan.lead), self._matrix.height))
+        for part, lead, value in zip(plan.parts, plan.leads, values):
+            if isinstance(part, StoredFeature):
+                own = part.pack(_conform_coefficient(value, lead if len(plan.lead) < 2 else plan.lead, part.axes))
+                packed[:, part.rows] = own + packed[:, :1] if isinstance(part, ConstantFeature) else own
+        return packed
+
     def combine(self, /, **coefficients: Any) -> Array:
         """Sum each coefficient [*lead, *axes] times its feature, over features and axes, into a fresh [*lead, n]."""
-        terms = [(self._parts[name], np.asarray(value, dtype=float)) for name, value in coefficients.items()]
-        leads = {value.shape[: max(value.ndim - len(part.axes), 0)] for part, value in terms}
-        lead = leads.pop() if len(leads) == 1 else np.broadcast_shapes(*leads)
-        span = self._span(tuple(coefficients))
-        packed = np.zeros((math.prod(lead), span.stop))
-        sums = []
-        for part, value in terms:
-            if isinstance(part, StoredFeature):
-                packed[:, part.rows] += part.pack(_conform_coefficient(value, lead, part.axes))
-            else:
-                own_lead = value.shape[: max(value.ndim - len(part.axes), 0)]
-                sums.append(part.combine(_conform_coefficient(value, own_lead, part.axes)).reshape(*own_lead, self.n))
+        values = [np.asarray(value, float) for value in coefficients.values()]
+        lead, span, parts, leads = plan = self._plan(tuple(coefficients), values)
+        sums = [
+            part.combine(_conform_coefficient(value, own, part.axes)).reshape(*own, self.n)
+            for part, own, value in zip(parts, leads, values)
+            if not isinstance(part, StoredFeature)
+        ]
         shape = (*lead, self.n)
         if span.stop > span.start:
-            result = self._matrix.combine(packed[:, span], span).reshape(shape)
+            result = self._matrix.combine(self._packed(plan, values)[:, span], span).reshape(shape)
         else:
             result = np.ascontiguousarray(sums.pop()) if sums and sums[-1].shape == shape else np.zeros(shape)
         for term in sums:
@@ -118,36 +140,29 @@ class Features:
     def _unformed(self, form: Callable[[], Array], summed: Callable[..., Any], logs: bool) -> UnformedJoint:
         return UnformedJoint(form, summed, partial(setattr, self, "_sums_suffice", False), logs)
 
-    def _by_state(self, coefficients: dict[str, Any]) -> tuple[dict[str, Array], int]:
-        """Each as [state, *axes], and the number of states."""
-        values = {name: np.asarray(value, dtype=float) for name, value in coefficients.items()}
-        axes = {name: self._parts[name].axes for name in values}
-        lead = max(each.shape[: max(each.ndim - len(axes[name]), 0)] for name, each in values.items())
-        return {name: _conform_coefficient(values[name], lead, axes[name]) for name in values}, lead[0]
-
-    def _packed(self, values: dict[str, Array], states: int) -> Array:
-        packed = np.zeros((states, self._matrix.height))
-        for name, value in values.items():
-            packed[:, self._parts[name].rows] += self._parts[name].pack(value)
-        return packed
-
-    def by_step(self, /, **coefficients: Any) -> Array | LinearTerms:
+    def by_step(self, /, **coefficients: Any) -> Array | LinearLocal:
         """`combine`, for a finite chain. On a large block it is left unformed."""
         if not self._in_lanes:
             return self.combine(**coefficients)
-        span = self._span(tuple(coefficients))
-        return self._matrix.linear_terms(self._packed(*self._by_state(coefficients))[:, span], span)
+        values = [np.asarray(value, float) for value in coefficients.values()]
+        plan = self._plan(tuple(coefficients), values)
+        return self._matrix.linear_terms(self._packed(plan, values)[:, plan.span], plan.span)
 
     def combination(self, /, **coefficients: Any) -> Array | UnformedJoint:
         """`combine`, for `linear_posterior`. On a large block it is left unformed."""
         if not (self._sums_suffice and (self._lean or self._wide)):
             return self.combine(**coefficients)
-        values, states = self._by_state(coefficients)
-        summed = partial(self._summed_in_pieces if self._lean else self._summed_beside_reference, values, states)
-        return self._unformed(partial(self.combine, **values), summed, True)
+        values = [np.asarray(value, float) for value in coefficients.values()]
+        plan, form = self._plan(tuple(coefficients), values), partial(self.combine, **coefficients)
+        if self._lean:
+            return self._unformed(form, partial(self._summed_in_pieces, plan, values), True)
+        full = [_conform_coefficient(value, plan.lead, part.axes) for value, part in zip(values, plan.parts)]
+        return self._unformed(
+            form, partial(self._summed_beside_reference, dict(zip(coefficients, full)), *plan.lead), True
+        )
 
-    def _summed_in_pieces(self, values: dict[str, Array], states: int, copies: Array | None) -> Any:
-        if (found := self._matrix.posterior_totals(self._packed(values, states), copies)) is None:
+    def _summed_in_pieces(self, plan: _Plan, values: list[Array], copies: Array | None) -> Any:
+        if (found := self._matrix.posterior_totals(self._packed(plan, values), copies)) is None:
             return None
         return {part: part.unpack(found[0][:, part.rows]) for part in self._parts.values()}, found[1]
 
@@ -203,10 +218,13 @@ class Features:
         if isinstance(weights, LaneValues) and self._in_lanes and copies is None and self.n > 1:
             lead = weights.shape[:1]
         else:
-            weights = np.atleast_1d(np.asarray(weights, dtype=float))
-            weights = weights if copies is None else weights * copies
+            weights = np.asarray(weights, float) if copies is None else np.asarray(weights, float) * copies
             lead = weights.shape[:-1]
-            weights = weights.reshape(math.prod(lead), weights.shape[-1])
+            weights = (
+                weights
+                if len(lead) == 1
+                else weights.reshape(math.prod(lead), weights.shape[-1] if weights.ndim else 1)
+            )
         span = self._span(names)
         sums = self._matrix.totals(weights, span) if span.stop > span.start else np.zeros((len(weights), 0))
         if weights.shape[1] != self.n:

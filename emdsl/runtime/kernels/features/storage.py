@@ -38,12 +38,14 @@ class ConstantFeature(StoredFeature):
     def __init__(self, values: Array) -> None:
         super().__init__(values.shape)
         self.values = values.reshape(1, -1)
+        self._is_one = self.values.tolist() == [[1.0]]
 
     def pack(self, coefficient: Array) -> Array:
-        return np.dot(super().pack(coefficient), self.values.T)
+        flat = coefficient.reshape(len(coefficient), -1)
+        return flat if self._is_one else np.dot(flat, self.values.T)
 
     def unpack(self, totals: Array) -> Array:
-        return totals * self.values
+        return totals.copy() if self._is_one else totals * self.values
 
 
 @functools.lru_cache(maxsize=64)

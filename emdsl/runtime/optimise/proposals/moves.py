@@ -61,7 +61,11 @@ class Moves:
             found[latent.name] = Relocation(r, *self.starts.profile(latent), fewest, latent.chain, self.rng)
         return found
 
-    def directed(self, frugal: bool = False) -> Iterator[Array]:
+    def directed(self, frugal: bool = False, crowded: bool = False) -> Iterator[Array]:
+        """In a `crowded` model, with thousands of probabilities, lifting those of 0 is the likeliest move to gain."""
+        lifted = self._smoothed(np.ones(len(self.x)))
+        if crowded and not frugal:
+            yield from lifted
         for latent in self.latents:
             yield from (self.starts.from_posterior(self.x, latent, r) for r in self._posteriors(latent))
         if self._positions and self.general.spec.plates:
@@ -71,7 +75,7 @@ class Moves:
         if not frugal:
             yield from self.starts.scans.other_peaks(self.x, self.rng)
             yield from self._from_edges()
-            yield from self._smoothed(np.ones(len(self.x)))
+            yield from lifted
 
     def random(self, or_jitter: bool) -> Array | None:
         kinds = [*self.latents, *([None] if self.starts.scans.elements else [])]
