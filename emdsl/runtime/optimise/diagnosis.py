@@ -70,7 +70,9 @@ def _constant_columns(dataset: Dataset) -> list[str]:
 
 
 def collapse_error(space: Space, dataset: Dataset, blamed: Array, hard: bool = False) -> FitError:
-    what = space.describe(blamed) if blamed.any() else "a spread"
+    suspects = blamed if blamed.any() else space.mask("positive", "covariance")
+    is_known = blamed.any() or sum(slot.of(suspects).any() for slot in space.slots.values()) == 1
+    what = space.describe(suspects) if is_known else "a spread"
     if hard and not (blamed & space.mask("positive", "covariance")).any() and blamed.any():
         return FitError(f"no maximum exists: the joint density rises as {what} grows. Fit without the option hard.")
     if constant := _constant_columns(dataset):
