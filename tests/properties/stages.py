@@ -174,8 +174,7 @@ def errors_are_the_curvature(trial):
     if not np.allclose(found, (0, 1), atol=0.03):
         if not np.allclose(found, slope_and_curvature(step / 3), atol=0.01):
             pytest.skip("the maximum is at a kink or an edge")
-        assert abs(found[0]) < 0.03, f"a converged fit has a slope of {found[0]:.3g} a standard error"
-        assert abs(found[1] - 1) < 0.03, f"the curvature is {found[1]:.3g} times that of the standard errors"
+        raise Mismatch("slope and curvature, in standard errors", np.array([0, 1]), np.array(found))
 
 
 def simulation_follows_the_model(trial):
