@@ -79,7 +79,7 @@ def _block_rows(spec: Spec, dataset: Dataset, form: Form, width: int) -> int:
     if spec.unimodal and spec.designs:  # a regression reads its design twice in a pass, and does little else
         rows = min(rows, max(_DESIGN_BLOCK_CELLS // (width + dataset.width), _FEWEST_DESIGN_ROWS))
     # Very many narrow arrays are as many calls for each block, which its rows must repay.
-    rows = max(rows, min(_ELEMENTS_PER_CALL * len(form.widths), _LARGEST_NODE_ARRAY // 2) // width)
+    rows = max(rows, min(_ELEMENTS_PER_CALL * len(form.widths), _LARGEST_NODE_ARRAY // 2) // (width + dataset.width))
     if form.integrals:
         rows = max(rows, _quadrature_rows(form, dataset.givens.size))
     # Each block makes statistics as large as the parameters, which must not outweigh its rows.

@@ -23,6 +23,7 @@ from emdsl.runtime.optimise.edges import (
     limit_point,
     nearer_to_zero,
     off_edges,
+    onward_step,
     outward_direction,
     outward_directions,
     snap_to_edges,
@@ -60,6 +61,13 @@ def _at_level(climb: Climb, level: int) -> Climb:
     finer = climb.moved(replace(climb.objective, level=level))
     finer.trace[:0] = np.minimum(climb.trace[:-1], finer.value).tolist()
     return finer
+
+
+def _lingers(climb: Climb) -> bool:
+    """Whether Newton's steps ended slowly. The curvature then shows any level ground, and costs only one more."""
+    objective = climb.objective
+    newtons = objective.engine.spec.unimodal and objective.numeric and not objective.renewal.is_diagonal
+    return newtons and climb.iterations > 2 and climb.chart.size <= TUNING.most_newton_values and not climb.is_swift
 
 
 class Convergence:
@@ -147,7 +155,8 @@ class Convergence:
         # On large data, strides are followed only given a reason.
         slow = (not self.stages.last or climb.iterations > 8) and not climb.is_swift
         looks = slow or self._curvature or self._suspect or abs(climb.point.loglik) < 1
-        directions = chain(self._outward, outward_directions(climb, self._curvature) if looks else ())
+        ways = outward_directions(climb, self._curvature) if looks else () if climb.is_swift else onward_step(climb)
+        directions = chain(self._outward, ways)
         return find_edges(climb, self.stages.in_same_form(climb.objective, 0), directions)
 
     def _converge(self, climb: Climb) -> None:
@@ -183,7 +192,7 @@ class Convergence:
             if objective.hard and not climb.accelerate:
                 self._stop = Stop.STALLED if climb.stalled else Stop.CONVERGED
                 return
-            if ended and (inspect or (climb.stalled or climb.misled) and climb.may_creep):
+            if ended and (inspect or _lingers(climb) or (climb.stalled or climb.misled) and climb.may_creep):
                 self._curvature, before = climb.curvature(), climb.value
                 if climb.accelerate:
                     climb.use(self._curvature)

@@ -56,13 +56,22 @@ def _levels_off(climb: Climb, change: Array) -> bool:
     """Whether the objective stays level far ahead along a change of coordinates, though it falls behind."""
     chart, top = climb.chart, climb.value
     u = chart.coordinates(climb.point.x)
+    back = np.where(chart.half_line, np.maximum(u - 5 * change, np.minimum(u, 1.0)), u - 5 * change)
+    if not climb.objective.value(chart.point(back)) < top - TUNING.harmless:
+        return False
     if not climb.objective.value(chart.point(u + change)) > top - TUNING.level / 10:
         return False
     further = np.where(chart.half_line, change, 10 * change)  # a point of inflection is level only near by
-    if abs(climb.objective.value(chart.point(u + further)) - top) > 0.1:
-        return False
-    back = np.where(chart.half_line, np.maximum(u - 5 * change, np.minimum(u, 1.0)), u - 5 * change)
-    return climb.objective.value(chart.point(back)) < top - TUNING.harmless
+    return not abs(climb.objective.value(chart.point(u + further)) - top) > 0.1
+
+
+def onward_step(climb: Climb) -> Iterator[Array]:
+    """Where nothing is hidden: Newton's step, which keeps its length on the way to infinity and never zigzags."""
+    if climb.objective.engine.form.complete and climb.accelerate and len(climb.milestones) > 1:
+        chart, here = climb.chart, climb.slopes()
+        last = here.u - chart.coordinates(climb.milestones[-2][1])
+        steady = abs(here.em) > np.maximum(1e-4 * abs(here.u), 0.02 * abs(last))
+        yield np.where(~chart.unitless & np.isnan(chart.edges(here.u)) & steady, 3 * here.em, 0.0)
 
 
 def outward_directions(climb: Climb, curvature: Curvature | None = None) -> Iterator[Array]:
@@ -76,6 +85,7 @@ def outward_directions(climb: Climb, curvature: Curvature | None = None) -> Iter
             change = np.where(real & (abs(change) > 0.02 * abs(u)) | chart.half_line & (change > 0.2), change, 0.0)
             # Thrice as far again, but with no huge factor on a positive parameter.
             yield change * 3 / max(1.0, 3 * change[chart.half_line].max(initial=0.0))
+    yield from onward_step(climb)
     if curvature:
         yield np.where(real & (u**2 * abs(curvature.diagonal) < 0.1), u / 5, 0.0)
         # Several may have gone together, as an intercept and the effects that offset it.

@@ -12,6 +12,7 @@ import numpy as np
 from emdsl.runtime.base.spec import Array
 from emdsl.runtime.objective.constraints import Slot, Space
 from emdsl.runtime.objective.function import Objective, Point
+from emdsl.runtime.optimise.degeneracy import vanished_scales
 from emdsl.runtime.optimise.proposals.scans import typical_value
 from emdsl.runtime.optimise.settings import TUNING
 from emdsl.runtime.optimise.walls import inside_walls
@@ -167,7 +168,9 @@ class RoughPoint:
         spec = self.space.spec
         if not spec.unimodal or any(parameter.update != "closed" for parameter in spec.parameters):
             return False
-        x = self.objective.m_step(point) if (point := self.objective.at(self.x)).valid else point.x
+        point = self.objective.at(self._with({slot.name: next(self._scale_choices(slot)) for slot in self.scales}))
+        if not point.valid or vanished_scales(self.space, point.x, x := self.objective.m_step(point)).any():
+            return False
         if solved := (value := self.objective.value(x)) > point.value:
             self.x, self.value = x, value
         return solved
