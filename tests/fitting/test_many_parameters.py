@@ -10,9 +10,10 @@ from scipy import sparse, special, stats
 from scipy.sparse.linalg import lsqr
 
 import emdsl
+from emdsl.runtime.dataset.design.collinearity import are_well_conditioned
 from emdsl.runtime.kernels.contraction import contract, cross_table
 from emdsl.runtime.kernels.sparse_table import SparseTable
-from emdsl.runtime.objective.systems import Pattern
+from emdsl.runtime.objective.systems import Pattern, conjugate_axes
 
 REGRESSION = """dim N, P
 input x[N, P] : real
@@ -87,6 +88,60 @@ def test_a_column_that_separates_is_named_among_many():
     rest = x[:, 7] == 0
     assert fit.loglik == pytest.approx(newton_logistic(np.delete(x, 7, 1)[rest], y[rest])[0], abs=1e-3)
     assert np.flatnonzero(fit.infinite["b"]).tolist() == [7]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("seed", range(6))
+def test_a_combination_that_separates_is_found_on_large_data(seed):
+    rng = np.random.default_rng(seed)
+    x, y = design("independent", rng, *[(6000, 120), (20_000, 30)][seed % 2])
+    marked = rng.random(len(y)) < 0.02
+    x[:, 0] = marked + x[:, 1] / 10
+    fit = emdsl.loads(LOGISTIC).fit({"x": x, "y": y * ~marked})
+    assert not fit.converged and fit.infinite["b"][0]
+
+
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize("text", [LOGISTIC, POISSON, SOFTMAX], ids=["logistic", "Poisson", "softmax"])
+def test_a_design_is_neither_copied_nor_changed(text, order):
+    x, y = design("independent", np.random.default_rng(9), 40_000, 150)
+    model, x = emdsl.loads(text), np.asarray(x, order=order)
+    before = x.copy()
+    tracemalloc.start()
+    fit = model.fit({"x": x, "y": y}, threads=1)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert fit.converged and peak < x.nbytes and (x == before).all()
+
+
+def test_inputs_are_distinct_unless_a_combination_is_all_but_constant():
+    rng = np.random.default_rng(10)
+    x, ones = rng.normal(size=(600, 3000)), np.ones(3000)
+    assert are_well_conditioned([x], ones) and are_well_conditioned([x[:9] * 1e6, ones[None]], ones)
+    for line in (1 - x[:9].sum(0) + x[9] / 20, 1e9 + x[9], 1 + 1e-9 * x[9], 0 * ones, 1e100 * x[9]):
+        assert not any(are_well_conditioned([each, line[None]], ones) for each in (x[:9], np.delete(x, 9, 0)))
+
+
+@pytest.mark.parametrize("weak", [[], [0], [0, 1e-12, -1e-7, 1e-3], [0] * 20, [0] * 200, [0, -1]])
+def test_conjugate_axes_have_the_weak_eigenvalues_and_diagonalise(weak):
+    rng = np.random.default_rng(11)
+    turn, spectrum = np.linalg.qr(rng.normal(size=(400, 400))).Q, np.r_[weak, rng.uniform(0.02, 3, 400 - len(weak))]
+    matrix = turn * spectrum @ turn.T
+    roots, axes = conjugate_axes(matrix, 2e-3)
+    assert_allclose(axes.T @ matrix @ axes, np.diag(roots), atol=1e-9)
+    assert_allclose(np.sort(roots)[: len(weak)], np.sort(weak), atol=1e-12)
+    assert np.linalg.matrix_rank(axes) == 400
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_slope_beside_unidentified_effects_has_its_standard_error():
+    rng = np.random.default_rng(12)
+    labels, dummies, mean = two_way(rng, 3000, 200, 40)
+    x, y = rng.normal(size=3000), mean + rng.normal(size=3000)
+    text = TWO_WAY.format("input x[N] : real\nparam b : real", "Normal(a[worker[i]] + f[firm[i]] + b * x[i], 1)")
+    errors = emdsl.loads(text).fit(labels | {"x": x, "y": y}).stderr()
+    left = x - dummies @ lsqr(dummies, x, atol=1e-13, btol=1e-13)[0]
+    assert errors["b"] == pytest.approx(1 / np.linalg.norm(left), rel=1e-6) and np.isnan(errors["a"]).all()
 
 
 def test_large_counts_on_many_predictors_leave_no_score():

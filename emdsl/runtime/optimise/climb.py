@@ -141,7 +141,10 @@ class Climb:
         steps = max(sum(value > self.value - TUNING.harmless for value in self.trace) - 1, 1)
         if not self.objective.engine.spec.unimodal or not self.iterations or steps > TUNING.patience:
             return False
-        return self._slope * TUNING.swift[self.objective.renewal.is_diagonal] ** steps < self.value - self.trace[-1 - steps]
+        return (
+            self._slope * TUNING.swift[self.objective.renewal.is_diagonal] ** steps
+            < self.value - self.trace[-1 - steps]
+        )
 
     def moved(self, objective: Objective, x: Array | None = None) -> Climb:
         """A climb on other data or another form, that starts with what this one has learnt of the curvature."""
