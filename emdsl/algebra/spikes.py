@@ -43,7 +43,7 @@ class RowPart:
 
 def _with_owners(factors: Sequence[Expr], unit: Sequence[Index], owners: Owners) -> tuple[list[Expr], Owners]:
     """The factors other than those that say which unit a row belongs to, and what those say."""
-    others = []
+    others: list[Expr] = []
     for factor in factors:
         sides = (factor.args, factor.args[::-1]) if is_apply(factor, "delta", "eq") else ()
         found = {

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 from copy import deepcopy
 
 from emdsl.algebra.build import ONE, exp, mul, ref, whole_number
-from emdsl.algebra.calls import define, substitute
+from emdsl.algebra.calls import define, operand_at, substitute
 from emdsl.algebra.convexity import Convexity
 from emdsl.algebra.expr import (
     SOFT,
@@ -131,6 +131,9 @@ def _subscripted(lower: Workspace, op: Op, subscripts: list[Expr]) -> Tensor:
                 )
             taken = scope.add(f"take({{0}}, {{1}}, {axis})", op, labels.op)
             return Tensor(taken, (*plain[:axis], *labels.axes, *plain[axis:]))
+        if subscripts[: len(plain)] == plain and set(plain).isdisjoint(own := lower.order(free_in(computed))):
+            positions = [aligned(lower(each), own, False, scope) for each in computed]
+            return Tensor(scope.add(f"elements_along_last({slots([op, *positions])})", op, *positions), (*plain, *own))
     axes = lower.order(free_in(subscripts))
     values = [
         Tensor(scope.add(f"np.arange({{0}}.shape[{axis}])", op), (s,)) if isinstance(s, Index) else lower(s)
@@ -236,6 +239,23 @@ def _is_separable(lower: Workspace, body: Expr, hole: Symbol, axes: Sequence[Ind
     return True
 
 
+def _node_count(lower: Workspace, exprs: Sequence[Expr], index: Index, latent: Symbol) -> Op:
+    """The length of the axis of an outer latent's nodes, from some array that has it."""
+    readers = [node for node in walk(*exprs) if isinstance(node, Ref) and index in node.args]
+    for node in readers:
+        if latent not in node.array.sources and node.array != latent:
+            op, places = _symbol(lower, node.array) if isinstance(node.array, Symbol) else _output(lower, node.array)
+            axis = list(places).index(node.args.index(index))
+            return lower.scope.add(f"{{0}}.shape[{axis}]", op, cheap=True, fresh=False)
+    inside = [
+        operand_at(node, place, [Index(each.dim) for each in operand.core])
+        for node in readers
+        if (call := call_of(node))
+        for place, operand in enumerate(call.operands)
+    ]
+    return _node_count(lower, inside, index, latent) if inside else lower(ONE).op
+
+
 def _owners(lower: Workspace, part: RowPart, batch: tuple[Index, ...]) -> tuple[tuple[Index, ...], Op]:
     """The axes of a part of an integrand, and the dictionary of its owners."""
     owners = dict(part.owners)
@@ -295,12 +315,9 @@ def _integrand(lower: Workspace, call: Call, batch: tuple[Index, ...], options: 
     if quantity := lower.commentary.operands.get((call.results, 0)):
         function.formula = quantity.formula
     rest = [lower.at(operand.body, batch, full_rank=False) for operand in call.operands[1:]]
-    shape = shape_of(lower, batch)
-    if not all(map(_has_known_size, batch)):
-        lead, bounds = ("({2}, 1)", "") if event else ("(1,)", ", np.shape({2}), np.shape({3})")
-        nested = [inference(lower)] if any(map(is_node_posterior, walk(body))) else []
-        bounds += f", infer={{{2 + len(rest)}}}" * len(nested)
-        shape = lower.scope.add(f"batch_shape({{0}}, {lead}, {{1}}{bounds})", function, shape, *rest, *nested)
+    parts = [operand.body for operand in call.operands]
+    sizes = [lower.extent(i.dim) if _has_known_size(i) else _node_count(lower, parts, i, latent) for i in batch]
+    shape = lower.scope.add(tuple_slots(sizes), *sizes, cheap=True, fresh=False)
     return [function, *rest, shape] if event else [function, shape, *rest]
 
 

@@ -51,9 +51,9 @@ def over_walls(expr: Expr, latent: Symbol, of_slack: Change) -> Expr:
         return mul(*others, of_slack(slack))
     if isinstance(part, Sum):
         bound, body = opened(part)
-        return mul(*others, total(bound, over_walls(mul(number, body), latent, of_slack)))
+        return mul(*others, total(bound, over_walls(mul(const(number), body), latent, of_slack)))
     if isinstance(part, Add):
-        return mul(*others, add(*[over_walls(mul(number, term), latent, of_slack) for term in part.args]))
+        return mul(*others, add(*[over_walls(mul(const(number), term), latent, of_slack) for term in part.args]))
     if isinstance(part, Ref) and (call := call_of(part)) and call.function in ("finite_posterior", "finite_chain"):
         core = [Index(index.dim) for index in call.operands[0].core]
         if all(index.dim != "#nodes" for index in core):  # an inner integral has taken its own walls

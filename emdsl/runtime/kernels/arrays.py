@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 
 from emdsl.runtime.base.faults import InputError
 from emdsl.runtime.base.spec import IMPOSSIBLE, LOG_ZERO, Array
+from emdsl.runtime.kernels.contraction import flat_labels
 from emdsl.runtime.kernels.functions import inverse_and_logdet, lgamma, stack
 from emdsl.runtime.kernels.inference import Inference
 from emdsl.runtime.kernels.quadrature.peaks import down_first_axis
@@ -44,6 +44,13 @@ def weighted(values: Array, weight: Array | None) -> Array:
 def elements(array: Array, *positions: Any) -> Array:
     """`array[positions]`, where an axis of length 1 stands for equal elements."""
     return array[tuple(at if length > 1 else at * 0 for at, length in zip(positions, array.shape))]
+
+
+def elements_along_last(array: Array, *positions: Any) -> Array:
+    """`elements`, with all of the axes before those of `positions`."""
+    lead, shape = array.shape[: -len(positions)], array.shape[-len(positions) :]
+    flat = flat_labels(tuple(at if length > 1 else at * 0 for at, length in zip(positions, shape)), shape)
+    return array.reshape(*lead, -1).take(flat, -1)
 
 
 def pick(choice: Any, *options: Any) -> Array:
@@ -106,17 +113,6 @@ def kink_curvature(x: Any) -> Array:
     """1 / |x|, the curvature of the parabola that touches |x| from above, kept finite at the kink."""
     size = np.abs(x)
     return 1 / np.maximum(size, _KINK_WIDTH * np.mean(size) + 1e-300)
-
-
-def batch_shape(
-    log_density: Callable[[Array], Array],
-    lead: tuple[int, ...],
-    *shapes: tuple[int, ...],
-    infer: Inference | None = None,
-) -> tuple[int, ...]:
-    """The shape of a batch of integrals, some of whose axes only the integrand knows."""
-    with infer.memory.shapes_only() if infer and infer.memory else nullcontext():
-        return np.broadcast_shapes(log_density(np.full((*lead, *shapes[0]), 0.5)).shape[1:], *shapes)
 
 
 def interval_nodes(

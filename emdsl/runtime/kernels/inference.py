@@ -9,7 +9,7 @@ import numpy as np
 
 from emdsl.runtime.base.spec import IMPOSSIBLE, LOG_ZERO, Array, SamplingReport
 from emdsl.runtime.kernels.functions import log
-from emdsl.runtime.kernels.node_memory import NodeMemory
+from emdsl.runtime.kernels.node_memory import GLANCE_LEVEL, ROUGH_LEVEL, NodeMemory
 
 # A state this far below the best has probability 0. Smaller numbers would slow down exp and every later product.
 _NEGLIGIBLE_LOG = -500.0
@@ -46,13 +46,20 @@ class Inference:
     memory: NodeMemory | None = None  # the block's quadrature nodes, from earlier passes
     factors: FactorMemory | None = None
     rough: bool = False  # a cheaper approximation will do; a level from `roughly` says the same
+    glancing: bool = False  # set by `GLANCE_LEVEL`
     climbing: bool = False  # after a long step, an iterative rule may stop a little short
     # If given, a rule that approximates corrects itself by importance sampling where it can, and says here how it went.
     reports: list[SamplingReport] | None = None
 
     def __post_init__(self) -> None:
         if self.level < 0:
-            self.level, self.rough = roughly(self.level), True
+            self.glancing = self.level == GLANCE_LEVEL
+            self.level, self.rough = 0 if self.glancing else roughly(self.level), True
+
+    @property
+    def node_level(self) -> int:
+        """That of the `NodeMemory`."""
+        return GLANCE_LEVEL if self.glancing else ROUGH_LEVEL if self.rough and not self.level else self.level
 
     def integrating(self) -> Inference:
         """For a probability that the model itself needs, which is neither maximised nor invented."""

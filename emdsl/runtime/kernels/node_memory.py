@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -15,7 +14,7 @@ from emdsl.runtime.base.spec import Array
 _Posterior = TypeVar("_Posterior")
 
 ROUGH_LEVEL = -1  # level 0 with `Inference.rough`
-_MOST_RUNS = 12  # of one E-step, on nodes that are a guess
+GLANCE_LEVEL = -100  # the fewest nodes, and no survey: enough to tell a far worse point from a good one
 _TOLERATED_GROWTH = 1.5  # of a misfit that was above 1 already when the nodes were placed
 
 
@@ -37,9 +36,11 @@ class NormalGuess:
 
     centre: Array
     spread: Array
-    count: int = 0  # of nodes; 0 if unknown
+    count: Callable[[], int] | None = None  # works out the nodes that their shape calls for
+    fewest: int = 0  # more than have just failed
     fresh: bool = False  # `centre` and `spread` were measured at these parameters and outer nodes
     failures: int = 0  # since nodes last passed
+    skewed: bool = False  # in this E-step, plain Newton steps have failed to find the peaks
     abandoned: bool = False  # the posteriors are too far from normal
 
 
@@ -60,15 +61,14 @@ class NodeMemory:
 
     def __init__(self, most_bytes: int, level: int) -> None:
         self.most_bytes, self.level = most_bytes, level
-        self.surveys = True
+        self.surveys = level != GLANCE_LEVEL
         self.kept: dict[str, _Kept] = {}  # outer latents first
         self.guesses: dict[str, NormalGuess] = {}
         self.grids: dict[str, Any] = {}  # of shared nodes, as this run last found them
         self.depth = 1  # how many placements are under way, one inside another; 1 too between E-steps
         self.locating = False  # the outermost of them only looks for the peak of a log-concave density
-        self.idle = False  # only the shape of the result is wanted
         self.moved = False  # this run has placed some nodes anew
-        self.guessing = True  # it may place nodes that are yet to be verified
+        self.runs = 0  # before this one, of this E-step
         self.failed = False
         self.inner: set[str] = set()  # latents that are integrated for each node of another
         self.sharing = True  # no integral of this E-step has given each unit nodes of its own
@@ -80,7 +80,7 @@ class NodeMemory:
         """Run an E-step on the kept nodes, and again on new ones until they pass."""
         for runs in itertools.count():
             reusing, irregular, ambiguous = bool(self.kept), len(self.irregular), len(self.ambiguous)
-            self.guessing = runs < _MOST_RUNS
+            self.runs = runs
             posterior = self._run(run)
             sound = list(itertools.takewhile(lambda name: self.kept[name].is_verified, self.kept))
             surprised = len(self.ambiguous) > ambiguous or (len(self.kept) > 1 and len(self.irregular) > irregular)
@@ -97,7 +97,7 @@ class NodeMemory:
         if self.failed or unchecked or size > self.most_bytes:
             self.kept = {}
         for name, guess in list(self.guesses.items()):
-            guess.fresh, guess.failures = False, 0
+            guess.fresh, guess.skewed, guess.failures, guess.fewest = False, False, 0, 0
             if guess.abandoned or 2 * guess.centre.nbytes > self.most_bytes:
                 del self.guesses[name]
         return posterior
@@ -112,15 +112,6 @@ class NodeMemory:
             raise
         finally:
             self.depth, self.locating = 1, False
-
-    @contextmanager
-    def shapes_only(self) -> Iterator[None]:
-        before = self.depth, self.idle
-        self.depth, self.idle = self.depth + 1, True
-        try:
-            yield
-        finally:
-            self.depth, self.idle = before
 
     def rule(self, name: str, bounds: tuple[Any, ...], place: Callable[[bool], Rule]) -> Rule:
         """The kept rule, or `place(survey)`. While an outer latent is searched, a rough inner integral will do."""

@@ -11,6 +11,7 @@ import numpy as np
 from emdsl.runtime.base.spec import Array
 from emdsl.runtime.objective.coordinates import Chart
 from emdsl.runtime.objective.function import Objective, Point
+from emdsl.runtime.objective.glancing import far_below
 from emdsl.runtime.objective.louis import LocalScore, local_score
 from emdsl.runtime.objective.systems import conjugate_axes
 
@@ -187,13 +188,14 @@ class Curvature:
         Returns their coordinates, as a mask.
         """
         chart, lifted = self.chart, np.zeros(self.chart.size, bool)
+        is_far_below = far_below(self.objective, self.point.x, self.point.value)
         for at in np.flatnonzero(chart.scale if self.objective.has_continuous_latents else chart.shrunken(self.u)):
-            if (point := self._grown_harmlessly(int(at))) is not None and point.valid:
+            if (point := self._grown_harmlessly(int(at), is_far_below)) is not None and point.valid:
                 self._stand_at(point)
                 lifted[at] = True
         return lifted
 
-    def _grown_harmlessly(self, at: int) -> Point | None:
+    def _grown_harmlessly(self, at: int, is_far_below: Callable[[Array], bool]) -> Point | None:
         """By bisection of the exponent. None unless the scale may grow tenfold, and the objective then falls."""
 
         def grown(decades: float) -> Array:
@@ -202,7 +204,8 @@ class Curvature:
             return self.chart.point(self.chart.scaled(u, chosen, 10.0**decades))
 
         def harms(decades: float) -> bool:
-            return not abs(self.objective.value(grown(decades)) - self.point.value) < _HARMLESS_LOSS
+            x = grown(decades)
+            return is_far_below(x) or not abs(self.objective.value(x) - self.point.value) < _HARMLESS_LOSS
 
         high: float = next(filter(harms, _DECADES_LIFTED), 1)
         if high == 1:

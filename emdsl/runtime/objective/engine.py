@@ -17,7 +17,7 @@ from emdsl.runtime.dataset.dataset import Dataset
 from emdsl.runtime.kernels.inference import Inference
 from emdsl.runtime.kernels.limits import states_along
 from emdsl.runtime.kernels.lineage import Ancestor
-from emdsl.runtime.kernels.node_memory import ROUGH_LEVEL, NodeMemory
+from emdsl.runtime.kernels.node_memory import NodeMemory
 from emdsl.runtime.kernels.quadrature.scalar import most_nodes
 from emdsl.runtime.objective.constraints import LEAST_POSITIVE, fitted_domain
 
@@ -186,7 +186,7 @@ class Engine:
             inference = replace(inference, factors=ancestor.blocks[number]) if ancestor else inference
             if not form.integrals:
                 return function(d, c, form.e_step(d, c, g, inference), g)
-            level = ROUGH_LEVEL if infer.rough and not infer.level else infer.level
+            level = infer.node_level
             memory = NodeMemory(_KEPT_NODE_BYTES // len(self._prepared), level)
             if not (invent or infer.hard or infer.moments):
                 memory = self._node_memories.setdefault((number, level), memory)

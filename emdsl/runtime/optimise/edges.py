@@ -13,6 +13,7 @@ import numpy as np
 from emdsl.runtime.base.spec import Array
 from emdsl.runtime.objective.curvature import Curvature
 from emdsl.runtime.objective.function import Objective, Point
+from emdsl.runtime.objective.glancing import far_below
 from emdsl.runtime.optimise.climb import Climb
 from emdsl.runtime.optimise.settings import TUNING
 
@@ -104,9 +105,10 @@ def find_edges(climb: Climb, sample: Objective, directions: Iterable[Array] = ()
     side = -1 * (chart.scale & (chart.coordinates(x) == 0))
     ranked = [at for at in np.argsort((x / chart.origin)[chart.element]) if chart.scale[at] and not side[at]]
     top = sample.value(x) if ranked and sample.n != climb.objective.n else climb.value
+    is_far_below = far_below(sample, x, top)
 
     def is_loose(chosen: Array, factor: float) -> bool:
-        return not sample.value(_scaled(climb, chosen, factor)) < top - 1
+        return not (is_far_below(scaled := _scaled(climb, chosen, factor)) or sample.value(scaled) < top - 1)
 
     for _ in ("the most shrunken", "the most grown"):
         misses = 0

@@ -8,24 +8,63 @@ from __future__ import annotations
 
 import functools
 import math
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
 from emdsl.runtime.base.spec import IMPOSSIBLE, Array
-from emdsl.runtime.kernels.node_memory import ROUGH_LEVEL, NodeMemory, NormalGuess, Rule
+from emdsl.runtime.kernels.node_memory import GLANCE_LEVEL, ROUGH_LEVEL, NodeMemory, NormalGuess, Rule
 from emdsl.runtime.kernels.quadrature.hermite import hermite_rule
-from emdsl.runtime.kernels.quadrature.peaks import Integrand, down_first_axis, find_peak
+from emdsl.runtime.kernels.quadrature.peaks import SEARCH_ROUNDS, Integrand, down_first_axis, find_peak
 from emdsl.runtime.kernels.quadrature.survey import shares_of
 
-# By level: the mean error of a log integral, and the fewest and the most nodes. Higher levels use other rules.
-_ACCURACY = {ROUGH_LEVEL: (1e-4, 4, 9), 0: (1e-8, 6, 17), 1: (1e-10, 10, 26)}
+# By level: the mean error of a log integral; the fewest nodes; and the most, for one integral and for nested ones,
+# where other rules cost far more to place. Higher levels use other rules.
+_ACCURACY = {
+    GLANCE_LEVEL: (1.0, 3, 3, 3),
+    ROUGH_LEVEL: (1e-4, 4, 9, 12),
+    0: (1e-8, 6, 17, 28),
+    1: (1e-10, 10, 26, 36),
+    2: (1e-10, 16, 0, 44),
+}
 _MOST_BLOCK_ERROR = 1e-2  # so that two starts which reach one optimum agree
-_LOCATING_NODES, _PROBING_NODES = 3, 5
-_MOST_FAILURES = 4
+_PROBING_NODES = 5
+_NEWTON_ROUNDS = 3
+_NESTED_ROUNDS = (16, 5)  # of the search with a bracket: as a rule, and at a glance
+_LOOSE_STEP, _CLOSE_STEP = 2.0, 1.0  # in standard deviations: a step with which Newton's method may end
+_MOST_INTERPOLATED = 44  # outer nodes; more are of some other rule
+_MOST_FAILURES, _MOST_RUNS = 4, 12  # in one E-step, on nodes that are a guess
 # Drifts of a mean or a variance, in units of the rule's own normal: one that costs little, one that wastes nodes, and
 # one beyond which the nodes cannot measure it.
 _SLIGHT_DRIFT, _WASTEFUL_DRIFT, _LOST_DRIFT = 0.1, 0.6, 1.2
+
+
+@dataclass(frozen=True)
+class _Demand:
+    tolerance: float
+    fewest: int
+    most: int
+    rough: bool  # the most nodes will do, whatever their error
+    weights: Array  # of the integrals in the mean error, by their outer nodes
+
+    def mean(self, errors: Array) -> float:
+        return float(self.weights @ errors.reshape(len(self.weights), -1).mean(1))
+
+
+@functools.cache
+def _outer_weights(counts: tuple[int, ...]) -> Array:
+    shares = [np.exp(log_weight - nodes**2 / 2) for nodes, log_weight in map(hermite_rule, counts)]
+    weights = functools.reduce(np.multiply.outer, [each / each.sum() + 1e-4 for each in shares], np.ones(())).ravel()
+    return np.asarray(weights / weights.sum())
+
+
+def _demand(memory: NodeMemory, shape: tuple[int, ...]) -> _Demand:
+    tolerance, fewest, *most = _ACCURACY[memory.level]
+    outer = tuple(len(kept.rule.nodes) if kept.rule.verify else 0 for kept in reversed(memory.kept.values()))
+    weights = _outer_weights(outer if shape[: len(outer)] == outer and len(outer) < len(shape) else ())
+    tolerance = min(tolerance, _MOST_BLOCK_ERROR / shape[-1])
+    return _Demand(tolerance, fewest, most[bool(memory.inner)], memory.level <= ROUGH_LEVEL, weights)
 
 
 @functools.cache
@@ -37,75 +76,116 @@ def _probes(count: int) -> Array:
     return np.concatenate([nodes ** np.arange(1, 5)[:, None], highest.T])
 
 
-def _accuracy(level: int, units: int) -> tuple[float, int, int]:
-    tolerance, fewest, most = _ACCURACY[level]
-    return min(tolerance, _MOST_BLOCK_ERROR / units), fewest, most
-
-
 def _rule_at(centre: Array, spread: Array, count: int) -> Rule:
     standard, log_weight = (down_first_axis(part, spread.ndim) for part in hermite_rule(count))
     return Rule(centre + standard * spread, log_weight + np.log(spread))
 
 
-def _count_by_shape(moments: list[Array], level: int) -> int:
+def _count_by_shape(moments: Array, demand: _Demand) -> int:
     """The fewest nodes that should do if they were well placed, from the third and fourth cumulants."""
-    (mean, second, third, fourth), (tolerance, count, most) = moments, _accuracy(level, moments[0].shape[-1])
+    (mean, second, third, fourth), count = moments, demand.fewest
     square = mean * mean
     variance = second - square
     third, fourth = (
         third - mean * (3 * second - 2 * square),
         fourth - 4 * mean * third + square * (6 * second - 3 * square),
     )
-    size = np.minimum(third**2 / (6 * variance**3) + (fourth / variance**2 - 3) ** 2 / 24, 1.0)
+    size = np.minimum(third**2 / (6 * variance * variance * variance) + (fourth / variance**2 - 3) ** 2 / 24, 1.0)
     step = np.sqrt(np.sqrt(size))
     error = step ** (count + 2)  # an empirical law, within a factor of 10 for logistic, probit and Poisson terms
-    while count <= most and not error.mean() < tolerance / 2:
+    while count <= demand.most and not demand.mean(error) < demand.tolerance / 2:
         count, error = count + 1, error * step
     return count
 
 
-def _learn(guess: NormalGuess, centre: Array, spread: Array, shares: Array, level: int) -> tuple[float, float]:
+def _learn(guess: NormalGuess, centre: Array, spread: Array, shares: Array, demand: _Demand) -> tuple[float, float]:
     """Move `guess` to the posterior on a rule's nodes. Returns that rule's mean error and greatest drift."""
-    *moments, second_last, last = np.tensordot(_probes(len(shares)), shares, 1)
+    moments = (_probes(len(shares)) @ shares.reshape(len(shares), -1)).reshape(-1, *shares.shape[1:])
     mean, variance = moments[0], np.maximum(moments[1] - moments[0] ** 2, 0.05)
-    drift = float(np.maximum(abs(mean), abs(np.log(variance))).max())
+    drift = float(np.max([abs(mean).max(), -np.log(variance.min()), np.log(variance.max())]))
     guess.centre, guess.spread = centre + mean * spread, spread * np.sqrt(variance)
     guess.fresh = drift < _LOST_DRIFT
-    guess.count = _count_by_shape(moments, level) if guess.fresh else 0
+    guess.count = partial(_count_by_shape, moments[:4], demand) if guess.fresh and demand.most > demand.fewest else None
     # The rule is exact to twice the degree of these coefficients, which fall off a little slower than geometrically.
-    return float(np.mean((second_last**2 + last**2) ** 1.4)), drift
+    return demand.mean((moments[4] ** 2 + moments[5] ** 2) ** 1.4), drift
 
 
-def _verify(guess: NormalGuess, centre: Array, spread: Array, level: int, shares: Array) -> bool:
-    (tolerance, _, most), count = _accuracy(level, shares.shape[-1]), len(shares)
-    error, drift = _learn(guess, centre, spread, shares, level)
-    will_do = level == ROUGH_LEVEL and count == most and (drift < _LOST_DRIFT or guess.failures > 0)
-    if will_do or (drift < _WASTEFUL_DRIFT and error < tolerance):
-        guess.failures = 0
+def _verify(
+    memory: NodeMemory, guess: NormalGuess, centre: Array, spread: Array, demand: _Demand, shares: Array
+) -> bool:
+    (error, drift), count = _learn(guess, centre, spread, shares, demand), len(shares)
+    will_do = demand.rough and count >= demand.most and (drift < _LOST_DRIFT or guess.failures > 0)
+    will_do |= memory.moved if memory.level == GLANCE_LEVEL else demand.rough and memory.runs > _MOST_FAILURES
+    if will_do or (drift < _WASTEFUL_DRIFT and error < demand.tolerance):
+        guess.failures = guess.fewest = 0
         return True
     guess.failures += 1
     if drift < _SLIGHT_DRIFT or guess.failures > 2:
-        needed = (count + 2) * math.log(tolerance / 2) / math.log(min(error, 0.1) + 1e-300) - 2
-        guess.count = max(guess.count, count + 1, min(math.ceil(needed), 2 * count) if needed > 0 else 0)
-        guess.count = min(guess.count, max(most, count + 1))
+        needed = (count + 2) * math.log(demand.tolerance / 2) / math.log(min(error, 0.1) + 1e-300) - 2
+        guess.fewest = max(count + 1, min(math.ceil(needed) if needed > 0 else 0, 2 * count, demand.most))
     return False
 
 
-def _start(values: Array, shape: tuple[int, ...]) -> Array:
+@functools.cache
+def _interpolation(old: int, new: int, extrapolate: bool) -> Array:
+    """The matrix [new, old] of linear interpolation from one Gauss-Hermite rule's nodes to another's."""
+    if old == 1 or max(old, new) > _MOST_INTERPOLATED:
+        return np.broadcast_to(np.arange(old) == old // 2, (new, old)).astype(float)
+    known, wanted = hermite_rule(old)[0], hermite_rule(new)[0]
+    wanted = wanted if extrapolate else np.clip(wanted, known[0], known[-1])
+    left = np.clip(np.searchsorted(known, wanted) - 1, 0, old - 2)
+    share = ((wanted - known[left]) / np.diff(known)[left])[:, None]
+    return (1 - share) * np.eye(old)[left] + share * np.eye(old)[left + 1]
+
+
+def _start(values: Array, shape: tuple[int, ...], extrapolate: bool) -> Array:
     """Values that were for other nodes of an outer latent, as a start for these."""
-    middle = tuple(
-        slice(None) if own == new else slice(own // 2, own // 2 + 1) for own, new in zip(values.shape, shape)
-    )
-    return np.broadcast_to(values[middle], shape)
+    for axis, (old, new) in enumerate(zip(values.shape, shape)):
+        if old != new:
+            before, after = values.shape[:axis], values.shape[axis + 1 :]
+            flat = values.reshape(math.prod(before), old, -1)
+            values = (_interpolation(old, new, extrapolate) @ flat).reshape(*before, new, *after)
+    return values
 
 
-def _locate(guess: NormalGuess, integrand: Integrand) -> bool:
-    """Move `guess` to the peaks, and say whether every unit has one."""
-    centre = np.clip(np.nan_to_num(_start(guess.centre, integrand.shape)), -1e9, 1e9)
-    spread = np.fmin(np.fmax(_start(guess.spread, integrand.shape), 1e-4), 1e4)
-    peak = find_peak(lambda t: integrand(centre + spread * t), np.zeros(integrand.shape))
-    guess.centre, guess.spread = centre + spread * peak.position, spread * peak.spread
-    return bool((peak.height > IMPOSSIBLE).all()) and not integrand.faulty
+def _by_newton(integrand: Integrand, centre: Array, spread: Array, tolerance: float) -> tuple[Array, Array] | None:
+    """None unless a few steps get there. Differences at three Gauss-Hermite nodes give nearly the mean, not the mode."""
+    stencil = down_first_axis(hermite_rule(3)[0], centre.ndim)
+    for _ in range(_NEWTON_ROUNDS):
+        left, middle, right = heights = integrand(centre + stencil * spread)
+        if not heights.min() > IMPOSSIBLE:
+            break
+        scale = 1 / np.sqrt(np.maximum((2 * middle - left - right) / 3, 1e-2))
+        step = (right - left) * scale / (2 * math.sqrt(3))
+        spread = spread * scale
+        centre = centre + spread * step
+        if max(abs(step).max(), scale.max() - 1, 1 / scale.min() - 1) < tolerance:
+            return centre, spread
+    return None
+
+
+def _locate(
+    memory: NodeMemory, guess: NormalGuess, integrand: Integrand, tolerance: float
+) -> tuple[Array, Array] | None:
+    """The centres and spreads, from those of `guess`. None unless every unit has a peak."""
+    centre, spread = _start(guess.centre, integrand.shape, True), _start(guess.spread, integrand.shape, False)
+    if not guess.skewed and (found := _by_newton(integrand, centre, spread, tolerance)):
+        return found
+    guess.skewed, integrand.faulty = True, False
+    centre, spread = np.clip(np.nan_to_num(centre), -1e9, 1e9), np.fmin(np.fmax(spread, 1e-4), 1e4)
+    # Nested searches multiply their rounds, and the error of an inner integral can keep an outer one from ending.
+    most = SEARCH_ROUNDS if not memory.inner else _NESTED_ROUNDS[memory.level == GLANCE_LEVEL]
+    peak = find_peak(lambda t: integrand(centre + spread * t), np.zeros(integrand.shape), rounds=most)
+    sound = (peak.height > IMPOSSIBLE).all() and not integrand.faulty
+    return (centre + spread * peak.position, spread * peak.spread) if sound else None
+
+
+def _laplace_rule(memory: NodeMemory, guess: NormalGuess, integrand: Integrand) -> Rule | None:
+    """For an inner integral while the peak of an outer one is sought: one node, or three if it is far from normal."""
+    guess.fresh, found = False, _locate(memory, guess, integrand, _LOOSE_STEP)
+    if found and (1 not in integrand.shape[:-1] or guess.centre.size <= found[0].size):
+        guess.centre, guess.spread = found  # not those for a single outer node, which say nothing of the others
+    return found and _rule_at(*found, 3 if guess.skewed else 1)
 
 
 def concave_rule(memory: NodeMemory, name: str, integrand: Integrand) -> Rule | None:
@@ -115,25 +195,29 @@ def concave_rule(memory: NodeMemory, name: str, integrand: Integrand) -> Rule | 
         return None
     if name not in memory.guesses or memory.guesses[name].centre.ndim != len(shape):
         memory.guesses[name] = NormalGuess(np.zeros(shape), np.ones(shape))
-    guess, most = memory.guesses[name], _ACCURACY[level][2]
+    guess = memory.guesses[name]
     if memory.locating:
-        guess.fresh = False
-        found = _locate(guess, integrand)
-        return _rule_at(guess.centre, guess.spread, _LOCATING_NODES) if found else None
-    guess.abandoned |= guess.failures > _MOST_FAILURES or not memory.guessing
+        return _laplace_rule(memory, guess, integrand)
+    guess.abandoned |= guess.failures > _MOST_FAILURES or memory.runs >= _MOST_RUNS
     if not guess.abandoned and (memory.moved or not guess.fresh):
         memory.locating = True
-        guess.abandoned = not _locate(guess, integrand)
-        if not (guess.abandoned or 0 < guess.count <= most):
-            probe = _rule_at(guess.centre, guess.spread, _PROBING_NODES)
-            shares = shares_of(integrand(probe.nodes) + probe.log_weight)[0]
-            _learn(guess, guess.centre, guess.spread, shares, level)
+        found = _locate(memory, guess, integrand, _LOOSE_STEP if level == GLANCE_LEVEL else _CLOSE_STEP)
         memory.locating = False
-    if level == ROUGH_LEVEL:
-        guess.count = most if guess.failures > 2 else min(guess.count or most, most)
-    guess.abandoned |= not 0 < guess.count <= most
+        guess.abandoned, (guess.centre, guess.spread) = not found, found or (np.zeros(shape), np.ones(shape))
     if guess.abandoned:
         return None
-    rule = _rule_at(guess.centre, guess.spread, guess.count)
-    rule.verify = partial(_verify, guess, guess.centre, guess.spread, level)
+    demand = _demand(memory, shape)  # the search has shown whether there are inner integrals
+    count = guess.count() if guess.count else demand.most + (demand.most != demand.fewest)
+    if count > demand.most > 0 and not guess.fresh:
+        probe, memory.locating = _rule_at(guess.centre, guess.spread, _PROBING_NODES), True
+        _learn(guess, guess.centre, guess.spread, shares_of(integrand(probe.nodes) + probe.log_weight)[0], demand)
+        count, memory.locating = guess.count() if guess.count else count, False
+    count = max(count, guess.fewest)
+    if demand.rough:
+        count = demand.most if guess.failures > 2 else min(count, demand.most)
+    if count > demand.most:
+        guess.abandoned = True
+        return None
+    rule = _rule_at(guess.centre, guess.spread, count)
+    rule.verify = partial(_verify, memory, guess, guess.centre, guess.spread, demand)
     return rule

@@ -25,7 +25,7 @@ MODE_SHARPNESS = 1e9  # for `find_peak`, where the peak itself is the answer
 UNUSABLE_HEIGHT = -1e200
 
 _INNER_STRETCH = 1.3  # c in `sinh_rule`; a compromise between normal, skewed and heavy tails
-_SEARCH_ROUNDS = 120
+SEARCH_ROUNDS = 120
 _FARTHEST = 1e100  # squares and cubes of anything nearer are finite
 
 
@@ -134,7 +134,9 @@ def _next_move(step: Array, growth: Array, last_move: Array, last_step: Array) -
     return np.where((bent > -0.9) & ~(creeping & (np.abs(step) < 1.3 * np.abs(last_step))), corrected, plain)
 
 
-def find_peak(height: LogDensity, start: Array, active: Any = True, sharpness: float = 1.0) -> Peak:
+def find_peak(
+    height: LogDensity, start: Array, active: Any = True, sharpness: float = 1.0, rounds: int = SEARCH_ROUNDS
+) -> Peak:
     """Climb to within a fraction of a nat of a local maximum; or within that over `sharpness`.
 
     Newton's method, with differences taken at the density's own scale so that kinks do no harm, inside a bracket.
@@ -144,7 +146,7 @@ def find_peak(height: LogDensity, start: Array, active: Any = True, sharpness: f
     peak = Peak(centre.copy(), np.full(start.shape, -np.inf), np.ones(start.shape))
     bracket = _Bracket(start.shape, 1e-3 / sharpness)
     last_move, last_step, last_spread = np.zeros(start.shape), np.full(start.shape, np.inf), np.array(np.nan)
-    for remaining in range(_SEARCH_ROUNDS, -1, -1):
+    for remaining in range(rounds, -1, -1):
         bracket.add(centre + stencil * reach, heights)
         best, width = bracket.best, bracket.high - bracket.low
         noise = _rounding_noise(heights[1])
@@ -198,7 +200,7 @@ def find_tails(height: LogDensity, peak: Peak, depth: float) -> Array:
     previous, previous_fall = np.zeros(shape), np.full(shape, np.log(0.5))
     near, far = np.full(shape, -np.inf), np.full(shape, np.inf)
     farthest = np.log(_FARTHEST / np.maximum(peak.spread, 1.0))
-    for remaining in range(_SEARCH_ROUNDS, -1, -1):
+    for remaining in range(SEARCH_ROUNDS, -1, -1):
         heights = height(peak.position + sides * peak.spread * np.exp(distance))
         fall = np.log(np.maximum(peak.height - heights - np.maximum(distance, 0.0), 0.1))
         power = np.fmin(np.fmax((fall - previous_fall) / (distance - previous), 0.05), 50.0)
@@ -208,7 +210,7 @@ def find_tails(height: LogDensity, peak: Peak, depth: float) -> Array:
         close = beyond & (fall <= goal + 1.0) & (excess <= 0.5)
         done = active & (close | (far - near < 0.01) | (distance >= farthest) | (remaining == 0))
         # After the first round, the last two points may lie on different hills, and a secant would cut off mass.
-        interpolated = distance - excess if remaining == _SEARCH_ROUNDS else distance
+        interpolated = distance - excess if remaining == SEARCH_ROUNDS else distance
         np.copyto(result, np.where(close, interpolated, np.minimum(far, farthest)), where=done)
         active = active & ~done
         if not active.any():

@@ -265,8 +265,6 @@ def quadrature_nodes(
     Narrow peaks are sought at the maxima of its `components`, or else by `spikes`.
     """
     shape, memory = tuple(shape), infer.memory
-    if memory and memory.idle:
-        return np.full((1, *shape), 0.5), np.zeros((1, *shape))
     whole_line = bool(np.all(np.isinf(low) & np.isinf(high)))
     searched = memory is not None and memory.depth > 0
     moments = infer.moments and not (concave and whole_line and ((polynomial and infer.only_shown) or searched))

@@ -72,7 +72,7 @@ class GridAccuracy:
 
 def _accuracy(infer: Inference, survey: bool, concave: bool) -> GridAccuracy:
     memory = infer.memory
-    if concave and memory and memory.level == ROUGH_LEVEL:
+    if concave and memory and memory.level <= ROUGH_LEVEL:
         return GridAccuracy(0.2, 9.0, 1.6)
     if concave and memory and memory.inner:
         return GridAccuracy(_NESTED_ERROR[infer.level], covered_depth(infer) - 3)

@@ -12,6 +12,7 @@ import numpy as np
 from emdsl.runtime.base.spec import Array
 from emdsl.runtime.objective.constraints import Slot, Space
 from emdsl.runtime.objective.function import Objective, Point
+from emdsl.runtime.objective.glancing import glancing
 from emdsl.runtime.optimise.degeneracy import vanished_scales
 from emdsl.runtime.optimise.proposals.scans import typical_value
 from emdsl.runtime.optimise.settings import TUNING
@@ -50,7 +51,7 @@ class RoughPoint:
     """`x`, and for each real parameter the size of a random change that matters but does no harm."""
 
     def __init__(self, objective: Objective) -> None:
-        self.objective, self.space = objective, objective.space
+        self.objective, self.space = glancing(objective), objective.space
         data, spec = objective.engine.dataset, objective.engine.spec
         self.count = data.n if spec.sequence or not spec.plates else data.n * data.units / max(data.rows, 1)
         sample = data.sample(max(TUNING.summarised_cells // max(data.width, 1), 200), np.random.default_rng(0))
