@@ -275,7 +275,7 @@ def _component(lower: Workspace, part: RowPart, call: Call, batch: tuple[Index, 
     body = substitute(part.values[0], {latent: lambda *at: ref(hole, *at[call.pinned :], node, *axes)}, [node, *axes])
     function = nested_function(lower, f"component_{latent.name}", hole, body, (node, *axes))
     concave = Convexity(frozenset([latent])).is_concave(part.values[0])
-    return lower.scope.add(f"Component({{0}}, {len(axes)}, {{1}}, concave={concave})", function, owners)
+    return lower.scope.add(f"Component({{0}}, {len(axes)}, {{1}}, one_peak={concave})", function, owners)
 
 
 def _wall(lower: Workspace, part: RowPart, batch: tuple[Index, ...]) -> Op:

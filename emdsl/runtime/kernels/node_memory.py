@@ -16,6 +16,7 @@ _Posterior = TypeVar("_Posterior")
 ROUGH_LEVEL = -1  # level 0 with `Inference.rough`
 GLANCE_LEVEL = -100  # the fewest nodes, and no survey: enough to tell a far worse point from a good one
 _TOLERATED_GROWTH = 1.5  # of a misfit that was above 1 already when the nodes were placed
+_GROSS_MISFIT = 4.5  # a greater one may be as large as it can get, and would then never grow
 
 
 @dataclass
@@ -146,5 +147,5 @@ class NodeMemory:
             return
         misfit = kept.rule.misfit(posterior)
         if kept.allowed is None:
-            kept.allowed = np.maximum(_TOLERATED_GROWTH * misfit, 1.0)
+            kept.allowed = np.clip(_TOLERATED_GROWTH * misfit, 1.0, _GROSS_MISFIT)
         self.failed |= not (misfit <= kept.allowed).all()

@@ -23,7 +23,7 @@ class Component:
     log_density: LogDensity
     ndim: int
     owners: dict[int, Array]
-    concave: bool
+    one_peak: bool
 
     def units(self, shape: tuple[int, ...], event: tuple[int, ...] = ()) -> Array:
         items = self.log_density(np.full((*event, 1, *(1,) * self.ndim), 0.5)).shape[1:]

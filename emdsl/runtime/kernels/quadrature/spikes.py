@@ -51,14 +51,14 @@ def spike_table(
     batch, tables = shape if first is None else first.shape, []
     for component in components:
         units = component.units(shape, () if first is None else (2,))
-        near = points[len(points) // 2 :: max(len(points) // 16, 1)][:2] if component.concave else points
+        near = points[len(points) // 2 :: max(len(points) // 16, 1)][:2] if component.one_peak else points
         density, at = component.log_density, for_items(near, units, shape)
         if first is not None:
             density = given_first(density, for_items(first, units, shape))
             units = np.add.outer(np.arange(len(first)) * math.prod(shape), units)
         found = (
             _climbed(density, at[:1], at[1:] - at[:1], at[1:] > at[:1])
-            if component.concave
+            if component.one_peak
             else _unresolved_maxima(density, at)
         )
         tables.append(by_unit(*found, units, batch, MOST_SPIKES[level]))
