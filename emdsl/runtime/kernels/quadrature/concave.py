@@ -149,7 +149,7 @@ def _start(values: Array, shape: tuple[int, ...], extrapolate: bool) -> Array:
 
 
 def _by_newton(integrand: Integrand, centre: Array, spread: Array, tolerance: float) -> tuple[Array, Array] | None:
-    """None unless a few steps get there. Differences at three Gauss-Hermite nodes give nearly the mean, not the mode."""
+    """None unless a few steps get there. Differences at three Gauss-Hermite nodes give nearly the mean."""
     stencil = down_first_axis(hermite_rule(3)[0], centre.ndim)
     for _ in range(_NEWTON_ROUNDS):
         left, middle, right = heights = integrand(centre + stencil * spread)
