@@ -22,9 +22,9 @@ def read_cases(root, words=()):
         if words and not any(word in str(path.parent) for word in words):
             continue
         known, options = json.loads(path.read_text(encoding="utf-8")), {"set": {}, "bind": {}}
-        words = [word for word in known.get("args", []) if word != "--reml"]
+        flags = [word for word in known.get("args", []) if word != "--reml"]
         options["reml"] = "--reml" in known.get("args", [])
-        for flag, value in zip(words[::2], words[1::2]):
+        for flag, value in zip(flags[::2], flags[1::2]):
             name, _, text = value.partition("=")
             if flag == "--weights":
                 options["weights"] = value
