@@ -31,10 +31,11 @@ def enlarged(case, rows):
     for name in spec.parents.values():
         large[name] = pd.factorize(large[name])[0] + len(frame) * copy
     bound = case.model.fit(case.data, restarts=1, max_iter=1, **case.options).bind
-    noise = 1 + 0.01 * rng.normal(size=rows)  # shared within a row, so that its bounds keep their order
+    # Noise is shared within a row, so that its bounds keep their order, and within a sequence, so that its times do.
+    noise = 1 + 0.01 * rng.normal(size=rows)[copy if spec.sequence else np.arange(rows)]
     summed = "= sum(" in spec.source
     for column in (column for column in spec.columns if column.dims[:1] == spec.plates[:1]):
-        for name in np.atleast_1d(bound.get(column.name, column.name)):
+        for name in frame.columns.intersection(np.atleast_1d(bound.get(column.name, column.name))):
             if column.support in ("real", "positive", "nonnegative") and frame[name].nunique() > 12 and not summed:
                 large[name] = large[name] * noise
     return large
