@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from emdsl.algebra.build import ONE, add, base_and_exponent, const, delta_sides, mul, opened, replace, total
+from emdsl.algebra.build import ONE, add, base_and_exponent, const, delta, delta_sides, mul, opened, ref, replace, total
 from emdsl.algebra.collect import Monomial, merged
-from emdsl.algebra.expr import Expr, Index, Ref, Sum, factors_of, free_in, symbol_of, terms_of
+from emdsl.algebra.expr import Expr, Index, Ref, Sum, factors_of, free_in, is_apply, symbol_of, terms_of
 from emdsl.codegen.naming import shape_note
 from emdsl.codegen.placement import Placement
 from emdsl.codegen.program import Op
 from emdsl.codegen.values import FORMED, Tensor, slots, tuple_slots
+from emdsl.notation.tidy import result_of
 
 
 def by_label(factors: Sequence[Expr], outputs: Sequence[Index]) -> tuple[dict[Index, Expr], list[Expr]]:
@@ -170,7 +171,10 @@ class Tables:
         rows, separator = self.separator.rows_in(expr.free), self.separator
         if not self.available or len(rows) != 1:
             return None
-        found = [separator.features(factor, separator.is_constant_over_rows) or [] for factor in factors_of(expr)]
+        found = [
+            separator.features(factor, separator.is_constant_over_rows) or self._of_group(factor, rows[0])
+            for factor in factors_of(expr)
+        ]
         if any(len(parts) != 1 for parts in found):
             return None
         monomials = [parts[0] for parts in found]
@@ -180,6 +184,16 @@ class Tables:
                 return None
         distinct = len({monomial.basis.form for monomial in monomials}) == len(monomials)
         return self._applied("product", monomials, expr, rows[0]) if distinct else None
+
+    def _of_group(self, factor: Expr, row: Index) -> list[Monomial]:
+        """An array of the rows' groups, as a table that a row's group picks from."""
+        if not (parent := self.separator.plates.parents.get(row.dim)):
+            return []
+        label, group = ref(parent, row), Index(str(parent.labels))
+        table = replace(factor, {label: group})
+        return [Monomial(coefficient=table, basis=delta(label, group), bound=(group,))] * (
+            self.separator.rows_in(table.free) == [group]
+        )
 
     def _applied(self, method: str, monomials: list[Monomial], expr: Expr, row: Index) -> Tensor:
         lower = self.lower
@@ -206,13 +220,28 @@ class Tables:
         """An array whose last axis is the rows, times their weights; `expr` is that product."""
         return self.lower.scope.add("weighted({0}, {1})", op, self.copies(), expr=expr, fresh=False)
 
+    def _sums_look_ups(self, factors: Sequence[Expr], row: Index) -> bool:
+        """Whether it is the weighted sum in each group of a posterior whose joint was looked up by that group."""
+        marks = [
+            f
+            for f in factors
+            if row.dim in self.tables and f.form in self.tables[row.dim].features and len(f.free) == 2
+        ]
+        shares = [f for f in factors if result_of(f) == ("finite_posterior", "probability") and len(f.free) == 2]
+        weighted = any((symbol := symbol_of(factor)) and symbol.role == "weight" for factor in factors)
+        if not (len(factors) == 3 and weighted and len(marks) == len(shares) == 1 and is_apply(marks[0], "delta")):
+            return False
+        return self.lower(shares[0]).op.template == FORMED
+
     def totals(self, expr: Sum) -> Tensor | None:
         """A sum over rows of one array of weights times a feature."""
         separator, lower = self.separator, self.lower
         rows = separator.rows_in(expr.bound)
-        if not self.available or len(rows) != 1 or separator.rows_in(expr.free) or separator.is_data(expr):
+        if not self.available or len(rows) != 1 or separator.is_data(expr):
             return None
         (row,), factors = rows, factors_of(expr.args[0])
+        if separator.rows_in(expr.free) and not self._sums_look_ups(factors, row):
+            return None
         copies = [factor for factor in factors if (symbol := symbol_of(factor)) and symbol.role == "weight"]
         data = [factor for factor in factors if separator.is_data(factor) and factor not in copies]
         rest = [factor for factor in factors if not separator.is_data(factor)]

@@ -115,7 +115,13 @@ def test_an_implied_feature_keeps_its_digits_at_an_edge():
 
 @pytest.mark.parametrize(
     ("n", "sizes", "unformed"),
-    [(9000, (70, 90), True), (9000, (20_000, 90), True), (9000, (2, 90), False), (50, (7, 9), False)],
+    [
+        (9000, (70, 90), True),
+        (9000, (300, 900), True),
+        (9000, (20_000, 90), True),
+        (9000, (2, 90), False),
+        (50, (7, 9), False),
+    ],
 )
 def test_a_product_of_look_ups_has_the_posterior_and_totals_of_the_full_array(n, sizes, unformed):
     rng = np.random.default_rng(2)

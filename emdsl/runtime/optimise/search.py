@@ -196,13 +196,13 @@ class Search:
             work, general = self.stages.meter.work, self.stages.probe(scouts.stage)
             starts = self._starts.on(scouts.ranked[0].objective.engine) if scouts.stage else self._starts
             moves = Moves(starts, general.engine, scouts.ranked[0])
-            for made, x in enumerate(moves.directed(scouts.stage > 0, bool(self.state.coarse_tol)), 1):
+            for x in moves.directed(scouts.stage > 0, bool(self.state.coarse_tol)):
                 self._try_move(scouts, x)
                 if scouts.best > moves.merit + self.state.worthwhile_move:
                     break
                 if self.stages.meter.work - work > max(TUNING.search_work, 100 * general.cost):
                     break
-                if made >= TUNING.fewest_moves and self._is_out_of_reach():
+                if self._is_out_of_reach():
                     break
         return moves
 

@@ -82,7 +82,6 @@ class Tuning:
     search_work: float = 6000  # of the starts and moves that gain nothing
     scanning_work: float = 25_000  # until the best is seen again, where each start and move scans many positions
     sampled_search_work: float = 1500  # once the best has been seen twice, as larger samples will follow
-    fewest_moves: int = 2  # from a leader among thousands of probabilities, once the work is spent
     most_starts: int = 120
     most_failed_starts: int = 30  # before no maximum is said to exist
     most_finalists: int = 3  # optima that go on to more data

@@ -164,7 +164,7 @@ class Features:
     def _summed_in_pieces(self, plan: _Plan, values: list[Array], copies: Array | None) -> Any:
         if (found := self._matrix.posterior_totals(self._packed(plan, values), copies)) is None:
             return None
-        return {part: part.unpack(found[0][:, part.rows]) for part in self._parts.values()}, found[1]
+        return {part: partial(part.unpack, found[0][:, part.rows]) for part in self._parts.values()}, found[1]
 
     def _summed_beside_reference(self, values: dict[str, Array], states: int, copies: Array | None) -> Any:
         """One state's log joint is only summed over the rows, which takes no product with them."""
@@ -184,7 +184,7 @@ class Features:
     def product(self, /, **tables: Array) -> Array | UnformedJoint:
         """Like `combine`, with the terms multiplied, for a constant and indicators of one label each."""
         parts = {name: self._parts[name] for name in tables}
-        picked = [name for name, part in parts.items() if part.axes]
+        picked = sorted(name for name, part in parts.items() if part.axes)
         wide = [parts[name] for name in picked if isinstance(parts[name], WideIndicator)]
         leads = {tables[name].shape[: -len(parts[name].axes)] for name in picked}
 
@@ -206,15 +206,16 @@ class Features:
             self._pairs[i, j] = LabelPairs((i.positions[0], j.positions[0]), (len(a), len(b)), copies)
         if (found := self._pairs[i, j].posterior_totals((np.ascontiguousarray(a), np.ascontiguousarray(b)))) is None:
             return None
-        sums: dict[Any, Array] = {i: found[0][0].T, j: found[0][1].T}
+        by_i, by_j = found[0]
         constants = [part for part in self._parts.values() if isinstance(part, ConstantFeature)]
-        return sums | {part: part.unpack(sums[i].sum(1, keepdims=True)) for part in constants}, found[1]
+        sums: dict[Any, Any] = {part: lambda part=part: part.unpack(by_i().sum(1, keepdims=True)) for part in constants}
+        return sums | {i: by_i, j: by_j}, found[1]
 
     def totals(self, weights: Any, copies: Array | None, /, *names: str) -> tuple[Array, ...]:
         """Sum weights [*lead, n] times the rows' `copies` times each named feature, into [*lead, *axes]."""
         parts = [self._parts[name] for name in names]
         if isinstance(weights, Unformed) and weights.copies is copies and all(part in weights.sums for part in parts):
-            return tuple(weights.sums[part].reshape(-1, *part.axes) for part in parts)
+            return tuple(weights.sums[part]().reshape(-1, *part.axes) for part in parts)
         if isinstance(weights, LaneValues) and self._in_lanes and copies is None and self.n > 1:
             lead = weights.shape[:1]
         else:

@@ -27,6 +27,8 @@ class Indicator:
 
 def label_major(table: Array, lead: int) -> Array:
     """The same table [*lead, *labels], with each label's values side by side in memory."""
+    if table.ndim == 2 and lead == 1:
+        return np.asfortranarray(table)
     first, last = range(lead), range(-lead, 0)
     return np.moveaxis(np.ascontiguousarray(np.moveaxis(table, first, last)), last, first)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from copy import copy
 
 import numpy as np
@@ -48,8 +49,8 @@ class LabelPairs:
         pattern = self._minor.ravel().astype(index), np.arange(0, rows.size + 1, length).astype(index)
         self._by_minor = sparse.csc_array((self._weight.ravel(), *pattern), (minors, len(rows)))
 
-    def posterior_totals(self, tables: tuple[Array, Array]) -> tuple[list[Array], float] | None:
-        """For tables [label, state]: the posterior's totals by each label, and the log-likelihood.
+    def posterior_totals(self, tables: tuple[Array, Array]) -> tuple[list[Callable[[], Array]], float] | None:
+        """For tables [label, state]: what gives the posterior's totals by each label, and the log-likelihood.
 
         None if a row's probability is near underflow.
         """
@@ -67,8 +68,16 @@ class LabelPairs:
                 return None
             loglik += np.vdot(np.log(own), weight)
             np.matmul(np.divide(weight, own, out=own)[:, None], picked, out=run_totals[runs, None])
-        cells, by_major = copy(self._by_minor), np.zeros(a.shape)
-        cells.data = scale.ravel()
-        by_major[self._present] = np.add.reduceat(np.multiply(run_totals, of_runs, out=run_totals), self._first_runs)
-        by_minor = cells @ of_runs
-        return [by_major, np.multiply(by_minor, b, out=by_minor)][self._order], loglik
+
+        def by_major() -> Array:
+            totals = np.zeros(a.shape)
+            totals[self._present] = np.add.reduceat(run_totals * of_runs, self._first_runs)
+            return totals.T
+
+        def by_minor() -> Array:
+            cells = copy(self._by_minor)
+            cells.data = scale.ravel()
+            totals = cells @ of_runs
+            return np.multiply(totals, b, out=totals).T
+
+        return [by_major, by_minor][self._order], loglik

@@ -19,7 +19,7 @@ class UnformedJoint:
     """An array [state, n] of joint densities, or of their `logs`."""
 
     form: Callable[[], Array]
-    # Given how often each row counts: the posterior or its totals by feature, and the log-likelihood. It may decline.
+    # Given how often each row counts: the posterior, or what gives its totals by feature; and the log-likelihood.
     summed: Callable[[Array | None], tuple[Any, float] | None]
     give_up: Callable[[], None]  # to be told that the sums were not enough
     logs: bool
