@@ -24,6 +24,7 @@ LIMITS = [
     "crosses a threshold",
     "this model's derivation is too large",
     "no maximum exists",
+    "it ties several latents together",
 ]
 
 
