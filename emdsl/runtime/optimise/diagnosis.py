@@ -10,7 +10,7 @@ from typing import Literal
 import numpy as np
 
 from emdsl.runtime.base.faults import FitError, InputError
-from emdsl.runtime.base.spec import IMPOSSIBLE, Array, Values
+from emdsl.runtime.base.spec import IMPOSSIBLE, Array, Spec, Values
 from emdsl.runtime.dataset.dataset import Dataset
 from emdsl.runtime.objective.constraints import Space
 from emdsl.runtime.objective.curvature import Curvature
@@ -69,6 +69,10 @@ def _constant_columns(dataset: Dataset) -> list[str]:
     return list(dict.fromkeys(names))
 
 
+def _has_joint_precision(spec: Spec) -> bool:
+    return bool(spec.approximation) and not (spec.has_quadrature or spec.factorised)
+
+
 def collapse_error(space: Space, dataset: Dataset, blamed: Array, hard: bool = False) -> FitError:
     suspects = blamed if blamed.any() else space.mask("positive", "covariance")
     is_known = blamed.any() or sum(slot.of(suspects).any() for slot in space.slots.values()) == 1
@@ -81,12 +85,11 @@ def collapse_error(space: Space, dataset: Dataset, blamed: Array, hard: bool = F
         cause = "The joint density of a continuous latent has no bound: fit without the option hard"
     else:
         cause = "The model fits some rows exactly, or columns depend on each other: try fewer components or columns"
-    return FitError(
-        f"no maximum exists: from every start the likelihood grows without bound as {what} collapses. "
-        f"{cause}, or give the parameter a prior."
-        + f" Standard deviations that lie 100,000 times apart look the same. {_NEST_THEM}"
-        * bool(dataset.spec.approximation)
-    )
+    text = f"no maximum exists: from every start the likelihood grows without bound as {what} collapses. "
+    text += f"{cause}, or give the parameter a prior."
+    if _has_joint_precision(dataset.spec):
+        text += f" Standard deviations that lie 100,000 times apart can look like this too. {_NEST_THEM}"
+    return FitError(text)
 
 
 def refuse_if_rounded(objective: Objective, x: Array, zero: Array) -> None:
@@ -96,12 +99,7 @@ def refuse_if_rounded(objective: Objective, x: Array, zero: Array) -> None:
     """
     spec, space = objective.engine.spec, objective.space
     sizes = x[space.positive & ~zero]
-    if (
-        not spec.approximation
-        or spec.has_quadrature
-        or spec.factorised
-        or not (sizes > TUNING.widest_scales * sizes.min(initial=np.inf)).any()
-    ):
+    if not (_has_joint_precision(spec) and (sizes > TUNING.widest_scales * sizes.min(initial=np.inf)).any()):
         return
     top = objective.value(x)
     for at in np.flatnonzero(space.positive)[: TUNING.most_always_inspected]:

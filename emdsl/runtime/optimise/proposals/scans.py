@@ -107,9 +107,8 @@ class Scans:
                 outside = span * np.array([0.1, 1.0])
                 inside = (line[1:] + line[:-1]) / 2
                 if any(column.observed and column.name == units.input for column in self.dataset.spec.columns):
-                    inside = np.r_[
-                        line[:-1] + 1e-9 * np.diff(line), line[1:]
-                    ]  # a density's step is best beside a value
+                    # A step in a density is best just beside a value, on either side.
+                    inside = np.r_[line[:-1] + 1e-9 * np.diff(line), line[1:]]
                 values = _in_units(np.r_[line[0] - outside, inside, line[-1] + outside], units)
                 values = values * (units.position if slot.low < 0 else 1)
             elif units.radians and (frequencies := self._frequencies(units)).size:
