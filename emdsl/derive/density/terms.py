@@ -126,6 +126,8 @@ class Step:
     conditional: Conditional
     moment: Averaging | None = None  # in place of `expect` for what users are shown, where that could hide an infinity
     boundary: Expr = ZERO  # what Q gains, for each element of the unit, from limits that move with the parameters
+    # The log normaliser less the prior's, and the prior's. For a huge shape, only the first keeps its digits.
+    over_prior: tuple[Expr, Expr] | None = None
 
 
 def is_of_continuous_latents(expr: Expr) -> bool:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from emdsl.algebra.build import ZERO, add, delta, ref, square, sub
+from emdsl.algebra.build import ONE, ZERO, add, delta, ref, square, sub
 from emdsl.algebra.calculus import degree
 from emdsl.algebra.calls import define, substitute, substitution
 from emdsl.algebra.expr import Expr, Index, Symbol, terms_of
@@ -212,6 +212,17 @@ class Elimination:
         terms = [term.expr for term in self.joint.terms]
         return quadrature(latent, joint, terms, self._shows_polynomials(), new_parameters(self.joint))
 
+    def _with_prior_cancelled(self, latent: Hidden, step: Step) -> Expr:
+        """The log normaliser, which takes the prior's out of the pool if they can be subtracted term by term."""
+        own = [term for term in self.pool if term.about == latent.name]
+        plain = latent.counts == ONE and all(term.loops == latent.unit and term.counts == ONE for term in own)
+        if not (step.over_prior and plain and step.over_prior[1].has("old")):
+            return step.log_normaliser
+        if add(step.over_prior[1], *[term.expr for term in own]) != ZERO:
+            return step.log_normaliser
+        self.pool = [term for term in self.pool if term not in own]
+        return step.over_prior[0]
+
     def _apply(self, latents: Sequence[Hidden], rule: Callable[[Expr, Expr], Step]) -> None:
         unit, terms = latents[0].unit, self._holding(latents)
         if lacking := tuple(i for i in unit if any(i not in self.plates.places(term.loops) for term in terms)):
@@ -241,7 +252,8 @@ class Elimination:
             self.q_keys.append(key := max(self.wanted) + 1)
             self.wanted[key] = Term(masked(latents[0].counts, step.boundary), unit)
         self.pool = [term for term in self.pool if term not in terms]
-        self.pool += [Term(part, unit) for part in terms_of(masked(latents[0].counts, step.log_normaliser))]
+        log_normaliser = self._with_prior_cancelled(latents[0], step) if self.joint.gaps else step.log_normaliser
+        self.pool += [Term(part, unit) for part in terms_of(masked(latents[0].counts, log_normaliser))]
         self.conditionals.append(
             dataclasses.replace(step.conditional, log_joint=add(*lifted), log_normaliser=step.log_normaliser)
         )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 from emdsl.algebra.build import (
     HALF,
@@ -31,6 +32,7 @@ from emdsl.algebra.calculus import degree, derivative
 from emdsl.algebra.calls import Element, define, invoke, named, rewriting, substitute, substitution
 from emdsl.algebra.collect import Monomial, collect
 from emdsl.algebra.expr import SOFT, Expr, Index, Operand, Symbol, is_apply, symbol_of, terms_of
+from emdsl.algebra.signs import is_nonnegative
 from emdsl.derive.density.densities import in_support
 from emdsl.derive.density.terms import Conditional, Hidden, Inapplicable, SeenSum, Step
 from emdsl.derive.e_step.finite import Places
@@ -72,17 +74,22 @@ def _natural(monomials: list[Monomial], statistics: Sequence[Expr]) -> list[Expr
     return [found.get(statistic, ZERO) for statistic in (ONE, *statistics)]
 
 
+def _over_prior(constant: Expr, log_norm: Expr, log_prior_norm: Expr, log_ratio: Expr) -> tuple[Expr, Expr]:
+    """See `Step.over_prior`. A maximum has no normaliser to share its digits with."""
+    return add(constant, where(ref(SOFT), log_ratio, sub(log_norm, log_prior_norm))), log_prior_norm
+
+
 def conjugate_gamma(latent: Hidden, joint: Expr, own: Expr) -> Step:
-    return _gamma(latent, joint, inverted=False)
+    return _gamma(latent, joint, own, inverted=False)
 
 
 def conjugate_inverse_gamma(latent: Hidden, joint: Expr, own: Expr) -> Step:
     if latent.restricted:
         raise Inapplicable("it is censored")
-    return _gamma(latent, joint, inverted=True)
+    return _gamma(latent, joint, own, inverted=True)
 
 
-def _gamma(latent: Hidden, joint: Expr, inverted: bool) -> Step:
+def _gamma(latent: Hidden, joint: Expr, own: Expr, inverted: bool) -> Step:
     if latent.support not in ("positive", "nonnegative") or latent.event:
         raise Inapplicable("it is not a positive number")
     symbol, name, unit = Symbol("#x", "latent", sign="nonnegative"), latent.name, latent.unit[::-1]
@@ -130,7 +137,16 @@ def _gamma(latent: Hidden, joint: Expr, inverted: bool) -> Step:
     conditional = Conditional(
         (name,), "restrict" if bounds else "conjugate", family, (latent.at(),), quantities, results
     )
-    return Step(add(constant, log_norm), _by_moments(latent, value, moment), conditional)
+    over_prior = None
+    with suppress(Inapplicable):
+        _, own_linear, own_logarithmic = _natural(_monomials(own, latent, value), [x, log(x)])
+        a, b = add(own_logarithmic, -1 if inverted else 1), neg(own_linear)
+        more, pull = sub(logarithmic, own_logarithmic), sub(own_linear, linear)
+        if not bounds and b != ZERO and is_nonnegative(pull):
+            shrinkage = mul(a, apply("softplus", sub(log(pull), log(b)))) if pull != ZERO else ZERO
+            log_ratio = sub(apply("log_rising", a, more), add(shrinkage, mul(more, log(rate))))
+            over_prior = _over_prior(constant, log_norm, sub(apply("lgamma", a), mul(a, log(b))), log_ratio)
+    return Step(add(constant, log_norm), _by_moments(latent, value, moment), conditional, over_prior=over_prior)
 
 
 def conjugate_proportions(latent: Hidden, joint: Expr, own: Expr) -> Step:
@@ -150,16 +166,24 @@ def conjugate_proportions(latent: Hidden, joint: Expr, own: Expr) -> Step:
             return element.args[0] if symbol_of(element) == symbol else None
         return {value(): ZERO, sub(1, value()): ONE}.get(element)
 
-    constant, counts = [], []
-    for monomial in _monomials(joint, latent, value):
-        position = which(monomial.basis.args[0]) if is_apply(monomial.basis, "log") else None
-        if position is not None:
-            counts.append(total(monomial.bound, mul(delta(position, part), monomial.coefficient)))
-        elif monomial.basis == ONE:
-            constant.append(monomial.coefficient)
-        else:
-            raise Inapplicable("the terms hold other functions of it")
-    alpha = add(1, *counts)
+    def natural(terms: Expr) -> tuple[Expr, Expr]:
+        """The constant, and the coefficient of each part's logarithm."""
+        constant, counts = [], []
+        for monomial in _monomials(terms, latent, value):
+            position = which(monomial.basis.args[0]) if is_apply(monomial.basis, "log") else None
+            if position is not None:
+                counts.append(total(monomial.bound, mul(delta(position, part), monomial.coefficient)))
+            elif monomial.basis == ONE:
+                constant.append(monomial.coefficient)
+            else:
+                raise Inapplicable("the terms hold other functions of it")
+        return add(*constant), add(*counts)
+
+    def over_parts(expr: Expr) -> Expr:
+        return total([part], expr) if latent.event else add(*[replace(expr, {part: const(n)}) for n in range(2)])
+
+    constant, counts = natural(joint)
+    alpha = add(1, counts)
     results = {
         f"{name}_mean": (part.dim,),
         f"{name}_mean_log": (part.dim,),
@@ -195,7 +219,14 @@ def conjugate_proportions(latent: Hidden, joint: Expr, own: Expr) -> Step:
             )
         },
     )
-    return Step(add(*constant, log_norm(*unit)), _by_moments(latent, value, moment), conditional)
+    over_prior = None
+    with suppress(Inapplicable):
+        (_, own_counts), (_, more) = natural(own), natural(sub(joint, own))
+        a = add(1, own_counts)
+        own_log_norm = sub(over_parts(apply("lgamma", a)), apply("lgamma", over_parts(a)))
+        log_ratio = sub(over_parts(apply("log_rising", a, more)), apply("log_rising", over_parts(a), over_parts(more)))
+        over_prior = _over_prior(constant, log_norm(*unit), own_log_norm, log_ratio)
+    return Step(add(constant, log_norm(*unit)), _by_moments(latent, value, moment), conditional, over_prior=over_prior)
 
 
 def split(observed: SeenSum, joint: Expr) -> Step:
