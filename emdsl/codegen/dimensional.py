@@ -18,7 +18,7 @@ from emdsl.language.trees import children, expressions_of, named_parts, uses_in
 from emdsl.runtime.base.spec import Units
 
 # Where an expression stands: as a whole argument, where a function is a link; in a linear predictor; or deeper.
-# Among the rates of a Jump a function is a link even as a factor, since rate * exp(b * x) is log-linear.
+# Among the rates of a Jump, and beside a frailty, a function is a link even as a factor: the product is log-linear.
 Depth = Literal["argument", "rates", "linear", "nonlinear"]
 
 PURE = Units()
@@ -51,6 +51,10 @@ class _Analysis:
 
     def _is_unknown(self, node: tree.Node) -> bool:
         return any(self._role(use) in ("param", "latent") and not use.labels for use in uses_in(node))
+
+    def _is_frailty(self, node: tree.Node) -> bool:
+        variable = self.model.variables[node.name] if isinstance(node, tree.Use) else None
+        return bool(variable and variable.role == "latent" and variable.support in ("positive", "nonnegative"))
 
     def known(self, node: tree.Node) -> Units | None:
         """The units that the data in an expression give it."""
@@ -139,7 +143,9 @@ class _Analysis:
         """The first factor of unknown units makes up what the others lack."""
         given = self._product(factors)
         if depth == "argument" and sum(self._is_unknown(node) for node, _ in factors) > 1:
-            depth = "linear"
+            # A frailty's logarithm is one more term of the predictor that it multiplies.
+            others = [node for node, _ in factors if self._is_unknown(node) and not self._is_frailty(node)]
+            depth = "rates" if len(others) == 1 else "linear"
         if needed and needed.logged and given.input:  # a slope in the logarithm of a rate, whose natural start is 0
             depth = "linear"
         lacking = needed

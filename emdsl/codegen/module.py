@@ -190,7 +190,7 @@ def module_text(derivation: Derivation) -> str:
     laws = law_functions(Simulation(derivation, attributes, glossary, fast.commentary), targets)
     body += [LAWS, *Printer(list(laws.values()), glossary).functions]
     body.append(simulation_text(Simulation(derivation, attributes, glossary, fast.commentary)))
-    further = {"movable": movable, "pinned": derivation.pinned}
+    further: dict[str, object] = {"movable": movable, "pinned": derivation.pinned}
     further |= prediction_facts(derivation, targets, [Code(law.name) for law in laws.values()])
     spec = wrapped("return " + _spec(derivation, attributes, forms, further), "    ")
     body.append(f"{SPECIFICATION}\n{spec}")

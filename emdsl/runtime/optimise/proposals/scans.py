@@ -15,6 +15,7 @@ from emdsl.runtime.base.spec import Array, Units
 from emdsl.runtime.dataset.dataset import Dataset, block_profile
 from emdsl.runtime.objective.constraints import Slot
 from emdsl.runtime.objective.function import Objective
+from emdsl.runtime.objective.glancing import glancing
 from emdsl.runtime.optimise.proposals.misfit import runs
 from emdsl.runtime.optimise.settings import TUNING
 
@@ -94,7 +95,8 @@ class Scans:
             slot.of(x)[...] = slot.settle(
                 np.full(slot.shape, grid[abs(grid - typical_value(self.dataset, units)).argmin()])
             )
-        self.objective = objective.holding(self.mask, x) if self.units else objective  # of the other parameters
+        # That of the other parameters. Trials are only ranked, so the fewest nodes will do.
+        self.objective = glancing(objective.holding(self.mask, x)) if self.units else objective
 
     def grid(self, slot: Slot) -> Array:
         """Rising values for a parameter. Those of a position are all the gaps between the values of its input."""
