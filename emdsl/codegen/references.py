@@ -304,7 +304,7 @@ def _integrand(lower: Workspace, call: Call, batch: tuple[Index, ...], options: 
     continuous = call.function == "quadrature_nodes" and not options["discrete"]
     if continuous and _is_separable(lower, body, hole, (node, *batch)):
         options["separable"] = True
-    joint, scanned = call.operands[0].body, not options.get("concave")
+    joint, scanned = call.operands[0].body, not options.keys() & {"concave", "concave_in_log"}
     components = components_in(joint, latent, batch) if scanned and (continuous or event) else []
     found = {
         "components": [_component(lower, part, call, batch) for part in components],

@@ -108,3 +108,18 @@ def test_a_nested_fit_is_at_the_exact_maximum(tau, omega):
     steps = np.concatenate([np.eye(3), -np.eye(3)]) * 0.01
     assert max(np.log(masses(*best + step).sum(1)).sum() for step in steps) < fit.loglik
     assert_allclose(fit.posterior(data)["u"], best[1] * masses(*best) @ z / masses(*best).sum(1), atol=1e-4)
+
+
+@pytest.mark.parametrize("k", [0.05, 2.0])
+def test_a_frailty_is_concave_in_its_logarithm(k):
+    text = """dim N
+param k : positive
+for i in N:
+    latent w[i] ~ Gamma(k, k)
+    observed t[i] ~ Weibull(1.5, w[i])
+"""
+    t, u = np.array([1e-3, 0.4, 1.0, 30.0]), np.linspace(-25, 12, 20_001)[:, None]
+    heights = stats.gamma.logpdf(np.exp(u), k, scale=1 / k) + u + stats.weibull_min.logpdf(t, 1.5, scale=np.exp(u))
+    expected = special.logsumexp(heights, 0, b=u[1, 0] - u[0, 0]).sum()
+    assert "concave_in_log=True" in compile_source(text, "model.em")
+    assert emdsl.loads(text).fit({"t": t}, fixed={"k": k}).loglik == pytest.approx(expected, abs=1e-5)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
 
-from emdsl.algebra.build import ZERO, add, extent, sub, total
-from emdsl.algebra.calls import Element, invoke, substitution
+from emdsl.algebra.build import INFINITY, ZERO, add, exp, extent, ref, sub, total
+from emdsl.algebra.calls import Element, invoke, substitute, substitution
 from emdsl.algebra.convexity import Convexity
 from emdsl.algebra.expr import Expr, Index, Operand, is_apply, walk
 from emdsl.derive.density.terms import Conditional, Hidden, Inapplicable, Step
@@ -16,6 +17,12 @@ from emdsl.derive.e_step.leibniz import Change, boundary_term, outside, over_wal
 def _is_log_concave(latent: Hidden, joint: Expr, terms: Iterable[Expr]) -> bool:
     failures = {sub(*node.args).form for node in walk(*terms) if is_apply(node, "log_choose")}  # a binomial's, >= 0
     return latent.support != "count" and Convexity(frozenset([latent.symbol]), failures).is_concave(joint)
+
+
+def _in_logarithm(latent: Hidden, joint: Expr) -> tuple[Hidden, Expr]:
+    """The latent and the terms on the scale of its logarithm. The Jacobian is linear in that, and is left out."""
+    symbol = replace(latent.symbol, sign="any")
+    return replace(latent, symbol=symbol), substitute(joint, {latent.symbol: lambda *at: exp(ref(symbol, *at))})
 
 
 def _on_points(latent: Hidden, points: Element, node: Index) -> Change:
@@ -51,6 +58,8 @@ def quadrature(latent: Hidden, joint: Expr, terms: Iterable[Expr], polynomial: b
         )
     if _is_log_concave(latent, joint, terms):
         options |= {"concave": True} | ({"polynomial": True} if polynomial else {})
+    elif (latent.low, latent.high) == (ZERO, INFINITY) and _is_log_concave(*_in_logarithm(latent, joint), terms):
+        options["concave_in_log"] = True
     nodes, log_weight = invoke(
         function, operands, results, unit, pinned=True, integrand=latent.symbol, infer=True, name=title, **options
     )

@@ -9,7 +9,7 @@ import numpy as np
 
 from emdsl.runtime.base.spec import IMPOSSIBLE, LOG_ZERO, Array, SamplingReport
 from emdsl.runtime.kernels.functions import log
-from emdsl.runtime.kernels.node_memory import GLANCE_LEVEL, ROUGH_LEVEL, NodeMemory
+from emdsl.runtime.kernels.node_memory import GLANCE_LEVEL, ROUGH_LEVEL, NodeMemory, Rule
 
 # A state this far below the best has probability 0. Smaller numbers would slow down exp and every later product.
 _NEGLIGIBLE_LOG = -500.0
@@ -60,6 +60,15 @@ class Inference:
     def node_level(self) -> int:
         """That of the `NodeMemory`."""
         return GLANCE_LEVEL if self.glancing else ROUGH_LEVEL if self.rough and not self.level else self.level
+
+    def rule(self, name: str, bounds: tuple[Any, ...], place: Callable[[bool], Rule]) -> Rule:
+        """`NodeMemory.rule`. For a start, nodes follow the true posterior, as an invented one is noise among them."""
+        invented, self.invented = self.invented, None
+        try:
+            placed = place if invented is None else lambda survey: place(False)
+            return self.memory.rule(name, bounds, placed) if self.memory and name else placed(True)
+        finally:
+            self.invented = invented
 
     def integrating(self) -> Inference:
         """For a probability that the model itself needs, which is neither maximised nor invented."""

@@ -74,6 +74,7 @@ class NodeMemory:
         self.inner: set[str] = set()  # latents that are integrated for each node of another
         self.sharing = True  # no integral of this E-step has given each unit nodes of its own
         self.irregular: set[str] = set()  # latents that must be surveyed even during such a search
+        self.rough: set[str] = set()  # log-concave latents whose plain rule has failed its check
         self.ambiguous: set[str] = set()  # latents with two integrals, whose posteriors cannot be told apart
         self._met: set[str] = set()  # in this run
 

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import functools
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -16,7 +17,14 @@ import numpy as np
 from emdsl.runtime.base.spec import IMPOSSIBLE, Array
 from emdsl.runtime.kernels.node_memory import GLANCE_LEVEL, ROUGH_LEVEL, NodeMemory, NormalGuess, Rule
 from emdsl.runtime.kernels.quadrature.hermite import hermite_rule
-from emdsl.runtime.kernels.quadrature.peaks import SEARCH_ROUNDS, Integrand, down_first_axis, find_peak
+from emdsl.runtime.kernels.quadrature.peaks import (
+    SEARCH_ROUNDS,
+    Integrand,
+    Peak,
+    down_first_axis,
+    find_peak,
+    find_tails,
+)
 from emdsl.runtime.kernels.quadrature.survey import shares_of
 
 # By level: the mean error of a log integral; the fewest nodes; and the most, for one integral and for nested ones,
@@ -61,7 +69,10 @@ def _outer_weights(counts: tuple[int, ...]) -> Array:
 
 def _demand(memory: NodeMemory, shape: tuple[int, ...]) -> _Demand:
     tolerance, fewest, *most = _ACCURACY[memory.level]
-    outer = tuple(len(kept.rule.nodes) if kept.rule.verify else 0 for kept in reversed(memory.kept.values()))
+    outer = tuple(
+        len(kept.rule.nodes) if name in memory.guesses and kept.rule.verify else 0
+        for name, kept in reversed(memory.kept.items())
+    )
     weights = _outer_weights(outer if shape[: len(outer)] == outer and len(outer) < len(shape) else ())
     tolerance = min(tolerance, _MOST_BLOCK_ERROR / shape[-1])
     return _Demand(tolerance, fewest, most[bool(memory.inner)], memory.level <= ROUGH_LEVEL, weights)
@@ -221,3 +232,24 @@ def concave_rule(memory: NodeMemory, name: str, integrand: Integrand) -> Rule | 
     rule = _rule_at(guess.centre, guess.spread, count)
     rule.verify = partial(_verify, memory, guess, guess.centre, guess.spread, demand)
     return rule
+
+
+def unsurveyed_rule(
+    memory: NodeMemory, name: str, integrand: Integrand, around: Callable[[Peak, Array], Rule], depth: float
+) -> Rule | None:
+    """For a posterior too far from normal: nodes `around` its peak and tails, which only their misfit checks."""
+    if memory.depth > 1 or memory.inner or memory.rough or memory.ambiguous:
+        return None
+    peak = find_peak(integrand, np.zeros(integrand.shape))
+    if memory.inner:  # as that search has shown
+        return None
+    rule = around(peak, find_tails(integrand, peak, depth))
+
+    def verify(shares: Array) -> bool:
+        assert rule.misfit
+        fits = memory.level == GLANCE_LEVEL and memory.moved or bool((rule.misfit(shares) <= 1).all())
+        if memory.moved and not fits:
+            memory.rough.add(name)
+        return fits
+
+    return None if integrand.faulty else replace(rule, misfit=None, verify=verify)

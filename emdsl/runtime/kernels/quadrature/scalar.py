@@ -12,8 +12,8 @@ import numpy as np
 
 from emdsl.runtime.base.spec import IMPOSSIBLE, LOG_ZERO, Array
 from emdsl.runtime.kernels.inference import Inference
-from emdsl.runtime.kernels.node_memory import Rule
-from emdsl.runtime.kernels.quadrature.concave import concave_rule
+from emdsl.runtime.kernels.node_memory import NodeMemory, Rule
+from emdsl.runtime.kernels.quadrature.concave import concave_rule, unsurveyed_rule
 from emdsl.runtime.kernels.quadrature.counts import COUNT_NODES, count_rule
 from emdsl.runtime.kernels.quadrature.hermite import drift, hermite_rule, nodes_if_nearly_normal
 from emdsl.runtime.kernels.quadrature.panels import panel_rule
@@ -57,6 +57,7 @@ _MOST_PANELS = (128, 256, 512, 512, 1024)  # by level, for each unit
 _SEARCH_PANELS = 24  # in the search for an outer latent's nodes, which tries absurd values too
 _MOST_SCANNED_PEAKS = 32  # that get panels of their own at first; bisection finds the others
 _FINER_RULE = (3, 3, 2, 1, 1)  # by level: times as many nodes, for a check where the density is not log-concave
+_MOST_REFINEMENT = 6  # a rule with more times as many nodes is only a check
 _ALLOWED_CHANGE = (1e-4, 1e-6, 1e-8, 1e-9, 1e-10)  # by level, of a log integral in that check
 
 
@@ -105,32 +106,41 @@ def _tails(support: Support, peak: Peak, infer: Inference) -> Array:
     return tails
 
 
-def _surveyed(height: LogDensity, peak: Peak, tails: Array, rule: Rule, level: int) -> tuple[Scan, Array]:
-    """A scan around the `sinh_rule`, and the units for which that rule will not do."""
-    seen = scan(height, peak.position, tails, rule.nodes, level)
+def _sinh_nodes(peak: Peak, tails: Array, count: int, level: int) -> Rule:
+    offsets, log_weight = sinh_rule(peak, tails, count)
+    return Rule(peak.position + offsets, log_weight, partial(roughness, level=level))
+
+
+def _surveyed(height: LogDensity, peak: Peak, tails: Array, rule: Rule, level: int) -> tuple[Rule, Scan, Array]:
+    """The `sinh_rule`, or a finer one that serves all units; a scan around it; and the units for which it fails."""
+    seen, depth = scan(height, peak.position, tails, rule.nodes, level), COVERED_DEPTH[level]
     shares, log_integral = shares_of(seen.heights[seen.inner] + rule.log_weight)
     rough = roughness(shares, level) > 1
     # Nodes lie far apart in a heavy tail, which may hold another peak.
     factor = max(_FINER_RULE[level], spare_density(rough.size, level))
-    if seen.dense and factor > 1 and not rough.all():
-        offsets, log_weight = sinh_rule(peak, tails, len(rule.nodes) * factor)
-        heights = height(peak.position + offsets)
-        rough |= abs(shares_of(heights + log_weight)[1] - log_integral) > _ALLOWED_CHANGE[level]
-        seen = seen.with_inner(peak.position + offsets, heights)
-    if rough.any() or missed_peaks(seen.heights, seen.inner, COVERED_DEPTH[level]).any():
+    for times in (factor, 2 * factor) if factor > 1 and (seen.dense or rough.any()) else ():
+        finer = _sinh_nodes(peak, tails, len(rule.nodes) * times, min(level + 1, len(_FINER_RULE) - 1))
+        seen = seen.with_inner(finer.nodes, height(finer.nodes))
+        shares, finer_integral = shares_of(seen.heights[seen.inner] + finer.log_weight)
+        rough |= abs(finer_integral - log_integral) > _ALLOWED_CHANGE[level]
+        if not rough.any() or times > _MOST_REFINEMENT:
+            break
+        assert finer.misfit
+        if (finer.misfit(shares) <= 1).all() and not missed_peaks(seen.heights, seen.inner, depth).any():
+            return replace(finer, irregular=bool(summits(seen.heights)[0].sum(0).max() > 1)), seen, np.zeros_like(rough)
+    if rough.any() or missed_peaks(seen.heights, seen.inner, depth).any():
         seen = completed(height, peak.position, seen)
-        rough |= missed_peaks(seen.heights, seen.inner, COVERED_DEPTH[level]).any(0)
-    return seen, rough & (seen.heights.max(0) > IMPOSSIBLE)
+        rough |= missed_peaks(seen.heights, seen.inner, depth).any(0)
+    return rule, seen, rough & (seen.heights.max(0) > IMPOSSIBLE)
 
 
-def _one_peak_rule(peak: Peak, tails: Array, infer: Inference, survey: bool) -> Rule:
-    few = not (survey or infer.level or infer.moments) and nodes_if_nearly_normal(peak, tails, COVERED_DEPTH[0])
+def _one_peak_rule(peak: Peak, tails: Array, infer: Inference, checked: bool) -> Rule:
+    few = not (checked or infer.level or infer.moments) and nodes_if_nearly_normal(peak, tails, COVERED_DEPTH[0])
     if few:
         standard, log_weight = (down_first_axis(part, peak.spread.ndim) for part in hermite_rule(few))
         misfit = partial(drift, coordinates=standard.reshape(1, -1))
         return Rule(peak.position + standard * peak.spread, log_weight + np.log(peak.spread), misfit)
-    offsets, log_weight = sinh_rule(peak, tails, AXIS_NODES[1][infer.level] + _MOMENT_NODES * infer.moments)
-    return Rule(peak.position + offsets, log_weight, partial(roughness, level=infer.level))
+    return _sinh_nodes(peak, tails, AXIS_NODES[1][infer.level] + _MOMENT_NODES * infer.moments, infer.level)
 
 
 def _interval_rule(infer: Inference, support: Support, survey: bool, narrowed: bool = False) -> Rule:
@@ -139,7 +149,7 @@ def _interval_rule(infer: Inference, support: Support, survey: bool, narrowed: b
     peak = find_peak(height, np.zeros(support.integrand.shape))
     tails = _tails(support, peak, infer)
     rule = _one_peak_rule(peak, tails, infer, survey)
-    seen, failed = _surveyed(height, peak, tails, rule, level) if survey else (None, np.False_)
+    rule, seen, failed = _surveyed(height, peak, tails, rule, level) if survey else (rule, None, np.False_)
     spikes = seen and spike_edges(support, seen, _ALLOWED_CHANGE[level] / 10, _MOST_PANELS[level] // 6)
     failed = failed | spikes[1] if spikes else failed
     if seen and failed.any():
@@ -231,6 +241,20 @@ def _rule_beside_points(
     return Rule(x.reshape(len(x), *shape), log_weight.reshape(len(x), *shape), misfit, rule.irregular)
 
 
+def _one_hill_rule(infer: Inference, memory: NodeMemory, name: str, support: Support) -> Rule | None:
+    """For a density that is log-concave on the scale of its `Support`. None where a survey is needed after all."""
+    mass = Integrand(support.mass_height, support.integrand.shape)
+    mass = support.integrand if support.whole_line else mass
+    rule = None if infer.moments else concave_rule(memory, name, mass)
+    rule = rule or unsurveyed_rule(
+        memory, name, mass, partial(_one_peak_rule, infer=infer, checked=True), covered_depth(infer)
+    )
+    if rule is None or support.whole_line:
+        return rule
+    x, log_slope = support.place(rule.nodes)
+    return None if support.integrand.faulty else replace(rule, nodes=x, log_weight=rule.log_weight + log_slope)
+
+
 def _rule_within_walls(infer: Inference, integrand: Integrand, low: Array, high: Array, survey: bool) -> Rule:
     """Nodes that come near a wall cannot be kept, since it moves with the parameters."""
     if infer.memory:
@@ -251,6 +275,7 @@ def quadrature_nodes(
     separable: bool = False,
     name: str = "",
     concave: bool = False,
+    concave_in_log: bool = False,
     polynomial: bool = False,
     components: Sequence[Component] = (),
     walls: Sequence[LinearWall] = (),
@@ -261,14 +286,15 @@ def quadrature_nodes(
     `log_density` maps [m, *shape] to [m, *shape]. Equal bounds are a point of weight 1, and an empty interval has no
     weight. If `discrete`, the integral is a sum over integers. `separable` says that `log_density` is much quicker at
     points [m, 1, ...] that all units share, and allows x to have that shape. Under a `name`, the nodes may be kept for
-    later passes. `concave` says that `log_density` is, and `polynomial` that the model shows no other moments.
+    later passes. `concave` says that `log_density` is, `concave_in_log` that it is so in the logarithm of a positive
+    latent, and `polynomial` that the model shows no other moments.
     Narrow peaks are sought at the maxima of its `components`, or else by `spikes`.
     """
     shape, memory = tuple(shape), infer.memory
     whole_line = bool(np.all(np.isinf(low) & np.isinf(high)))
     searched = memory is not None and memory.depth > 0
     moments = infer.moments and not (concave and whole_line and ((polynomial and infer.only_shown) or searched))
-    infer = replace(infer, moments=moments)
+    given, infer = infer, replace(infer, moments=moments)  # the integrand holds the one that was given
     low, high = np.asarray(low, dtype=float), np.asarray(high, dtype=float)
     if not shape:
         alone = components and (lambda x: spike_table(components, (), infer.level, x[:, 0])[..., None])
@@ -294,10 +320,10 @@ def quadrature_nodes(
             return shared
         if memory:
             memory.sharing = False
-            one_hill = concave and whole_line and name and not (infer.hard or moments)
-            if one_hill and (rule := concave_rule(memory, name, integrand())):
+            one_hill = name and not infer.hard and (concave and whole_line or concave_in_log and not moments)
+            if one_hill and (rule := _one_hill_rule(infer, memory, name, Support(integrand(), low, high))):
                 return rule
         return _open_rule(infer, integrand(), low, high, discrete, survey)
 
-    rule = memory.rule(name, (low, high), place) if memory and name else place(True)
+    rule = given.rule(name, (low, high), place)
     return rule.nodes, rule.log_weight

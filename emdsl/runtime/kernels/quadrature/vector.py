@@ -147,5 +147,5 @@ def vector_quadrature_nodes(
         x, log_weight = vector_quadrature_nodes(infer, _with_a_unit(log_density), length, (1,), components=alone)
         return x[..., 0], log_weight[:, 0]
     place = partial(_vector_rule, infer, Integrand(log_density, shape, concave), components, length)
-    rule = infer.memory.rule(name, (), place) if infer.memory and name else place(True)
+    rule = infer.rule(name, (), place)
     return rule.nodes, rule.log_weight
