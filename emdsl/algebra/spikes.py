@@ -17,19 +17,23 @@ from emdsl.algebra.expr import (
     Apply,
     Expr,
     Index,
+    Mul,
     Pow,
     Ref,
     Sum,
     Symbol,
     call_of,
     factors_of,
+    free_in,
     is_apply,
     terms_of,
     walk,
 )
+from emdsl.algebra.signs import is_nonnegative
 from emdsl.runtime.base.spec import IMPOSSIBLE
 
 _MIXTURES = ("finite_posterior", "finite_chain", "log_sum_exp")
+_MONOTONE = ("exp", "log", "softplus", "sigmoid", "normal_cdf", "log_normal_cdf")
 Owners = Mapping[Index, Expr]  # for some indices of the unit, the position that a row belongs to
 
 
@@ -97,6 +101,23 @@ def _components(expr: Expr, latent: Symbol, unit: Sequence[Index], owners: Owner
             yield from _components(part, latent, unit, owners)
 
 
+def _is_monotone(expr: Expr, latent: Symbol) -> bool:
+    """In one linear form of the latent, as the exponent of a growth curve is."""
+    if degree(expr, [latent]) <= 1:
+        return True
+    varying = [arg for arg in expr.args if latent in arg.sources]
+    power = isinstance(expr, Pow) and (is_nonnegative(base := expr.args[0]) or latent not in base.sources)
+    keeps_order = power or isinstance(expr, Add | Mul) or is_apply(expr, *_MONOTONE)
+    return keeps_order and len(varying) == 1 and _is_monotone(varying[0], latent)
+
+
+def _pairs_rows(part: RowPart) -> bool:
+    """It was met in a sum over a unit's rows inside another such sum, and would have an item for each two rows."""
+    owners = [owner for _, owner in part.owners]
+    rows = set(free_in(owners))
+    return any(index not in rows and index.dim == row.dim for index in free_in(part.values) for row in rows)
+
+
 def components_in(log_density: Expr, latent: Symbol, unit: Sequence[Index]) -> list[RowPart]:
     """The log weights of a mixture's states, exponents, and the squares in heavy tails, wherever they can peak."""
 
@@ -105,9 +126,11 @@ def components_in(log_density: Expr, latent: Symbol, unit: Sequence[Index]) -> l
             (call := call_of(node)) and call.integrand and latent in node.sources
             for node in walk(expr, into_calls=True)
         )
-        return not integrates and Bend.CONVEX not in Convexity(frozenset([latent])).bend(expr)
+        return not (integrates or _is_monotone(expr, latent)) and Bend.CONVEX not in Convexity(
+            frozenset([latent])
+        ).bend(expr)
 
-    found = {part.values[0].form: part for part in _components(log_density, latent, unit, {})}
+    found = {part.values[0].form: part for part in _components(log_density, latent, unit, {}) if not _pairs_rows(part)}
     return [part for part in found.values() if can_peak(part.values[0])]
 
 

@@ -71,6 +71,8 @@ def most_nodes(integral: str, size: Mapping[str, int]) -> int:
 
 def _interval_mode(infer: Inference, support: Support) -> Array:
     """The highest of the maxima that are reached from the node of greatest density, and from the outermost nodes."""
+    if support.integrand.concave:
+        return find_peak(support.integrand, np.zeros(support.integrand.shape), sharpness=MODE_SHARPNESS).position[None]
     nodes = _interval_rule(Inference(level=infer.level), support, True).nodes
     height, u = support.density_height, support.position_of(nodes)
     starts = [pick_along_first(u, height(u).argmax(0)), *([] if support.whole_line else [u.min(0), u.max(0)])]
