@@ -59,6 +59,7 @@ class PartedDataset:
     """`load` reads the data into a store. It is called again if the parts are needed after `close`."""
 
     in_parts = True
+    is_plain_regression = False  # as far as is known
 
     def __init__(self, load: Callable[[], Parts], budget: Budget) -> None:
         self._load, self.budget = load, budget

@@ -44,9 +44,10 @@ def gather_last(values: Array, index: slice | Array) -> Array:
     return values.take(index, axis=-1)
 
 
-def is_read_in_place(spec: Spec, name: str, values: Array) -> bool:
-    whole_lines = values.itemsize in values.strides
-    return spec.unimodal and name in spec.designs and len(values) >= _NARROWEST_READ_IN_PLACE and whole_lines
+def _cut_column(spec: Spec, name: str, values: Array, index: slice | Array) -> Array:
+    design = spec.unimodal and name in spec.designs and len(values) >= _NARROWEST_READ_IN_PLACE
+    in_place = design and isinstance(index, slice) and values.itemsize in values.strides
+    return values[:, index] if in_place else gather_last(values, index)
 
 
 def _cut_seen(seen: Array, index: slice | Array) -> Array:
@@ -72,10 +73,7 @@ def cut_block(spec: Spec, whole: Block, origin: dict[str, slice | Array]) -> Blo
         if column.name not in whole.data:
             continue
         index = origin[column.dims[0]]
-        values = whole.data[column.name]
-        data[column.name] = (
-            values[:, index] if is_read_in_place(spec, column.name, values) else gather_last(values, index)
-        )
+        data[column.name] = _cut_column(spec, column.name, whole.data[column.name], index)
         if column.labels in origin:
             data[column.name] = _renumber(data[column.name], origin[column.labels], whole.size[column.labels])
         if column.observed:

@@ -118,6 +118,13 @@ class Dataset:
         tables = [self.whole.data[name].reshape(-1, self.rows) for name in self.row_inputs]
         return are_well_conditioned(tables, self.whole.weight)
 
+    @property
+    def is_plain_regression(self) -> bool:
+        """Whether there is one maximum, and all inputs are designs whose columns are far from collinear."""
+        spec = self.spec
+        plain = spec.unimodal and all(column.observed or column.name in spec.designs for column in spec.columns)
+        return bool(plain and spec.designs and not self.has_gaps and self.has_distinct_inputs)
+
     def blocks(self, rows_per_block: int, axes: Collection[str] = ()) -> list[Block]:
         return [cut_for_passes(self.spec, self.whole, origin) for origin in self.block_origins(rows_per_block, axes)]
 

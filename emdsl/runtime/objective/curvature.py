@@ -52,6 +52,7 @@ class Curvature:
         self._frugal = central and objective.n >= _ONE_SIDED_ROWS and objective.cost >= _ONE_SIDED_COST
         self.objective, self.chart, self.central = objective, chart, central
         self.smooth: bool = True
+        self._exact = False  # the matrix is right to rounding, and no collinearity hides a curvature below that
         if objective.engine.spec.approximation and objective.engine.spec.has_quadrature:
             objective.value(point.x)  # unlike a climb's pass, this one takes the E-step to its end
             point = again if (again := objective.at(point.x, for_m_step=False)).valid else point
@@ -109,6 +110,7 @@ class Curvature:
         for row in np.flatnonzero(~known):
             columns[row] = self._column(kept[row])[kept]
         columns[np.ix_(known, ~known)] = columns[np.ix_(~known, known)].T
+        self._exact = bool(plain.all()) and self.objective.engine.dataset.is_plain_regression
         return columns
 
     @property
@@ -292,7 +294,9 @@ class Curvature:
         matrix = self.matrix if len(inside) == len(self.kept) else self.matrix[np.ix_(inside, inside)]
         roots, axes = conjugate_axes(matrix, _WEAK_CURVATURE)
         basis, weak = self._spread(axes, inside), abs(roots) < _WEAK_CURVATURE
-        if weak.any():  # these drown in the errors of the other entries, so probe along them directly
+        if (
+            weak.any() and not self._exact
+        ):  # these drown in the errors of the other entries, so probe along them directly
             rows = roots * (np.flatnonzero(weak)[:, None] == np.arange(len(roots)))
             for row, direction in zip(rows, basis.T[weak]):
                 if (fall := self._difference(direction * 3e-3, True)) is not None:
@@ -311,6 +315,8 @@ class Curvature:
 
         They are made conjugate to the others and lengthened, so that differences along them rise above rounding.
         """
+        if self._exact:
+            return root, flat
         basis = flat
         for _ in range(_RESCALINGS if flat.size else 0):
             falls = []

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import cached_property
+
+import numpy as np
 
 from emdsl.runtime.base.spec import Values
 from emdsl.runtime.objective.engine import Engine, Expectation
@@ -21,7 +22,8 @@ _HIGHEST_PRICE = 2000.0  # so that the whole matrix has its turn before `max_ite
 _MOST_ENTRIES = 50_000_000  # about 3 GB while they are assembled
 _STALE_RISE = 0.2  # of the objective for each row, after which the diagonal is measured again
 _PASSES_NEAR_MAXIMUM = 4  # that one curvature serves, after the maximum of a sample
-_CAUTIONS = (30.0, 1e4)
+_CAUTIONS = (30.0, 1e4)  # in a plain regression, and elsewhere
+_LAST_GAIN = 1e-4
 
 
 def _size_of_curvature(engine: Engine) -> tuple[int, int]:
@@ -48,6 +50,7 @@ class Renewal:
         self.passes = 0  # since the start, or since the whole was measured
         self._pieces: Sequence[Piece] | None = None
         self._source: Expectation | None = None
+        self._logliks: list[float] = []  # at the last few M-steps
 
     @property
     def is_diagonal(self) -> bool:
@@ -62,13 +65,23 @@ class Renewal:
         """What the next pass should measure on its way, if anything."""
         return self._wanted if self.always or self._pieces is None else ""
 
-    @cached_property
+    @property
+    def is_rough(self) -> bool:
+        """Whether it is only the diagonal, or was measured on a sample."""
+        return self.is_diagonal or self._source is None
+
+    @property
     def caution(self) -> float:
         """By how much the diagonal may underrate the gain, which goes with the least eigenvalue of the correlations."""
-        spec, data = self.engine.spec, self.engine.dataset
-        plain = spec.unimodal and all(column.observed or column.name in spec.designs for column in spec.columns)
-        distinct = plain and spec.designs and not (data.in_parts or data.has_gaps) and data.has_distinct_inputs
-        return _CAUTIONS[not distinct]
+        return _CAUTIONS[not self.engine.dataset.is_plain_regression]
+
+    def _ends_soon(self) -> bool:
+        """Whether the gains fall so fast that the climb will be over before the whole matrix would have paid."""
+        gains = np.diff(self._logliks)
+        if len(gains) < 2 or not 0 < gains[-1] < gains[0]:
+            return False
+        rate = (gains[-1] / gains[0]) ** (1 / (len(gains) - 1))
+        return bool(gains[-1] * rate ** (self.price + 2) < _LAST_GAIN)
 
     def follow(self, other: Renewal) -> None:
         """Go on from a climb on other data."""
@@ -91,7 +104,9 @@ class Renewal:
 
     def pieces(self, p: Values, expectation: Expectation) -> Sequence[Piece]:
         source = self._source
-        if self.passes >= self.price and source is not expectation:
+        if [expectation.loglik] != self._logliks[-1:]:
+            self._logliks = [*self._logliks[-3:], expectation.loglik]
+        if self.passes >= self.price and source is not expectation and not self._ends_soon():
             self.whole, self._pieces = True, None
         risen = source and abs(expectation.loglik - source.loglik) > _STALE_RISE * self.engine.dataset.n
         if self._pieces is None or self.always and source is not expectation or risen and self.is_diagonal:

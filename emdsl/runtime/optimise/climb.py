@@ -142,8 +142,7 @@ class Climb:
         if not self.objective.engine.spec.unimodal or not self.iterations or steps > TUNING.patience:
             return False
         return (
-            self._slope * TUNING.swift[self.objective.renewal.is_diagonal] ** steps
-            < self.value - self.trace[-1 - steps]
+            self._slope * TUNING.swift[self.objective.renewal.is_rough] ** steps < self.value - self.trace[-1 - steps]
         )
 
     def moved(self, objective: Objective, x: Array | None = None) -> Climb:

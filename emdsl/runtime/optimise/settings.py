@@ -100,7 +100,7 @@ class Tuning:
     remembered_values: int = 400_000  # decides between those two
     most_newton_values: int = 400  # a Hessian costs a pass for each
     creeping: float = 100  # Newton's predicted gain over EM's, above which EM is too slow
-    # The fall of the gain in an iteration: under a whole curvature, and its diagonal. Towards infinity it is about e.
+    # The fall of the gain in an iteration: under the data's curvature, and a rough one. Towards infinity it is about e.
     swift: tuple[float, float] = (8, 3.5)
     longest_leap: float = 30  # in multiples of a real parameter's size
     negligible_gain: float = 1e-4  # where no step rises, a predicted gain below this is rounding

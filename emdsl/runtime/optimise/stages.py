@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,7 @@ from emdsl.runtime.objective.restricted import RestrictedObjective
 from emdsl.runtime.optimise.left_to_right import left_to_right_orders
 from emdsl.runtime.optimise.settings import TUNING
 
+_GLIMPSED_ROWS = 4000
 _SMALL_MATRIX = 25  # BLAS starts no threads for one of this order
 
 
@@ -155,12 +156,25 @@ class Stages:
             self._engines[-1, "general"] = Engine(self.spec, self.merged, self.spec.general, self.threads)
         return replace(self.objective(0), engine=self._engines[-1, "general"], plans={}, meter=Meter())
 
+    @property
+    def _is_unsampled(self) -> bool:
+        """Whether the data are large, but their parameters too many to be fitted to a sample."""
+        plain = self.spec.fast.complete and self.integrated is None and not self.merged.in_parts
+        return plain and not self.last and self.merged.rows > _GLIMPSED_ROWS / TUNING.largest_sample_share
+
+    @cached_property
+    def _glimpse(self) -> tuple[Objective, Objective]:
+        """Both forms on a sample, with the centres of the whole."""
+        sample, whole = self.merged.sample(_GLIMPSED_ROWS, np.random.default_rng(self.seed)), self.objective(0)
+        fast = Engine(self.spec, sample, self.spec.fast, self.threads, whole.engine.givens.centre)
+        return replace(whole, engine=fast), replace(whole, engine=Engine(self.spec, sample, self.spec.general))
+
     def fast_is_accurate(self, x: Array, strictness: float = 1.0) -> bool:
         """Whether expanding squares has cost the log-likelihood no digits that matter."""
         if not self.has_fast or not (self.spec.fast.expands_squares or self.spec.latents and not self.rough_first):
             return True
-        objective = self.objective(0)
+        objective, general = self._glimpse if self._is_unsampled else (self.objective(0), None)
         value, allowed = objective.value(x), strictness * objective.n * (1e-10 + 1e-7 / self.dataset.n)
         if self.spec.has_quadrature:  # the general form has errors of its own, so look for rounding noise directly
             return objective.noise(x, value) < allowed
-        return abs(self.probe().value(x) - value) < allowed
+        return abs((general or self.probe()).value(x) - value) < allowed
