@@ -18,6 +18,7 @@ from emdsl.runtime.optimise.climb import Climb
 from emdsl.runtime.optimise.settings import TUNING
 
 _JUST_INSIDE = 1e-7
+_MOST_TRIED_ALONE = 100
 _SHARE_STEPS = (1e-4, 1e-3, 1e-2, 1e-1)
 _SCALE_STEPS = (1e-2, 0.1, 1.0, 3.0, 6.0, 9.0, 12.0, 15.0, 18.0, 22.0)
 _MOST_PARTNERS = 8
@@ -53,12 +54,17 @@ def _edge_side(climb: Climb, chosen: Array) -> int:
     return 0
 
 
+def _falls_behind(climb: Climb, change: Array) -> bool:
+    u = climb.chart.coordinates(climb.point.x)
+    back = np.where(climb.chart.half_line, np.maximum(u - 5 * change, np.minimum(u, 1.0)), u - 5 * change)
+    return climb.objective.value(climb.chart.point(back)) < climb.value - TUNING.harmless
+
+
 def _levels_off(climb: Climb, change: Array) -> bool:
     """Whether the objective stays level far ahead along a change of coordinates, though it falls behind."""
     chart, top = climb.chart, climb.value
     u = chart.coordinates(climb.point.x)
-    back = np.where(chart.half_line, np.maximum(u - 5 * change, np.minimum(u, 1.0)), u - 5 * change)
-    if not climb.objective.value(chart.point(back)) < top - TUNING.harmless:
+    if not _falls_behind(climb, change):
         return False
     if not climb.objective.value(chart.point(u + change)) > top - TUNING.level / 10:
         return False
@@ -96,7 +102,14 @@ def outward_directions(climb: Climb, curvature: Curvature | None = None) -> Iter
 
 
 def outward_direction(climb: Climb, directions: Iterable[Array]) -> Array | None:
-    return next((change for change in directions if change.any() and _levels_off(climb, change)), None)
+    """The first that levels off, without the coordinates that only happened to move a little."""
+    found = next((change for change in directions if change.any() and _levels_off(climb, change)), None)
+    if found is None or not 1 < np.count_nonzero(found) <= _MOST_TRIED_ALONE:
+        return found
+    main = found.copy()
+    for at in np.flatnonzero(found):
+        main[at] *= _falls_behind(climb, found * (np.arange(len(found)) == at))
+    return main if main.any() and (main != found).any() and _levels_off(climb, main) else found
 
 
 def find_edges(climb: Climb, sample: Objective, directions: Iterable[Array] = ()) -> Edges:
