@@ -46,7 +46,15 @@ def lower_ref(lower: Workspace, expr: Ref) -> Tensor:
     looked_up = any(each.sources for each in expr.args)
     if looked_up and isinstance(expr.array, Symbol) and expr.array.role in ("old", "numbers") and op.expr is None:
         op.expr = ref(expr.array, *map(Index, expr.array.dims))  # so that it keeps its name in later functions
-    return _subscripted(lower, op, [expr.args[place] for place in places])
+    subscripts = [expr.args[place] for place in places]
+    fixed = [(axis, int(each.value)) for axis, each in enumerate(subscripts) if isinstance(each, Const)]
+    if fixed and any(
+        call.function == "quadrature_nodes" for call in filter(None, map(call_of, walk(expr, into_calls=True)))
+    ):
+        for axis, position in reversed(fixed):  # units that share their nodes have an axis of length 1
+            op = lower.scope.add(f"take({{0}}, {position}, {axis})", op)
+            del subscripts[axis]
+    return _subscripted(lower, op, subscripts)
 
 
 def _symbol(lower: Workspace, symbol: Symbol) -> Stored:
