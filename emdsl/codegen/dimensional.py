@@ -53,6 +53,8 @@ class _Analysis:
         return any(self._role(use) in ("param", "latent") and not use.labels for use in uses_in(node))
 
     def _is_frailty(self, node: tree.Node) -> bool:
+        if isinstance(node, tree.Operation) and node.operator == "^":
+            return self._is_frailty(node.operands[0])
         variable = self.model.variables[node.name] if isinstance(node, tree.Use) else None
         return bool(variable and variable.role == "latent" and variable.support in ("positive", "nonnegative"))
 

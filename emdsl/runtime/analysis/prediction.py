@@ -144,8 +144,8 @@ class Predictor:
             self.targets[name] for name in target.reads if name in seen.keys() - self.hidden and not seen[name].all()
         ]
 
-    def visit(self, function: Callable[[BlockPosterior], Any], random: bool = True) -> list[Any]:
-        """The function of each block; after an E-step, if its answer is `random`."""
+    def visit(self, function: Callable[[BlockPosterior], Any], random: bool = True, bounded: bool = False) -> list[Any]:
+        """The function of each block; after an E-step, if its answer is `random`. A `bounded` one has no far tails."""
         numbers = {id(block): number for number, block in enumerate(self.engine.blocks)}
         self.blocks  # noqa: B018  # cut before the threads start
         if not random:
@@ -154,7 +154,7 @@ class Predictor:
         def visited(*state: Any) -> Any:
             return function(BlockPosterior(self, numbers[id(state[0])], state))
 
-        return self.engine.posteriors(self.values, visited, level=self.level, moments=self.fine)
+        return self.engine.posteriors(self.values, visited, level=self.level, moments=self.fine and not bounded)
 
     def joined(self, target: Predictable, parts: Sequence[Array]) -> Array:
         """In the user's layout. Cells whose inputs are empty have no value."""
@@ -186,8 +186,10 @@ class Predictor:
             return answered(posterior, law)
 
         random = target.random or bool(self.unfilled(target))
+        supports = [column.support for column in self.spec.columns if column.name == target.name]
+        bounded = supports in (["binary"], ["label"])
         kept = [self._laws.get((target.name, number)) for number in range(len(self.blocks))]
-        found = [answered(*each) for each in kept if each] if all(kept) else self.visit(anew, random)
+        found = [answered(*each) for each in kept if each] if all(kept) else self.visit(anew, random, bounded)
         return [self.joined(target, parts) for parts in zip(*found)]
 
     def moments(self, target: Predictable) -> list[Array]:

@@ -20,9 +20,15 @@ from emdsl.runtime.kernels.quadrature.survey import missed_peaks, scan_points
 
 FEWEST_SHARING_UNITS = 256
 # By level. Halving the spacing squares the error at least, and for a normal density takes its fourth power.
-_HALF_GRID_ERROR = (3e-4, 1e-5, 1e-6)
-_NESTED_ERROR = (1e-2, 2e-3, 1e-5)  # where the fit's check at the next level, or concavity, stands in for a survey
-_MOST_SHARED_NODES = (160, 256, 320)
+_HALF_GRID_ERROR = (3e-4, 1e-5, 1e-6, 1e-8)
+_NESTED_ERROR = (
+    1e-2,
+    2e-3,
+    1e-5,
+    1e-8,
+)  # where the fit's check at the next level, or concavity, stands in for a survey
+_MOST_SHARED_NODES = (160, 256, 320, 640)
+_WIDEST_SPACING = (np.inf, np.inf, np.inf, 1 / 8)  # in standard deviations; predictions take steeper functions
 _DEPTH_MARGIN = 2.0  # with half the allowed error, it lets a grid serve later passes too
 _SURVEY_POINTS = 17
 _SURVEY_ROUNDS = 5
@@ -82,7 +88,8 @@ def _accuracy(infer: Inference, survey: bool, concave: bool) -> GridAccuracy:
 def shared_grid(support: Support, infer: Inference, survey: bool) -> tuple[Array, float, GridAccuracy] | None:
     """Nodes and their spacing, checked for each unit against every second node. None if too many would be needed."""
     height, ndim, level = support.mass_height, len(support.integrand.shape), infer.level
-    if level >= len(_HALF_GRID_ERROR):
+    nested = infer.memory is not None and bool(infer.memory.inner)
+    if level >= len(_HALF_GRID_ERROR) - (infer.moments or nested):  # the finest grid would take too much memory
         return None
     concave, was_sharing = support.integrand.concave, infer.memory and infer.memory.sharing
     bounds = _bounds(height, ndim, _accuracy(infer, survey, concave).depth + _DEPTH_MARGIN)
@@ -91,7 +98,7 @@ def shared_grid(support: Support, infer: Inference, survey: bool) -> tuple[Array
     low, high, spread = bounds
     accuracy = _accuracy(infer, survey, concave)  # that search has shown whether there are inner integrals
     depth, allowed = accuracy.depth + _DEPTH_MARGIN, accuracy.error / 2
-    spacing = 0.9 * spread * math.pi / math.sqrt(2 * math.log(2 / allowed))
+    spacing = spread * min(0.9 * math.pi / math.sqrt(2 * math.log(2 / allowed)), _WIDEST_SPACING[level])
     while True:
         # Rounded, so that a small change of the parameters seldom moves the nodes.
         spacing = 2 ** (math.floor(math.log2(spacing) * _SPACINGS_PER_OCTAVE) / _SPACINGS_PER_OCTAVE)
