@@ -18,7 +18,6 @@ from emdsl.runtime.optimise.climb import Climb
 from emdsl.runtime.optimise.settings import TUNING
 
 _JUST_INSIDE = 1e-7
-_MOST_TRIED_ALONE = 100
 _SHARE_STEPS = (1e-4, 1e-3, 1e-2, 1e-1)
 _SCALE_STEPS = (1e-2, 0.1, 1.0, 3.0, 6.0, 9.0, 12.0, 15.0, 18.0, 22.0)
 _MOST_PARTNERS = 8
@@ -102,14 +101,21 @@ def outward_directions(climb: Climb, curvature: Curvature | None = None) -> Iter
 
 
 def outward_direction(climb: Climb, directions: Iterable[Array]) -> Array | None:
-    """The first that levels off, without the coordinates that only happened to move a little."""
     found = next((change for change in directions if change.any() and _levels_off(climb, change)), None)
-    if found is None or not 1 < np.count_nonzero(found) <= _MOST_TRIED_ALONE:
-        return found
-    main = found.copy()
-    for at in np.flatnonzero(found):
-        main[at] *= _falls_behind(climb, found * (np.arange(len(found)) == at))
-    return main if main.any() and (main != found).any() and _levels_off(climb, main) else found
+    return None if found is None else _without_bystanders(climb, found)
+
+
+def _without_bystanders(climb: Climb, change: Array) -> Array:
+    """Elements that were only settling have moved too. Far ahead their slope has grown, while the others' has died."""
+    chart, here = climb.chart, climb.slopes()
+    ahead = here.u + np.where(chart.half_line, change, 10 * change)
+    if np.count_nonzero(change) < 2 or not (far := climb.objective.at(chart.point(ahead), for_m_step=False)).valid:
+        return change
+    slope = abs(chart.pull(ahead, climb.objective.score(far)))
+    offsetting = slope * abs(change) > 10 * TUNING.level  # as an intercept and the effects that go the other way
+    settling = change * ((slope > abs(here.gradient)) & ~offsetting)
+    separable = settling.any() and not _levels_off(climb, settling) and _levels_off(climb, change - settling)
+    return change - settling if separable else change
 
 
 def find_edges(climb: Climb, sample: Objective, directions: Iterable[Array] = ()) -> Edges:

@@ -254,7 +254,9 @@ class Search:
             convergence.preview(climbs[0])
         for stage in range(1 if stages.last else 0, stages.last + 1):
             scouts, last = Scouts(self.state, stage), stage == stages.last
-            promoted = (promote(stages, climb, stage) if stage else climb for climb in climbs)
+            promoted = [promote(stages, climb, stage) if stage else climb for climb in climbs]
+            if stage and climbs and self.state.max_iter and _is_refuted(climbs[0], promoted[0]):
+                promoted = self._afresh(stage, promoted)
             scouts.rank(*[climb for climb in promoted if climb.point.valid], *(rivals if last else ()))
             moving = moving and stage > 0 and bool(scouts.ranked) and stages.takes_starts(stage)
             for climb in scouts.ranked if stage and (not last or moving or len(scouts.ranked) > 1) else rivals * last:
@@ -264,6 +266,15 @@ class Search:
             moving = moving and self._improved(scouts, None).wants_more_data
             climbs = scouts.finalists()
         return _best(*map(convergence.finish, climbs))
+
+    def _afresh(self, stage: int, refuted: list[Climb]) -> list[Climb]:
+        """The climbs without what they learnt of the sample's curvature, and a start that has seen the further rows."""
+        starts = self._starts
+        if self.stages.takes_starts(stage):
+            objective = replace(refuted[0].objective, space=starts.objective.space, plans={})
+            starts = Starts(objective, self.stages.seed, starts.given)
+        points = [*(climb.point.x for climb in refuted if climb.point.valid), starts.make(0)]
+        return [climb for x in points if (climb := self.state.begin(x, stage))]
 
     def finite_maximum(self, outcome: Outcome) -> Outcome | None:
         """The best maximum with no element at infinity, beside an outcome that has some."""
@@ -284,6 +295,12 @@ class Search:
 
 def _best(*outcomes: Outcome | None) -> Outcome | None:
     return max(filter(None, outcomes), key=lambda outcome: outcome.climb.merit, default=None)
+
+
+def _is_refuted(sampled: Climb, promoted: Climb) -> bool:
+    """Whether rows that the sample lacked, such as one with a huge input under `exp`, outweigh all the others."""
+    before, after = (climb.value / climb.objective.n for climb in (sampled, promoted))
+    return not after > before - max(abs(before), 1.0)
 
 
 def promote(stages: Stages, climb: Climb, stage: int) -> Climb:

@@ -1,0 +1,57 @@
+"""Large data in which a few rows, which a sample lacks, decide the fit."""
+
+import numpy as np
+import pytest
+from scipy import optimize, stats
+
+import emdsl
+
+ROWS = 12_000
+REGRESSION = """
+dim N
+input x[N] : real
+param a, b : real
+for i in N:
+    observed y[i] ~ {}
+"""
+# The distribution, and its peer in SciPy as a function of the mean.
+FAMILIES = {
+    "Poisson(exp(a + b * x[i]))": (stats.poisson, "logpmf"),
+    "Gamma(2, 2 / exp(a + b * x[i]))": (lambda mean: stats.gamma(2, scale=mean / 2), "logpdf"),
+}
+
+
+@pytest.mark.parametrize("code", [-999, 999])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_an_input_that_overflows_at_the_maximum_of_a_sample(family, code):
+    rng, (law, density) = np.random.default_rng(0), FAMILIES[family]
+    x = rng.normal(size=ROWS)
+    y = law(np.exp(0.3 * x)).rvs(random_state=rng)
+    x[7], y[7] = code, 1
+    fit = emdsl.loads(REGRESSION.format(family)).fit({"x": x, "y": y})
+
+    def misfit(at):
+        return -getattr(law(np.exp(at[0] + at[1] / 100 * x)), density)(y).sum()
+
+    best = optimize.minimize(misfit, [0.1, 0.1], method="Nelder-Mead")
+    assert fit.converged and not fit.warnings
+    assert fit.loglik == pytest.approx(-best.fun, abs=1e-3)
+
+
+def test_only_the_levels_with_no_events_are_infinite():
+    model = emdsl.loads("""
+dim N, P, Site
+input x[N, P] : real
+input site[N] : Site
+param a[Site], b[P] : real
+for i in N:
+    observed y[i] ~ Poisson(exp(a[site[i]] + x[i] @ b))
+""")
+    for seed in range(4):
+        rng = np.random.default_rng(seed)
+        x, site = rng.normal(size=(ROWS, 3)), rng.integers(0, 30, ROWS)
+        y = rng.poisson(np.exp(0.2 * x[:, 0]))
+        site[[5, 77, 9000]], y[[5, 77, 9000]] = (30, 31, 30), (0, 0, 1)
+        errors = model.fit({"x": x, "site": site, "y": y}).stderr()
+        assert np.flatnonzero(np.isnan(errors["a"])).tolist() == [31]
+        assert np.isfinite(errors["b"]).all()
