@@ -95,6 +95,7 @@ def _form(builder: FormBuilder) -> Code:
     optional: dict[str, object] = {"integrals": sorted(builder.lower.integrals), "whole_rows": whole}
     complete = not builder.algorithm.e_step.conditionals and not builder.algorithm.paths
     optional |= {"expands_squares": bool(builder.separator.residuals), "complete": complete}
+    optional["in_pieces"] = builder.lower.tables.in_pieces
     optional |= {
         "separated": builder.separated,
         builder.scores: builder.scores and Code(builder.prefix + builder.scores),

@@ -45,6 +45,7 @@ class Tables:
     def __init__(self, lower: Placement) -> None:
         self.lower, self.separator = lower, lower.separator
         self.tables: dict[str, FeatureTable] = {}
+        self.in_pieces = False  # some table makes a log joint for `linear_posterior`
         self.batches: dict[object, tuple[Op, tuple[int, ...], list[str]]] = {}
 
     @property
@@ -158,7 +159,8 @@ class Tables:
             return self._applied("by_step", monomials, expr, row)
         joint, table = self._applied("combination", monomials, expr, row), self.tables[row.dim].op
         assert table.keywords is not None
-        if table.keywords.count(None) == 1:
+        if not self.in_pieces:
+            self.in_pieces = True
             with lower.inside(prepare, ()):
                 table.operands.insert(1, lower.extent(state.dim))
             table.keywords.insert(1, None)

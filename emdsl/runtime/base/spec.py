@@ -208,6 +208,7 @@ class Form:
     integrals: tuple[str, ...] = ()  # what it takes by quadrature: `#number`, `#count`, or a vector's dimension
     whole_rows: tuple[str, ...] = ()  # updates that hold only where no row of the parameter is partly fixed
     expands_squares: bool = False
+    in_pieces: bool = False  # a pass cuts each block further, to fit the cache; see `linear_posterior`
     # For the observed information; see louis.py.
     complete: bool = False  # nothing is hidden, so Q is the objective
     separated: tuple[str, ...] = ()  # the parameters that `score` reads only from `p`, and none of its statistics holds

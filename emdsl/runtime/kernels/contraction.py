@@ -23,7 +23,7 @@ _TINY_CONTRACTION = 2500  # products; so few take less time than the calls that 
 _SMALL_PRODUCT = 150_000  # multiplications
 _SHORTEST_PIECE, _LONGEST_PIECE = 64, 2048
 _MOST_DOTS = 1200
-_FREEING_RESULT = 512
+FREEING_RESULT = 512  # elements; matmul keeps the interpreter's lock for fewer
 _MOST_PLANS = 8192
 _SHAPE_OF = operator.attrgetter("shape")
 _CACHE_LINE = 64  # bytes
@@ -87,7 +87,7 @@ def over_long(a: Array, b: Array) -> Array:
     if not (length := _piece_length(a, b)):
         return np.dot(a, b.T)
     # Unlike dot, matmul lets other threads run only if its result is large enough.
-    length = min(length, max(b.shape[1] * len(a) * len(b) // _FREEING_RESULT, _LONGEST_PIECE // 4))
+    length = min(length, max(b.shape[1] * len(a) * len(b) // FREEING_RESULT, _LONGEST_PIECE // 4))
     if len(a) * len(b) == 1:
         return np.dot(a, b.T)
     left, right, whole = in_pieces(a, length), in_pieces(b, length).swapaxes(1, 2), b.shape[1] // length * length

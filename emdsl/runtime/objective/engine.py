@@ -76,6 +76,8 @@ def _block_rows(spec: Spec, dataset: Dataset, form: Form, width: int) -> int:
     short = min(_SHORT_BLOCK_ROWS, _BLOCK_CELLS // (2 * dataset.width + 1))
     rows = max(_BLOCK_CELLS // (width + _FEATURES_PER_CELL * dataset.width), short)
     rows = min(max(min(rows, _BLOCK_CELLS // width), _BLOCK_ROWS[0]), _BLOCK_ROWS[1])
+    if form.in_pieces:  # which leaves fewer blocks to set up, under the interpreter's lock
+        rows *= 2
     if spec.unimodal and spec.designs:  # a regression reads its design twice in a pass, and does little else
         rows = min(rows, max(_DESIGN_BLOCK_CELLS // (width + dataset.width), _FEWEST_DESIGN_ROWS))
     # Very many narrow arrays are as many calls for each block, which its rows must repay.

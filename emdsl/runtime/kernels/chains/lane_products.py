@@ -11,7 +11,9 @@ import numpy as np
 from emdsl.runtime.base.spec import Array
 from emdsl.runtime.base.threads import for_each_piece
 from emdsl.runtime.kernels.chains.sequences import Lanes
-from emdsl.runtime.kernels.contraction import times_long
+from emdsl.runtime.kernels.contraction import FREEING_RESULT, times_long
+
+_NARROWEST_TILE = 48  # lanes
 
 
 @dataclass
@@ -108,11 +110,20 @@ class LaneValues:
 
     def over(self, matrix: Array) -> Array:
         """`self @ matrix.T`."""
-        sums = np.zeros((2, self.lanes.length, 1, len(self), len(matrix)))  # of the whole lanes, and of the last
+        sums = np.zeros((2, self.lanes.length, len(self), len(matrix)))  # of the whole lanes, and of the last
 
         def multiply(piece: tuple[slice, slice, Array]) -> None:
             run, among, features = piece
-            np.matmul(self.values[run, ..., among], features.swapaxes(2, 3), out=sums[int(among.start > 0), run])
+            left, right = self.values[run, 0, :, among], features[:, 0]
+            # Tiles of lanes give a result that is large enough for matmul to let other threads run.
+            tiles = max(
+                min(FREEING_RESULT // (len(left) * sums[0, 0].size or 1) + 1, left.shape[2] // _NARROWEST_TILE), 1
+            )
+            cut = left.shape[2] // tiles * tiles
+            a, b = (
+                each[..., :cut].reshape(*each.shape[:2], tiles, cut // tiles).swapaxes(1, 2) for each in (left, right)
+            )
+            sums[int(among.start > 0), run] = (a @ b.mT).sum(1) + left[..., cut:] @ right[..., cut:].mT
 
         for_each_piece(multiply, self.lanes.pieces(self.values[0].size // 4, matrix[:, None]))
-        return sums.sum((0, 1, 2))
+        return sums.sum((0, 1))

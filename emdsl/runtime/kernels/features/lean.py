@@ -16,7 +16,7 @@ from emdsl.runtime.kernels.contraction import aligned_empty, few_dots, in_pieces
 from emdsl.runtime.kernels.features.outers import Outer
 from emdsl.runtime.kernels.inference import Inference, finite_posterior
 
-_PIECE_CELLS = 300_000  # in smaller pieces, threads would wait on each other for the interpreter's lock
+_PIECE_CELLS = 500_000  # in smaller pieces, threads would wait on each other for the interpreter's lock
 _TILE_LENGTHS, _FEW_ROWS = (256, 512), 16
 _NEAR_BITS = -600.0, 300.0  # of a joint density beside the reference state's; a probability is then far from underflow
 
