@@ -22,6 +22,7 @@ from emdsl.derive.density.terms import Hidden, Inapplicable, Step, Term
 from emdsl.derive.e_step.eliminate import EXACT_RULES, Elimination, EStep, old_parameters
 from emdsl.derive.e_step.factors.mean_field import STATE, Factor, Natural, fixed_point
 from emdsl.derive.e_step.fields.joint_normal import JointNormal, can_join
+from emdsl.derive.e_step.quadrature import require_real_elements
 from emdsl.language.errors import ModelError
 from emdsl.runtime.base.spec import MAX_CONFIGURATIONS
 
@@ -120,6 +121,8 @@ class CoupledElimination(Elimination):
         blamed = next((latent for latent in latents if not can_join(latent)), latents[0])
         try:
             if not can_join(blamed):
+                if not blamed.finite:
+                    require_real_elements(blamed)
                 raise Inapplicable("it is neither confined to a unit of its own nor a free continuous value")
             self._join(latents)
         except Inapplicable as reason:

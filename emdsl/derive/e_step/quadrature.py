@@ -41,10 +41,14 @@ def _boundary(latent: Hidden, joint: Expr, log_norm: Expr, nodes: Operand, as_ne
     return total([wall], boundary_term(joint, log_norm, latent.symbol, before, after, as_new))
 
 
-def quadrature(latent: Hidden, joint: Expr, terms: Iterable[Expr], polynomial: bool, as_new: Change) -> Step:
-    """`terms` are all the model's. `polynomial` says that the moments which users can ask for are of polynomials."""
+def require_real_elements(latent: Hidden) -> None:
     if latent.event and (latent.support != "real" or len(latent.event) > 1):
         raise Inapplicable("quadrature covers numbers, and vectors of real numbers")
+
+
+def quadrature(latent: Hidden, joint: Expr, terms: Iterable[Expr], polynomial: bool, as_new: Change) -> Step:
+    """`terms` are all the model's. `polynomial` says that the moments which users can ask for are of polynomials."""
+    require_real_elements(latent)
     node, name, unit = Index("#nodes"), latent.name, latent.unit[::-1]
     title = f"{name} (nodes)"
     results = {f"{name}_nodes": (*latent.event, node.dim), f"{name}_log_weight": (node.dim,)}

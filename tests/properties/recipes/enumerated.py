@@ -77,7 +77,7 @@ def shared_parameters(model):
     elif form == "rates":
         laws = [f"Poisson({rate} * {scope.given(z).positive(True)})", f"Exponential({rate})", f"Normal({mean}, 1)"]
     elif form == "both":
-        model.parameters[rate].closed = False
+        model.parameters[rate.partition("[")[0]].closed = False
         laws = [f"Normal({mean}, {rate})", f"Gamma({rate} + 1, {scope.given(z).positive(True)})"]
     elif form == "product":
         laws = [f"Normal({mean} * {scope.table('k', 'real', closed=True)}, {rate})", f"Normal({mean}, 1)"]
