@@ -93,11 +93,11 @@ def is_refusal(error):
     return isinstance(error, ValueError | RuntimeError) and any(limit in str(error) for limit in LIMITS)
 
 
-def judge(number, fitting_seconds=Trial.fitting_seconds):
+def judge(number, fitting_seconds=Trial.fitting_seconds, checks=None):
     """A verdict for each check. A model that is refused, or cannot be evaluated, has no further ones."""
     trial = numbered_trial(number)
     trial.fitting_seconds = fitting_seconds
-    for check in checks_for(number):
+    for check in checks_for(number) if checks is None else checks:
         try:
             if check in FURTHER:
                 stages.afford(trial, passes=150)
