@@ -16,6 +16,7 @@ from emdsl.runtime.kernels.quadrature.peaks import down_first_axis
 from emdsl.runtime.kernels.quadrature.scalar import quadrature_nodes
 
 _INTERVAL_LEVEL = 3  # of the quadrature for a truncated distribution's mass, which nothing checks later
+_MODERATE_LOG = 16.0  # its rounding costs a logarithm near 0 about one digit
 _KINK_WIDTH = 1e-9
 
 
@@ -90,6 +91,10 @@ def log_sum_exp(values: Array) -> Array:
 
 def log_softmax(values: Array) -> Array:
     """Over the first axis. The largest comes out near 0 however large the values are."""
+    with np.errstate(all="ignore"):
+        log_total = np.log(np.exp(values, dtype=float).sum(0))
+    if abs(log_total).max(initial=0.0) < _MODERATE_LOG:
+        return values - log_total
     below = np.subtract(values, values.max(0), dtype=float)
     below -= np.log(np.exp(below).sum(0))
     return below

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from copy import copy
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -16,6 +15,7 @@ from emdsl.runtime.base.spec import Array
 from emdsl.runtime.objective.coordinates import Chart
 from emdsl.runtime.objective.curvature import Curvature
 from emdsl.runtime.objective.function import Objective, Point
+from emdsl.runtime.optimise.secants import LocalSlopes, Secants
 from emdsl.runtime.optimise.settings import TUNING
 
 _LEFT_AT_AN_EDGE = 2e-6
@@ -24,72 +24,11 @@ _HALVINGS_AT_A_WALL = 20
 _NEWTON_STEPS = 30  # under a barrier; if they do not suffice, the M-step is no Newton step on all the parameters
 
 
-@dataclass
-class _Slopes:
-    """What is known at a point, in the chart's coordinates."""
-
-    u: Array
-    gradient: Array
-    target: Array  # the M-step's result
-    em: Array  # the way there
-    spent: Array  # the coordinates that are to stay where they are
-
-    @property
-    def em_gain(self) -> float:
-        return float(self.gradient @ self.em)
-
-
-class _Secants:
-    """Recent steps, with the falls of the gradient and of the EM step over each. The newest replaces the oldest."""
-
-    def __init__(self, size: int) -> None:
-        room = int(np.clip(TUNING.remembered_values // max(size, 1), *TUNING.remembered_steps))
-        self._rows = np.empty((3, room, size))
-        # Of the matrix of each step times each fall that is no older, which is triangular: its diagonal and inverse.
-        self._products, self._inverse = np.empty(room), np.zeros((room, room))
-        self._added = 0
-
-    def __len__(self) -> int:
-        return min(self._added, len(self._products))
-
-    def clear(self) -> None:
-        self._added = 0
-
-    def for_more_data(self, growth: float) -> _Secants:
-        other = _Secants(self._rows.shape[2])
-        for number in range(self._added - len(self), self._added):
-            step, fall, em_fall = self._rows[:, number % len(self._products)]
-            other.add(step, growth * fall, em_fall)
-        return other
-
-    def add(self, step: Array, fall: Array, em_fall: Array) -> None:
-        place, self._added = self._added % len(self._products), self._added + 1
-        self._rows[0, place], self._rows[1, place], self._rows[2, place] = step, fall, em_fall
-        count = len(self)
-        products, inverse = self._rows[0, :count] @ fall, self._inverse[:count, :count]
-        inverse[place] = inverse[:, place] = 0.0  # what is left is the inverse without the oldest
-        inverse[:, place] = inverse @ products / -products[place]
-        self._products[place], inverse[place, place] = products[place], 1 / products[place]
-
-    def direction(self, slopes: _Slopes, factor: Array | None, least_stretch: float) -> Array:
-        """The two loops of L-BFGS, as two triangular solves."""
-        count, newest = len(self), (self._added - 1) % len(self._products)
-        steps, falls, em_falls = self._rows[0, :count], self._rows[1, :count], self._rows[2, :count]
-        products, inverse = self._products[:count], self._inverse[:count, :count]
-        weights = inverse @ (steps @ slopes.gradient)
-        if factor is None:
-            first = slopes.em - weights @ em_falls
-            first *= min(max(products[newest] / (falls[newest] @ em_falls[newest]), least_stretch), 10.0)
-        else:
-            first = factor @ ((slopes.gradient - weights @ falls) @ factor)
-        return first + ((products * weights - falls @ first) @ inverse) @ steps
-
-
 class Climb:
     def __init__(self, objective: Objective, point: Point, accelerate: bool, chart: Chart | None = None) -> None:
         self.chart = chart or Chart(objective.space, point.x)
         self.accelerate = accelerate and objective.is_smooth
-        self.secants = _Secants(self.chart.size)
+        self.secants = Secants(self.chart.size)
         self.factor: Array | None = None  # of the inverse curvature, once that has been measured
         self.reserve: Array | None = None  # such a factor, to be taken up only if it predicts far more than EM does
         self.start = self.chart.origin  # the fresh start that it descends from, beside which a scale has collapsed
@@ -109,9 +48,9 @@ class Climb:
         self._ceiling = np.inf  # the objective plus the predicted gain, when that was last small
         self._slope = np.inf  # along the last direction
         self.sound_at: Point | None = None  # where it was last found not to have collapsed
-        self._slopes: _Slopes | None = None
+        self._slopes: LocalSlopes | None = None
         self._curvature: Curvature | None = None
-        self._previous: _Slopes | None = None
+        self._previous: LocalSlopes | None = None
         self._stretch, self._measured_at, self._trusted = 1.0, 0, len(self.secants) > 0
 
     @property
@@ -246,7 +185,7 @@ class Climb:
         slopes = self.slopes()
         return bool((self.chart.half_line & (slopes.em == 0) & (slopes.gradient * np.tanh(slopes.u) < -0.2)).any())
 
-    def slopes(self) -> _Slopes:
+    def slopes(self) -> LocalSlopes:
         if self._slopes is None:
             diagonal = self.objective.renewal.is_diagonal
             chart, target = self.chart, self.objective.m_step(self.point)
@@ -256,7 +195,7 @@ class Climb:
             u = chart.coordinates(self.point.x)
             gradient = chart.pull(u, self.objective.score(self.point))
             em = chart.between(u, chart.coordinates(target))
-            self._slopes = _Slopes(u, gradient, target, em, self._spent(u, gradient, em))
+            self._slopes = LocalSlopes(u, gradient, target, em, self._spent(u, gradient, em))
             gradient[self._slopes.spent] = 0.0
         return self._slopes
 
@@ -274,7 +213,7 @@ class Climb:
             tiny |= huge & (abs(em) < 1e-5) & (abs(gradient) < 1e-6 * self.objective.n)
         return tiny.nonzero()[0]
 
-    def _direction(self, here: _Slopes) -> Array | None:
+    def _direction(self, here: LocalSlopes) -> Array | None:
         """The step to try; None for EM's own."""
         before, self._previous = self._previous, None
         diagonal = self.objective.renewal.is_diagonal  # unlike EM's step, its step can be far too long
@@ -346,14 +285,14 @@ class Climb:
             self._slopes, self._previous, self.predicted_gain = None, None, np.inf
         return stale
 
-    def _reserve_predicts(self, here: _Slopes, gain: float) -> bool:
+    def _reserve_predicts(self, here: LocalSlopes, gain: float) -> bool:
         return self.factor is None and self.reserve is not None and np.sum((here.gradient @ self.reserve) ** 2) > gain
 
     def _take_up_reserve(self) -> None:
         self.secants.clear()
         self.factor, self.reserve, self._borrowed, self.predicted_gain = self.reserve, None, True, np.inf
 
-    def _restrained(self, here: _Slopes, direction: Array) -> Array:
+    def _restrained(self, here: LocalSlopes, direction: Array) -> Array:
         chart = self.chart
         direction[here.spent] = 0.0
         # Near a scale of 0 the score loses its digits, so the other parameters get time to settle on the way there.
@@ -365,7 +304,7 @@ class Climb:
         leap = TUNING.longest_leap * (abs(here.u) + abs(here.em) + chart.extent)
         return np.minimum(np.maximum(direction, -leap), leap)
 
-    def _search(self, here: _Slopes, direction: Array, slope: float) -> Point | None:
+    def _search(self, here: LocalSlopes, direction: Array, slope: float) -> Point | None:
         direction = self._restrained(here, direction)
         length = 1 / max(1.0, abs(direction[self.chart.unitless]).max(initial=0.0))
         for _ in range(2 if self.factor is None else 8):
