@@ -1,4 +1,4 @@
-"""Large data in which a few rows, which a sample lacks, decide the fit."""
+"""Data in which a few rows, which a sample lacks, or one column that never varies, decide the fit."""
 
 import numpy as np
 import pytest
@@ -55,3 +55,28 @@ for i in N:
         errors = model.fit({"x": x, "site": site, "y": y}).stderr()
         assert np.flatnonzero(np.isnan(errors["a"])).tolist() == [31]
         assert np.isfinite(errors["b"]).all()
+
+
+ITEMS = """
+dim N, Item
+param a[Item], d[Item] : real
+for i in N:
+    latent t[i] ~ Normal(0, 1)
+    for j in Item:
+        observed y[i, j] ~ Bernoulli(sigmoid(a[j] * t[i] + d[j]))
+"""
+
+
+@pytest.mark.parametrize("rows, items", [(500, 8), (10_000, 24)])
+def test_an_item_that_nobody_fails_leaves_the_others_as_they_are(rows, items):
+    rng, model = np.random.default_rng(0), emdsl.loads(ITEMS)
+    y = 1 * (rng.normal(size=(rows, 1)) + rng.logistic(size=(rows, items)) > 0)
+    y[:, 0] = 1
+    values = []
+    fit = model.fit({"y": y}, progress=lambda stage, iteration, value: values.append((stage, value)))
+    rest = model.fit({"y": y[:, 1:]})
+    assert fit.loglik == pytest.approx(rest.loglik, abs=1e-3)
+    assert "d[0] goes to plus or minus infinity" in fit.warnings[0] and fit.params["d"][0] < 1000
+    np.testing.assert_allclose(fit.stderr()["a"][1:], rest.stderr()["a"], rtol=1e-2)
+    if rows < 1000:  # the first start has slopes, and so does not linger on the saddle where all are 0
+        assert [value for stage, value in values if stage == "start 1"][4] > fit.loglik - 20

@@ -271,13 +271,21 @@ class Climb:
             if self._borrowed and self.factor is not None:
                 self.factor, self.misled = None, slope > 100 * TUNING.negligible_gain
             reached = self.objective.em_step(self.point, here.target)
-        if reached.value > self.value:
+        if reached.value > self.value and not self._is_idle_leap(reached):
             self.accept(reached)
         elif not self._renews_curvature():
             self.predicted_gain = (
                 min(self.predicted_gain, em_gain) if self.factor is None and reached.valid else self.predicted_gain
             )
             self._halt(reached)
+
+    def _is_idle_leap(self, reached: Point) -> bool:
+        """On level ground, Newton's step is one rounding error over another."""
+        if reached.value > self.value + TUNING.level / 100:
+            return False
+        real = self.objective.space.mask("real")
+        before, after = (abs(point.x).max(where=real, initial=0.0) for point in (self.point, reached))
+        return bool(after > TUNING.longest_leap * before > 0)
 
     def _renews_curvature(self) -> bool:
         """A climb may end only on a curvature that was measured where it stands."""

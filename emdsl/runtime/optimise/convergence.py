@@ -19,6 +19,7 @@ from emdsl.runtime.optimise.edges import (
     find_edges,
     higher_along,
     higher_by_values,
+    level_ground,
     lifted_point,
     limit_point,
     nearer_to_zero,
@@ -75,6 +76,7 @@ class Convergence:
         self.state, self.stages = state, state.stages
         self.stages.level = max(self.stages.level, 0)
         self._suspect = False  # a sample shows an edge or a level direction, so the curvature of the whole is measured
+        self._strayed = False  # on a sample, some elements lie on level ground
         self._outward: list[Array] = []  # how the climb on a sample went to infinity
         self._stop, self._nodes_settled = Stop.MAX_ITER, True
         self._curvature: Curvature | None = None
@@ -84,6 +86,7 @@ class Convergence:
         """Learn from a climb on the first sample, where it is cheap, what to look for on all the data."""
         costly = climb.chart.size * climb.objective.cost > TUNING.inspection_work / 10
         if not climb.accelerate or costly and not climb.may_creep:
+            self._strayed = climb.accelerate and not climb.objective.engine.form.complete and any(level_ground(climb))
             return
         scout, climb = climb, _at_level(climb, 0)
         climb.advance(1e-6, min(climb.iterations + 30, self.state.max_iter))
@@ -154,7 +157,7 @@ class Convergence:
     def _find_edges(self, climb: Climb) -> Edges:
         # On large data, strides are followed only given a reason.
         slow = (not self.stages.last or climb.iterations > 8) and not climb.is_swift
-        looks = slow or self._curvature or self._suspect or abs(climb.point.loglik) < 1
+        looks = slow or self._curvature or self._suspect or self._strayed or abs(climb.point.loglik) < 1
         ways = outward_directions(climb, self._curvature) if looks else () if climb.is_swift else onward_step(climb)
         directions = chain(self._outward, ways)
         return find_edges(climb, self.stages.in_same_form(climb.objective, 0), directions)

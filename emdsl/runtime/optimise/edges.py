@@ -80,6 +80,16 @@ def onward_step(climb: Climb) -> Iterator[Array]:
         yield np.where(~chart.unitless & np.isnan(chart.edges(here.u)) & steady, 3 * here.em, 0.0)
 
 
+def level_ground(climb: Climb) -> Array:
+    """Outward, for the elements that have leapt to where they hardly matter: only their slope falls further out."""
+    chart, here = climb.chart, climb.slopes()
+    change = np.where(~chart.unitless & np.isnan(chart.edges(here.u)), here.u / 5, 0.0)
+    idle = (change != 0) & (abs(here.gradient * change) < TUNING.level)
+    if not idle.any() or not (far := climb.objective.at(chart.point(here.u + change), for_m_step=False)).valid:
+        return 0 * change
+    return change * (idle & (abs(chart.pull(here.u + change, climb.objective.score(far))) <= abs(here.gradient)))
+
+
 def outward_directions(climb: Climb, curvature: Curvature | None = None) -> Iterator[Array]:
     """Where a climb may be going to infinity: along its last strides, or where one stride took it to level ground."""
     chart = climb.chart
@@ -98,6 +108,8 @@ def outward_directions(climb: Climb, curvature: Curvature | None = None) -> Iter
         if (flat := curvature.directions[1]).size:
             change = flat @ np.linalg.lstsq(flat, real * u / 5)[0]
             yield np.where(real & (abs(change) > 0.02 * abs(u)), change, 0.0)
+    elif climb.accelerate and not climb.objective.engine.form.complete:
+        yield level_ground(climb)
 
 
 def outward_direction(climb: Climb, directions: Iterable[Array]) -> Array | None:

@@ -125,9 +125,13 @@ def _verify(
     memory: NodeMemory, guess: NormalGuess, centre: Array, spread: Array, demand: _Demand, shares: Array
 ) -> bool:
     (error, drift), count = _learn(guess, centre, spread, shares, demand), len(shares)
-    will_do = demand.rough and count >= demand.most and (drift < _LOST_DRIFT or guess.failures > 0)
-    will_do |= memory.moved if memory.level == GLANCE_LEVEL else demand.rough and memory.runs > _MOST_FAILURES
-    if will_do or (drift < _WASTEFUL_DRIFT and error < demand.tolerance):
+    if memory.level == GLANCE_LEVEL:  # three nodes cannot measure their error, so kept ones must still be well placed
+        will_do = memory.moved or drift < _SLIGHT_DRIFT
+    else:
+        has_most = count >= demand.most and (drift < _LOST_DRIFT or guess.failures > 0)
+        will_do = demand.rough and (has_most or memory.runs > _MOST_FAILURES)
+        will_do |= drift < _WASTEFUL_DRIFT and error < demand.tolerance
+    if will_do:
         guess.failures = guess.fewest = 0
         return True
     guess.failures += 1
