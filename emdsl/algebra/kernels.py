@@ -155,6 +155,14 @@ KERNELS = {
         },
     ),
     "vector_quadrature_nodes": Kernel(("log_density", "length"), _NODES),
+    "line_ends": Kernel(
+        ("nodes", "log_weight"),
+        {
+            "before": "a point just before an end of a line of nodes, where an argument may leave its domain",
+            "after": "a point just after an end of a line of nodes, where an argument may leave its domain",
+            "weight": "the weight of the gap between those two points",
+        },
+    ),
     "wall_sides": Kernel(
         ("broken", "nodes"),
         {

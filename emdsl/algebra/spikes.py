@@ -140,9 +140,14 @@ def guarded_slack(factor: Expr) -> Expr | None:
 
 
 def walls_in(
-    expr: Expr, latent: Symbol, unit: Sequence[Index], owners: Owners | None = None, weight: Sequence[Expr] = ()
+    expr: Expr,
+    latent: Symbol,
+    event: Sequence[Index],
+    unit: Sequence[Index],
+    owners: Owners | None = None,
+    weight: Sequence[Expr] = (),
 ) -> Iterator[RowPart]:
-    """Of each guard that is linear in the latent: where its slack is 0, and a number with the sign of its slope."""
+    """Of each guard that is linear in the latent: its slack at 0, and its slope by the elements `event`."""
     factors, owners = _with_owners([*weight, *factors_of(expr)], unit, owners or {})
     varying = [factor for factor in factors if latent in factor.sources]
     if len(varying) != 1:
@@ -150,8 +155,8 @@ def walls_in(
     (part,), others = varying, [factor for factor in factors if factor not in varying]
     if isinstance(part, Add | Sum):
         for term in (opened(part)[1],) if isinstance(part, Sum) else part.args:
-            yield from walls_in(term, latent, unit, owners, others)
+            yield from walls_in(term, latent, event, unit, owners, others)
     elif (slack := guarded_slack(part)) and degree(slack, [latent]) == 1:
-        (number, applies), slope = split_number(mul(*others)), derivative(slack, latent, ())
+        (number, applies), slope = split_number(mul(*others)), derivative(slack, latent, event)
         if number <= IMPOSSIBLE:
-            yield _part(owners, neg(div(substitute(slack, {latent: lambda *at: ZERO}), slope)), mul(applies, slope))
+            yield _part(owners, mul(applies, substitute(slack, {latent: lambda *at: ZERO})), mul(applies, slope))

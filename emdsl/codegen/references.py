@@ -264,10 +264,12 @@ def _node_count(lower: Workspace, exprs: Sequence[Expr], index: Index, latent: S
     return _node_count(lower, inside, index, latent) if inside else lower(ONE).op
 
 
-def _owners(lower: Workspace, part: RowPart, batch: tuple[Index, ...]) -> tuple[tuple[Index, ...], Op]:
+def _owners(
+    lower: Workspace, part: RowPart, batch: tuple[Index, ...], event: Sequence[Index] = ()
+) -> tuple[tuple[Index, ...], Op]:
     """The axes of a part of an integrand, and the dictionary of its owners."""
     owners = dict(part.owners)
-    own = lower.order([index for index in free_in([*part.values, *owners.values()]) if index not in batch])
+    own = lower.order([index for index in free_in([*part.values, *owners.values()]) if index not in (*batch, *event)])
     axes = (*own, *[index for index in batch if index not in owners])
     entries = ", ".join(f"{batch.index(index)}: {{{place}}}" for place, index in enumerate(owners))
     return axes, lower.scope.add(
@@ -286,9 +288,9 @@ def _component(lower: Workspace, part: RowPart, call: Call, batch: tuple[Index, 
     return lower.scope.add(f"Component({{0}}, {len(axes)}, {{1}}, one_peak={concave})", function, owners)
 
 
-def _wall(lower: Workspace, part: RowPart, batch: tuple[Index, ...]) -> Op:
-    axes, owners = _owners(lower, part, batch)
-    return lower.scope.add("LinearWall({0}, {1}, {2})", *[lower.at(value, axes) for value in part.values], owners)
+def _wall(lower: Workspace, part: RowPart, batch: tuple[Index, ...], event: Sequence[Index]) -> Op:
+    (axes, owners), (level, slope) = _owners(lower, part, batch, event), part.values
+    return lower.scope.add("LinearWall({0}, {1}, {2})", lower.at(level, axes), lower.at(slope, (*event, *axes)), owners)
 
 
 def _integrand(lower: Workspace, call: Call, batch: tuple[Index, ...], options: dict[str, object]) -> list[Op]:
@@ -314,9 +316,12 @@ def _integrand(lower: Workspace, call: Call, batch: tuple[Index, ...], options: 
         options["separable"] = True
     joint, scanned = call.operands[0].body, not options.keys() & {"concave", "concave_in_log"}
     components = components_in(joint, latent, batch) if scanned and (continuous or event) else []
+    own = [Index(dim) for dim in event]
     found = {
         "components": [_component(lower, part, call, batch) for part in components],
-        "walls": [_wall(lower, part, batch) for part in walls_in(joint, latent, batch)] if continuous else [],
+        "walls": [_wall(lower, part, batch, own) for part in walls_in(joint, latent, own, batch)]
+        if continuous or event
+        else [],
     }
     options |= {key: lower.scope.add(tuple_slots(ops, 0), *ops) for key, ops in found.items() if ops}
     function = nested_function(lower, f"log_density_{latent.name}", hole, body, (node, *batch))

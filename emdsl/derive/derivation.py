@@ -43,7 +43,7 @@ class Algorithm:
 
     @property
     def has_moving_walls(self) -> bool:
-        return any((call := call_of(node)) and call.function == "wall_sides" for node in walk(*self.q))
+        return any((call := call_of(node)) and call.function in ("wall_sides", "line_ends") for node in walk(*self.q))
 
     @property
     def exact(self) -> bool:

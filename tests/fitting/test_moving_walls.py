@@ -80,3 +80,15 @@ def test_the_fit_between_two_walls_is_the_maximum_and_has_its_errors():
     assert fit.loglik == pytest.approx(loglik(*best), abs=1e-5)
     assert slopes(best) @ covariance @ slopes(best) < 1e-5
     assert [fit.stderr()[name] for name in "abs"] == pytest.approx(np.diag(covariance) ** 0.5, rel=5e-3)
+
+
+@pytest.mark.parametrize("direction", [[1.0], [0.6, 0.8], [1.0, 0.0], [0.48, 0.64, 0.6]], ids=str)
+def test_a_wall_through_a_vector(direction):
+    text = MODEL.replace("dim N, G", "dim N, G, P\ninput z[N, P] : real\ninput zero[P], eye[P, P] : real")
+    text = text.replace("Normal(0, s)", "MvNormal(zero, s^2 * eye)")
+    model = emdsl.loads(f"{text}    observed y[i] ~ Poisson((a + z[i] @ u[g[i]]) * exp(b * x[i]))\n")
+    best = dict(zip("abs", optimize.minimize(lambda p: -tied(*p), [1, 0.5, 0.7], bounds=[(0.1, 2)] * 3, tol=1e-12).x))
+    shapes = {"z": np.tile(direction, (75, 1)), "zero": np.zeros(len(direction)), "eye": np.eye(len(direction))}
+    fit = model.fit(DATA | shapes | {"y": COUNTS.ravel()}, init=best, accelerate=False, max_iter=1, tol=0)
+    assert fit.params == pytest.approx(best, abs=1e-3)
+    assert fit.loglik == pytest.approx(tied(**best), abs=1e-3)

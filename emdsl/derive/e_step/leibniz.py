@@ -10,6 +10,7 @@ from collections.abc import Callable
 from fractions import Fraction
 
 from emdsl.algebra.build import (
+    ONE,
     ZERO,
     add,
     apply,
@@ -20,6 +21,7 @@ from emdsl.algebra.build import (
     neg,
     opened,
     power,
+    replace,
     split_number,
     sub,
     total,
@@ -27,8 +29,9 @@ from emdsl.algebra.build import (
 )
 from emdsl.algebra.calculus import derivative
 from emdsl.algebra.calls import named, operand_at
-from emdsl.algebra.expr import Add, Expr, Index, Ref, Sum, Symbol, call_of, factors_of
+from emdsl.algebra.expr import Add, Expr, Index, Ref, Sum, Symbol, call_of, factors_of, symbol_of, walk
 from emdsl.algebra.spikes import guarded_slack
+from emdsl.derive.density.terms import Hidden
 from emdsl.runtime.base.spec import IMPOSSIBLE
 
 Change = Callable[[Expr], Expr]
@@ -61,14 +64,23 @@ def over_walls(expr: Expr, latent: Symbol, of_slack: Change) -> Expr:
     return ZERO
 
 
-def boundary_term(joint: Expr, log_norm: Expr, latent: Symbol, before: Change, after: Change, as_new: Change) -> Expr:
-    """For one wall. `before` and `after` put the latent just on either side of it."""
+def boundary_term(joint: Expr, log_norm: Expr, hidden: Hidden, before: Change, after: Change, as_new: Change) -> Expr:
+    """For one point of a wall. `before` and `after` put the latent just on either side of it.
+
+    For a vector, the shift is in multiples of the gap between those two.
+    """
+    latent, event = hidden.symbol, hidden.event_indices()
+    gap = sub(after(hidden.at(*event)), before(hidden.at(*event))) if event else ONE
 
     def crossed(slack: Expr) -> Expr:
         return apply("abs", sub(before(outside(slack)), after(outside(slack))))
 
     def rate(slack: Expr) -> Expr:
-        return where(crossed(slack), neg(power(before(derivative(slack, latent, ())), -1)), 0)
+        own = {
+            index: at for node in walk(slack) if symbol_of(node) == latent for index, at in zip(hidden.unit, node.args)
+        }
+        slope = total(event, mul(before(derivative(slack, latent, event)), replace(gap, own)))
+        return where(crossed(slack), neg(power(slope, -1)), 0)
 
     def density(put: Change, side: str) -> Expr:
         height = named(f"{latent.name}_log_density_{side}", sub(put(joint), log_norm))

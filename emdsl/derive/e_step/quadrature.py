@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import replace
 
-from emdsl.algebra.build import INFINITY, ZERO, add, exp, extent, ref, sub, total
+from emdsl.algebra.build import INFINITY, ONE, ZERO, add, exp, extent, mul, ref, sub, total
 from emdsl.algebra.calls import Element, invoke, substitute, substitution
 from emdsl.algebra.convexity import Convexity
 from emdsl.algebra.expr import Expr, Index, Operand, is_apply, walk
@@ -30,15 +30,20 @@ def _on_points(latent: Hidden, points: Element, node: Index) -> Change:
     return substitution({latent.symbol: lambda *at: points(*at[depth:], node, *at[:depth][::-1])}, [node])
 
 
-def _boundary(latent: Hidden, joint: Expr, log_norm: Expr, nodes: Operand, as_new: Change) -> Expr:
+def _boundary(latent: Hidden, joint: Expr, log_norm: Expr, rule: list[Operand], as_new: Change) -> Expr:
+    """`rule` holds the nodes and their log weights."""
     broken = over_walls(joint, latent.symbol, outside)
-    if broken == ZERO or latent.event or latent.support == "count":
+    if broken == ZERO or latent.support == "count":
         return ZERO
-    wall = Index("#nodes")
-    results = {f"{latent.name}_{side}_wall": (wall.dim,) for side in ("before", "after")}
-    sides = invoke("wall_sides", [broken, nodes], results, latent.unit[::-1], pinned=True, integrand=latent.symbol)
+    wall, unit = Index("#nodes"), latent.unit[::-1]
+    results = {f"{latent.name}_{side}_wall": (*latent.event, wall.dim) for side in ("before", "after")}
+    if latent.event:
+        *sides, gap = invoke("line_ends", rule, results | {f"{latent.name}_gap": (wall.dim,)}, unit, pinned=True)
+    else:
+        sides = invoke("wall_sides", [broken, rule[0]], results, unit, pinned=True, integrand=latent.symbol)
     before, after = (_on_points(latent, side, wall) for side in sides)
-    return total([wall], boundary_term(joint, log_norm, latent.symbol, before, after, as_new))
+    weight = gap(wall, *unit) if latent.event else ONE
+    return total([wall], mul(weight, boundary_term(joint, log_norm, latent, before, after, as_new)))
 
 
 def require_real_elements(latent: Hidden) -> None:
@@ -94,5 +99,6 @@ def quadrature(latent: Hidden, joint: Expr, terms: Iterable[Expr], polynomial: b
         {"log density, up to a constant": joint, **bounds},
         {"node": nodes(*event, node, *unit), "weight of a node": r(node, *unit)},
     )
-    boundary = _boundary(latent, joint, log_norm(*unit), Operand((node,), nodes(*event, node, *unit)), as_new)
+    rule = [Operand((*event, node), nodes(*event, node, *unit)), Operand((node,), log_weight(node, *unit))]
+    boundary = _boundary(latent, joint, log_norm(*unit), rule, as_new)
     return Step(log_norm(*unit), weighted_sum([node], weight, put), conditional, moment, boundary)

@@ -71,7 +71,7 @@ def _local_shape(integrand: Integrand, centre: Array, frame: Array, reach: float
     return heights[0], derivatives[0] / reach, derivatives[1:] / reach**2
 
 
-def _peak_by_newton(integrand: Integrand, length: int) -> tuple[Array, Array, Array]:
+def peak_by_newton(integrand: Integrand, length: int) -> tuple[Array, Array, Array]:
     """Like `vector_peak`, in few calls, for the units that are concave all the way; and a mask of those units."""
     shape = integrand.shape
     centre, move, frame = np.zeros((length, *shape)), np.zeros((length, *shape)), np.zeros((length, length, *shape))
@@ -103,7 +103,7 @@ def _peak_by_newton(integrand: Integrand, length: int) -> tuple[Array, Array, Ar
 def vector_peak(integrand: Integrand, length: int, hard: bool) -> tuple[Array, Array]:
     """The mode [length, *shape], and a frame [length, length, *shape] in which the curvature there is the identity."""
     shape = integrand.shape
-    zero, (centre, frame, found) = np.zeros(shape), _peak_by_newton(integrand, length)
+    zero, (centre, frame, found) = np.zeros(shape), peak_by_newton(integrand, length)
     active = found & hard
     if not found.all():
         centre, frame = np.where(found, centre, 0.0), np.where(found, frame, 0.0)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -32,9 +32,9 @@ class Component:
 
 @dataclass
 class LinearWall:
-    """The integrand is 0 below `position` where `slope` is positive, and above it where that is negative."""
+    """The integrand is 0 where `level + slope * x` is negative. For a vector, its axis is the slope's first."""
 
-    position: Array
+    level: Array
     slope: Array
     owners: dict[int, Array]
 
@@ -65,14 +65,24 @@ def by_unit(values: Array, wanted: Array, units: Array, shape: tuple[int, ...], 
     return listed[:, places].reshape(len(values), len(index), *shape)
 
 
-def within_walls(walls: Sequence[LinearWall], low: Array, high: Array, shape: tuple[int, ...]) -> tuple[Array, Array]:
-    """Each unit's interval, less what lies beyond its walls. A point stays as it is."""
-    first, last = np.full(math.prod(shape), -np.inf), np.full(math.prod(shape), np.inf)
+def ends_of_lines(walls: Sequence[LinearWall], starts: Array, direction: Array, shape: tuple[int, ...]) -> Array:
+    """The least and greatest t [2, line, *shape] at which `starts[:, line] + t * direction` is within the walls."""
+    lines, size = starts.shape[1], math.prod(shape)
+    ends = np.multiply.outer([-np.inf, np.inf], np.ones(lines * size))
     for wall in walls:
-        units = _unit_numbers(wall.owners, np.broadcast(wall.position, wall.slope).shape, shape)
-        position, slope, units = np.broadcast_arrays(wall.position, wall.slope, units)
-        np.fmax.at(first, units[slope > 0], position[slope > 0])
-        np.fmin.at(last, units[slope < 0], position[slope < 0])
-    narrowed = np.maximum(low, first.reshape(shape)), np.minimum(high, last.reshape(shape))
+        units = _unit_numbers(wall.owners, np.broadcast(wall.level, wall.slope[0]).shape, shape)
+        rate = (wall.slope * for_items(direction, units, shape)).sum(0)
+        position = -(wall.level + (wall.slope[:, None] * for_items(starts, units, shape)).sum(0)) / rate
+        places = np.add.outer(np.arange(lines) * size, units)
+        np.fmax.at(ends[0], places.ravel(), np.where(rate > 0, position, -np.inf).ravel())
+        np.fmin.at(ends[1], places.ravel(), np.where(rate < 0, position, np.inf).ravel())
+    return ends.reshape(2, lines, *shape)
+
+
+def within_walls(walls: Sequence[LinearWall], low: Array, high: Array, shape: tuple[int, ...]) -> tuple[Array, Array]:
+    """Each unit's interval of a scalar, less what lies beyond its walls. A point stays as it is."""
+    of_vectors = [replace(wall, slope=np.asarray(wall.slope)[None]) for wall in walls]
+    first, last = ends_of_lines(of_vectors, np.zeros((1, 1, *shape)), np.ones((1, *shape)), shape)[:, 0]
+    narrowed = np.maximum(low, first), np.minimum(high, last)
     usable = (low < high) & (narrowed[0] < narrowed[1])
     return np.where(usable, narrowed[0], low), np.where(usable, narrowed[1], high)

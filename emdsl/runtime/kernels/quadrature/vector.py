@@ -15,6 +15,7 @@ from emdsl.runtime.base.spec import LOG_ZERO, Array
 from emdsl.runtime.kernels.inference import Inference
 from emdsl.runtime.kernels.node_memory import Rule
 from emdsl.runtime.kernels.quadrature.hermite import drift, hermite_rule
+from emdsl.runtime.kernels.quadrature.lines import rule_between_walls
 from emdsl.runtime.kernels.quadrature.modes import Mode, all_modes, along_line, in_frame, vector_peak
 from emdsl.runtime.kernels.quadrature.peaks import (
     AXIS_NODES,
@@ -26,7 +27,7 @@ from emdsl.runtime.kernels.quadrature.peaks import (
     find_tails,
     sinh_rule,
 )
-from emdsl.runtime.kernels.quadrature.row_parts import Component
+from emdsl.runtime.kernels.quadrature.row_parts import Component, LinearWall
 from emdsl.runtime.kernels.quadrature.scalar import quadrature_nodes
 from emdsl.runtime.kernels.quadrature.spikes import given_first, spike_table
 from emdsl.runtime.kernels.quadrature.survey import shares_of
@@ -79,8 +80,15 @@ def _iterated_rule(integrand: Integrand, components: Sequence[Component], modes:
 
 
 def _vector_rule(
-    infer: Inference, integrand: Integrand, components: Sequence[Component], length: int, survey: bool
+    infer: Inference,
+    integrand: Integrand,
+    components: Sequence[Component],
+    walls: Sequence[LinearWall],
+    length: int,
+    survey: bool,
 ) -> Rule:
+    if walls and not infer.hard and (between := rule_between_walls(integrand, walls, length, infer.level)):
+        return between
     centre, frame = vector_peak(integrand, length, infer.hard)
     if infer.hard:
         return Rule(centre[:, None], np.zeros((1, *integrand.shape)))
@@ -121,6 +129,7 @@ def vector_quadrature_nodes(
     concave: bool = False,
     polynomial: bool = False,
     components: Sequence[Component] = (),
+    walls: Sequence[LinearWall] = (),
 ) -> tuple[Array, Array]:
     """Nodes x[length, q, *shape] and log weights [q, *shape] for integrating exp(log_density) over all vectors."""
     if length > MAX_QUADRATURE_LENGTH:
@@ -129,7 +138,7 @@ def vector_quadrature_nodes(
             f"and numerical integration is limited to length {MAX_QUADRATURE_LENGTH}"
         )
     shape = tuple(shape)
-    if length == 1:
+    if length == 1 and not walls:
         x, log_weight = quadrature_nodes(
             infer,
             _of_one(log_density),
@@ -144,8 +153,11 @@ def vector_quadrature_nodes(
         return x[None], log_weight
     if not shape:
         alone = [replace(each, log_density=_with_a_unit(each.log_density), ndim=each.ndim + 1) for each in components]
-        x, log_weight = vector_quadrature_nodes(infer, _with_a_unit(log_density), length, (1,), components=alone)
+        walls = [LinearWall(np.asarray(wall.level)[..., None], wall.slope[..., None], {}) for wall in walls]
+        x, log_weight = vector_quadrature_nodes(
+            infer, _with_a_unit(log_density), length, (1,), components=alone, walls=walls
+        )
         return x[..., 0], log_weight[:, 0]
-    place = partial(_vector_rule, infer, Integrand(log_density, shape, concave), components, length)
+    place = partial(_vector_rule, infer, Integrand(log_density, shape, concave), components, walls, length)
     rule = infer.rule(name, (), place)
     return rule.nodes, rule.log_weight
