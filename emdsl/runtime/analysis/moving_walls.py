@@ -1,7 +1,7 @@
-"""Standard errors where a wall cuts through a continuous latent's range, as in `Poisson(a + u[i])`.
+"""Standard errors where a curved wall cuts through a latent vector's range, as in `Poisson(a + u[i, 0] * u[i, 1])`.
 
-The limit of the integral then moves with the parameters. Fisher's identity lacks that term of Leibniz's rule, so the
-curvature is taken from values of the objective instead.
+Q has the boundary term of Leibniz's rule only for scalars and for flat walls, so here the score is not the objective's
+slope, and the curvature is taken from values of the objective instead.
 """
 
 from __future__ import annotations
