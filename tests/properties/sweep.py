@@ -20,6 +20,7 @@ from pathlib import Path
 
 import pytest
 
+from .trial import Trial
 from .verdicts import checks_for, judge, numbered_trial, settle
 
 MOST_SECONDS = 6
@@ -33,21 +34,23 @@ def stop(*_):
     raise TooSlow
 
 
-def run(number, most_seconds):
+def run(number, most_seconds, fitting_seconds, kept):
+    """`kept` are the verdicts of an earlier run that still stand."""
+    due = [check for check in checks_for(number) if all(check.__name__ != each["stage"] for each in kept)]
     checks, began = [], time.process_time()
     signal.setitimer(signal.ITIMER_PROF, most_seconds)
     try:
-        for verdict in judge(number, most_seconds / MOST_SECONDS):
+        for verdict in judge(number, fitting_seconds, due):
             checks.append({**vars(verdict), "seconds": round(time.process_time() - began, 3)})
             began = time.process_time()
     except TooSlow:
-        stage = checks_for(number)[len(checks)].__name__
+        stage = due[len(checks)].__name__
         seconds = round(time.process_time() - began, 3)
         checks.append({"outcome": "unfinished", "stage": stage, "cause": "out of time", "seconds": seconds})
     signal.setitimer(signal.ITIMER_PROF, 0)
     for name in [name for name in sys.modules if name.startswith("emdsl_model_")]:
         del sys.modules[name]
-    return {"number": number, "checks": checks}
+    return {"number": number, "checks": kept + checks}
 
 
 def summarise(records):
@@ -85,9 +88,12 @@ def sweep(numbers, log, most_seconds, again):
     records = {each["number"]: each for each in map(json.loads, log.read_text().splitlines())} if log.exists() else {}
     gc.set_threshold(100_000)  # the algebra makes many small objects
     signal.signal(signal.SIGPROF, stop)
+    fitting_seconds = most_seconds / MOST_SECONDS if "postponed" in again else Trial.fitting_seconds
     for number in numbers:
-        if number not in records or any(check["outcome"] in again for check in records[number]["checks"]):
-            records[number] = run(number, most_seconds)
+        earlier = records[number]["checks"] if number in records else []
+        kept = [check for check in earlier if check["outcome"] not in again]
+        if not earlier or kept != earlier:
+            records[number] = run(number, most_seconds, fitting_seconds, kept)
             with log.open("a") as file:
                 print(json.dumps(records[number]), file=file)
             for check in records[number]["checks"]:
@@ -108,7 +114,7 @@ def main():
         nargs="+",
         default=(),
         choices=("failed", "unfinished", "postponed", "refused"),
-        help="of logged models",
+        help="repeat the checks so logged",
     )
     parser.add_argument("--show", type=int, metavar="NUMBER")
     options = parser.parse_args()
