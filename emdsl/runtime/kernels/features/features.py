@@ -158,7 +158,7 @@ class Features:
             return self._unformed(form, partial(self._summed_in_pieces, plan, values), True)
         full = [_conform_coefficient(value, plan.lead, part.axes) for value, part in zip(values, plan.parts)]
         return self._unformed(
-            form, partial(self._summed_beside_reference, dict(zip(coefficients, full)), *plan.lead), True
+            form, partial(self._summed_beside_reference, dict(zip(coefficients, full)), plan.lead[0]), True
         )
 
     def _summed_in_pieces(self, plan: _Plan, values: list[Array], copies: Array | None) -> Any:
