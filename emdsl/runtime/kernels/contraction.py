@@ -337,6 +337,10 @@ def _sum_rows_by_label(rows: Array, labels: Array, size: int) -> Array:
         if (labels[1:] > labels[:-1]).all():
             result[:, labels] = rows
             return result
+    if len(rows) > 4 and len(labels) < 1000:  # a call for each row would cost more than its sums
+        places = np.add.outer(size * np.arange(len(rows)), labels)
+        np.add.at(result.reshape(-1), places.ravel(), rows.ravel())
+        return result
     for total, row in zip(result, rows):
         np.add.at(total, labels, row)
     return result

@@ -40,7 +40,8 @@ _MOST_BLOCK_ERROR = 1e-2  # so that two starts which reach one optimum agree
 _PROBING_NODES = 5
 _NEWTON_ROUNDS = 3
 _NESTED_ROUNDS = (16, 5)  # of the search with a bracket: as a rule, and at a glance
-_LOOSE_STEP, _CLOSE_STEP = 2.0, 1.0  # in standard deviations: a step with which Newton's method may end
+# In standard deviations, a step with which Newton's method may end: inside another search, for rough nodes, or else.
+_INNER_STEP, _LOOSE_STEP, _CLOSE_STEP = 3.0, 2.0, 1.0
 _MOST_INTERPOLATED = 44  # outer nodes; more are of some other rule
 _MOST_FAILURES, _MOST_RUNS = 4, 12  # in one E-step, on nodes that are a guess
 # Drifts of a mean or a variance, in units of the rule's own normal: one that costs little, one that wastes nodes, and
@@ -197,7 +198,7 @@ def _locate(
 
 def _laplace_rule(memory: NodeMemory, guess: NormalGuess, integrand: Integrand) -> Rule | None:
     """For an inner integral while the peak of an outer one is sought: one node, or three if it is far from normal."""
-    guess.fresh, found = False, _locate(memory, guess, integrand, _LOOSE_STEP)
+    guess.fresh, found = False, _locate(memory, guess, integrand, _INNER_STEP)
     if found and (1 not in integrand.shape[:-1] or guess.centre.size <= found[0].size):
         guess.centre, guess.spread = found  # not those for a single outer node, which say nothing of the others
     return found and _rule_at(*found, 3 if guess.skewed else 1)
@@ -216,7 +217,7 @@ def concave_rule(memory: NodeMemory, name: str, integrand: Integrand) -> Rule | 
     guess.abandoned |= guess.failures > _MOST_FAILURES or memory.runs >= _MOST_RUNS
     if not guess.abandoned and (memory.moved or not guess.fresh):
         memory.locating = True
-        found = _locate(memory, guess, integrand, _LOOSE_STEP if level == GLANCE_LEVEL else _CLOSE_STEP)
+        found = _locate(memory, guess, integrand, _LOOSE_STEP if level <= ROUGH_LEVEL else _CLOSE_STEP)
         memory.locating = False
         guess.abandoned, (guess.centre, guess.spread) = not found, found or (np.zeros(shape), np.ones(shape))
     if guess.abandoned:
