@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from scipy import optimize, stats
+from scipy import integrate, optimize, stats
 
 import emdsl
 
@@ -49,3 +49,16 @@ def test_a_skew_normal_far_from_0_agrees_with_scipy():
     fit = model(density, "param m, a : real; param s : positive", "m, s, a").fit({"y": 1e5 * y})
     best = stats.skewnorm.logpdf(y, *stats.skewnorm.fit(y)).sum() - 600 * np.log(1e5)
     assert fit.loglik == pytest.approx(best, abs=1e-4)
+
+
+@pytest.mark.parametrize("support, end", [("unit", 1), ("positive", np.inf)])
+@pytest.mark.parametrize("m", [-90, 3, 25])
+def test_a_knot_may_leave_the_support(support, end, m):
+    def log_density(x, knot=0.5 + m / 20):
+        return np.where(x < knot, (x - knot) / 0.1, (knot - x) / 0.7)
+
+    density = f"(x | m, a, b) on {support} = (x - 0.5 - m / 20) / a if x < 0.5 + m / 20 else (0.5 + m / 20 - x) / b"
+    own, y = model(density, "param m : real; param a, b : positive", "m, a, b"), np.array([0.2, 0.9])
+    mass = integrate.quad(lambda x: np.exp(log_density(x)), 0, min(end, 40), points=[0.65, min(end, 1.75)])[0]
+    fit = own.fit({"y": y}, init={"m": m, "a": 0.1, "b": 0.7}, max_iter=0)
+    assert fit.loglik == pytest.approx((log_density(y) - np.log(mass)).sum(), abs=1e-6)

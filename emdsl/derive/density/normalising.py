@@ -15,9 +15,10 @@ from typing import Literal
 
 import numpy as np
 
-from emdsl.algebra.build import INFINITY, ZERO, add, const, exp, log, sub, whole_number
+from emdsl.algebra.build import INFINITY, ZERO, add, apply, const, exp, log, sub, where, whole_number
 from emdsl.algebra.expr import Expr, Pow, is_apply
 from emdsl.algebra.ranges import Range
+from emdsl.algebra.signs import is_nonnegative, is_unit
 from emdsl.derive.density.densities import support_limits
 from emdsl.derive.density.pieces import two_pieces, with_kink_as_abs
 from emdsl.derive.density.standard_form import standard_form, terms_with
@@ -91,7 +92,17 @@ def _formula(kernel: Expr, x: Expr, support: str) -> Expr | None:
         return definite_integral(exp(kernel), x, low, high)
     knot, below, above = pieces
     masses = [definite_integral(exp(below), x, low, knot), definite_integral(exp(above), x, knot, high)]
-    return None if None in masses else INFINITY if INFINITY in masses else add(*filter(None, masses))
+    if None in masses or INFINITY in masses:
+        return None if None in masses else INFINITY
+    mass = add(*filter(None, masses))
+    # Where the knot has left the support, one piece covers all of it.
+    sides = [] if low != ZERO or is_nonnegative(knot) else [(apply("le", knot, low), above)]
+    sides += [] if high == INFINITY or is_unit(knot) else [(apply("le", high, knot), below)]
+    for beyond, piece in sides:
+        if (whole := definite_integral(exp(piece), x, low, high)) is None or whole == INFINITY:
+            return None
+        mass = where(beyond, whole, mass)
+    return mass
 
 
 @lru_cache(maxsize=256)
