@@ -110,7 +110,8 @@ def integral(
         centred = _centred(kernel, x)
         pieces = [centred.subs(x, t), centred.subs(x, -t)]
     elif low.is_infinite or high.is_infinite:
-        pieces = [kernel.subs(x, high - t if low.is_infinite else low + t)]
+        moved = kernel.subs(x, high - t if low.is_infinite else low + t)
+        pieces = [moved.replace(sympy.exp, lambda z: sympy.exp(z if z.diff(t).has(t) else sympy.expand_mul(z)))]
     elif not (rate := sympy.expand_log(sympy.log(kernel), force=True).diff(x)).has(x):
         return sympy.integrate(kernel, (x, low, high), conds="none") if rate else kernel * (high - low)
     else:

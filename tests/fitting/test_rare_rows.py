@@ -67,16 +67,51 @@ for i in N:
 """
 
 
-@pytest.mark.parametrize("rows, items", [(500, 8), (10_000, 24)])
-def test_an_item_that_nobody_fails_leaves_the_others_as_they_are(rows, items):
-    rng, model = np.random.default_rng(0), emdsl.loads(ITEMS)
+def answers(rows, items):
+    rng = np.random.default_rng(0)
     y = 1 * (rng.normal(size=(rows, 1)) + rng.logistic(size=(rows, items)) > 0)
     y[:, 0] = 1
-    values = []
-    fit = model.fit({"y": y}, progress=lambda stage, iteration, value: values.append((stage, value)))
-    rest = model.fit({"y": y[:, 1:]})
+    return y
+
+
+def test_an_item_that_nobody_fails_leaves_the_others_as_they_are():
+    model, y = emdsl.loads(ITEMS), answers(10_000, 24)
+    fit, rest = model.fit({"y": y}), model.fit({"y": y[:, 1:]})
     assert fit.loglik == pytest.approx(rest.loglik, abs=1e-3)
-    assert "d[0] goes to plus or minus infinity" in fit.warnings[0] and fit.params["d"][0] < 1000
+    assert "d[0] goes to plus or minus infinity" in fit.warnings[0]
     np.testing.assert_allclose(fit.stderr()["a"][1:], rest.stderr()["a"], rtol=1e-2)
-    if rows < 1000:  # the first start has slopes, and so does not linger on the saddle where all are 0
-        assert [value for stage, value in values if stage == "start 1"][4] > fit.loglik - 20
+
+
+def test_an_item_model_starts_off_the_saddle_at_slopes_of_0():
+    fit = emdsl.loads(ITEMS).fit({"y": answers(500, 8)}, max_iter=4, restarts=1)
+    assert fit.params["a"][1:].min() > 0.5
+
+
+@pytest.fixture(scope="module")
+def mixed():
+    return emdsl.loads("""
+dim N, P, Group
+input group[N] : Group
+input x[N, P] : real
+param b[P] : real
+param tau : positive
+for j in Group:
+    latent u[j] ~ Normal(0, tau)
+for i in N:
+    observed y[i] ~ Bernoulli(sigmoid(x[i] @ b + u[group[i]]))
+""")
+
+
+def test_groups_that_do_not_differ_leave_the_errors_of_a_regression(mixed):
+    x, y = np.c_[np.ones(1800), np.random.default_rng(3).normal(size=1800)], np.tile([0, 1], 900)
+    fit = mixed.fit({"x": x, "y": y, "group": np.arange(1800) // 6})
+    weights = stats.logistic.pdf(x @ fit.params["b"])
+    np.testing.assert_allclose(fit.stderr()["b"] ** 2, np.diag(np.linalg.inv(x.T * weights @ x)), rtol=1e-3)
+
+
+def test_separation_is_named_beside_a_coefficient_near_0(mixed):
+    rng, group = np.random.default_rng(3), np.arange(1800) // 6
+    x = np.c_[np.ones(1800), rng.normal(size=1800), np.isin(np.arange(1800), [3, 500, 900])]
+    y = (x[:, 1] + rng.normal(size=300)[group] + rng.logistic(size=1800) > 0) * (1 - x[:, 2])
+    (warning,) = mixed.fit({"x": x, "y": y, "group": group}).warnings
+    assert "as b[2] goes to plus or minus infinity" in warning

@@ -87,7 +87,8 @@ def level_ground(climb: Climb) -> Array:
     idle = (change != 0) & (abs(here.gradient * change) < TUNING.level)
     if not idle.any() or not (far := climb.objective.at(chart.point(here.u + change), for_m_step=False)).valid:
         return 0 * change
-    return change * (idle & (abs(chart.pull(here.u + change, climb.objective.score(far))) <= abs(here.gradient)))
+    rise = abs(chart.pull(here.u + change, climb.objective.score(far))) - abs(here.gradient)
+    return change * (idle & (rise * abs(change) < climb.point.rounding))
 
 
 def outward_directions(climb: Climb, curvature: Curvature | None = None) -> Iterator[Array]:
@@ -108,7 +109,7 @@ def outward_directions(climb: Climb, curvature: Curvature | None = None) -> Iter
         if (flat := curvature.directions[1]).size:
             change = flat @ np.linalg.lstsq(flat, real * u / 5)[0]
             yield np.where(real & (abs(change) > 0.02 * abs(u)), change, 0.0)
-    elif climb.accelerate and not climb.objective.engine.form.complete:
+    if climb.accelerate and (curvature or not climb.objective.engine.form.complete):
         yield level_ground(climb)
 
 

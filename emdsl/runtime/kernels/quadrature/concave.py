@@ -127,7 +127,7 @@ def _verify(
 ) -> bool:
     (error, drift), count = _learn(guess, centre, spread, shares, demand), len(shares)
     if memory.level == GLANCE_LEVEL:  # three nodes cannot measure their error, so kept ones must still be well placed
-        will_do = memory.moved or drift < _SLIGHT_DRIFT
+        will_do, guess.fresh = memory.moved or drift < _SLIGHT_DRIFT, False  # nor can they measure a long drift
     else:
         has_most = count >= demand.most and (drift < _LOST_DRIFT or guess.failures > 0)
         will_do = demand.rough and (has_most or memory.runs > _MOST_FAILURES)
