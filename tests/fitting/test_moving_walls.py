@@ -92,3 +92,29 @@ def test_a_wall_through_a_vector(direction):
     fit = model.fit(DATA | shapes | {"y": COUNTS.ravel()}, init=best, accelerate=False, max_iter=1, tol=0)
     assert fit.params == pytest.approx(best, abs=1e-3)
     assert fit.loglik == pytest.approx(tied(**best), abs=1e-3)
+
+
+def test_errors_where_walls_meet_in_corners():
+    x, y, slopes = 2 * X[:, :8] - 1, COUNTS[:, :8], np.linspace(-3, 3, 401)[:, None, None]
+    model = emdsl.loads("""dim N, G
+dim P = 2
+input g[N] : G
+input x[N] : real
+param a : real
+for j in G:
+    latent u[j] ~ MvNormal([0, 0], [[1, 0], [0, 0.25]])
+for i in N:
+    observed y[i] ~ Poisson(a + u[g[i], 0] + u[g[i], 1] * x[i])
+""")
+
+    def loglik(a):
+        low = (-a - slopes * x).max(1)
+        u = low + (7 - low) * (1 + POINTS[:, None, None]) / 2
+        density = stats.poisson.pmf(y, a + u[:, :, None] + slopes * x).prod(2) * stats.norm.pdf(u) * (7 - low) / 2
+        return np.log(np.einsum("q,qsg,s->g", WEIGHTS, density, stats.norm.pdf(slopes.ravel(), 0, 0.5) * 0.015)).sum()
+
+    fit = model.fit({"g": np.tile(np.arange(8), 3), "x": x.ravel(), "y": y.ravel()}, init={"a": 1.5})
+    below, top, above = (loglik(fit.params["a"] + step) for step in (-0.02, 0, 0.02))
+    assert fit.loglik == pytest.approx(top, abs=2e-4)
+    assert above == pytest.approx(below, abs=1e-4)
+    assert fit.stderr()["a"] == pytest.approx(0.02 / (2 * top - below - above) ** 0.5, rel=5e-3)

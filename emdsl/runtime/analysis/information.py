@@ -126,9 +126,10 @@ def uncertainty(
             curvature.refine(sampling, sampling.at(curvature.point.x, for_m_step=False))
         jacobian = curvature.jacobian(lambda at: space.join(space.named(restated(at))))
         root, flat, rising = curvature.directions
-        root = root if curvature.smooth else root[:, :0]
         if space.spec.interior and space.spec.has_quadrature and not space.spec.approximation:
             root = root_across_walls(curvature, root)
+        elif not curvature.smooth:
+            root = root[:, :0]
         dead = curvature.dead[~curvature.on_edge[curvature.dead]]
         limits = np.flatnonzero(infinite) == np.arange(len(x))[:, None]
         loose = curvature.undetermined

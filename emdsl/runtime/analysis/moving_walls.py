@@ -1,7 +1,7 @@
-"""Standard errors where a curved wall cuts through a latent vector's range, as in `Poisson(a + u[i, 0] * u[i, 1])`.
+"""Standard errors where walls cut through a latent vector's range, as in `Poisson(a + x[i] @ u[g[i]])`.
 
-Q has the boundary term of Leibniz's rule only for scalars and for flat walls, so here the score is not the objective's
-slope, and the curvature is taken from values of the objective instead.
+The boundary term of the score jumps as a corner of two walls passes a line of nodes, and a curved wall has no such
+term. The curvature is then taken from values of the objective instead.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ _MOST_SCORE_ERROR = 0.02
 
 
 def root_across_walls(curvature: Curvature, root: Array) -> Array:
-    """A square root of the covariance: `root` itself, unless the score is not the objective's slope."""
+    """A square root of the covariance: `root` itself, unless the score is rough or is not the objective's slope."""
 
     def rise(direction: Array) -> float:
         x = curvature.chart.point(curvature.u + _STEP * direction)
@@ -26,8 +26,11 @@ def root_across_walls(curvature: Curvature, root: Array) -> Array:
 
     up, down = (np.array([rise(side * axis) for axis in root.T]) for side in (1, -1))
     errors = abs((up - down) / (2 * _STEP) - curvature.gradient @ root)
-    if not np.isfinite(errors).all() or not (errors > _MOST_SCORE_ERROR).any():
+    if curvature.smooth and not (np.isfinite(errors).all() and (errors > _MOST_SCORE_ERROR).any()):
         return root
+    halves = np.array([rise(axis / 2) + rise(-axis / 2) for axis in root.T])
+    if not np.allclose(4 * halves, up + down, rtol=0.1, atol=0.0):  # the objective itself has a kink
+        return root[:, :0]
     bends = np.diag(up + down)
     for a, b in combinations(range(len(bends)), 2):
         both = root[:, a] + root[:, b]
