@@ -38,15 +38,18 @@ def test_an_input_that_overflows_at_the_maximum_of_a_sample(family, code):
     assert fit.loglik == pytest.approx(-best.fun, abs=1e-3)
 
 
-def test_only_the_levels_with_no_events_are_infinite():
-    model = emdsl.loads("""
+SITES = """
 dim N, P, Site
 input x[N, P] : real
 input site[N] : Site
 param a[Site], b[P] : real
 for i in N:
     observed y[i] ~ Poisson(exp(a[site[i]] + x[i] @ b))
-""")
+"""
+
+
+def test_only_the_levels_with_no_events_are_infinite():
+    model = emdsl.loads(SITES)
     for seed in range(4):
         rng = np.random.default_rng(seed)
         x, site = rng.normal(size=(ROWS, 3)), rng.integers(0, 30, ROWS)
@@ -115,3 +118,11 @@ def test_separation_is_named_beside_a_coefficient_near_0(mixed):
     y = (x[:, 1] + rng.normal(size=300)[group] + rng.logistic(size=1800) > 0) * (1 - x[:, 2])
     (warning,) = mixed.fit({"x": x, "y": y, "group": group}).warnings
     assert "as b[2] goes to plus or minus infinity" in warning
+
+
+def test_an_infinite_level_does_not_hide_a_column_that_the_levels_span():
+    rng, site = np.random.default_rng(0), np.arange(600) % 6
+    x = np.c_[rng.normal(size=600), rng.normal(size=6)[site]]
+    y = rng.poisson(np.exp(0.2 * x[:, 0])) * (site > 0)
+    errors = emdsl.loads(SITES).fit({"x": x, "site": site, "y": y}).stderr()
+    assert np.isfinite(errors["b"]).tolist() == [True, False]

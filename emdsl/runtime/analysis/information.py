@@ -20,6 +20,7 @@ from emdsl.runtime.optimise.correction import is_worth_correcting, report_at, sa
 from emdsl.runtime.optimise.diagnosis import curvature_warnings
 from emdsl.runtime.optimise.stages import Stages, fitting_environment
 
+_FAR_ENOUGH = 30  # beyond it, the exponential is below rounding
 MOST_VALUES_WITH_ERRORS = 12_000  # several dense matrices of this order take 10 GB
 _AT_A_WALL = 1e-4  # of the objective
 _STEP = 1e-4  # of the delta method's differences, in standard errors
@@ -79,6 +80,12 @@ def _held_at_infinity(objective: Objective, x: Array, infinite: Array) -> Array:
     return held
 
 
+def _nearer_infinity(objective: Objective, x: Array, held: Array) -> Array:
+    """Where its rows still count a little, a held element would seem to pin down a direction that is flat."""
+    far = np.where(held & objective.space.mask("real") & (abs(x) < _FAR_ENOUGH), 3 * x, x)
+    return far if (far != x).any() and objective.value(far) >= objective.value(x) else x
+
+
 def _held_by_walls(objective: Objective, x: Array) -> Array:
     """The elements that take an argument out of its domain before they have changed the objective noticeably."""
     held, top = np.zeros(len(x), bool), objective.value(x)
@@ -115,13 +122,15 @@ def uncertainty(
         stages.level, stages.integrated = level, integrated_elements(space) if reml else None
         objective = stages.objective(general=not stages.fast_is_accurate(x, 1e-2))
         walled = _held_by_walls(objective, x) if space.spec.interior else np.zeros(len(x), bool)
-        if (held := _held_at_infinity(objective, x, infinite) | walled).any():
-            space = space.holding(held, x)
-        if not (point := objective.at(x)).valid:
+        held = _held_at_infinity(objective, x, infinite)
+        limit = _nearer_infinity(objective, x, held)
+        if (held := held | walled).any():
+            space = space.holding(held, limit)
+        if not (point := objective.at(limit)).valid:
             raise FitError("there are no standard errors, as the likelihood is 0 or infinite at these parameters")
         sampling = sampled(objective, rough=True) if space.spec.approximation and space.spec.has_quadrature else None
         noisy = sampling and is_worth_correcting(report_at(sampling.at(x, for_m_step=False)))
-        curvature = Curvature(objective, Chart(space, x), point, central=not noisy)
+        curvature = Curvature(objective, Chart(space, limit), point, central=not noisy)
         if sampling and noisy:
             curvature.refine(sampling, sampling.at(curvature.point.x, for_m_step=False))
         jacobian = curvature.jacobian(lambda at: space.join(space.named(restated(at))))

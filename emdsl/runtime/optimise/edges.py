@@ -125,7 +125,7 @@ def _without_bystanders(climb: Climb, change: Array) -> Array:
     if np.count_nonzero(change) < 2 or not (far := climb.objective.at(chart.point(ahead), for_m_step=False)).valid:
         return change
     slope = abs(chart.pull(ahead, climb.objective.score(far)))
-    offsetting = slope * abs(change) > 10 * TUNING.level  # as an intercept and the effects that go the other way
+    offsetting = slope * abs(change) > TUNING.harmless  # as an intercept and the effects that go the other way
     settling = change * ((slope > abs(here.gradient)) & ~offsetting)
     separable = settling.any() and not _levels_off(climb, settling) and _levels_off(climb, change - settling)
     return change - settling if separable else change
