@@ -125,10 +125,12 @@ def _without_bystanders(climb: Climb, change: Array) -> Array:
     if np.count_nonzero(change) < 2 or not (far := climb.objective.at(chart.point(ahead), for_m_step=False)).valid:
         return change
     slope = abs(chart.pull(ahead, climb.objective.score(far)))
-    offsetting = slope * abs(change) > TUNING.harmless  # as an intercept and the effects that go the other way
-    settling = change * ((slope > abs(here.gradient)) & ~offsetting)
-    separable = settling.any() and not _levels_off(climb, settling) and _levels_off(climb, change - settling)
-    return change - settling if separable else change
+    # A steep one is no bystander: it offsets others, as an intercept does the effects that go the other way.
+    for steep in (TUNING.harmless, 10 * TUNING.level, TUNING.level):
+        settling = change * ((slope > abs(here.gradient)) & (slope * abs(change) < steep))
+        if settling.any() and not _levels_off(climb, settling) and _levels_off(climb, change - settling):
+            return change - settling
+    return change
 
 
 def find_edges(climb: Climb, sample: Objective, directions: Iterable[Array] = ()) -> Edges:
