@@ -164,7 +164,7 @@ KERNELS = {
         },
     ),
     "wall_sides": Kernel(
-        ("broken", "nodes"),
+        ("broken", "nodes", "low", "high"),
         {
             "before": "a value just below one at which an argument enters or leaves its domain",
             "after": "a value just above one at which an argument enters or leaves its domain",

@@ -308,8 +308,8 @@ def _integrand(lower: Workspace, call: Call, batch: tuple[Index, ...], options: 
 
     body = substitute(call.operands[0].body, {latent: element}, [node, *[i for i in batch if i not in unit]])
     if call.function == "wall_sides":
-        nodes = lower.at(call.operands[1].body, call.operands[1].core + batch)
-        return [nested_function(lower, f"broken_by_{latent.name}", hole, body, (node, *batch)), nodes]
+        others = [lower.at(each.body, each.core + batch) for each in call.operands[1:]]
+        return [nested_function(lower, f"broken_by_{latent.name}", hole, body, (node, *batch)), *others]
     lower.integrals.add(event[0] if event else "#count" if options["discrete"] else "#number")
     continuous = call.function == "quadrature_nodes" and not options["discrete"]
     if continuous and _is_separable(lower, body, hole, (node, *batch)):

@@ -114,6 +114,15 @@ def expected_updates_are_closed(trial):
     assert trial.model.twisted or not missed, f"no closed update for {missed}"
 
 
+def rising_without_end(trial, height, params, name):
+    """The elements that an update left alone since Q has its maximum at infinity, which no formula can give."""
+    left = (params[name] == trial.params[name]) & (trial.model.parameters[name].domain == "positive")
+    if not left.any():
+        return False
+    heights = [height(params | {name: np.where(left, times, 1) * params[name]}) for times in (1, 10, 1e3, 1e6)]
+    return left & (heights[-1] > heights[0] and min(np.diff(heights)) >= -1e-12)
+
+
 def updates_maximise_q(trial):
     """With the others held, a closed update is the maximum, and a numeric one is no worse than where it began."""
 
@@ -131,10 +140,11 @@ def updates_maximise_q(trial):
             assert fit.trace[-1] >= fit.trace[0] - trial.tolerance, name
             continue
         new = dict(fit.params)
-        top = height(new)
+        top, endless = height(new), rising_without_end(trial, height, new, name)
         for share in (1e-3, -1e-3, 0.3):
             try:
-                rival = height(trial.between(new, share, [name]))
+                moved = trial.between(new, share, [name])[name]
+                rival = height(new | {name: np.where(endless, new[name], moved)})
             except ValueError:  # the maximum is on an edge, and this step leaves the domain
                 assert share < 0
                 continue

@@ -319,7 +319,8 @@ class Joint(Factors):
         mass = ZERO if latent.exact_or_free else self.densities.closed_log_mass(self._laws(draw)[0], scope, low, upper)
         if mass is None:
             return False
-        density = substitute(holding[0].expr, {latent.symbol: lambda *at: low})
+        point = where(exact, low, ZERO) if latent.support == "real" else low  # at minus infinity it is no number
+        density = substitute(holding[0].expr, {latent.symbol: lambda *at: point})
         shared = add(*[term for term in terms_of(density) if term in terms_of(mass)])
         marginal = add(
             shared,

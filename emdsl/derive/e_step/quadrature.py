@@ -40,7 +40,14 @@ def _boundary(latent: Hidden, joint: Expr, log_norm: Expr, rule: list[Operand], 
     if latent.event:
         *sides, gap = invoke("line_ends", rule, results | {f"{latent.name}_gap": (wall.dim,)}, unit, pinned=True)
     else:
-        sides = invoke("wall_sides", [broken, rule[0]], results, unit, pinned=True, integrand=latent.symbol)
+        sides = invoke(
+            "wall_sides",
+            [broken, rule[0], latent.low, latent.high],
+            results,
+            unit,
+            pinned=True,
+            integrand=latent.symbol,
+        )
     before, after = (_on_points(latent, side, wall) for side in sides)
     weight = gap(wall, *unit) if latent.event else ONE
     return total([wall], mul(weight, boundary_term(joint, log_norm, latent, before, after, as_new)))

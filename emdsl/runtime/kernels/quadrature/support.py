@@ -108,15 +108,19 @@ def _edge(holds: Callable[[Array], Array], inside: Array, outside: Array) -> Arr
     return inside
 
 
-def wall_sides(broken: Callable[[Array], Array], nodes: Array) -> tuple[Array, Array]:
+def wall_sides(broken: Callable[[Array], Array], nodes: Array, low: Array, high: Array) -> tuple[Array, Array]:
     """Points [wall, *shape] just below and just above each change in `broken`, the number of arguments that are out of
     their domains, among the nodes or near them. For a unit with fewer walls than others, the two are equal.
     """
     nodes = np.sort(nodes, axis=0)
+    nodes = np.broadcast_to(nodes, np.broadcast_shapes(nodes.shape, np.shape(low), np.shape(high)))
     rank = np.cumsum(np.diff(nodes, axis=0, prepend=nodes[:1]) > 0, axis=0)  # some nodes are only repeats
     first, third = (pick_along_first(nodes, (rank >= share * rank[-1]).argmax(0)) for share in (0.25, 0.75))
     inner = third - first
-    points = np.concatenate([nodes[:1] - _BEYOND_NODES * inner, nodes, nodes[-1:] + _BEYOND_NODES * inner])
+    # Beyond the latent's own range, a wall takes no mass.
+    below = nodes[:1] - np.clip((nodes[:1] - low) / 2, 0, _BEYOND_NODES * inner)
+    above = nodes[-1:] + np.clip((high - nodes[-1:]) / 2, 0, _BEYOND_NODES * inner)
+    points = np.concatenate([below, nodes, above])
     counts = broken(points)
     points = np.broadcast_to(points, counts.shape)
     gaps, found = first_where(counts[1:] != counts[:-1], -points[1:])
