@@ -126,3 +126,16 @@ def test_an_infinite_level_does_not_hide_a_column_that_the_levels_span():
     y = rng.poisson(np.exp(0.2 * x[:, 0])) * (site > 0)
     errors = emdsl.loads(SITES).fit({"x": x, "site": site, "y": y}).stderr()
     assert np.isfinite(errors["b"]).tolist() == [True, False]
+
+
+@pytest.mark.parametrize("seed", [17, 41])
+def test_a_reference_level_with_no_events_takes_only_the_other_levels_along(seed):
+    rng = np.random.default_rng(seed)
+    site = rng.integers(1, 12, ROWS)
+    site[[3, 77, 200]] = 0
+    x = np.c_[np.ones(ROWS), np.eye(12)[site, 1:], rng.normal(size=(ROWS, 4))]
+    model = emdsl.loads(
+        "dim N, P\ninput x[N, P] : real\nparam b[P] : real\nfor i in N:\n    observed y[i] ~ Poisson(exp(x[i] @ b))\n"
+    )
+    fit = model.fit({"x": x, "y": rng.poisson(1, ROWS) * (site > 0)})
+    assert not fit.converged and np.isnan(fit.stderr()["b"]).tolist() == [True] * 12 + [False] * 4

@@ -53,22 +53,20 @@ def _edge_side(climb: Climb, chosen: Array) -> int:
     return 0
 
 
-def _falls_behind(climb: Climb, change: Array) -> bool:
-    u = climb.chart.coordinates(climb.point.x)
-    back = np.where(climb.chart.half_line, np.maximum(u - 5 * change, np.minimum(u, 1.0)), u - 5 * change)
-    return climb.objective.value(climb.chart.point(back)) < climb.value - TUNING.harmless
-
-
 def _levels_off(climb: Climb, change: Array) -> bool:
     """Whether the objective stays level far ahead along a change of coordinates, though it falls behind."""
-    chart, top = climb.chart, climb.value
+    chart = climb.chart
     u = chart.coordinates(climb.point.x)
-    if not _falls_behind(climb, change):
+
+    def loss(at: Array) -> float:
+        return climb.value - climb.objective.value(chart.point(at))
+
+    behind = loss(np.where(chart.half_line, np.maximum(u - 5 * change, np.minimum(u, 1.0)), u - 5 * change))
+    if not behind > TUNING.harmless or not (near := loss(u + change)) < TUNING.harmless / 10:
         return False
-    if not climb.objective.value(chart.point(u + change)) > top - TUNING.level / 10:
-        return False
-    further = np.where(chart.half_line, change, 10 * change)  # a point of inflection is level only near by
-    return not abs(climb.objective.value(chart.point(u + further)) - top) > 0.1
+    far = loss(u + np.where(chart.half_line, change, 10 * change))  # a point of inflection is level only near by
+    # A direction that is slightly off loses as the square of the distance, and a slope against it in proportion.
+    return not abs(far) > 0.1 and (near < TUNING.level / 10 or 50 * near < far < behind / 100)
 
 
 def onward_step(climb: Climb) -> Iterator[Array]:
