@@ -139,3 +139,13 @@ def test_a_reference_level_with_no_events_takes_only_the_other_levels_along(seed
     )
     fit = model.fit({"x": x, "y": rng.poisson(1, ROWS) * (site > 0)})
     assert not fit.converged and np.isnan(fit.stderr()["b"]).tolist() == [True] * 12 + [False] * 4
+
+
+def test_a_start_that_one_row_makes_hopeless_is_refused():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=500)
+    data = {"y": rng.gamma(2, np.exp(0.3 * x) / 2), "x": np.r_[-400, x[1:]]}
+    text = "dim N\ninput x[N] : real\nparam a, b : real\nparam k : positive\nfor i in N:\n"
+    model = emdsl.loads(text + "    observed y[i] ~ Gamma(k, k / exp(a + b * x[i]))\n")
+    with pytest.raises(emdsl.InputError, match="starting values are too far"):
+        model.fit(data, init={"a": 0, "b": 0.3, "k": 2})

@@ -155,7 +155,8 @@ class Engine:
         return [self._cut(number) for number in range(len(self._origins))]
 
     def _cut(self, number: int) -> Block:
-        return cut_for_passes(self.spec, self.dataset.whole, self._origins[number]).in_frames(self.dataset.givens)
+        data = self.dataset  # its model may read a further column, such as that of clusters
+        return cut_for_passes(data.spec, data.whole, self._origins[number]).in_frames(data.givens)
 
     def _each(self, function: Callable[[Any], _BlockResult], items: list[Any]) -> Iterator[_BlockResult]:
         with one_blas_thread(self.cells >= _SMALL_PASS_CELLS):

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from emdsl.runtime.base.faults import InputError
 from emdsl.runtime.base.spec import Array
 from emdsl.runtime.objective.constraints import Space
 from emdsl.runtime.objective.curvature import Curvature
@@ -55,7 +56,14 @@ class Search:
             if 0 < climb.chart.size <= TUNING.most_always_inspected and (point := sample.at(x)).valid:
                 share = sample.n / climb.objective.n
                 climb.reserve = Curvature(sample, climb.chart, point).newton_factor() * share**0.5
-        return Convergence(state).finish(climb)
+        first, hopeless = climb.value, -TUNING.hopeless_misfit * max(climb.objective.n, 1)
+        outcome = Convergence(state).finish(climb)
+        if state.options.maximises and first < hopeless and (outcome is None or outcome.climb.value < hopeless):
+            raise InputError(
+                f"the starting values are too far from the data to climb from: the objective there is {first:.3g}. "
+                "Give nearer ones, or none."
+            )
+        return outcome
 
     def run(self, start_space: Space, given: bool) -> Outcome | None:
         """`start_space` also holds the values that the user gave. Further `restarts` follow the default search."""

@@ -102,6 +102,7 @@ class Tuning:
     creeping: float = 100  # Newton's predicted gain over EM's, above which EM is too slow
     # The fall of the gain in an iteration: under the data's curvature, and a rough one. Towards infinity it is about e.
     swift: tuple[float, float] = (8, 3.5)
+    hopeless_misfit: float = 1e12  # minus the objective for each row; its rounding then hides any gain
     longest_leap: float = 30  # in multiples of a real parameter's size
     negligible_gain: float = 1e-4  # where no step rises, a predicted gain below this is rounding
 
