@@ -124,7 +124,7 @@ def _without_bystanders(climb: Climb, change: Array) -> Array:
         return change
     slope = abs(chart.pull(ahead, climb.objective.score(far)))
     # A steep one is no bystander: it offsets others, as an intercept does the effects that go the other way.
-    for steep in (TUNING.harmless, 10 * TUNING.level, TUNING.level):
+    for steep in (3 * TUNING.harmless, TUNING.harmless, 10 * TUNING.level, TUNING.level):
         settling = change * ((slope > abs(here.gradient)) & (slope * abs(change) < steep))
         if settling.any() and not _levels_off(climb, settling) and _levels_off(climb, change - settling):
             return change - settling

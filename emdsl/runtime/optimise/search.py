@@ -58,7 +58,9 @@ class Search:
                 climb.reserve = Curvature(sample, climb.chart, point).newton_factor() * share**0.5
         first, hopeless = climb.value, -TUNING.hopeless_misfit * max(climb.objective.n, 1)
         outcome = Convergence(state).finish(climb)
-        if state.options.maximises and first < hopeless and (outcome is None or outcome.climb.value < hopeless):
+        # A shape that goes to 0 can make up for much of the misfit.
+        stuck = outcome is None or outcome.climb.value < hopeless / (1e6 if outcome.zero.any() else 1)
+        if state.options.maximises and first < hopeless and stuck:
             raise InputError(
                 f"the starting values are too far from the data to climb from: the objective there is {first:.3g}. "
                 "Give nearer ones, or none."
