@@ -179,6 +179,7 @@ def test_a_wall_is_told_from_the_inside_at_any_number_of_rows(weight):
     [
         ("Uniform(-1, 1)", 1),
         ("Uniform(5, 10)", 5),
+        ("Uniform(57, 57.01)", 57),
         ("Truncated(Normal(0, 3), 4, inf)", 4),
         ("Above(2) if 1 else Normal(0, 1)", 3),
     ],

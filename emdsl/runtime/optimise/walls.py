@@ -22,6 +22,7 @@ from emdsl.runtime.optimise.stages import Stages
 
 _DECADES = 10.0 ** np.arange(-6, 7)
 _SWEEPS = 4
+_WORTH_REPEATING = 0.85  # the share of the distance that a move leaves; the best power of ten leaves 9/11 at most
 _REFUSED_STEPS = 30  # beyond one for each iteration; a climb that has more is creeping along the walls
 
 
@@ -44,11 +45,12 @@ def inside_walls(objective: Objective, x: Array) -> Array:
     ways = list({way.tobytes(): way for way in ways}.values())
     least = distance(u := chart.coordinates(x))
     for way in ways * _SWEEPS:
-        if least < -IMPOSSIBLE:
-            break
-        moves = [u * ~way, u * np.where(way, 0.3, 1), *(u + side * size * way for size in _DECADES for side in (1, -1))]
-        # Of the moves that lead inside, the likeliest is taken: the shortest would end hard against a wall.
-        least, u = min([(least, u), *((distance(moved), moved) for moved in moves)], key=lambda pair: pair[0])
+        before = None
+        while least >= -IMPOSSIBLE and (before is None or least < _WORTH_REPEATING * before):
+            before, steps = least, (u + side * size * way for size in _DECADES for side in (1, -1))
+            moves = [u * ~way, u * np.where(way, 0.3, 1), *steps]
+            # Of the moves that lead inside, the likeliest is taken: the shortest would end hard against a wall.
+            least, u = min([(least, u), *((distance(moved), moved) for moved in moves)], key=lambda pair: pair[0])
     return chart.point(u) if least < -IMPOSSIBLE else x
 
 
