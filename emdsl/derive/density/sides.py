@@ -91,7 +91,7 @@ def _split(joint: Factors, latent: Hidden, fork: Apply, count: int) -> bool:
     ]
     possible = apply("select", side, *holds)
     joint.add_constraint(named(f"{latent.name}_log_possible", log(possible)), latent.unit, latent.name)
-    if latent.support != "real":  # at the end of the support, such a point can have an infinite density
+    if latent.support != "real" or whole.low == ZERO:  # at the end of a support, such a point may have no density
         latent.high = where(possible, latent.high, MINUS_INFINITY)
     if fork.has("old"):  # the cut lies at the current parameters, so Q must keep the kink itself
         return True
