@@ -112,8 +112,8 @@ def integral(
     elif low.is_infinite or high.is_infinite:
         moved = kernel.subs(x, high - t if low.is_infinite else low + t)
         pieces = [moved.replace(sympy.exp, lambda z: sympy.exp(z if z.diff(t).has(t) else sympy.expand_mul(z)))]
-    elif not (rate := sympy.expand_log(sympy.log(kernel), force=True).diff(x)).has(x):
-        return sympy.integrate(kernel, (x, low, high), conds="none") if rate else kernel * (high - low)
+    elif not kernel.has(x):
+        return kernel * (high - low)
     else:
         share = kernel.subs(x, low + (high - low) * t / (1 + t)) * (high - low) / (1 + t) ** 2
         pieces = [share.replace(lambda z: z.is_Add and z.has(t) and z.is_rational_function(t), sympy.factor)]

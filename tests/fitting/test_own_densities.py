@@ -62,3 +62,9 @@ def test_a_knot_may_leave_the_support(support, end, m):
     mass = integrate.quad(lambda x: np.exp(log_density(x)), 0, min(end, 40), points=[0.65, min(end, 1.75)])[0]
     fit = own.fit({"y": y}, init={"m": m, "a": 0.1, "b": 0.7}, max_iter=0)
     assert fit.loglik == pytest.approx((log_density(y) - np.log(mass)).sum(), abs=1e-6)
+
+
+def test_a_ramp_keeps_its_digits_near_a_level_slope():
+    y = np.random.default_rng(0).random(50)
+    own = model("(x | r) on unit = -r * x", "param r : positive", "r")
+    assert own.fit({"y": y}, init={"r": 1e-17}, max_iter=0).loglik == pytest.approx(0, abs=1e-8)

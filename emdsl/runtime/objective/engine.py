@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -33,6 +34,7 @@ _CELLS_PER_ELEMENT = 12
 # Sequences advance together, so a step works on a small part of its block, and small steps gain nothing from threads.
 _SEQUENCE_BLOCK_CELLS = (1_600_000, 3_000_000)
 _SMALL_PASS_CELLS = 1 << 17  # below this, threads cost more than they save
+_BRIEF_QUADRATURE_SECONDS = 0.012  # likewise; such a pass is mostly small calls, which hold the interpreter's lock
 _KEPT_POSTERIOR_CELLS = 1 << 23
 # Once glibc has freed an array this large, it keeps smaller ones instead of faulting them in for each block.
 _ALLOCATOR_PRIMER_CELLS = 3_000_000
@@ -124,6 +126,7 @@ class Engine:
         self.cells = (width + dataset.width) * dataset.rows  # a measure of the work in one pass
         self.threads = 1 if self.cells < _SMALL_PASS_CELLS else threads or available_cores()
 
+        self._seconds = math.inf  # of the last pass
         self._node_memories: dict[tuple[int, int], NodeMemory] = {}  # by block and level
         axes = {dim for dims in form.widths for dim in dims}
         self._origins = dataset.block_origins(rows or _block_rows(spec, dataset, form, width), axes)
@@ -159,8 +162,11 @@ class Engine:
         return cut_for_passes(data.spec, data.whole, self._origins[number]).in_frames(data.givens)
 
     def _each(self, function: Callable[[Any], _BlockResult], items: list[Any]) -> Iterator[_BlockResult]:
+        # The nodes of a quadrature are too various to be reckoned, so the clock decides. No result depends on it.
+        began, is_brief = time.perf_counter(), self.form.integrals and self._seconds < _BRIEF_QUADRATURE_SECONDS
         with one_blas_thread(self.cells >= _SMALL_PASS_CELLS):
-            yield from map_on_threads(function, items, self.threads)
+            yield from map_on_threads(function, items, 1 if is_brief else self.threads)
+        self._seconds = time.perf_counter() - began
 
     def map(self, function: Callable[[Values], _BlockResult]) -> list[_BlockResult]:
         """`function(d)` for each prepared block."""

@@ -52,6 +52,10 @@ def certainty_elements(climb: Climb, infinite: Array) -> Array | None:
     objective, x = climb.objective, climb.point.x
     if abs(climb.point.loglik) > 1e-4 or not objective.space.mask("real", "ordered").any():
         return None
+    wild = np.where(objective.space.mask("real", "positive"), 1e3 * (1 + abs(x)), x)
+    others = (np.where(objective.space.mask("real"), side * wild, wild) for side in (1, -1))
+    if all(abs(objective.at(other).loglik) < 1e-4 for other in others):
+        return None  # the data are certain whatever the parameters
     if infinite.any():
         return infinite
     for mask, factor in ((objective.space.mask("positive"), 0.5), (objective.space.mask("real", "ordered"), 2.0)):

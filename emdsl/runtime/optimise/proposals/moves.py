@@ -165,9 +165,9 @@ class Moves:
         """
         space = self.objective.space
         for slot in space.slots.values():
-            if slot.domain == "real" and slot.free.any() and not slot.all_free:
+            if slot.domain == "real" and slot.free.any() and slot.of(self.x)[~slot.free].any():
                 chosen, sizes = space.join({slot.name: slot.free}) > 0, abs(slot.of(self.x))
-                growth = np.median(sizes[slot.free]) / (sizes[~slot.free].max() or np.inf)
+                growth = np.median(sizes[slot.free]) / sizes[~slot.free].max()
                 for factor in (-1 / growth, 1 / growth) if growth > TUNING.swamping else (-1,) * doubtful:
                     others = self.objective.holding(chosen, x := np.where(chosen, factor * self.x, self.x))
                     if (point := others.at(x)).valid:
