@@ -5,6 +5,7 @@ Python's steps take a data frame, but for `read`, which like the commands takes 
 """
 
 import argparse
+import signal
 import subprocess
 import sys
 import tempfile
@@ -45,11 +46,33 @@ def command(*words):
     subprocess.run([sys.executable, "-m", "emdsl", *words], check=True, capture_output=True)
 
 
-def measure(case, rows, steps, folder):
+class OverTime(BaseException):
+    pass
+
+
+def stop(*_):
+    raise OverTime
+
+
+def within(limit, job):
+    """The seconds, which are infinite past the limit, and the result."""
+    signal.signal(signal.SIGALRM, stop)
+    signal.setitimer(signal.ITIMER_REAL, limit)
+    try:
+        return seconds(job)
+    except OverTime:
+        return np.inf, None
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+
+
+def measure(case, rows, steps, folder, limit):
     """The seconds of each step that applies, and the cells of data that the model reads."""
     data, file, saved = enlarged(case, rows) if rows else pd.read_csv(case.data), folder / "data.csv", folder / "fit"
     pl.from_pandas(data).write_csv(file)
-    time, fit = seconds(partial(case.model.fit, data, **case.options))
+    time, fit = within(limit, partial(case.model.fit, data, **case.options))
+    if fit is None:
+        return {"fit": time}, data.size
     if not fit.converged:
         print(f"{case.name} did not converge", file=sys.stderr)
     fit.save(saved)
@@ -72,8 +95,8 @@ def measure(case, rows, steps, folder):
     times = {}
     for step in (step for step in jobs if step in steps):
         try:
-            times[step] = seconds(jobs[step])[0]
-        except emdsl.InputError as refusal:
+            times[step] = within(limit, jobs[step])[0]
+        except (emdsl.InputError, subprocess.CalledProcessError) as refusal:
             print(f"{case.name} refused {step}: {refusal}", file=sys.stderr)
     return {"fit": time, **times}, len(data) * sum(len(fit.bind.get(each.name, [each])) for each in fit.spec.columns)
 
@@ -85,7 +108,7 @@ def main(args, folder):
         heading("case", *args.steps)
         found = []
         for case in cases:
-            times, cells = measure(case, rows, args.steps, folder)
+            times, cells = measure(case, rows, args.steps, folder, args.limit)
             row(case.name, *(f"{times[step]:.2f}" if step in times else "" for step in args.steps))
             found += [(1e9 * times[step] / cells, times[step], step, case.name) for step in args.steps if step in times]
         row("median", *(f"{np.median([each[1] for each in found if each[2] == step]):.2f}" for step in args.steps))
@@ -100,7 +123,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", help="a folder of reference cases")
     parser.add_argument("words", nargs="*", help="run only the cases whose name holds one of these")
-    parser.add_argument("--rows", nargs="+", type=int, default=[0, 100_000, 1_000_000], help="0 is a case's own size")
+    parser.add_argument("--rows", nargs="+", type=int, default=[0, 10_000, 100_000], help="0 is a case's own size")
     parser.add_argument("--steps", nargs="+", choices=STEPS, default=STEPS)
+    parser.add_argument("--limit", type=float, default=60, help="seconds, after which a step is given up")
     with tempfile.TemporaryDirectory() as name:
         main(parser.parse_args(), Path(name))

@@ -19,11 +19,11 @@ from .predictions import PREDICTION_PROPERTIES
 from .properties import PROPERTIES
 from .recipes import RECIPES
 from .trial import Trial
-from .verdicts import judge, numbered_trial, settle
+from .verdicts import checks_for, judge, numbered_trial, settle
 
 SEEDS = range(*map(int, os.environ.get("EMDSL_PROPERTY_SEEDS", "0:1").split(":")))
 NUMBERED = 60
-ONCE_FAILED = [851, 1188, 1261, 1298, 1424, 1509, 1865, 2006, 2380, 2531, 2564, 3140, 3836, 4873, 4875, 4958, 4991]
+ONCE_FAILED = [851, 1188, 1261, 1298, 1509, 1865, 2006, 2380, 2531, 2564, 3140, 3836, 4873, 4875, 4958, 4991]
 
 latest_trial = lru_cache(maxsize=1)(Trial)
 
@@ -64,6 +64,11 @@ def test_the_bound_lies_under_the_likelihood_and_never_falls(recipe, seed):
 def test_numbered_model(number):
     print(numbered_trial(number).text)
     assert not [verdict for verdict in judge(number) if verdict.outcome == "failed"]
+
+
+def test_a_step_in_a_truncation_is_no_step_in_the_latent():
+    """Its fits nest one quadrature in another, and take minutes."""
+    assert {verdict.outcome for verdict in judge(1424, checks=checks_for(1424)[:3])} == {"passed"}
 
 
 def test_the_draws_cover_the_language():

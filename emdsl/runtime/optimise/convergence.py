@@ -16,6 +16,8 @@ from emdsl.runtime.optimise.climb import Climb
 from emdsl.runtime.optimise.degeneracy import collapsed_elements, running_off
 from emdsl.runtime.optimise.edges import (
     Edges,
+    back_from_afar,
+    far_out,
     find_edges,
     higher_along,
     higher_by_values,
@@ -178,7 +180,13 @@ class Convergence:
         def advance() -> bool:
             """Says whether the climb came to an end. A slow one pauses, ever more seldom."""
             most = min(2 * climb.iterations + size + TUNING.patience, state.max_iter)
-            climb.advance(tol, most, True, lambda climb: state.report("converging", climb))
+            earlier = climb.point.x
+
+            def runs_away(climb: Climb) -> bool:
+                state.report("converging", climb)
+                return bool(far_out(climb, earlier).any())
+
+            climb.advance(tol, most, True, runs_away)
             return climb.predicted_gain < tol or climb.stalled
 
         while climb.iterations < state.max_iter:
@@ -223,6 +231,7 @@ class Convergence:
         curvature = self._curvature if ended else None
         yield off_edges(climb, edges.zero)
         yield through_infinity(climb)
+        yield back_from_afar(climb)
         if climb.accelerate and edges.zero.any():
             if not ended or climb.stalled:
                 yield self._from_inside(climb, edges.zero)

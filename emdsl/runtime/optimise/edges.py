@@ -5,6 +5,7 @@ Near an edge the score is mostly rounding, so the objective's values are asked i
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -231,6 +232,26 @@ def higher_by_values(climb: Climb, chosen: Array) -> Point | None:
 def nearer_to_zero(climb: Climb, chosen: Array) -> Point | None:
     points = (_scaled(climb, chosen, factor) for factor in (0.1, 1e-2, 1e-3) if chosen.any())
     return highest_of(climb, points, TUNING.level / 10)
+
+
+def far_out(climb: Climb, earlier: Array) -> Array:
+    """Under quadrature, the real elements that have grown manyfold, beside the largest of their parameter `earlier`."""
+    space = climb.objective.space
+    if not (climb.accelerate and space.spec.has_quadrature):
+        return np.zeros(space.size, bool)
+    sizes = space.join({name: abs(slot.of(earlier)).max(initial=0.0) or np.inf for name, slot in space.slots.items()})
+    return space.mask("real") & (abs(climb.point.x) > TUNING.outgrown * sizes)
+
+
+def back_from_afar(climb: Climb) -> Point | None:
+    """A higher point nearer in. The ground falls so gently towards a slope's limit that no step would come back."""
+    x = climb.point.x
+    for at in np.flatnonzero(far_out(climb, climb.start))[:_MOST_PARTNERS]:
+        halvings = np.arange(1, min(math.log2(abs(x[at]) / (abs(climb.start[at]) or 1.0)), 40))
+        points = (np.where(np.arange(len(x)) == at, x / 2**times, x) for times in halvings)
+        if higher := highest_of(climb, [max(points, key=climb.objective.value, default=x)], TUNING.level):
+            return higher
+    return None
 
 
 def through_infinity(climb: Climb) -> Point | None:

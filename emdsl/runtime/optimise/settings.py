@@ -128,6 +128,7 @@ class Tuning:
     harmless: float = 1e-2  # a loss that a step off an edge may cost
     negligible_count: float = 1e-3  # of rows, for a probability on its edge or a state that is empty
     all_but_infinite: float = 1e7  # beyond this the score is rounding, and only the objective's values can lead
+    outgrown: float = 5  # a slope that grows by this factor makes a climb pause, and look back
     widest_scales: float = 1e5  # a ratio; beyond it a joint precision may have lost its digits
     vanished: float = 1e-7  # of its first value: a scale that has collapsed, if the objective still grows
     narrow: float = 0.01  # of the widest state's scale; a narrower state on `fewest_if_narrow` rows is chance
