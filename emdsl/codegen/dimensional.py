@@ -18,7 +18,7 @@ from emdsl.language.trees import children, expressions_of, named_parts, uses_in
 from emdsl.runtime.base.spec import Units
 
 # Where an expression stands: as a whole argument, where a function is a link; in a linear predictor; or deeper.
-# Among the rates of a Jump, and beside a frailty, a function is a link even as a factor: the product is log-linear.
+# Among the rates of a Jump, or beside a positive latent, a function is a link even as a factor: all is log-linear.
 Depth = Literal["argument", "rates", "linear", "nonlinear"]
 
 PURE = Units()
@@ -52,9 +52,9 @@ class _Analysis:
     def _is_unknown(self, node: tree.Node) -> bool:
         return any(self._role(use) in ("param", "latent") and not use.labels for use in uses_in(node))
 
-    def _is_frailty(self, node: tree.Node) -> bool:
+    def _is_positive_latent(self, node: tree.Node) -> bool:
         if isinstance(node, tree.Operation) and node.operator == "^":
-            return self._is_frailty(node.operands[0])
+            return self._is_positive_latent(node.operands[0])
         variable = self.model.variables[node.name] if isinstance(node, tree.Use) else None
         return bool(variable and variable.role == "latent" and variable.support in ("positive", "nonnegative"))
 
@@ -145,8 +145,8 @@ class _Analysis:
         """The first factor of unknown units makes up what the others lack."""
         given = self._product(factors)
         if depth == "argument" and sum(self._is_unknown(node) for node, _ in factors) > 1:
-            # A frailty's logarithm is one more term of the predictor that it multiplies.
-            others = [node for node, _ in factors if self._is_unknown(node) and not self._is_frailty(node)]
+            # A positive latent's logarithm is one more term of the predictor that it multiplies.
+            others = [node for node, _ in factors if self._is_unknown(node) and not self._is_positive_latent(node)]
             depth = "rates" if len(others) == 1 else "linear"
         if needed and needed.logged and given.input:  # a slope in the logarithm of a rate, whose natural start is 0
             depth = "linear"
@@ -181,19 +181,19 @@ class _Analysis:
             self.visit(location, replace(units, nonlinear=False), "nonlinear" if units.nonlinear else "linear")
             self.visit(spread, PURE if units.logged else Units(units.input, units.power), "argument")
             parts = tuple(rest)
-        rates = {}  # the generator of a Jump is per unit of its time
-        own: dict[int, tuple[Units, Depth]] = {}
+        known: dict[int, tuple[Units | None, Depth]] = {}  # of the arguments whose law says more of them
         for law in named_parts(draw.distribution):
             if law.name == "Jump" and law.name not in self.model.distributions:
                 time = self._product(list(_factors(law.arguments[2])))
-                rates[id(law.arguments[0])] = Units(time.input, -time.power) if time.input else None
+                per_time = Units(time.input, -time.power) if time.input else None
+                known[id(law.arguments[0])] = per_time, "rates"
             elif variable.role == "observed" and (user := self.model.distributions.get(law.name)):
                 for argument, units in zip(law.arguments, _argument_units(self.model, user, draw.name)):
                     # A knot that moves with the inputs is a regression's location, and has no range to be scanned.
                     if units and not (units.position and "input" in map(self._role, uses_in(argument))):
-                        own[id(argument)] = units, "nonlinear" if units.position else "argument"
+                        known[id(argument)] = units, "nonlinear" if units.position else "argument"
         for part in parts:
-            self.visit(part, *own.get(id(part), (rates.get(id(part)), "rates" if id(part) in rates else "argument")))
+            self.visit(part, *known.get(id(part), (None, "argument")))
 
 
 def _argument_units(model: tree.Model, user: tree.UserDistribution, observed: str) -> Iterator[Units | None]:
