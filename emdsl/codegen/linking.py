@@ -8,7 +8,7 @@ from functools import cache
 from textwrap import fill
 from types import CodeType
 
-from emdsl.codegen.program import LINE
+from emdsl.codegen.text.program import LINE
 from emdsl.version import runtime_sources, runtime_version
 
 # Where generated code may take names from. Public names are unique across these modules.

@@ -5,13 +5,14 @@ from __future__ import annotations
 import dataclasses
 import math
 
-from emdsl.codegen import facts
-from emdsl.codegen.forms import FormBuilder
-from emdsl.codegen.glossary import Glossary
+from emdsl.codegen.functions import queries
+from emdsl.codegen.functions.forms import FormBuilder
+from emdsl.codegen.functions.prediction import build_predictions, law_functions, prediction_facts, targets_of
+from emdsl.codegen.functions.simulation import Simulation, simulation_text
 from emdsl.codegen.linking import runtime_imports, runtime_names
-from emdsl.codegen.prediction import build_predictions, law_functions, prediction_facts, targets_of
-from emdsl.codegen.program import Identifiers, Printer, comment, wrapped
-from emdsl.codegen.simulation import Simulation, simulation_text
+from emdsl.codegen.spec import facts
+from emdsl.codegen.text.glossary import Glossary
+from emdsl.codegen.text.program import Identifiers, Printer, comment, wrapped
 from emdsl.derive.density.domains import BARRIER_WEIGHT
 from emdsl.derive.derivation import Derivation
 from emdsl.derive.m_step.closed import Closed
@@ -150,8 +151,8 @@ def _spec(
     spec = _call("Spec", fields | {name: value for name, value in optional.items() if value})
     if not derivation.beyond_limits:
         return spec
-    queries = ", ".join(f"{name}=beyond_limits_{name}" for name in POSTERIOR_QUERIES)
-    return Code(f"beyond_limits({spec}, {python_text(derivation.limits)}, {_form(forms['beyond_limits_'])}, {queries})")
+    answers = ", ".join(f"{name}=beyond_limits_{name}" for name in POSTERIOR_QUERIES)
+    return Code(f"beyond_limits({spec}, {python_text(derivation.limits)}, {_form(forms['beyond_limits_'])}, {answers})")
 
 
 def module_text(derivation: Derivation) -> str:
@@ -170,18 +171,18 @@ def module_text(derivation: Derivation) -> str:
             forms[prefix] = FormBuilder(derivation, algorithm, own, divisible, prefix, glossary)
             forms[prefix].build()
     fast, general = forms[""], forms["general_"]
-    general.build_posterior_queries("")
-    general.build_scores()
+    queries.build_posterior_queries(general, "")
+    queries.build_scores(general)
     if not general.scores:
-        fast.build_scores()
-    forms.get("interior_", general).build_log_prior()
-    general.build_derived()
+        queries.build_scores(fast)
+    queries.build_log_prior(forms.get("interior_", general))
+    queries.build_derived(general)
     targets = list(targets_of(derivation.model, derivation.plates, facts.columns(derivation)))
     build_predictions(general, "", targets)
     if derivation.beyond_limits:
-        forms["beyond_limits_"].build_posterior_queries("beyond_limits_")
+        queries.build_posterior_queries(forms["beyond_limits_"], "beyond_limits_")
         build_predictions(forms["beyond_limits_"], "beyond_limits_", targets)
-    shifts = general.build_shifts().items()
+    shifts = queries.build_shifts(general).items()
     movable = {name: (Code(function), derivation.shifts[name].origin.dims) for name, function in shifts}
     model = "\n".join(comment(f"    {line}") for line in derivation.model.source.splitlines())
     headings = dict(zip(PREFIXES, (model, GENERAL, INTERIOR, BEYOND_LIMITS)))

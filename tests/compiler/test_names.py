@@ -16,7 +16,7 @@ import emdsl
 from emdsl.algebra.build import mul, ref, square, sub, total
 from emdsl.algebra.expr import Index, Symbol
 from emdsl.codegen.module import module_text
-from emdsl.codegen.naming import short_name
+from emdsl.codegen.text.naming import short_name
 from emdsl.compiler import derive_source
 from emdsl.writeup.render import render
 
@@ -30,7 +30,7 @@ NEUTRAL = re.compile(r"(data|coef|term|sum)_\d+")
 @cache
 def written(path):
     derivation = derive_source(path.read_text(encoding="utf-8"), path.name)
-    with patch("emdsl.codegen.glossary.MOST_NODES_REPEATED", 10**6):  # so that each formula is given in full
+    with patch("emdsl.codegen.text.glossary.MOST_NODES_REPEATED", 10**6):  # so that each formula is given in full
         return module_text(derivation), render(derivation, "text")
 
 

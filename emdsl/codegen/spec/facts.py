@@ -7,8 +7,8 @@ import math
 from emdsl.algebra.build import neg
 from emdsl.algebra.calculus import degree
 from emdsl.algebra.expr import Expr, Ref, Symbol, is_apply, symbol_of, terms_of
-from emdsl.codegen.dimensional import parameter_units
-from emdsl.codegen.separability import connected_parts, is_separable
+from emdsl.codegen.spec.dimensional import parameter_units
+from emdsl.codegen.spec.separability import connected_parts, is_separable
 from emdsl.derive.derivation import Derivation
 from emdsl.derive.linear import linear_parameters
 from emdsl.derive.m_step.closed import Closed

@@ -27,7 +27,7 @@ from emdsl.algebra.expr import (
     walk,
 )
 from emdsl.algebra.signs import is_unit
-from emdsl.codegen.naming import short_name
+from emdsl.codegen.text.naming import short_name
 from emdsl.derive.density.plates import Plates
 
 FITTED: tuple[Role, ...] = (

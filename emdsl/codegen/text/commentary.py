@@ -8,7 +8,7 @@ from itertools import islice
 
 from emdsl.algebra.build import split_number
 from emdsl.algebra.expr import Call, Expr, Number, Output, Ref, Sum, Symbol, call_of, walk
-from emdsl.codegen.program import ARGUMENTS
+from emdsl.codegen.text.program import ARGUMENTS
 from emdsl.derive.density.terms import Conditional
 from emdsl.derive.derivation import Algorithm, Derivation
 from emdsl.derive.e_step.factors.mean_field import unsolved

@@ -7,20 +7,19 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
-from emdsl.algebra.build import const, mul, ref, total
+from emdsl.algebra.build import const, ref
 from emdsl.algebra.calls import define, substitute
-from emdsl.algebra.expr import Expr, Index
-from emdsl.codegen.commentary import Commentary
-from emdsl.codegen.glossary import Glossary
-from emdsl.codegen.lower import Lowering
-from emdsl.codegen.naming import shape_note
-from emdsl.codegen.program import Op, Scope, literal
-from emdsl.codegen.references import in_full, nested_function
-from emdsl.codegen.separate import Separator
-from emdsl.codegen.statistics import Pass, Statistics
-from emdsl.codegen.values import letters_for, slots, tuple_slots
+from emdsl.algebra.expr import Expr
+from emdsl.codegen.functions.statistics import Pass, Statistics
+from emdsl.codegen.lowering.lower import Lowering
+from emdsl.codegen.lowering.operands import in_full, nested_function
+from emdsl.codegen.lowering.separate import Separator
+from emdsl.codegen.text.commentary import Commentary
+from emdsl.codegen.text.glossary import Glossary
+from emdsl.codegen.text.naming import shape_note
+from emdsl.codegen.text.program import Op, Scope, literal
+from emdsl.codegen.text.values import letters_for, slots, tuple_slots
 from emdsl.derive.derivation import Algorithm, Derivation
-from emdsl.derive.information import score_slopes, scores_by_value
 from emdsl.derive.m_step.closed import Closed
 from emdsl.derive.m_step.maximise import System
 from emdsl.derive.m_step.objective import HessianBlock, diagonal
@@ -292,121 +291,6 @@ class FormBuilder:
             operands.append(op)
         return f"[{', '.join(pieces)}]"
 
-    def build_posterior_queries(self, prefix: str) -> None:
-        """What a fit is asked afterwards. None of it adds work to a pass."""
-        lower, plates, e_step = self.lower, self.derivation.plates, self.algorithm.e_step
-
-        def stored(axes: Sequence[Index]) -> list[Index]:
-            return sorted(axes, key=lambda index: index.dim in plates.order)
-
-        lower.begin(
-            self.query(prefix + "unit_loglik", "", "The terms of the log-likelihood, each with its plate."),
-            STAGES,
-            False,
-        )
-        pairs: list[str] = []
-        operands: list[Op] = []
-        for term in e_step.loglik:
-            rows = self.separator.rows_in(term.loops)[:1]
-            value = total(
-                [index for index in term.loops if index not in rows], mul(plates.weight(term.loops), term.expr)
-            )
-            pairs.append(f"({literal(rows[0].dim if rows else None)}, {{{len(operands)}}})")
-            operands.append(in_full(lower, self.separator.regrouped(value), rows, always=True))
-        lower.scope.returns = lower.scope.add(f"[{', '.join(pairs)}]", *operands)
-
-        lower.begin(
-            self.query(prefix + "marginals", "", "Each latent's posterior probabilities, or its mean."), STAGES, False
-        )
-        self.return_mapping(
-            {name: self._moment(each.mean, stored(each.axes)) for name, each in e_step.posteriors.items()}
-        )
-        lower.begin(
-            self.query(prefix + "variances", "", "The posterior variance of each latent that is not finite."),
-            STAGES,
-            False,
-        )
-        self.return_mapping(
-            {
-                name: self._moment(each.variance, stored(each.axes))
-                for name, each in e_step.posteriors.items()
-                if each.variance
-            }
-        )
-
-        lower.begin(
-            self.query(prefix + "expected_loglik", ", p", "A block's share of Q at `p`, with every constant."),
-            STAGES,
-            False,
-        )
-        lower.scope.returns = lower.scope.add("float({0})", lower(self.separator.regrouped(self.algorithm.expected)).op)
-
-    def build_scores(self) -> None:
-        """For Louis's identity, where each unit has one latent, on a finite set of values or nodes."""
-        if not (found := scores_by_value(self.algorithm)):
-            self._score_slopes()
-            return
-        lower, axes, self.scores = self.lower, found.axes, "scores"
-        doc = "For standard errors: the posterior, the units' weights, and the score given each value of the latent."
-        lower.begin(self.function("scores", "d, c, post, g", doc), STAGES, False)
-        sides = [self._moment(found.probability, axes), self._moment(found.weight, axes[1:])]
-        at = self.algorithm.m_step.at
-        scores = {name: self._moment(score, (*at[name], *axes)) for name, score in found.scores.items()}
-        self.return_mapping(scores)
-        assert lower.scope.returns
-        by_name = lower.titled(lower.scope.returns, "score_given_value", ("scores",))
-        lower.scope.returns = lower.scope.add("{0}, {1}, {2}", *sides, by_name)
-
-    def _score_slopes(self) -> None:
-        if not (found := score_slopes(self.algorithm)):
-            return
-        lower, at, self.scores = self.lower, self.algorithm.m_step.at, "score_slopes"
-        doc = "For standard errors: the weighted covariance of a statistic of the latent, and the scores' slopes in it."
-        lower.begin(self.function("score_slopes", "d, c, post, g", doc), STAGES, False)
-        covariance = self._moment(found.covariance, found.covariance_axes)
-        self.return_mapping({name: self._moment(each, (*at[name], *found.axes)) for name, each in found.slopes.items()})
-        assert lower.scope.returns
-        by_name = lower.titled(lower.scope.returns, "slope_of_score", ("score slopes",))
-        lower.scope.returns = lower.scope.add("{0}, {1}", covariance, by_name)
-
-    def build_log_prior(self) -> None:
-        lower = self.lower
-        self.scopes.append(Scope("log_prior", "p, g"))
-        lower.begin(self.scopes[-1])
-        lower.scope.returns = lower.scope.add("float({0})", lower(self.algorithm.log_prior).op)
-
-    def build_derived(self) -> None:
-        lower = self.lower
-        self.scopes.append(Scope("derived", "p, g", "The quantities that the model names with `let`."))
-        lower.begin(self.scopes[-1])
-        ops = {}
-        for each in self.derivation.model.derived:
-            scope = {index.name: Index(str(index.labels)) for index in each.indices}
-            own = [Index(dim) for dim in each.value.shape]
-            ops[each.name] = in_full(
-                lower, self.algorithm.joint.translate(each.value, scope, *own), [*scope.values(), *own]
-            )
-        self.return_mapping(ops)
-
-    def build_shifts(self) -> dict[str, str]:
-        """By input, the name of the function that says what its intercepts gain."""
-        functions = {}
-        for name, shift in self.derivation.shifts.items():
-            functions[name] = self.glossary.name(("gains", name), f"gains_from_{name}", "function")
-            self.scopes.append(
-                Scope(
-                    functions[name], "p, g, origin", "What intercepts gain when this input is measured from `origin`."
-                )
-            )
-            self.lower.begin(self.scopes[-1])
-            self.lower.centres[shift.origin] = "origin", tuple(range(len(shift.origin.dims)))
-            self.glossary.arrays.variables[shift.origin] = "origin"
-            self.return_mapping({each: in_full(self.lower, gain, at) for each, (at, gain) in shift.gains.items()})
-        return functions
-
     def query(self, name: str, more: str, doc: str) -> Scope:
         self.scopes.append(Scope(name, "d, c, post, g" + more, doc))
         return self.scopes[-1]
-
-    def _moment(self, expr: Expr, axes: Sequence[Index]) -> Op:
-        return in_full(self.lower, self.separator.regrouped(expr), axes, always=True)

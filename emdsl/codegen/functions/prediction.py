@@ -11,13 +11,13 @@ from emdsl.algebra.build import ONE, ZERO, apply, replace
 from emdsl.algebra.calls import substitute
 from emdsl.algebra.collect import TooLarge
 from emdsl.algebra.expr import Expr, Index
-from emdsl.codegen.facts import columns
-from emdsl.codegen.forms import STAGES, FormBuilder
-from emdsl.codegen.lower import Lowering
-from emdsl.codegen.program import Op, Scope, literal
-from emdsl.codegen.references import in_full, in_full_core
-from emdsl.codegen.simulation import Simulation
-from emdsl.codegen.values import slots, tuple_slots
+from emdsl.codegen.functions.forms import STAGES, FormBuilder
+from emdsl.codegen.functions.simulation import Simulation
+from emdsl.codegen.lowering.lower import Lowering
+from emdsl.codegen.lowering.operands import in_full, in_full_core
+from emdsl.codegen.spec.facts import columns
+from emdsl.codegen.text.program import Op, Scope, literal
+from emdsl.codegen.text.values import slots, tuple_slots
 from emdsl.derive.density.gaps import IndependentGaps
 from emdsl.derive.density.joint import Joint
 from emdsl.derive.density.plates import Plates

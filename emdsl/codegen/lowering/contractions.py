@@ -1,4 +1,4 @@
-"""Workspace of sums: as matrix products, or as sums by label."""
+"""Sums: as matrix products, or as sums by label."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ from functools import partial
 from emdsl.algebra.build import add, base_and_exponent, const, mul, total
 from emdsl.algebra.collect import TooLarge, distribute
 from emdsl.algebra.expr import Add, Expr, Index, Output, Ref, Sum, call_of, factors_of, free_in, symbol_of, walk
-from emdsl.codegen.moves import move_totals
-from emdsl.codegen.program import ATOM, literal
-from emdsl.codegen.separate import is_node_posterior
-from emdsl.codegen.tables import Workspace, by_label
-from emdsl.codegen.values import FORMED, Tensor, aligned, letters_for, slots, tuple_slots
+from emdsl.codegen.lowering.moves import move_totals
+from emdsl.codegen.lowering.separate import is_node_posterior
+from emdsl.codegen.lowering.tables import Workspace, by_label
+from emdsl.codegen.text.program import ATOM, literal
+from emdsl.codegen.text.values import FORMED, Tensor, aligned, letters_for, slots, tuple_slots
 from emdsl.notation.tidy import result_of
 
 _LOG_NORMS = ("finite_posterior", "log_norm"), ("finite_chain", "log_norm")

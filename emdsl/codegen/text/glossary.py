@@ -13,8 +13,8 @@ from itertools import islice
 from emdsl.algebra.build import ref
 from emdsl.algebra.calls import substitution
 from emdsl.algebra.expr import Add, Apply, Expr, Index, Output, Ref, Sum, symbol_of, walk
-from emdsl.codegen.naming import given_name, short_name
-from emdsl.codegen.program import ARGUMENTS, Op, identifier
+from emdsl.codegen.text.naming import given_name, short_name
+from emdsl.codegen.text.program import ARGUMENTS, Op, identifier
 from emdsl.derive.derivation import Derivation
 from emdsl.notation.arrays import Arrays, axes_of
 from emdsl.notation.expressions import Notation

@@ -9,10 +9,10 @@ from functools import cached_property
 from emdsl.algebra.build import ONE, add, base_and_exponent, const, delta, delta_sides, mul, opened, ref, replace, total
 from emdsl.algebra.collect import Monomial, merged
 from emdsl.algebra.expr import Expr, Index, Ref, Sum, factors_of, free_in, is_apply, symbol_of, terms_of
-from emdsl.codegen.naming import shape_note
-from emdsl.codegen.placement import Placement
-from emdsl.codegen.program import Op
-from emdsl.codegen.values import FORMED, Tensor, slots, tuple_slots
+from emdsl.codegen.lowering.placement import Placement
+from emdsl.codegen.text.naming import shape_note
+from emdsl.codegen.text.program import Op
+from emdsl.codegen.text.values import FORMED, Tensor, slots, tuple_slots
 from emdsl.notation.tidy import result_of
 
 

@@ -16,6 +16,7 @@ from emdsl.algebra.build import (
 )
 from emdsl.algebra.expr import (
     Add,
+    Call,
     Const,
     Expr,
     Index,
@@ -25,12 +26,12 @@ from emdsl.algebra.expr import (
     free_in,
     symbol_of,
 )
-from emdsl.codegen.commentary import Commentary
-from emdsl.codegen.glossary import Glossary
-from emdsl.codegen.naming import shape_note
-from emdsl.codegen.program import ATOM, PRODUCT, SUM, Op, Scope
-from emdsl.codegen.separate import Separator
-from emdsl.codegen.values import Tensor, aligned
+from emdsl.codegen.lowering.separate import Separator
+from emdsl.codegen.text.commentary import Commentary
+from emdsl.codegen.text.glossary import Glossary
+from emdsl.codegen.text.naming import shape_note
+from emdsl.codegen.text.program import ATOM, PRODUCT, SUM, Op, Scope
+from emdsl.codegen.text.values import Tensor, aligned
 
 
 def number_text(value: Number) -> str:
@@ -190,6 +191,10 @@ class Placement(ABC):
     @abstractmethod
     def _lower(self, expr: Expr) -> Tensor:
         """The operations for an expression that is not yet at hand, in the present scope."""
+
+    @abstractmethod
+    def call(self, call: Call, batch: tuple[Index, ...]) -> Op:
+        """The operation that makes a call in the present scope, with its batch axes in this order."""
 
     def elementwise(self, template: str, operands: Sequence[Tensor], **traits: object) -> Tensor:
         axes = self.order(list(dict.fromkeys(index for value in operands for index in value.axes)))

@@ -6,7 +6,7 @@ from collections.abc import Sequence, Sized
 from dataclasses import dataclass
 
 from emdsl.algebra.expr import Index
-from emdsl.codegen.program import ATOM, Op, Scope
+from emdsl.codegen.text.program import ATOM, Op, Scope
 
 FORMED = "np.asarray({0})"  # of a posterior that may be held as its factors or its sums, which only kernels can use
 

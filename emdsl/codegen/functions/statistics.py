@@ -9,8 +9,8 @@ from emdsl.algebra.build import ONE, ZERO, add, div, mul, opened, rebuild, ref, 
 from emdsl.algebra.calls import alias
 from emdsl.algebra.collect import distribute
 from emdsl.algebra.expr import Add, Const, Expr, Ref, Sum, Symbol, factors_of, symbol_of, terms_of
-from emdsl.codegen.commentary import Commentary
-from emdsl.codegen.separate import Separator
+from emdsl.codegen.lowering.separate import Separator
+from emdsl.codegen.text.commentary import Commentary
 from emdsl.runtime.base.spec import GAPS
 
 WIDEST_BRACKET = 3  # a coefficient with more axes is multiplied out, so that it is never formed

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from emdsl.algebra.expr import Index, Output, Ref, Sum, call_of, factors_of, symbol_of
-from emdsl.codegen.references import call_result
-from emdsl.codegen.tables import Workspace
-from emdsl.codegen.values import Tensor
+from emdsl.codegen.lowering.references import call_result
+from emdsl.codegen.lowering.tables import Workspace
+from emdsl.codegen.text.values import Tensor
 
 
 def move_totals(lower: Workspace, expr: Sum) -> Tensor | None:

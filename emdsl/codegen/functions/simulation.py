@@ -11,13 +11,13 @@ from typing import TypeVar
 
 from emdsl.algebra.build import INFINITY, MINUS_INFINITY, ZERO, add, apply, delta, mul, ref
 from emdsl.algebra.expr import Expr, Index, Operand, Symbol
-from emdsl.codegen.commentary import Commentary
-from emdsl.codegen.glossary import Glossary
-from emdsl.codegen.lower import Lowering
-from emdsl.codegen.program import SUM, Op, Printer, Scope, literal
-from emdsl.codegen.references import in_full, in_full_core
-from emdsl.codegen.separate import Separator
-from emdsl.codegen.values import slots, tuple_slots
+from emdsl.codegen.lowering.lower import Lowering
+from emdsl.codegen.lowering.operands import in_full, in_full_core
+from emdsl.codegen.lowering.separate import Separator
+from emdsl.codegen.text.commentary import Commentary
+from emdsl.codegen.text.glossary import Glossary
+from emdsl.codegen.text.program import SUM, Op, Printer, Scope, literal
+from emdsl.codegen.text.values import slots, tuple_slots
 from emdsl.derive.density.distributions import Densities
 from emdsl.derive.density.translate import Lag, Translator, first_step, given, variable_symbol
 from emdsl.derive.density.translate import Scope as Loops

@@ -22,6 +22,7 @@ from emdsl.algebra.expr import (
     SOFT,
     Add,
     Apply,
+    Call,
     Const,
     Expr,
     Index,
@@ -36,12 +37,14 @@ from emdsl.algebra.expr import (
     terms_of,
 )
 from emdsl.algebra.signs import is_nonnegative, is_unit
-from emdsl.codegen.contractions import lower_sum
-from emdsl.codegen.placement import number_text
-from emdsl.codegen.program import ATOM, POWER, PRODUCT, literal
-from emdsl.codegen.references import in_full, inference, lower_ref
-from emdsl.codegen.tables import Workspace
-from emdsl.codegen.values import Tensor, slots
+from emdsl.codegen.lowering.calls import lower_call
+from emdsl.codegen.lowering.contractions import lower_sum
+from emdsl.codegen.lowering.operands import in_full
+from emdsl.codegen.lowering.placement import number_text
+from emdsl.codegen.lowering.references import inference, lower_ref
+from emdsl.codegen.lowering.tables import Workspace
+from emdsl.codegen.text.program import ATOM, POWER, PRODUCT, Op, literal
+from emdsl.codegen.text.values import Tensor, slots
 
 FUNCTIONS = {
     **{name: f"np.{name}({{0}})" for name in ("exp", "sin", "cos", "abs", "sign", "floor", "round")},
@@ -66,6 +69,9 @@ COMPARISONS = {
 
 class Lowering(Workspace):
     """Chooses the operations for each kind of node."""
+
+    def call(self, call: Call, batch: tuple[Index, ...]) -> Op:
+        return lower_call(self, call, batch)
 
     def _lower(self, expr: Expr) -> Tensor:
         if isinstance(expr, Index):

@@ -1,0 +1,1 @@
+"""What the runtime is told of a model, besides its functions."""

@@ -1,0 +1,1 @@
+"""Python functions as graphs of operations: their names, comments and printing."""
