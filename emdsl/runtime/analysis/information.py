@@ -11,13 +11,14 @@ from emdsl.runtime.analysis.moving_walls import root_across_walls
 from emdsl.runtime.base.faults import FitError, InputError
 from emdsl.runtime.base.spec import Array
 from emdsl.runtime.dataset.dataset import Dataset
-from emdsl.runtime.objective.constraints import Space
+from emdsl.runtime.objective.constraints import LEAST_POSITIVE, Space
 from emdsl.runtime.objective.coordinates import Chart
 from emdsl.runtime.objective.curvature import Curvature
 from emdsl.runtime.objective.function import Objective
 from emdsl.runtime.objective.restricted import integrated_elements
 from emdsl.runtime.optimise.correction import is_worth_correcting, report_at, sampled
 from emdsl.runtime.optimise.diagnosis import curvature_warnings
+from emdsl.runtime.optimise.poles import at_poles
 from emdsl.runtime.optimise.stages import Stages, fitting_environment
 
 _FAR_ENOUGH = 30  # beyond it, the exponential is below rounding
@@ -100,6 +101,13 @@ def _held_by_walls(objective: Objective, x: Array) -> Array:
     return held
 
 
+def _held_at_poles(objective: Objective, x: Array) -> Array:
+    """At a maximum, only a pole leaves a scale with a slope."""
+    if not (objective.space.spec.has_prior and (point := objective.at(x, for_m_step=False)).valid):
+        return np.zeros(len(x), bool)
+    return at_poles(objective, x, (x <= LEAST_POSITIVE) | ~(abs(objective.score(point) * x) < _AT_A_WALL))
+
+
 def uncertainty(
     dataset: Dataset,
     space: Space,
@@ -122,6 +130,8 @@ def uncertainty(
         stages.level, stages.integrated = level, integrated_elements(space) if reml else None
         objective = stages.objective(general=not stages.fast_is_accurate(x, 1e-2))
         walled = _held_by_walls(objective, x) if space.spec.interior else np.zeros(len(x), bool)
+        if (poles := _held_at_poles(objective, x)).any():
+            objective, walled = stages.objective(general=True), walled | poles
         held = _held_at_infinity(objective, x, infinite)
         limit = _nearer_infinity(objective, x, held)
         if (held := held | walled).any():

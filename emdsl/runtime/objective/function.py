@@ -15,6 +15,7 @@ from emdsl.runtime.objective.renewal import Renewal
 from emdsl.runtime.objective.updates import Updater
 
 _DAMPINGS = (1.0, 0.4, 0.1, 0.02, 1e-3, 1e-5, 1e-8, 0.0)
+_LEAST_SHARE = 1e-15  # stands in for a probability of 0 in a prior, whose density may be infinite there
 _PASS_OVERHEAD_CELLS = 50_000  # the interpreter's share of a pass, in the units of `Engine.cells`
 
 
@@ -51,6 +52,7 @@ class Objective:
     invent: Any = None  # see `Engine.expect`; the objective is then Q under the invented posterior
     plans: dict[Any, Any] = field(default_factory=dict)
     meter: Meter = field(default_factory=Meter)
+    flat_prior: bool = False  # the value heeds only the prior's support
     passes: int = 0
     sweeps: bool = False  # whether the M-step has been seen to need the posterior again
     numeric: bool = False  # whether it has been seen to take a Newton step
@@ -106,7 +108,12 @@ class Objective:
         spec, givens = self.engine.spec, self.engine.givens
         if not spec.has_prior:
             return 0.0
-        return spec.log_prior(p if self.engine.form is spec.interior else Values(**vars(p) | {BARRIER: 0.0}), givens)
+        changed: dict[str, Any] = {} if self.engine.form is spec.interior else {BARRIER: 0.0}
+        for slot in self.space.slots.values():
+            if slot.domain in ("unit", "simplex"):
+                changed[slot.attribute] = np.clip(getattr(p, slot.attribute), _LEAST_SHARE, 1 - _LEAST_SHARE)
+        value = spec.log_prior(Values(**vars(p) | changed), givens)
+        return 0.0 if self.flat_prior and value > IMPOSSIBLE else value
 
     def _has_limit(self, x: Array, loglik: float) -> bool:
         """Positive parameters of 0 are evaluated just above it, which is right only if it is no matter how far."""

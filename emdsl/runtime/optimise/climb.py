@@ -15,6 +15,7 @@ from emdsl.runtime.base.spec import Array
 from emdsl.runtime.objective.coordinates import Chart
 from emdsl.runtime.objective.curvature import Curvature
 from emdsl.runtime.objective.function import Objective, Point
+from emdsl.runtime.optimise.poles import at_poles, pole_handicap
 from emdsl.runtime.optimise.secants import LocalSlopes, Secants
 from emdsl.runtime.optimise.settings import TUNING
 
@@ -63,7 +64,12 @@ class Climb:
 
     @property
     def merit(self) -> float:
-        return self.value - self.handicap
+        return self.value - self.handicap - pole_handicap(self.objective, self.point.x, self.start)
+
+    @property
+    def poles(self) -> Array:
+        """The free elements that have reached a pole of their prior, as a mask."""
+        return at_poles(self.objective, self.point.x, self.point.x < TUNING.vanished * self.start)
 
     @property
     def may_creep(self) -> bool:

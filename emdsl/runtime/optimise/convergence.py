@@ -32,6 +32,7 @@ from emdsl.runtime.optimise.edges import (
     snap_to_edges,
     through_infinity,
 )
+from emdsl.runtime.optimise.poles import resting_place
 from emdsl.runtime.optimise.settings import TUNING
 from emdsl.runtime.optimise.state import FitState
 
@@ -55,6 +56,7 @@ class Outcome:
     curvature: Curvature | None = None  # where it was measured
     nodes_settled: bool = True
     at_wall: bool = False
+    at_pole: bool = False  # some of `zero` are held at one
 
 
 def _at_level(climb: Climb, level: int) -> Climb:
@@ -102,9 +104,9 @@ class Convergence:
         self._suspect = bool(level or curvature.on_edge[~climb.chart.share].any())
 
     def finish(self, climb: Climb) -> Outcome | None:
-        """None if the climb collapses. Positive elements that tend to infinity are held at their limit."""
+        """None if the climb collapses. Elements that tend to a pole, and positive ones to infinity, are held there."""
         state, space = self.state, self.stages.space
-        state.current, infinite = climb, np.zeros(space.size, bool)
+        state.current, (infinite, poles) = climb, np.zeros((2, space.size), bool)
         if self.stages.spec.has_quadrature and state.tol:
             most = state.max_iter if state.tol > TUNING.scout_tol else min(TUNING.scout_iterations[1], state.max_iter)
             climb.advance(max(TUNING.scout_tol, state.tol), most)
@@ -112,6 +114,11 @@ class Convergence:
         if (sound := state.sound(climb, self.stages.last, self._converge)) is None:
             return None
         climb = sound
+        while state.options.maximises and climb.iterations < state.max_iter and (reached := climb.poles).any():
+            self._converge(climb := self._held_at_poles(climb, reached))
+            poles |= reached
+            if collapsed_elements(climb) is not None:
+                return None
         while self._edges and self._is_limit(climb, self._edges):
             x, held = limit_point(climb, self._edges.infinite, state.tol), climb.chart.elements(self._edges.infinite)
             climb, infinite, self._outward = climb.restarted(climb.objective.holding(held, x), x), infinite | held, []
@@ -120,7 +127,14 @@ class Convergence:
         infinite |= climb.chart.elements(edges.infinite)
         stop = Stop.DIVERGING if (edges.infinite & ~climb.chart.half_line).any() else self._stop
         zero = edges.zero | (self._curvature.on_edge & ~climb.chart.share if self._curvature else False)
-        return Outcome(climb, stop, climb.chart.elements(zero), infinite, self._curvature, self._nodes_settled)
+        zero = climb.chart.elements(zero) | poles
+        return Outcome(climb, stop, zero, infinite, self._curvature, self._nodes_settled, at_pole=bool(poles.any()))
+
+    def _held_at_poles(self, climb: Climb, reached: Array) -> Climb:
+        """In the general form, since the fast one may not suit a simplex that is partly held."""
+        general = replace(self.stages.objective(general=True), space=climb.objective.space, level=climb.objective.level)
+        x, self._outward = resting_place(general, climb.point.x, reached), []
+        return climb.restarted(general.holding(reached, x), x)
 
     def _is_limit(self, climb: Climb, edges: Edges) -> bool:
         """A positive parameter's limit is a model too, such as the normal that a Student's t tends to."""
@@ -194,7 +208,7 @@ class Convergence:
             if climb.stalled and (self.stages.is_fast(objective) or collapsed_elements(climb) is not None):
                 self._stop = Stop.STALLED
                 return
-            if running_off(climb).any():
+            if running_off(climb).any() or tol and climb.iterations < state.max_iter and climb.poles.any():
                 return
             if not tol or not ended and (not climb.accelerate or climb.iterations >= state.max_iter):
                 if ended:

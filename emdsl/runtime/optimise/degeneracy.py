@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from emdsl.runtime.base.spec import Array, Latent
-from emdsl.runtime.objective.constraints import Space, correlation_floor
+from emdsl.runtime.objective.constraints import LEAST_POSITIVE, Space, correlation_floor
 from emdsl.runtime.objective.function import Objective
 from emdsl.runtime.optimise.climb import Climb
 from emdsl.runtime.optimise.settings import TUNING
@@ -44,15 +44,30 @@ def _rises_with_logarithm(climb: Climb, chosen: Array, factor: float) -> bool:
     return 0.3 < last < np.inf and -gain(-2) < 4 * last and any(gain(power) > -0.1 for power in (0.5, 1, 1.5))
 
 
+def _prior_collapses(climb: Climb, vanished: Array) -> bool:
+    """Whether a prior has closed in on the values that it spreads, as Normal(0, t) does on effects that shrink to 0."""
+    objective, x = climb.objective, climb.point.x
+    if not (objective.space.spec.has_prior and vanished.any()):
+        return False
+    scales = (np.sqrt((x + LEAST_POSITIVE) * climb.start), climb.start)
+    halfway, first = (objective.log_prior(objective.space.values(np.where(vanished, at, x))) for at in scales)
+    return halfway > first + 1 and objective.log_prior(objective.space.values(x)) > halfway + 1
+
+
 def collapsed_elements(climb: Climb, thorough: bool = True) -> Array | None:
     """The elements to blame if the objective is growing without bound; None if it is not."""
     space, chart, x = climb.objective.space, climb.chart, climb.point.x
     if (slopes := running_off(climb)).any():
         return slopes
     blamed = vanished_scales(space, climb.start, x if climb.rejected is None else climb.rejected)
+    poles = climb.poles
+    blamed &= ~poles
+    if _prior_collapses(climb, blamed & space.positive):
+        return blamed
     if climb.stalled:
         here = climb.slopes()
         pressed = ~chart.share & (chart.edges(here.u) == 0) & (here.gradient * np.tanh(here.u) < -0.2)
+        pressed &= ~poles[chart.element]
         if (blamed.any() or climb.rejected is not None) and pressed.any():
             return blamed if blamed.any() else chart.elements(pressed)
     exploded = space.mask("positive") & (x > climb.start / TUNING.vanished)

@@ -77,12 +77,17 @@ def _has_joint_precision(spec: Spec) -> bool:
     return bool(spec.approximation) and not (spec.has_quadrature or spec.factorised)
 
 
-def collapse_error(space: Space, dataset: Dataset, blamed: Array, hard: bool = False) -> FitError:
+def collapse_error(space: Space, dataset: Dataset, blamed: Array, hard: bool, in_prior: bool) -> FitError:
     suspects = blamed if blamed.any() else space.mask("positive", "covariance")
     is_known = blamed.any() or sum(slot.of(suspects).any() for slot in space.slots.values()) == 1
     what = space.describe(suspects) if is_known else "a spread"
     if hard and not (blamed & space.mask("positive", "covariance")).any() and blamed.any():
         return FitError(f"no maximum exists: the joint density rises as {what} grows. Fit without the option hard.")
+    if in_prior:
+        return FitError(
+            f"no maximum exists: from every start the prior's density grows without bound as {what} collapses, with "
+            "the values that it spreads. Make those latent, so that they are integrated out."
+        )
     if constant := _constant_columns(dataset):
         cause = f"Column {', '.join(map(repr, constant[:5]))} is constant: leave it out"
     elif hard and any(latent.labels is None for latent in dataset.spec.latents):

@@ -16,6 +16,7 @@ from emdsl.runtime.objective.curvature import Curvature
 from emdsl.runtime.objective.function import Objective, Point
 from emdsl.runtime.objective.glancing import far_below
 from emdsl.runtime.optimise.climb import Climb
+from emdsl.runtime.optimise.poles import rising_towards_edges
 from emdsl.runtime.optimise.settings import TUNING
 
 _JUST_INSIDE = 1e-7
@@ -136,7 +137,9 @@ def find_edges(climb: Climb, sample: Objective, directions: Iterable[Array] = ()
     """Each scale is probed, and so are some `directions`. All the data are asked only where a sample leaves a doubt."""
     chart, x = climb.chart, climb.point.x
     side = -1 * (chart.scale & (chart.coordinates(x) == 0))
-    ranked = [at for at in np.argsort((x / chart.origin)[chart.element]) if chart.scale[at] and not side[at]]
+    polar = rising_towards_edges(climb.objective, x, climb.objective.space.mask("positive"))[chart.element]
+    probed = chart.scale & (side == 0) & ~polar
+    ranked = [at for at in np.argsort((x / chart.origin)[chart.element]) if probed[at]]
     top = sample.value(x) if ranked and sample.n != climb.objective.n else climb.value
     is_far_below = far_below(sample, x, top)
 

@@ -31,7 +31,9 @@ from emdsl.runtime.optimise.diagnosis import (
     refuse_if_rounded,
 )
 from emdsl.runtime.optimise.edges import lifted_point
+from emdsl.runtime.optimise.poles import rising_towards_edges
 from emdsl.runtime.optimise.presentation import canonical_form
+from emdsl.runtime.optimise.proposals.magnitudes import neutral_point
 from emdsl.runtime.optimise.search import Search, promote
 from emdsl.runtime.optimise.settings import Options
 from emdsl.runtime.optimise.stages import Stages, fitting_environment
@@ -136,7 +138,8 @@ def _failure(state: FitState) -> Exception:
         if state.collapse is None or isinstance(error, InputError):
             return error
     blamed = space.free & False if state.collapse is None else state.collapse
-    return collapse_error(space, stages.dataset, blamed, stages.hard)
+    in_prior = rising_towards_edges(stages.probe(), neutral_point(space), blamed & space.positive)
+    return collapse_error(space, stages.dataset, blamed, stages.hard, bool(blamed.any() and (in_prior == blamed).all()))
 
 
 def _infinite_findings(search: Search, outcome: Outcome, infinite: Array) -> list[Finding]:
@@ -174,6 +177,9 @@ def _findings(search: Search, outcome: Outcome, x: Array, source: Array) -> list
         found += curvature_findings(outcome.curvature, source) if outcome.curvature else []
         found += edge_findings(space, outcome.zero[source])
         found += [] if stages.last else empty_state_findings(stages.probe(), x)
+    if outcome.at_pole:
+        text = "the prior's density is infinite on that edge, so the objective is arbitrary; the other estimates are "
+        found.append(Finding("edge", text + "those of the limit"))
     if outcome.at_wall:
         text = "the maximum lies on the edge of an argument's domain, such as a rate of 0 or a probability of 1 in some"
         text += " row, or on that of a prior's support" if stages.spec.has_prior else " row"

@@ -46,7 +46,8 @@ class Scouts:
         def hopeless(climb: Climb) -> bool:
             state.report(self.label, climb)
             recent = climb.value - climb.trace[-4] if climb.iterations > 5 else np.inf
-            return climb.value + factor * max(recent, climb.predicted_gain) < rival or bool(running_off(climb).any())
+            lost = running_off(climb) | climb.poles & (climb.point.x > 0) & state.stages.space.positive
+            return climb.value + factor * max(recent, climb.predicted_gain) < rival or bool(lost.any())
 
         most = climb.iterations + int(np.clip(TUNING.scout_work / climb.objective.cost, *TUNING.scout_iterations))
         rough = state.stages.spec.unimodal and self.stage < state.stages.last
@@ -69,7 +70,7 @@ class Scouts:
                 break
             climb.jump(higher)
             self.run(climb)
-        leads = climb.value > self.best + TUNING.same_optimum
+        leads = climb.merit > self.best + TUNING.same_optimum
         sound = state.sound(climb, self.stage, self.run) if leads or climb.stalled and fresh else climb
         if sound is None:
             return None

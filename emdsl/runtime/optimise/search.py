@@ -56,11 +56,11 @@ class Search:
             if 0 < climb.chart.size <= TUNING.most_always_inspected and (point := sample.at(x)).valid:
                 share = sample.n / climb.objective.n
                 climb.reserve = Curvature(sample, climb.chart, point).newton_factor() * share**0.5
-        first, hopeless = climb.value, -TUNING.hopeless_misfit * max(climb.objective.n, 1)
+        first, rows = climb.value, max(climb.objective.n, 1)
         outcome = Convergence(state).finish(climb)
-        # A shape that goes to 0 can make up for much of the misfit.
-        stuck = outcome is None or outcome.climb.value < hopeless / (1e6 if outcome.zero.any() else 1)
-        if state.options.maximises and first < hopeless and stuck:
+        misfit = TUNING.lasting_misfit if outcome and outcome.zero.any() else TUNING.hopeless_misfit
+        stuck = outcome is None or outcome.climb.value < -misfit * rows
+        if state.options.maximises and first < -TUNING.hopeless_misfit * rows and stuck:
             raise InputError(
                 f"the starting values are too far from the data to climb from: the objective there is {first:.3g}. "
                 "Give nearer ones, or none."

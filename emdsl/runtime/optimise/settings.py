@@ -103,6 +103,7 @@ class Tuning:
     # The fall of the gain in an iteration: under the data's curvature, and a rough one. Towards infinity it is about e.
     swift: tuple[float, float] = (8, 3.5)
     hopeless_misfit: float = 1e12  # minus the objective for each row; its rounding then hides any gain
+    lasting_misfit: float = 1e6  # what may be left of that where a shape has gone to 0, to make up for the rest
     longest_leap: float = 30  # in multiples of a real parameter's size
     negligible_gain: float = 1e-4  # where no step rises, a predicted gain below this is rounding
 
@@ -131,6 +132,7 @@ class Tuning:
     outgrown: float = 5  # a slope that grows by this factor makes a climb pause, and look back
     widest_scales: float = 1e5  # a ratio; beyond it a joint precision may have lost its digits
     vanished: float = 1e-7  # of its first value: a scale that has collapsed, if the objective still grows
+    resolved_scale: float = 1e-2  # of its first value: below it, a prior's pole adds nothing to a climb's rank
     narrow: float = 0.01  # of the widest state's scale; a narrower state on `fewest_if_narrow` rows is chance
     fewest_if_narrow: float = 4.5
     gain_by_chance: float = 25.0  # the most for each row of such a state, as a narrower one has collapsed

@@ -6,6 +6,7 @@ Nothing here knows what a parameter means. The data's means and spreads suggest 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from emdsl.runtime.objective.constraints import Slot, Space
 from emdsl.runtime.objective.function import Objective, Point
 from emdsl.runtime.objective.glancing import glancing
 from emdsl.runtime.optimise.degeneracy import vanished_scales
+from emdsl.runtime.optimise.poles import rising_towards_edges
 from emdsl.runtime.optimise.proposals.scans import typical_value
 from emdsl.runtime.optimise.settings import TUNING
 from emdsl.runtime.optimise.walls import inside_walls
@@ -51,7 +53,10 @@ class RoughPoint:
     """`x`, and for each real parameter the size of a random change that matters but does no harm."""
 
     def __init__(self, objective: Objective) -> None:
-        self.objective, self.space = glancing(objective), objective.space
+        self.space = objective.space
+        # A prior that has no bound as a scale shrinks would draw the point to where no start can return from.
+        unbounded = rising_towards_edges(objective, neutral_point(self.space), self.space.mask("positive")).any()
+        self.objective = glancing(replace(objective, flat_prior=True) if unbounded else objective)
         data, spec = objective.engine.dataset, objective.engine.spec
         self.count = data.n if spec.sequence or not spec.plates else data.n * data.units / max(data.rows, 1)
         sample = data.sample(max(TUNING.summarised_cells // max(data.width, 1), 200), np.random.default_rng(0))

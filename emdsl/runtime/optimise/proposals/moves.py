@@ -12,6 +12,7 @@ from emdsl.runtime.base.spec import Array, Latent
 from emdsl.runtime.objective.engine import Engine
 from emdsl.runtime.optimise.climb import Climb
 from emdsl.runtime.optimise.degeneracy import fewest_rows
+from emdsl.runtime.optimise.poles import lifted_off_poles
 from emdsl.runtime.optimise.proposals.misfit import Proposal, clumps, runs, worst_predicted
 from emdsl.runtime.optimise.proposals.relocation import Relocation
 from emdsl.runtime.optimise.proposals.starts import Starts
@@ -27,6 +28,7 @@ class Moves:
         """`general` holds the data of `starts` in the general form."""
         self.starts, self.general = starts, general
         self.x, self.value, self.merit = leader.point.x, leader.value, leader.merit
+        self._collapsed = leader.poles & leader.objective.space.positive
         self.objective, self.rng = starts.objective, starts.rng
         # More data may show a peak or a frequency, or a better use for a state that the directed moves find spare.
         self._positions = any(starts.scans.is_position(slot) for slot, _ in starts.scans.elements)
@@ -66,6 +68,8 @@ class Moves:
         lifted = self._smoothed(np.ones(len(self.x)))
         if crowded and not frugal:
             yield from lifted
+        if self._collapsed.any():  # a maximum inside is reached from above, since from below the pole draws a climb
+            yield lifted_off_poles(self.objective, self.x, self._collapsed, -TUNING.weakly_held)
         for latent in self.latents:
             yield from (self.starts.from_posterior(self.x, latent, r) for r in self._posteriors(latent))
         if self._positions and self.general.spec.plates:
