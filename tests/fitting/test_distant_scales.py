@@ -44,3 +44,22 @@ def test_a_joint_precision_is_right_or_refuses():
     assert model.fit(data).loglik == pytest.approx(best, abs=1e-3)
     with pytest.raises(RuntimeError, match="If the groups are nested, say so"):
         model.fit(balanced(1e6, 1e6)[0])
+
+
+@pytest.mark.parametrize("spread", [3e5, 1e7, 1e9])
+def test_coefficients_of_groups_keep_their_errors_beside_a_vast_random_intercept(spread):
+    model = emdsl.loads(
+        "dim N, G\ninput g[N] : G\ninput x[N] : real\nparam a, b : real\nparam s, t : positive\n"
+        "for j in G:\n    latent u[j] ~ Normal(0, t)\n"
+        "for i in N:\n    observed y[i] ~ Normal(a + b * x[i] + u[g[i]], s)\n"
+    )
+    rng, g = np.random.default_rng(0), np.repeat(np.arange(20), 10)
+    for _ in range(4):
+        design = np.c_[np.ones(20), rng.normal(size=20)]
+        y = spread * rng.normal(size=20)[g] + rng.normal(size=200)
+        best, squares, *_ = np.linalg.lstsq(design, y.reshape(20, 10).mean(1))
+        errors = np.sqrt(squares / 20 * np.diag(np.linalg.inv(design.T @ design)))
+        fit = model.fit({"y": y, "g": g, "x": design[g, 1]})
+        assert not fit.warnings
+        assert ([fit.params["a"], fit.params["b"]] - best) / errors == pytest.approx([0, 0], abs=0.02)
+        assert [fit.stderr()["a"], fit.stderr()["b"]] == pytest.approx(errors, rel=0.01)

@@ -192,3 +192,18 @@ def test_a_move_does_not_win_by_a_spike_on_tied_values():
     y = np.round(np.r_[rng.vonmises(0, 20, 60), rng.vonmises(2, 1, 140)] * 6) / 6
     fit = compiled(models.MIXTURE.replace("Normal", "VonMises")).fit({"y": y})
     assert fit.params["sigma"].max() < 100
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_pole_is_found_on_either_side_and_a_ridge_that_bends_is_identified(seed):
+    x, truth = np.linspace(50, 125, 16), np.array([np.log(0.0056), 6181, 345])
+
+    def curve(p):
+        return np.exp(p[0] - p[1] / (x + p[2])) * 1e9
+
+    y = curve(truth) + np.random.default_rng(seed).normal(0, 0.2, 16)
+    best = optimize.least_squares(lambda p: curve(p) - y, truth, x_scale=abs(truth), method="lm", xtol=1e-14)
+    text = CURVE.format("param a, e : positive\nparam c : real", "a * exp(-e / (x[i] + c))")
+    fit = compiled(text).fit({"x": x, "y": y})
+    assert fit.loglik == pytest.approx(normal_loglik(best.fun), abs=1e-4)
+    assert not fit.warnings and np.isfinite(fit.stderr()["c"])

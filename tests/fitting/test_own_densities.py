@@ -68,3 +68,13 @@ def test_a_ramp_keeps_its_digits_near_a_level_slope():
     y = np.random.default_rng(0).random(50)
     own = model("(x | r) on unit = -r * x", "param r : positive", "r")
     assert own.fit({"y": y}, init={"r": 1e-17}, max_iter=0).loglik == pytest.approx(0, abs=1e-8)
+
+
+@pytest.mark.parametrize(
+    "constant", ["", " + lgamma((a + 1) / 2) - lgamma(a / 2) - log(a * 3.141592653589793) / 2 - log(s)"]
+)
+def test_a_shape_that_runs_to_infinity_reaches_its_limit_and_no_more(constant):
+    y = np.random.default_rng(0).uniform(size=20_000)
+    density = f"(x | a, m, s) on real = -(a + 1) / 2 * log(1 + ((x - m) / s)^2 / a){constant}"
+    fit = model(density, "param a, s : positive; param m : real", "a, m, s").fit({"y": y})
+    assert fit.loglik == pytest.approx(stats.norm.logpdf(y, y.mean(), y.std()).sum(), abs=2e-4)

@@ -149,3 +149,19 @@ def test_a_start_that_one_row_makes_hopeless_is_refused():
     model = emdsl.loads(text + "    observed y[i] ~ Gamma(k, k / exp(a + b * x[i]))\n")
     with pytest.raises(emdsl.InputError, match="starting values are too far"):
         model.fit(data, init={"a": 0, "b": 0.3, "k": 2})
+
+
+@pytest.mark.parametrize("outcome", [0, 1])
+@pytest.mark.parametrize("code", [1e8, 1e12])
+def test_one_huge_input_does_not_pass_for_separation(code, outcome):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=300)
+    y = 1.0 * (rng.logistic(size=300) < x / 2)
+    fit = emdsl.loads(REGRESSION.format("Bernoulli(sigmoid(a + b * x[i]))")).fit(
+        {"x": np.r_[x, code], "y": np.r_[y, outcome]}
+    )
+    # The row is certain under any slope of its own sign, so it only forbids the other sign.
+    bounds = [(None, None), (0, None) if outcome else (None, 0)]
+    best = optimize.minimize(lambda p: np.logaddexp(0, (1 - 2 * y) * (p[0] + p[1] * x)).sum(), [0, 0], bounds=bounds)
+    assert fit.converged and not any("infinity" in text for text in fit.warnings)
+    assert fit.loglik == pytest.approx(-best.fun, abs=1e-4)

@@ -122,3 +122,20 @@ def test_classes_are_in_order_beside_a_held_one(declared, law):
     for seed in range(4):
         fit = model.fit(data, seed=seed)
         assert (np.diff(fit.params["d"]) > 0).all() and fit.score(data) == pytest.approx(fit.loglik)
+
+
+@pytest.mark.parametrize("rows", [300, 20_000])
+@pytest.mark.parametrize("design", ["collinear with the groups", "equal but for three rows"])
+def test_a_fit_that_diverges_has_the_rank_of_its_design(design, rows):
+    rng = np.random.default_rng(0)
+    g, x, y = rng.integers(0, 12, rows), rng.normal(size=(rows, 3)), rng.poisson(2, rows)
+    if design == "collinear with the groups":
+        x[:, 1], y[g == 3] = rng.normal(size=12)[g], 0
+    else:
+        x[:, 1], y[:3] = x[:, 0] + (np.arange(rows) < 3), 0
+    fit = emdsl.loads(
+        "dim N, P, G\ninput x[N, P] : real\ninput g[N] : G\nparam a[G], b[P] : real\n"
+        "for i in N:\n    observed y[i] ~ Poisson(exp(a[g[i]] + x[i] @ b))\n"
+    ).fit({"x": x, "g": g, "y": y})
+    assert not fit.converged
+    assert fit.n_params == np.linalg.matrix_rank(np.c_[np.eye(12)[g], x])

@@ -9,14 +9,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import permutations
 from typing import Literal
 
 import numpy as np
 
-from emdsl.algebra.build import INFINITY, ZERO, add, apply, const, exp, log, sub, where, whole_number
-from emdsl.algebra.expr import Expr, Pow, is_apply
+from emdsl.algebra.build import INFINITY, ZERO, add, apply, const, exp, log, mul, sub, where, whole_number
+from emdsl.algebra.expr import Const, Expr, Pow, is_apply, terms_of
 from emdsl.algebra.ranges import Range
 from emdsl.algebra.signs import is_nonnegative, is_unit
 from emdsl.derive.density.densities import support_limits
@@ -105,8 +106,26 @@ def _formula(kernel: Expr, x: Expr, support: str) -> Expr | None:
     return mass
 
 
+def _with_gamma_ratios(log_density: Expr) -> Expr:
+    """lgamma(a + d) - lgamma(a) as one function, which keeps its digits where a shape `a` tends to infinity."""
+    signed = [(sign, mul(sign, term)) for term in terms_of(log_density) for sign in (1, -1)]
+    gammas = [(sign, term.args[0]) for sign, term in signed if is_apply(term, "lgamma")]
+    for (sign, larger), (other, smaller) in permutations(gammas, 2):
+        gap = sub(larger, smaller)
+        is_step = gap.value > 0 if isinstance(gap, Const) else set(terms_of(smaller)) < set(terms_of(larger))
+        if sign != other and is_step:
+            ratio = sub(apply("log_rising", smaller, gap), sub(apply("lgamma", larger), apply("lgamma", smaller)))
+            return _with_gamma_ratios(add(log_density, mul(sign, ratio)))
+    return log_density
+
+
 @lru_cache(maxsize=256)
 def normalised(log_density: Expr, x: Expr, support: str, arguments: tuple[Argument, ...]) -> Normalised:
+    found = _normalised(log_density, x, support, arguments)
+    return replace(found, log_density=_with_gamma_ratios(found.log_density))
+
+
+def _normalised(log_density: Expr, x: Expr, support: str, arguments: tuple[Argument, ...]) -> Normalised:
     log_density = with_kink_as_abs(log_density, x)
     positives = tuple(dict.fromkeys(_positives(log_density, x)))
     kernel = terms_with(log_density, x)

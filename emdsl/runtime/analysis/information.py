@@ -13,7 +13,7 @@ from emdsl.runtime.base.spec import Array
 from emdsl.runtime.dataset.dataset import Dataset
 from emdsl.runtime.objective.constraints import LEAST_POSITIVE, Space
 from emdsl.runtime.objective.coordinates import Chart
-from emdsl.runtime.objective.curvature import Curvature
+from emdsl.runtime.objective.curvature import LEAK, Curvature
 from emdsl.runtime.objective.function import Objective
 from emdsl.runtime.objective.restricted import integrated_elements
 from emdsl.runtime.optimise.correction import is_worth_correcting, report_at, sampled
@@ -41,6 +41,7 @@ class Uncertainty:
     identified: bool
     warnings: list[str]
     sandwich: Array | None = None  # if given, the covariance has the root `root @ sandwich` instead
+    leak: float = LEAK
 
     def root_of(self, function: Callable[[Array], Array] | None = None) -> Array:
         """A square root of the covariance of a vector function of `x`, or of `x` itself.
@@ -49,7 +50,7 @@ class Uncertainty:
         """
         root, flat, unknown = (self.slopes(function, each) for each in (self.root, self.flat, self.unknown))
         along = np.linalg.norm(flat, axis=1)
-        loose = along > 2e-3 * np.hypot(along, np.linalg.norm(root / self.lengths, axis=1))
+        loose = along > self.leak * np.hypot(along, np.linalg.norm(root / self.lengths, axis=1))
         loose |= unknown.any(1) | ~root.any(1) | ~np.isfinite(root).all(1)
         if function is None:
             loose |= self.without
@@ -157,6 +158,7 @@ def uncertainty(
             root=jacobian @ root,
             lengths=curvature.lengths(root),
             flat=jacobian @ np.hstack([flat, rising]),
+            leak=curvature.leak,
             unknown=np.hstack([jacobian[:, dead] * curvature.probes[dead], limits * x[:, None]]),
             inside=space.join(space.named(restated(curvature.point.x))),
             without=infinite | walled | curvature.chart.elements(curvature.on_edge),

@@ -94,7 +94,7 @@ def lgamma(x: Any) -> Array:
 def log_rising(a: Any, d: Any) -> Array:
     """lgamma(a + d) - lgamma(a). For a large `a` that cancels, so Stirling's series are subtracted term by term."""
     a, d = np.asarray(a, dtype=float), np.asarray(d, dtype=float)
-    if not (large := a > 1e4).any():
+    if not (large := (a > 1e4) & (a + d > 1e4)).any():
         return lgamma(a + d) - lgamma(a)
     series = (a + d - 0.5) * np.log1p(d / a) + d * (np.log(a) - 1) - d / (12 * a * (a + d))
     return series if large.all() else np.where(large, series, lgamma(a + d) - lgamma(a))

@@ -11,22 +11,14 @@ import numpy as np
 from emdsl.runtime.base.spec import Array
 from emdsl.runtime.objective.coordinates import Chart
 from emdsl.runtime.objective.function import Objective, Point
-from emdsl.runtime.objective.glancing import far_below
 from emdsl.runtime.objective.louis import LocalScore, local_score
+from emdsl.runtime.objective.probing import ABOVE_NOISE, PROBE_SIZE, USABLE_PROBE_SIZES, Probing
 from emdsl.runtime.objective.systems import conjugate_axes
 
-Slope = Callable[[Array], Array | None]
-
-# A probe of length h along a coordinate of curvature H is sized by h^2 H, which is free of units.
-_PROBE_SIZE = 1e-6
-_USABLE_PROBE_SIZES = (1e-9, 1e-4)
-_LARGEST_PROBE_SIZE, _ABOVE_NOISE = 1e-2, 1e3  # a probe grows until its effect is this many times the rounding
 _NO_INFORMATION = 1e-14
-_LONGEST_UNITLESS_PROBE = 1e-2
 _CLEAR_OF_EDGES = 1e-2  # nearer than this, a coordinate is far from linear in its parameter
-_MODEL_ERROR = 1e-3 * _PROBE_SIZE**0.5
-_HARMLESS_LOSS = 1e-3  # of the objective, in stepping off an edge
-_DECADES_LIFTED = (1, 2, 4, 8, 16, 32, 64)
+LEAK = 2e-3  # the share of a flat direction that errors of differences may put in an element with no part in it
+_MODEL_ERROR = 1e-3 * PROBE_SIZE**0.5
 _ON_THE_EDGE = 1e-4  # the objective's change on the way to an edge, if that is to count as no way at all
 # Where to try differences to one side only: the data's weight, the cost of a pass, and the relative error allowed.
 _ONE_SIDED_ROWS, _ONE_SIDED_COST, _ONE_SIDED_ERROR = 10_000, 10, 1e-3
@@ -35,11 +27,12 @@ _WEAK_CURVATURE = 2e-3
 _FLAT_CURVATURE = 1e-11
 _LEAST_NEWTON_CURVATURE = 1e-7
 _REFINED_DIRECTIONS = 20
+_MOST_BY_VALUES = 25  # coordinates, since each pair costs four passes
 _RESCALINGS = 3  # of directions that seem flat
 _ROUNDED_CURVATURE = 1e-12  # sums of squares that were rounded once can give a steady curvature below this
 
 
-class Curvature:
+class Curvature(Probing):
     """Minus the Hessian at a point, over the chart's independent coordinates, scaled to a unit diagonal."""
 
     def __init__(
@@ -49,16 +42,14 @@ class Curvature:
 
         `hasty` spends no passes on edges or rounding, for a caller that keeps only a regular maximum.
         """
-        self._frugal = central and objective.n >= _ONE_SIDED_ROWS and objective.cost >= _ONE_SIDED_COST
-        self.objective, self.chart, self.central = objective, chart, central
         self.smooth: bool = True
+        self.leak = LEAK
         self._exact = False  # the matrix is right to rounding, and no collinearity hides a curvature below that
         if objective.engine.spec.approximation and objective.engine.spec.has_quadrature:
             objective.value(point.x)  # unlike a climb's pass, this one takes the E-step to its end
             point = again if (again := objective.at(point.x, for_m_step=False)).valid else point
-        self._stand_at(point)
-        self._lifted = np.zeros(chart.size, bool) if hasty else self._step_off_edges()
-        self._noise = np.zeros(chart.size) if hasty else self._rounding_of_gradient()
+        super().__init__(objective, chart, point, central, hasty)
+        self._frugal = central and objective.n >= _ONE_SIDED_ROWS and objective.cost >= _ONE_SIDED_COST
         kept = chart.independent(self.u)
         local = local_score(objective, self.point, len(kept))
         if (columns := self._columns_by_model(local, kept) if local else None) is None:
@@ -74,6 +65,18 @@ class Curvature:
             self._assemble(kept, columns)
         if central and self.smooth and not self._lifted.any():
             self.smooth = self._predicts_a_shorter_probe()
+        self.by_values = False
+        if self._is_spoilt(kept) and (measured := self._columns_by_values(kept)) is not None:
+            self.by_values = self._exact = True
+            del self.on_edge
+            self._assemble(kept, measured)
+
+    def _is_spoilt(self, kept: Array) -> bool:
+        """Whether rounding may have spoilt a score, as it does an intercept's beside a latent of a vast spread."""
+        if not self._noise.any() or len(kept) > _MOST_BY_VALUES or self.on_edge.any():
+            return False
+        spoilt = abs(self.diagonal) * self.probes < 3 * ABOVE_NOISE * self._noise
+        return bool((spoilt & ~self.chart.unitless).any()) or not self.smooth
 
     def _columns_by_model(self, local: LocalScore, kept: Array) -> Array | None:
         """Passes are left for what the model lacks, and for edges. None if one probe along all the rest refutes it."""
@@ -91,7 +94,7 @@ class Curvature:
         plain = in_system & self.objective.space.mask("real")[chart.element[kept]]  # their coordinates are themselves
         columns[np.ix_(plain, plain)] = local.among(chart.element[kept[plain]])
         plain &= np.diagonal(columns) > 0
-        lengths = np.sqrt(_PROBE_SIZE / np.diagonal(columns)[plain])
+        lengths = np.sqrt(PROBE_SIZE / np.diagonal(columns)[plain])
         self.probes[kept[plain]] = np.maximum(lengths, 4 * np.spacing(abs(self.u[kept[plain]])))
         for row in np.flatnonzero(known & ~plain):
             columns[row] = self._column(kept[row], slope)[kept]
@@ -99,7 +102,7 @@ class Curvature:
         was_frugal, self._frugal = self._frugal, False  # mirror entries will say nothing of the errors
         scale, change = np.sqrt(abs(np.diagonal(columns))), np.zeros(chart.size)
         informed = known & (scale > 0)
-        steps = np.minimum(_PROBE_SIZE**0.5 / scale[informed], 10 * self.probes[kept[informed]])
+        steps = np.minimum(PROBE_SIZE**0.5 / scale[informed], 10 * self.probes[kept[informed]])
         change[kept[informed]] = steps * np.random.default_rng(0).choice([-1, 1], len(steps))
         change = (self.u + change) - self.u
         columns[np.ix_(in_system, separated)] = columns[np.ix_(separated, in_system)].T
@@ -110,31 +113,25 @@ class Curvature:
         for row in np.flatnonzero(~known):
             columns[row] = self._column(kept[row])[kept]
         columns[np.ix_(known, ~known)] = columns[np.ix_(~known, known)].T
+        self.leak = 1e-6 if plain.all() and self.objective.engine.form.complete else self.leak
         self._exact = bool(plain.all()) and self.objective.engine.dataset.is_plain_regression
         return columns
 
     @property
     def _sure(self) -> Array:
         """The coordinates whose differences rounding has not spoilt, as a mask."""
-        quiet = self._noise**2 * _ABOVE_NOISE**2 < _USABLE_PROBE_SIZES[1] * abs(self.diagonal)
-        return (self.probes**2 * abs(self.diagonal) > _USABLE_PROBE_SIZES[0]) & quiet & ~self.on_edge
+        quiet = self._noise**2 * ABOVE_NOISE**2 < USABLE_PROBE_SIZES[1] * abs(self.diagonal)
+        return (self.probes**2 * abs(self.diagonal) > USABLE_PROBE_SIZES[0]) & quiet & ~self.on_edge
 
     @property
     def rounded(self) -> Array:
         """The coordinates off the edges whose differences rounding has spoilt, as a mask."""
         return (self.probes > 0) & (self._noise > 0) & ~(self._sure & self.smooth | self.on_edge)
 
-    def _rounding_of_gradient(self) -> Array:
-        """How far it is from straight over a tiny step. Large sums that cancel can leave it few digits."""
-        nudge = self.u * np.where(self.chart.unitless, 3e-7, 1e-15)
-        sides = [self._slope(self.u + side * nudge) for side in (1, -1) if self.objective.has_continuous_latents]
-        slopes = [slope for slope in sides if slope is not None]
-        return abs(sum(slopes) / 2 - self.gradient) if len(slopes) == 2 else np.zeros(self.chart.size)
-
     def _predicts_a_shorter_probe(self) -> bool:
         """At a kink the gradient falls as far however short the probe, and the matrix may yet be symmetric."""
         sure = self._sure[self.kept]
-        step = sure * np.minimum(self.probes[self.kept] / self.scale, _PROBE_SIZE**0.5) / 4
+        step = sure * np.minimum(self.probes[self.kept] / self.scale, PROBE_SIZE**0.5) / 4
         change = (self.u + self._spread(step[:, None])[:, 0]) - self.u
         if not sure.any() or (fall := self._difference(change, False)) is None:
             return True
@@ -168,8 +165,8 @@ class Curvature:
             unexplained = (gaps - 30 * (errors + errors.T)[among_sure]).max(initial=0.0)
         self.smooth = bool(self._lifted.any()) or not unexplained > 0.3
         # Of two mirror entries, trust the one whose probe was the longer for its coordinate's curvature.
-        noise = np.maximum(self._noise[self.kept] * self.scale * _ABOVE_NOISE / _PROBE_SIZE**0.5, 1.0)
-        trust = np.minimum((self.probes[self.kept] / self.scale)[:, None] / noise, _PROBE_SIZE**0.5) ** 2
+        noise = np.maximum(self._noise[self.kept] * self.scale * ABOVE_NOISE / PROBE_SIZE**0.5, 1.0)
+        trust = np.minimum((self.probes[self.kept] / self.scale)[:, None] / noise, PROBE_SIZE**0.5) ** 2
         scaled *= trust
         self.matrix = (scaled + scaled.T) / (trust + trust.T)
         # The asymmetry is a sample of the errors, which inverting magnifies. Weak directions are probed again anyway.
@@ -178,79 +175,6 @@ class Curvature:
             long = self.chart.unitless & (self.probes > _ONE_SIDED_ERROR)
             return ~sure | long | (asymmetry > _ONE_SIDED_ERROR * roots[roots > _WEAK_CURVATURE].min(initial=1.0))
         return np.ones(self.chart.size, bool)
-
-    def _stand_at(self, point: Point) -> None:
-        self.point, self.u = point, self.chart.coordinates(point.x)
-        self.gradient = self.chart.pull(self.u, self.objective.score(point))
-        self.probes = np.zeros(self.chart.size)
-
-    def _step_off_edges(self) -> Array:
-        """A score that divides by a vanishing scale is mostly rounding, so such scales grow while that is harmless.
-
-        Returns their coordinates, as a mask.
-        """
-        chart, lifted = self.chart, np.zeros(self.chart.size, bool)
-        is_far_below = far_below(self.objective, self.point.x, self.point.value)
-        for at in np.flatnonzero(chart.scale if self.objective.has_continuous_latents else chart.shrunken(self.u)):
-            if (point := self._grown_harmlessly(int(at), is_far_below)) is not None and point.valid:
-                self._stand_at(point)
-                lifted[at] = True
-        return lifted
-
-    def _grown_harmlessly(self, at: int, is_far_below: Callable[[Array], bool]) -> Point | None:
-        """By bisection of the exponent. None unless the scale may grow tenfold, and the objective then falls."""
-
-        def grown(decades: float) -> Array:
-            chosen = np.arange(self.chart.size) == at
-            u = np.where(chosen, np.maximum(abs(self.u), 1e-8), self.u)
-            return self.chart.point(self.chart.scaled(u, chosen, 10.0**decades))
-
-        def harms(decades: float) -> bool:
-            x = grown(decades)
-            return is_far_below(x) or not abs(self.objective.value(x) - self.point.value) < _HARMLESS_LOSS
-
-        high: float = next(filter(harms, _DECADES_LIFTED), 1)
-        if high == 1:
-            return None
-        low = high / 2
-        while high - low > 0.5:
-            low, high = (low, middle) if harms(middle := (low + high) / 2) else (middle, high)
-        return None if self.objective.value(grown(high)) > self.point.value else self.objective.at(grown(low))
-
-    def _slope(self, u: Array) -> Array | None:
-        """The gradient near by; None where that is outside the domain, or not near after all."""
-        point = self.objective.at(self.chart.point(u), for_m_step=False)
-        near = abs(point.value - self.point.value - self.gradient @ (u - self.u)) < 0.1
-        return self.chart.pull(u, self.objective.score(point)) if near else None
-
-    def _difference(self, change: Array, central: bool, slope: Slope | None = None) -> Array | None:
-        """The fall of the gradient over a change; from one side only where the other is outside the domain."""
-        slope = slope or self._slope
-        ahead = slope(self.u + change)
-        behind = slope(self.u - change) if central or ahead is None else None
-        if ahead is None:
-            return None if behind is None else behind - self.gradient
-        return self.gradient - ahead if behind is None else (behind - ahead) / 2
-
-    def _column(self, at: int, model: Slope | None = None) -> Array:
-        value, unitless = self.u[at], self.chart.unitless[at]
-        length = (_PROBE_SIZE / max(self.objective.n, 1.0)) ** 0.5 * (1.0 if unitless else abs(value) or 1.0)
-        column, change = np.zeros(self.chart.size), np.zeros(self.chart.size)
-        for _ in range(9):
-            length = max(length, 4 * np.spacing(abs(value)))
-            change[at] = length = (value + length) - value
-            fall = self._difference(change, bool(model) or self.central and not self._frugal, model)
-            if fall is None:
-                length *= 1e-2
-                continue
-            column, self.probes[at], size = fall / length, length, abs(fall[at]) * length
-            clear = min(np.nan_to_num(size * (_ABOVE_NOISE * self._noise[at] / fall[at]) ** 2), _LARGEST_PROBE_SIZE)
-            better = length * min(max((max(_PROBE_SIZE, clear) / size) ** 0.5, 1e-5), 1e4)
-            better = min(better, _LONGEST_UNITLESS_PROBE) if unitless else max(better, 4 * np.spacing(abs(value)))
-            if max(_USABLE_PROBE_SIZES[0], clear / 10) < size < _USABLE_PROBE_SIZES[1] or 0.5 < better / length < 2:
-                break
-            length = better
-        return column
 
     def _spread(self, scaled: Array, among: Array | slice = slice(None)) -> Array:
         """Directions given in the scaled coordinates, as columns over all of the chart's."""
@@ -305,7 +229,7 @@ class Curvature:
             complement = rows[:, weak] - shares @ rows.T  # Schur's
             roots[weak], turn = np.linalg.eigh((complement + complement.T) / 2)
             basis[:, weak] = (basis[:, weak] - basis @ shares.T) @ turn
-        flat = np.array([self._is_flat(root, direction) for root, direction in zip(roots, basis.T)], bool)
+        flat = np.array([self._is_flat(roots, basis, at) for at in range(len(roots))], bool)
         firm = ~flat & (roots > 0)
         root, level = self._resolved(basis.compress(firm, 1) / np.sqrt(roots[firm]), basis[:, flat])
         return root, level, basis[:, ~flat & ~firm]
@@ -342,21 +266,20 @@ class Curvature:
         precision = np.bincount(self.kept, self.scale**-2.0, self.chart.size)
         return np.sqrt(np.einsum("i,ij,ij->j", precision, directions, directions))
 
-    def _fall(self, direction: Array, size: float) -> float:
-        """The curvature along a direction, from a second difference that is `size` where the curvature is 1."""
-        values = [self.objective.value(self.chart.point(self.u + side * direction * size**0.5)) for side in (1, -1)]
-        return (2 * self.point.value - sum(values)) / size
-
     def compass(self) -> Array:
         """A step of one conditional standard error each way along each coordinate, as rows."""
         steps = self._spread(np.eye(len(self.kept))).T
         return np.vstack([steps, -steps])
 
-    def _is_flat(self, root: float, direction: Array) -> bool:
+    def _is_flat(self, roots: Array, basis: Array, at: int) -> bool:
         """Along a curved ridge a trace of curvature shows, but it does not predict the fall over a longer way."""
+        root, direction = roots[at], basis[:, at]
         if root > _WEAK_CURVATURE or abs(root) < _FLAT_CURVATURE:
             return root < _WEAK_CURVATURE
-        fall = self._fall(direction / abs(root) ** 0.5, 1e-4 + 1e4 * self.point.rounding)
+        direction, size = direction / abs(root) ** 0.5, 1e-4 + 1e4 * self.point.rounding
+        fall, firmer = self._fall(direction, size), roots > 10 * root
+        if root > 0 and 2 <= fall < 1 / size:  # a straight line leaves a ridge that bends, whether or not that is level
+            fall = self._fall_along_ridge(direction, size, basis[:, firmer] / np.sqrt(roots[firmer]))
         if root < -0.1 and fall > 0.1 and not self._lifted.any():  # the score curves up where the objective falls
             self.smooth = False
         return not 0.5 < fall * np.sign(root) < 2
@@ -371,7 +294,7 @@ class Curvature:
         unit[self.kept] = np.where(self.on_edge[self.kept], 0.0, self.scale)
         along = np.linalg.norm(jacobian @ np.hstack([flat, rising]), axis=1)
         dead = self.dead[~self.on_edge[self.dead]]
-        return (along > 2e-3 * np.linalg.norm(jacobian * unit, axis=1)) | (jacobian[:, dead] != 0).any(1)
+        return (along > self.leak * np.linalg.norm(jacobian * unit, axis=1)) | (jacobian[:, dead] != 0).any(1)
 
     def jacobian(self, function: Callable[[Array], Array] = np.asarray) -> Array:
         """The derivatives by coordinate of a vector function of `x`, or of `x` itself."""

@@ -17,6 +17,7 @@ from emdsl.runtime.optimise.degeneracy import collapsed_elements, running_off
 from emdsl.runtime.optimise.edges import (
     Edges,
     back_from_afar,
+    distant_maximum,
     far_out,
     find_edges,
     higher_along,
@@ -244,6 +245,8 @@ class Convergence:
         """Attempts at a higher point that the slope does not lead to."""
         curvature = self._curvature if ended else None
         yield off_edges(climb, edges.zero)
+        if edges.distant is not None:
+            yield distant_maximum(climb, edges.distant)
         yield through_infinity(climb)
         yield back_from_afar(climb)
         if climb.accelerate and edges.zero.any():
@@ -252,7 +255,10 @@ class Convergence:
             yield nearer_to_zero(climb, edges.zero)
         if curvature and climb.accelerate and curvature.directions[2].size:  # a saddle
             yield higher_along(climb, curvature.u, curvature.directions[2][:, 0], (0.03, 0.3, 1, 3, 10))
-        if curvature and climb.accelerate and climb.may_creep:
+        if curvature and climb.accelerate and curvature.by_values:
+            factor = curvature.newton_factor()
+            yield higher_along(climb, curvature.u, factor @ (curvature.gradient @ factor), (0.5, 1))
+        elif curvature and climb.accelerate and climb.may_creep:
             yield higher_by_values(climb, curvature.rounded)
         if curvature and climb.stalled:  # compass search
             u = climb.chart.coordinates(climb.point.x)

@@ -22,21 +22,25 @@ _MOST_MIXED_LABELS = 50
 _MOST_RANKED_VALUES = 400
 _UNITS_PER_VALUE = 20
 _UNITS_FOR_SYMMETRIES = 1000
+_MOST_CONFIRMING_UNITS = 1_000_000
 
 # A vector field: the velocity of element `to[e]` is the value of element `source[e]`, or 1 where there is no source.
 Field = tuple[Array, Array | None]
 
 
-def count_parameters(objective: Objective, sample: Objective, point: Point, dataset: Dataset, flat: int | None) -> int:
-    """`flat` counts the directions that are flat at the maximum, where the curvature was measured there."""
+def count_parameters(
+    objective: Objective, sample: Objective, point: Point, dataset: Dataset, flat: int | None, infinite: Array
+) -> int:
+    """`flat` bounds the directions that are flat at the maximum, where the curvature was measured there."""
     count = _count_free(objective, point)
     if flat == 0 or not count:
         return count
-    redundant = _count_symmetries(_smaller(sample), objective, point.x)
+    x = np.where(infinite & objective.space.mask("real"), 0.0, point.x)  # out there, some rows have no score at all
+    redundant = _count_symmetries(_smaller(sample), objective, x)
     if count > _MOST_RANKED_VALUES or objective.space.spec.has_prior:
         return count - redundant
     if _has_dependent_inputs(sample.engine.dataset) if flat is None else flat > redundant:
-        redundant = max(redundant, min(_rank_deficiency(objective, point.x, dataset), flat or count))
+        redundant = max(redundant, min(_rank_deficiency(objective, x, dataset), flat or count))
     return count - redundant
 
 
@@ -214,20 +218,30 @@ def _has_dependent_inputs(sample: Dataset) -> bool:
 def _rank_deficiency(objective: Objective, x: Array, dataset: Dataset) -> int:
     """Of the units' scores at a generic point. It finds any redundancy, at two passes over a sample for each value."""
     space, spec, rng = objective.space, objective.space.spec, np.random.default_rng(0)
-    sample = dataset.sample(max(2000, _UNITS_PER_VALUE * int(space.free.sum())), rng)
     if not spec.divisible:
         return 0
-    engine, x = Engine(spec, sample, spec.general), _generic_point(space, x, rng)
+    x, units = _generic_point(space, x, rng), max(2000, _UNITS_PER_VALUE * int(space.free.sum()))
     chart = Chart(space, x)
     u = chart.coordinates(x)
-
-    def logliks(change: Array) -> Array:
-        return logliks_by_unit(engine, space.values(chart.point(u + change)), objective.level)
-
     steps = np.diag(1e-4 * np.where(chart.unitless, 1.0, abs(u)))[chart.independent(u)]
-    scores = np.array([logliks(step) - logliks(-step) for step in steps])
-    scores = scores[scores.any(1)]
-    if not scores.size or not np.isfinite(scores).all():
+
+    def scores_along(ways: Array, sample: Dataset) -> Array:
+        engine = Engine(spec, sample, spec.general)
+        ends = ([space.values(chart.point(u + side * way)) for side in (1, -1)] for way in ways)
+        return np.array([np.subtract(*(logliks_by_unit(engine, p, objective.level) for p in pair)) for pair in ends])
+
+    scores = scores_along(steps, sample := dataset.sample(units, rng))
+    if not (informed := scores.any(1)).any() or not np.isfinite(scores).all():
         return 0
-    rank = np.linalg.matrix_rank(scores / np.linalg.norm(scores, axis=1, keepdims=True), tol=_NEGLIGIBLE)
-    return int(len(scores) - rank) if rank < sample.units - 1 else 0  # few units bound the rank themselves
+    norms = np.linalg.norm(scores[informed], axis=1, keepdims=True)
+    axes, roots, _ = np.linalg.svd(scores[informed] / norms, full_matrices=False)
+    if (rank := int((roots > _NEGLIGIBLE).sum())) >= sample.units - 1:  # few units bound the rank themselves
+        return 0
+    level = axes.T[rank:] / norms.T
+    if not len(level) or sample.units == dataset.units:
+        return len(level)
+    # A sample may lack the few rows that tell two columns apart.
+    size = abs(level).max(1, keepdims=True)
+    scores = scores_along(level / size @ steps[informed], whole := dataset.sample(_MOST_CONFIRMING_UNITS, rng)) * size
+    tolerance = _NEGLIGIBLE * (whole.units / sample.units) ** 0.5
+    return len(level) - int(np.linalg.matrix_rank(np.nan_to_num(scores), tol=10 * tolerance))

@@ -23,7 +23,9 @@ _JUST_INSIDE = 1e-7
 _SHARE_STEPS = (1e-4, 1e-3, 1e-2, 1e-1)
 _SCALE_STEPS = (1e-2, 0.1, 1.0, 3.0, 6.0, 9.0, 12.0, 15.0, 18.0, 22.0)
 _MOST_PARTNERS = 8
+_ROUNDING_PROBES = 5
 _PARABOLA_WIDTHS = 10.0 ** np.arange(-6, 4)
+_FAR_LENGTHS = 10.0 ** np.arange(2, 17)
 _FACTORS = (1e2, 1e4, 1e8, 1e16, 1e32)
 
 
@@ -33,6 +35,7 @@ class Edges:
 
     zero: Array  # scales that could as well be 0, though not anything at all
     infinite: Array  # those along which the objective nears a bound that it never attains
+    distant: Array | None = None  # no mask, but a change along which the ground is level, up to a maximum far ahead
 
 
 def _scaled(climb: Climb, chosen: Array, factor: float, x: Array | None = None) -> Array:
@@ -133,6 +136,40 @@ def _without_bystanders(climb: Climb, change: Array) -> Array:
     return change
 
 
+def _end_of_level_ground(climb: Climb, change: Array) -> float | None:
+    """The multiple of a change of real elements at which the objective has turned down after all.
+
+    One row with a huge input sets the scale of a step, at which all the others seem to have no say.
+    """
+    chart = climb.chart
+    if chart.unitless[change != 0].any():
+        return None
+    u, losses = chart.coordinates(climb.point.x), [0.0]
+    for length in _FAR_LENGTHS:
+        losses.append(climb.value - climb.objective.value(chart.point(u + length * change)))
+        if not losses[-1] < 10 * TUNING.level:
+            break
+    else:
+        return None
+    # A direction that is slightly off loses as the square of the distance, and rounding in no proportion at all.
+    ratio = losses[-1] / (climb.value - climb.objective.value(chart.point(u + length / 10 * change)))
+    has_risen = min(losses) < -10 * TUNING.level
+    return length if has_risen or 5 < ratio < (200 if np.count_nonzero(change) == 1 else 30) else None
+
+
+def distant_maximum(climb: Climb, change: Array) -> Point | None:
+    """By bisection on the slope, in the logarithm of the length, since the values may differ only by rounding."""
+    chart, objective = climb.chart, climb.objective
+    u, (low, high) = chart.coordinates(climb.point.x), (-2 - math.log10(_FAR_LENGTHS[-1]), 0.0)
+    for _ in range(20):
+        at = u + 10 ** (middle := (low + high) / 2) * change
+        point = objective.at(chart.point(at), for_m_step=False)
+        rising = point.valid and chart.pull(at, objective.score(point)) @ change > 0
+        low, high = (middle, high) if rising else (low, middle)
+    point = objective.at(chart.point(u + 10**low * change))
+    return point if point.value > climb.value + climb.point.rounding else None
+
+
 def find_edges(climb: Climb, sample: Objective, directions: Iterable[Array] = ()) -> Edges:
     """Each scale is probed, and so are some `directions`. All the data are asked only where a sample leaves a doubt."""
     chart, x = climb.chart, climb.point.x
@@ -162,16 +199,23 @@ def find_edges(climb: Climb, sample: Objective, directions: Iterable[Array] = ()
             side[together] = 1
             break
     change = outward_direction(climb, (np.where(side == 0, change, 0.0) for change in directions))
+    if change is not None and (reach := _end_of_level_ground(climb, change)):
+        return Edges(side < 0, side > 0, reach * change)
     return Edges(side < 0, (side > 0) | (change is not None and change != 0))
 
 
 def limit_point(climb: Climb, chosen: Array, tol: float) -> Array:
     """With some positive elements as near to infinity as the objective rises by over `tol` and its rounding error."""
 
+    def beside(x: Array) -> list[tuple[float, Array]]:
+        """Points that differ only by rounding."""
+        points = (_scaled(climb, chosen, 1 + 1e-7 * number**1.5, x) for number in range(_ROUNDING_PROBES))
+        return sorted(((climb.objective.value(point), point) for point in points), key=lambda pair: pair[0])
+
     def trusted(x: Array) -> tuple[float, float]:
-        value = climb.objective.value(x)
-        noise = climb.objective.noise(x, value)
-        return value - 3 * noise, noise
+        (lowest, _), *_, (highest, _) = beside(x)
+        noise = float(np.nan_to_num(highest - lowest, nan=np.inf))
+        return highest - 3 * noise, noise
 
     x = climb.point.x
     best, noise = trusted(x)
@@ -181,8 +225,7 @@ def limit_point(climb: Climb, chosen: Array, tol: float) -> Array:
             if not (value > best + max(tol, 1e-7) or factor < 1 and noise > TUNING.harmless):
                 break
             x, best, noise = further, value, further_noise
-    # Rounding must not carry the objective past its bound, so take the lowest of some points that differ only by that.
-    return min((_scaled(climb, chosen, 1 + 1e-9 * number, x) for number in range(4)), key=climb.objective.value)
+    return beside(x)[0][1]  # rounding must not carry the objective past its bound
 
 
 def lifted_point(climb: Climb, chosen: Array) -> Array:

@@ -209,7 +209,9 @@ def _estimate_from(search: Search, outcome: Outcome) -> Estimate:
     point = final.point
     sample = replace(stages.in_same_form(objective, 0), hard=False, level=objective.level)
     x, source = canonical_form(objective, sample, point.x, bool(state.options.init), state.options._restated)
-    flat = outcome.curvature.directions[1].shape[1] if outcome.stop is Stop.CONVERGED and outcome.curvature else None
+    ended = outcome.stop in (Stop.CONVERGED, Stop.DIVERGING)
+    flat = outcome.curvature.directions[1].shape[1] if ended and outcome.curvature else None
+    flat = flat if flat is None or outcome.stop is Stop.CONVERGED else flat + int(outcome.infinite.sum())
     flat = 0 if search.regular else flat
     findings = _findings(search, outcome, x, source)
     if not outcome.nodes_settled and final.exact:
@@ -226,7 +228,7 @@ def _estimate_from(search: Search, outcome: Outcome) -> Estimate:
         loglik_error=final.error,
         trace=trace,
         passes=passes,
-        n_params=count_parameters(objective, sample, point, stages.dataset, flat),
+        n_params=count_parameters(objective, sample, point, stages.dataset, flat, outcome.infinite),
         stop=outcome.stop if space.free.any() else Stop.CONVERGED,
         findings=findings,
         starts=search.started,

@@ -76,6 +76,7 @@ class Moves:
             rows = self.general.dataset
             loglik = self._posterior[1][rows.spec.plates[0]] / rows.whole.weight
             yield from self.starts.scans.suggested(self.x, rows, loglik, self.rng)
+        yield from self.starts.scans.through_infinity(self.x, self.starts.rough.x, self.rng)
         if not frugal:
             yield from self.starts.scans.other_peaks(self.x, self.rng)
             yield from self._from_edges()

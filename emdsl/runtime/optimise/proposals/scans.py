@@ -211,6 +211,14 @@ class Scans:
             places = np.flatnonzero(peaks & (values != x[at]))
             yield from (trials[place][1] for place in places[np.argsort(-profile[1:-1][places])[:2]])
 
+    def through_infinity(self, x: Array, fresh: Array, rng: np.random.Generator) -> Iterator[Array]:
+        """A position that has run off one end of its range, as a pole's can, starts afresh from the other end."""
+        for slot, at in self.some_elements(rng):
+            grid = self.grid(slot)
+            if self.units[slot.name].position and not grid[0] <= x[at] <= grid[-1]:
+                start = np.where(np.arange(len(x)) == at, grid[0] if x[at] > grid[-1] else grid[-1], fresh)
+                yield self.greedy(start, [each for each in self.some_elements(rng) if each[1] != at], rng)
+
     def _lengths_beside(self, slot: Slot, at: int) -> list[Element]:
         """Those that may belong to an element: in a parameter of its shape, only the one with its labels."""
         lengths = [(other, place) for other, place in self.elements if not self.is_position(other)]
