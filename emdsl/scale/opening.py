@@ -15,7 +15,7 @@ from emdsl.runtime.dataset.dataframes import is_dask_frame
 from emdsl.runtime.dataset.dataset import FitData
 from emdsl.runtime.dataset.design.matrix import likely_width
 from emdsl.runtime.dataset.design.predictors import Predictors
-from emdsl.runtime.objective.engine import pass_width
+from emdsl.runtime.objective.block_sizes import pass_width
 from emdsl.scale.budget import Budget, machine_memory, parse_memory
 
 if TYPE_CHECKING:

@@ -15,7 +15,8 @@ import numpy as np
 from emdsl.runtime.base.faults import FitError, InputError
 from emdsl.runtime.base.spec import IMPOSSIBLE, Array, Form, Frame, Givens, Spec, Values
 from emdsl.runtime.base.threads import available_cores, one_blas_thread
-from emdsl.runtime.objective.engine import Engine, Expectation, add_statistics, pass_width
+from emdsl.runtime.objective.block_sizes import pass_width
+from emdsl.runtime.objective.engine import Engine, Expectation, add_statistics
 from emdsl.runtime.optimise.diagnosis import impossible_data_error
 from emdsl.scale.arranging import RowNames
 from emdsl.scale.budget import Budget

@@ -11,37 +11,23 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from emdsl.runtime.base.spec import GAPS, IMPOSSIBLE, MAX_CONFIGURATIONS, Array, Form, Spec, Values, joint_parts
+from emdsl.runtime.base.spec import IMPOSSIBLE, Array, Form, Spec, Values
 from emdsl.runtime.base.threads import available_cores, map_on_threads, one_blas_thread
 from emdsl.runtime.dataset.blocks import Block, cut_for_passes
 from emdsl.runtime.dataset.dataset import Dataset
 from emdsl.runtime.kernels.inference import Inference
-from emdsl.runtime.kernels.limits import states_along
 from emdsl.runtime.kernels.lineage import Ancestor
 from emdsl.runtime.kernels.node_memory import NodeMemory
-from emdsl.runtime.kernels.quadrature.scalar import most_nodes
+from emdsl.runtime.objective.block_sizes import block_rows, pass_width
 from emdsl.runtime.objective.constraints import LEAST_POSITIVE, fitted_domain
 
 _BlockResult = TypeVar("_BlockResult")
 
-_BLOCK_CELLS = 1 << 21  # numbers that a pass makes for one block
-_BLOCK_ROWS = (512, 131_072)
-_SHORT_BLOCK_ROWS = 4096
-_DESIGN_BLOCK_CELLS, _FEWEST_DESIGN_ROWS = 1 << 19, 256
-_FEATURES_PER_CELL = 3
-_ELEMENTS_PER_CALL = 4096
-_CELLS_PER_ELEMENT = 12
-# Sequences advance together, so a step works on a small part of its block, and small steps gain nothing from threads.
-_SEQUENCE_BLOCK_CELLS = (1_600_000, 3_000_000)
 _SMALL_PASS_CELLS = 1 << 17  # below this, threads cost more than they save
 _BRIEF_QUADRATURE_SECONDS = 0.012  # likewise; such a pass is mostly small calls, which hold the interpreter's lock
 _KEPT_POSTERIOR_CELLS = 1 << 23
 # Once glibc has freed an array this large, it keeps smaller ones instead of faulting them in for each block.
 _ALLOCATOR_PRIMER_CELLS = 3_000_000
-_CELLS_PER_GAP = 4  # of a vector, as a guess
-_USUAL_QUADRATURE_NODES = 32
-_QUADRATURE_BLOCK_ROWS = 16_384
-_LARGEST_NODE_ARRAY = 1 << 25
 _KEPT_NODE_BYTES = 1 << 28  # between passes, for each level of quadrature
 
 
@@ -49,54 +35,6 @@ def named_values(spec: Spec, params: Mapping[str, Any], least_positive: float = 
     """The `p` of generated code, from values by the user's names."""
     least = {one.name: least_positive if fitted_domain(one) == "positive" else -np.inf for one in spec.parameters}
     return Values(**{spec.attribute[name]: np.asarray(np.maximum(params[name], least[name])) for name in least})
-
-
-def _axis_length(dim: str, size: Mapping[str, int]) -> int:
-    """Besides dimensions, the axes of a pass are gaps, quadrature nodes and joint states."""
-    if dim.startswith(GAPS):
-        return math.ceil(_axis_length(dim.removeprefix(GAPS), size) / _CELLS_PER_GAP)
-    if parts := joint_parts(dim):
-        joint, factorised = states_along(dim, size), math.prod(states_along(part, size) for part in parts)
-        return joint if joint <= MAX_CONFIGURATIONS else factorised
-    return size.get(dim, _USUAL_QUADRATURE_NODES)
-
-
-def pass_width(form: Form, size: Mapping[str, int]) -> int:
-    """The numbers that a pass makes for each row."""
-    return 1 + sum(math.prod(_axis_length(dim, size) for dim in dims) for dims in form.widths)
-
-
-def _quadrature_rows(form: Form, size: Mapping[str, int]) -> int:
-    """Placing nodes takes hundreds of calls a block, so blocks are as long as memory allows at the most nodes."""
-    size = {**size, "#nodes": max(most_nodes(integral, size) for integral in form.integrals)}
-    widest = max((math.prod(_axis_length(dim, size) for dim in dims) for dims in form.widths), default=1)
-    return min(_LARGEST_NODE_ARRAY // max(widest, 1), _QUADRATURE_BLOCK_ROWS)
-
-
-def _block_rows(spec: Spec, dataset: Dataset, form: Form, width: int) -> int:
-    # The data's features should stay in the cache too, but are not worth very short blocks.
-    short = min(_SHORT_BLOCK_ROWS, _BLOCK_CELLS // (2 * dataset.width + 1))
-    rows = max(_BLOCK_CELLS // (width + _FEATURES_PER_CELL * dataset.width), short)
-    rows = min(max(min(rows, _BLOCK_CELLS // width), _BLOCK_ROWS[0]), _BLOCK_ROWS[1])
-    if form.in_pieces:  # which leaves fewer blocks to set up, under the interpreter's lock
-        rows *= 2
-    if spec.unimodal and spec.designs:  # a regression reads its design twice in a pass, and does little else
-        rows = min(rows, max(_DESIGN_BLOCK_CELLS // (width + dataset.width), _FEWEST_DESIGN_ROWS))
-    # Very many narrow arrays are as many calls for each block, which its rows must repay.
-    rows = max(rows, min(_ELEMENTS_PER_CALL * len(form.widths), _LARGEST_NODE_ARRAY // 2) // (width + dataset.width))
-    if form.integrals:
-        rows = max(rows, _quadrature_rows(form, dataset.givens.size))
-    # Each block makes statistics as large as the parameters, which must not outweigh its rows.
-    elements = sum(math.prod(dataset.givens.size[dim] for dim in parameter.dims) for parameter in spec.parameters)
-    rows = max(rows, _CELLS_PER_ELEMENT * elements // (width + dataset.width))
-    if spec.factorised:  # a sweep makes few of a pass's arrays, and is many small calls
-        rows = max(rows, min(4 * rows, -(-dataset.rows // 2)))
-    if spec.sequence:
-        least, most = (cells // width for cells in _SEQUENCE_BLOCK_CELLS)
-        rows = max(rows, least, min(-(-dataset.rows // 2), most))
-    count = max(-(-dataset.rows // rows), 1)
-    count += count % 2 if count > 1 else 0  # an even number of blocks leaves no thread idle
-    return -(-max(dataset.rows, 1) // count)
 
 
 def add_statistics(parts: Iterable[Mapping[str, Array]]) -> Values:
@@ -129,7 +67,7 @@ class Engine:
         self._seconds = math.inf  # of the last pass
         self._node_memories: dict[tuple[int, int], NodeMemory] = {}  # by block and level
         axes = {dim for dims in form.widths for dim in dims}
-        self._origins = dataset.block_origins(rows or _block_rows(spec, dataset, form, width), axes)
+        self._origins = dataset.block_origins(rows or block_rows(spec, dataset, form, width), axes)
         self._prepared: list[Values | None] = [None] * len(self._origins)
         self._sums_of_data: dict[str, Array] = {}  # the statistics that no parameter changes
         self._unprepared = {0: (first := self._cut(0))}

@@ -14,22 +14,24 @@ from emdsl.runtime.objective.curvature import Curvature
 from emdsl.runtime.objective.function import Point
 from emdsl.runtime.optimise.climb import Climb
 from emdsl.runtime.optimise.degeneracy import collapsed_elements, running_off
+from emdsl.runtime.optimise.divergence import (
+    distant_maximum,
+    level_ground,
+    onward_step,
+    outward_direction,
+    outward_directions,
+)
 from emdsl.runtime.optimise.edges import (
     Edges,
     back_from_afar,
-    distant_maximum,
     far_out,
     find_edges,
     higher_along,
     higher_by_values,
-    level_ground,
     lifted_point,
     limit_point,
     nearer_to_zero,
     off_edges,
-    onward_step,
-    outward_direction,
-    outward_directions,
     snap_to_edges,
     through_infinity,
 )
