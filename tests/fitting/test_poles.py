@@ -94,3 +94,16 @@ def test_a_prior_that_closes_in_on_its_effects_is_refused():
     with pytest.raises(emdsl.FitError, match="prior's density grows without bound as t collapses"):
         emdsl.loads(SHRUNKEN).fit({"y": grouped(0.0), "g": GROUP})
     assert emdsl.loads(SHRUNKEN).fit({"y": grouped(3.0), "g": GROUP}).params["t"] > 2
+
+
+def test_a_word_seen_once_keeps_a_topic_under_a_sparse_prior():
+    model = emdsl.loads(
+        "dim N, D, V\ndim K = 3\ninput d[N] : D\nparam t[D, K], b[K, V] : simplex\nprior b ~ Dirichlet(0.1)\n"
+        "for i in N:\n    latent z[i] ~ Categorical(t[d[i]])\n    observed y[i] ~ Categorical(b[z[i]])\n"
+    )
+    rng, d = np.random.default_rng(0), np.repeat(np.arange(30), 40)
+    chances = (rng.dirichlet([0.1] * 3, 30) @ rng.dirichlet([0.1] * 300, 3))[d]
+    words = (chances.cumsum(1) < rng.random((len(d), 1))).sum(1)
+    fit = model.fit({"d": d, "y": words}, restarts=4)
+    assert fit.converged and (np.bincount(words) == 1).any() and (fit.params["b"] == 0).mean() > 0.3
+    assert fit.loglik > np.log(chances[np.arange(len(d)), words]).sum()

@@ -38,9 +38,17 @@ class Updater:
         return np.asarray(getattr(self.p, slot.attribute))
 
     def simplex(self, name: str, counts: Array) -> Array:
-        """Counts, normalised along the last axis. A negative count (a prior below 1) puts the maximum at 0."""
+        """Counts, normalised along the last axis.
+
+        A negative count (a prior below 1) puts the maximum at 0. Were all such to go there at once, a row could be left
+        with no way to arise, so the most negative goes there and the others part of the way.
+        """
         slot = self.space.slots[name]
-        shares = slot.share(np.maximum(filled(counts, slot.shape), 0.0))
+        counts = filled(counts, slot.shape)
+        if (least := counts.min(initial=0.0)) < 0:
+            total = np.maximum(counts * slot.free, 0.0).sum(-1, keepdims=True)
+            counts = np.where(counts < 0, self._old(slot) * (1 - counts / least) * (total + (total == 0)), counts)
+        shares = slot.share(counts)
         known = np.isfinite(shares)
         return shares if known.all() else np.where(known.all(-1, keepdims=True), shares, self._old(slot))
 

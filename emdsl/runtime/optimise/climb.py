@@ -69,7 +69,7 @@ class Climb:
     @property
     def poles(self) -> Array:
         """The free elements that have reached a pole of their prior, as a mask."""
-        return at_poles(self.objective, self.point.x, self.point.x < TUNING.vanished * self.start)
+        return at_poles(self.objective, self.point.x, self.point.x <= TUNING.vanished * self.start)
 
     @property
     def may_creep(self) -> bool:

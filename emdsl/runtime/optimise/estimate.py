@@ -176,10 +176,9 @@ def _findings(search: Search, outcome: Outcome, x: Array, source: Array) -> list
     if outcome.stop is Stop.CONVERGED:
         found += curvature_findings(outcome.curvature, source) if outcome.curvature else []
         found += edge_findings(space, outcome.zero[source])
+        text = "a prior's density is infinite on that edge, so the objective is arbitrary"
+        found += [Finding("edge", text + "; the other estimates are those of the limit")] * outcome.at_pole
         found += [] if stages.last else empty_state_findings(stages.probe(), x)
-    if outcome.at_pole:
-        text = "the prior's density is infinite on that edge, so the objective is arbitrary; the other estimates are "
-        found.append(Finding("edge", text + "those of the limit"))
     if outcome.at_wall:
         text = "the maximum lies on the edge of an argument's domain, such as a rate of 0 or a probability of 1 in some"
         text += " row, or on that of a prior's support" if stages.spec.has_prior else " row"
