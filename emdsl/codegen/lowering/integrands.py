@@ -29,6 +29,8 @@ from emdsl.codegen.lowering.tables import Workspace
 from emdsl.codegen.text.program import Op
 from emdsl.codegen.text.values import tuple_slots
 
+_SEARCHED = ("log_density_", "component_")  # the functions whose values only place nodes
+
 
 def _is_separable(lower: Workspace, body: Expr, hole: Symbol, axes: Sequence[Index]) -> bool:
     """Whether the data only multiply functions of `hole`, or meet it in a power that is taken once for each unit."""
@@ -109,6 +111,10 @@ def integrand_operands(lower: Workspace, call: Call, batch: tuple[Index, ...], o
         others = [lower.at(each.body, each.core + batch) for each in call.operands[1:]]
         return [nested_function(lower, f"broken_by_{latent.name}", hole, body, (node, *batch)), *others]
     lower.integrals.add(event[0] if event else "#count" if options["discrete"] else "#number")
+    if call.function == "interval_nodes" and not (call.sources or batch):
+        options["constant"] = call.form
+    elif call.function == "interval_nodes" and lower.scope.name.startswith(_SEARCHED):
+        options["searching"] = True
     continuous = call.function == "quadrature_nodes" and not options["discrete"]
     if continuous and _is_separable(lower, body, hole, (node, *batch)):
         options["separable"] = True

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from emdsl.runtime.kernels.quadrature.scalar import quadrature_nodes
 _INTERVAL_LEVEL = 3  # of the quadrature for a truncated distribution's mass, which nothing checks later
 _MODERATE_LOG = 16.0  # its rounding costs a logarithm near 0 about one digit
 _KINK_WIDTH = 1e-9
+_CONSTANT_NODES: dict[int, tuple[Array, Array]] = {}
 
 
 def indicator(condition: Any) -> Array:
@@ -121,9 +123,21 @@ def kink_curvature(x: Any) -> Array:
 
 
 def interval_nodes(
-    log_density: Callable[[Array], Array], shape: tuple[int, ...], low: Any, high: Any, discrete: bool
+    log_density: Callable[[Array], Array],
+    shape: tuple[int, ...],
+    low: Any,
+    high: Any,
+    discrete: bool,
+    searching: bool = False,
+    constant: int | None = None,
 ) -> tuple[Array, Array]:
-    return quadrature_nodes(Inference(level=_INTERVAL_LEVEL), log_density, shape, low, high, discrete)
+    """`constant` is the hash of an integral that holds only numbers, as a prior's often does. It is searched once."""
+    infer = Inference(level=_INTERVAL_LEVEL, searching=searching)
+    place = partial(quadrature_nodes, infer, log_density, shape, low, high, discrete)
+    if constant is None:
+        return place()
+    nodes, log_weight = _CONSTANT_NODES[constant] = _CONSTANT_NODES.get(constant) or place()
+    return nodes.copy(), log_weight.copy()
 
 
 def steps_back(previous: Array, steps: int) -> Array:

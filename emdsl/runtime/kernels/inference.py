@@ -48,6 +48,7 @@ class Inference:
     factors: FactorMemory | None = None
     rough: bool = False  # a cheaper approximation will do; a level from `roughly` says the same
     glancing: bool = False  # set by `GLANCE_LEVEL`
+    searching: bool = False  # the integral only helps to place the nodes of an outer one
     climbing: bool = False  # after a long step, an iterative rule may stop a little short
     # If given, a rule that approximates corrects itself by importance sampling where it can, and says here how it went.
     reports: list[SamplingReport] | None = None

@@ -160,7 +160,7 @@ def _interval_rule(infer: Inference, support: Support, survey: bool, narrowed: b
             return replace(_interval_rule(infer, within, True, True), misfit=None, irregular=True)
         edges = _first_edges(seen.points, seen.heights, level)
         edges = np.where(failed, np.sort(np.concatenate([edges, spikes[0]]), 0) if spikes else edges, peak.position)
-        most = _SEARCH_PANELS if infer.memory and infer.memory.depth > 1 else _MOST_PANELS[level]
+        most = _SEARCH_PANELS if infer.searching or (infer.memory and infer.memory.depth > 1) else _MOST_PANELS[level]
         panels = panel_rule(height, edges, level, covered_depth(infer), most)
         count = max(len(rule.nodes), len(panels[0]))
         u, log_weight = np.where(failed, _padded(*panels, count), _padded(rule.nodes, rule.log_weight, count))
