@@ -64,6 +64,12 @@ def unit_grid(law, points, intervals, kinks, step):
     return Grid(np.r_[inner.values, middles], np.r_[inner.weights, np.ones(len(slivers))], slivers=slivers)
 
 
+def mass_grid(intervals):
+    """One point for each interval. No grid could follow a density whose spread tends to 0 with another latent."""
+    inside = [(max(low, min(high, 0) - 1) + min(high, max(low, 0) + 1)) / 2 for low, high in intervals]
+    return Grid(np.array(inside), np.ones(len(inside)), slivers=tuple(intervals))
+
+
 def product_grid(values, weights, rank):
     return np.reshape(np.meshgrid(*[values] * rank), (rank, -1)), np.prod(np.meshgrid(*[weights] * rank), 0).ravel()
 

@@ -12,7 +12,7 @@ import numpy as np
 from scipy import special
 
 from .expressions import Evaluator
-from .grids import Grid, grid_for, sign_changes
+from .grids import Grid, grid_for, mass_grid, sign_changes
 from .laws import expected_with_gaps
 from .sketch import Variable
 
@@ -89,7 +89,8 @@ class Oracle:
                 limits.update(dict.fromkeys(factor.scope, preimage(self.seen(factor.key).item())))
         for factor in factors:
             if factor.key in hidden:
-                self._place_grid(factor, samples, limits.get(factor.key, ()))
+                children = [other.key[0] for other in factors if factor.key in parents[other.key]]
+                self._place_grid(factor, samples, limits.get(factor.key, ()), whole=children == ["recorded"])
         for factor in factors if self.model.kinks else ():
             if factor.key in self.grids and (kinks := self._kinks(factor.key, factors)):
                 self.kinked = True
@@ -115,7 +116,8 @@ class Oracle:
         rows = [np.broadcast_to(each, (*np.shape(each)[:-1], count * len(values))) for each in switches]
         return np.concatenate([row.reshape(-1, len(values)) for row in rows])
 
-    def _place_grid(self, factor, samples, limits, kinks=()):
+    def _place_grid(self, factor, samples, limits, kinks=(), whole=False):
+        """`whole` says that nothing matters of the cell except whether it is within its limits."""
         key, variable = factor.key, self.model.variables[factor.key[0]]
         if variable.normal:
             self.normal[key] = samples[key].shape[:-1]
@@ -128,7 +130,10 @@ class Oracle:
         law = self._evaluate(factor, self.params, points)
         if law.kind == "finite" and not variable.bounds:  # a preimage is that of the other latents of its function
             limits = ()
-        self.grids[key] = grid_for(law, *limits, kinks=kinks, fineness=self.fineness)
+        if whole and limits and law.kind == "continuous" and not law.atoms:
+            self.grids[key] = mass_grid(limits[1])
+        else:
+            self.grids[key] = grid_for(law, *limits, kinks=kinks, fineness=self.fineness)
 
     def _shape(self, scope):
         return [len(self.grids[key].weights) for key in scope]
@@ -167,7 +172,7 @@ class Oracle:
         table = table + np.log(grid.weights)
         for place, sliver in enumerate(grid.slivers, -len(grid.slivers)):
             masses = self._evaluate(factor, self.params, factor.points).mass(*sliver)
-            table[..., place] = np.log(np.broadcast_to(masses, table.size).reshape(shape)[..., place])
+            table[..., place] = np.log(np.broadcast_to(np.nan_to_num(masses), table.size).reshape(shape)[..., place])
         return table
 
     def _eliminate(self, factors, total):

@@ -25,6 +25,7 @@ SHORT_FIT, LONG_FIT = 3, 200  # iterations
 DIRECTIONS, NEARBY = 3, 0.01  # towards other draws of the parameters, and the share of the way
 # Beyond these, the oracle's plain formulas lose their digits.
 LARGEST_PARAMETER, LEAST_SCALE = 25, 1e-3
+HARMLESS = ("the maximum lies on the edge", "the column")  # warnings beside which the errors that are given must hold
 
 
 def derivation_renders(trial):
@@ -131,14 +132,22 @@ def check_no_rise_nearby(trial, fit, names):
 
 
 def errors_are_the_curvature(trial):
-    """At a maximum with covariance V, the objective has a slope of 0 and a curvature of -c' V c along V c.
-
-    All but two parameters are held, so that these few data have a proper maximum.
-    """
+    """All but two parameters are held, so that these few data have a proper maximum; failing that, all but one."""
     afford(trial, passes=200)
-    model, rng = trial.model, np.random.default_rng(len(trial.text))
-    convex = [name for name, parameter in model.parameters.items() if parameter.domain != "orthogonal"]
-    names = sorted(convex, key=lambda name: np.size(trial.params[name]) + 4 * rng.random())[:2]
+    rng = np.random.default_rng(len(trial.text))
+    convex = [name for name, parameter in trial.model.parameters.items() if parameter.domain != "orthogonal"]
+    names = sorted(convex, key=lambda name: np.size(trial.params[name]) + 4 * rng.random())
+    alone = [[name] for name in names[2:] + names[:2]] if len(names) > 1 else []
+    *earlier, last = [names[:2], *alone[: trial.further_tries]]
+    for free in earlier:
+        with suppress(pytest.skip.Exception):
+            return compare_curvature(trial, free, rng)
+    compare_curvature(trial, last, rng)
+
+
+def compare_curvature(trial, names, rng):
+    """At a maximum with covariance V, the objective has a slope of 0 and a curvature of -c' V c along V c."""
+    model = trial.model
     fixed = {name: value for name, value in trial.params.items() if name not in names}
     fit = trial.module.fit(trial.data, init=trial.params, fixed=fixed, max_iter=LONG_FIT, **trial.options)
     check_no_rise_nearby(trial, fit, names)
@@ -149,8 +158,9 @@ def errors_are_the_curvature(trial):
     ]  # fmt: skip
     free &= np.isfinite(np.diag(covariance))  # a probability of 0 or 1 has no error, and the others' are given that
     covariance = np.where(np.outer(free, free), covariance, 0.0)
-    if not fit.converged or fit.warnings:
-        pytest.skip(f"a maximum with a warning: {re.split('[:;]| of ', fit.warnings[0])[0]}")
+    if doubts := [warning for warning in fit.warnings if not warning.startswith(HARMLESS)]:
+        pytest.skip(f"a maximum with a warning: {re.split('[:;]| of ', doubts[0])[0]}")
+    assert fit.converged
     if not abs(covariance).max() < LARGEST_PARAMETER**2 or not is_moderate(trial, fit.params):
         pytest.skip("the maximum or its errors are beyond the oracle's range")
     if not covariance.any():

@@ -20,6 +20,7 @@ from .recipes import RECIPES
 from .sketch import LOOP_DIMS, Sketch
 
 KINDS = RECIPES | OUTLINES | {"composed": composed}
+FEWEST_ROWS = 3
 
 
 def with_elements(model, taken):
@@ -61,6 +62,26 @@ def repeated(model, times):
     return longer
 
 
+def fewest_rows(model):
+    """The first rows, and those in which each label that only the data name first occurs. A series has no holes."""
+    listed = {line.split()[1] for line in model.declarations if line.startswith("dim ") and "=" in line}
+    rows = set(range(max(FEWEST_ROWS, *(each.categories for each in model.variables.values()))))
+    for name, dim in model.label_dims.items():
+        if model.input_dims.get(name) == (model.rows,) and dim not in listed:
+            rows.update(np.unique(model.inputs[name], return_index=True)[1])
+    return np.array(sorted(rows)) if model.rows == "N" else np.arange(max(*rows, FEWEST_ROWS) + 1)
+
+
+def with_fewer_rows(model, *sets):
+    """The same model and sets of parameters, with only some of the data."""
+    rows = fewest_rows(model)
+    if len(rows) >= model.sizes[model.rows] or f"dim {model.rows}" not in model.declarations:
+        return model, *sets
+    fewer = with_elements(model, {model.rows: rows})
+    sets = [{name: fewer.for_copies(name, value) for name, value in each.items()} for each in sets]
+    return replace(fewer, origins={}), *sets
+
+
 def tame_model(recipe, seed, twisted):
     """A model with two sets of parameters, and data that the oracle's grids can follow."""
     for attempt in count():
@@ -83,9 +104,11 @@ def tame_model(recipe, seed, twisted):
 
 class Trial:
     fitting_seconds = 1.0  # a check that is likely to need more is postponed
+    further_tries = 0  # at other parameters whose standard errors the oracle can judge
 
-    def __init__(self, recipe, seed, twisted=False):
-        self.model, self.params, self.other = tame_model(recipe, seed, twisted)
+    def __init__(self, recipe, seed, twisted=False, few_rows=False):
+        drawn = tame_model(recipe, seed, twisted)
+        self.model, self.params, self.other = with_fewer_rows(*drawn) if few_rows else drawn
         self.text, self.fineness, model = self.model.text(), 1, self.model
         self.data, self.options, self.unrolled = model.data(), {}, model
         if model.chance(0.3) and (model.by or model.rows == "N"):

@@ -12,6 +12,7 @@ from . import properties, stages
 from .outlines import BOUNDED, OUTLINES
 from .recipes import RECIPES
 from .trial import Trial
+from .unbounded import CLAIM, confirm_no_maximum
 
 STRUCTURES = [*RECIPES, *RECIPES, *(name for name in OUTLINES if name not in BOUNDED)]
 DEFAULT_FIT_EVERY = 11
@@ -23,35 +24,35 @@ LIMITS = [
     "it needs quadrature in",
     "crosses a threshold",
     "this model's derivation is too large",
-    "no maximum exists",
+    CLAIM,  # `settle` puts it to the oracle first
     "it ties several latents together",
 ]
 
 
 @dataclass
 class Verdict:
-    outcome: str  # passed, skipped, postponed, refused or failed
+    outcome: str  # passed, skipped, postponed, unfinished, refused or failed
     stage: str = ""
     cause: str = ""
 
 
-def numbered_trial(number):
+def numbered_trial(number, few_rows=False):
     """Two in three are composed freely. The others twist a recipe, which reaches a rule that chance seldom would."""
     recipe = "composed" if number % 3 else STRUCTURES[np.random.default_rng(number).integers(len(STRUCTURES))]
-    return Trial(recipe, number, twisted=True)
+    return Trial(recipe, number, twisted=True, few_rows=few_rows)
 
 
 def checks_for(number):
-    """Every stage, and in turn two of the further properties."""
+    """Every stage, and in turn two of the further properties. Those that need the most passes come last."""
     return [
         stages.derivation_renders,
         properties.likelihood_agrees,
         properties.posterior_agrees,
         stages.simulation_follows_the_model,
-        *FURTHER[number // 3 % 5 :: 5],
-        *[stages.errors_are_the_curvature] * (number % 2),
         stages.a_short_fit_climbs,
         stages.earlier_passes_leave_no_trace,
+        *FURTHER[number // 3 % 5 :: 5],
+        stages.errors_are_the_curvature,
         *[stages.a_default_fit_is_sound] * (number // 3 % DEFAULT_FIT_EVERY == 0),
     ]
 
@@ -69,6 +70,10 @@ def settle(trial, check):
                 if mismatch.is_like(earlier) or not (trial.oracle.grids or trial.model.given):
                     raise
                 earlier = mismatch
+            except (ValueError, RuntimeError) as error:
+                if CLAIM in str(error):
+                    confirm_no_maximum(trial, lambda: check(trial), error)
+                raise
         pytest.skip("the oracle's grids do not settle")
     finally:
         if trial.fineness > 1:
@@ -93,21 +98,28 @@ def is_refusal(error):
     return isinstance(error, ValueError | RuntimeError) and any(limit in str(error) for limit in LIMITS)
 
 
-def judge(number, fitting_seconds=Trial.fitting_seconds, checks=None):
-    """A verdict for each check. A model that is refused, or cannot be evaluated, has no further ones."""
+def verdict_of(trial, check):
+    try:
+        if check in FURTHER:
+            stages.afford(trial, passes=150)
+        settle(trial, check)
+    except pytest.skip.Exception as reason:
+        return Verdict("skipped", check.__name__, str(reason))
+    except stages.Postponed as reason:
+        return Verdict("postponed", check.__name__, str(reason))
+    except Exception as error:
+        return Verdict("refused" if is_refusal(error) else "failed", check.__name__, cause_of(error))
+    return Verdict("passed", check.__name__)
+
+
+def is_final(verdict):
+    """A model that is refused, or cannot be evaluated, has no further checks."""
+    return verdict.outcome in ("refused", "failed") and verdict.stage in ("derivation_renders", "likelihood_agrees")
+
+
+def judge(number, checks):
     trial = numbered_trial(number)
-    trial.fitting_seconds = fitting_seconds
-    for check in checks_for(number) if checks is None else checks:
-        try:
-            if check in FURTHER:
-                stages.afford(trial, passes=150)
-            settle(trial, check)
-            yield Verdict("passed", check.__name__)
-        except pytest.skip.Exception as reason:
-            yield Verdict("skipped", check.__name__, str(reason))
-        except stages.Postponed as reason:
-            yield Verdict("postponed", check.__name__, str(reason))
-        except Exception as error:
-            yield Verdict("refused" if is_refusal(error) else "failed", check.__name__, cause_of(error))
-            if check in (stages.derivation_renders, properties.likelihood_agrees):
-                return
+    for check in checks:
+        yield (verdict := verdict_of(trial, check))
+        if is_final(verdict):
+            return
