@@ -195,3 +195,31 @@ def test_a_mode_on_the_bound_of_a_prior(prior, bound):
     assert [fit.params["a"], fit.params["b"]] == pytest.approx([np.mean(y - bound * x), bound], abs=1e-5)
     assert fit.converged and "prior's support" in fit.warnings[0]
     assert np.isnan(fit.stderr()["b"]) and fit.stderr()["a"] == pytest.approx(50**-0.5, rel=1e-4)
+
+
+MIXED_RATES = """dim K = 3
+dim N
+input x[N] : real
+param w[K] : simplex
+param a[K], b[K] : %s
+for i in N:
+    latent z[i] ~ Categorical(w)
+    observed y[i] ~ Poisson(%s)
+"""
+
+
+@pytest.mark.parametrize("seed", [1, 3])
+def test_a_state_does_not_give_up_its_rows_to_flee_a_wall(seed):
+    draw = np.random.default_rng(seed)
+    x, z = draw.random(400), draw.integers(0, 2, 400)
+    y = draw.poisson((1 + 2 * z) * x + z)
+    fit = emdsl.loads(MIXED_RATES % ("real", "a[z[i]] + b[z[i]] * x[i]")).fit({"x": x, "y": y})
+    assert fit.loglik > np.log((stats.poisson.pmf(y, x) + stats.poisson.pmf(y, 3 * x + 1)) / 2).sum()
+    assert abs(fit.params["a"]).max() < 100
+
+
+def test_an_exposure_that_is_declared_real_sets_no_wall():
+    model = emdsl.loads(MIXED_RATES % ("positive", "a[z[i]] * exp(-b[z[i]] * x[i]) * x[i]"))
+    assert "barrier" not in model.python(slim=True)
+    with pytest.raises(emdsl.InputError, match="row 1 .*probability 0"):
+        model.fit({"x": [1, -1, 2], "y": [1, 0, 3]})

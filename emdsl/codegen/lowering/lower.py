@@ -128,7 +128,8 @@ class Lowering(Workspace):
         if base.sources and not isinstance(exponent, Const) and is_nonnegative(base):
             return self.elementwise("np.exp({0})", [self(mul(exponent, log(base)))])
         if not base.sources or not isinstance(exponent, Const):
-            return self.elementwise("np.float_power({0}, {1})", [self(base), self(exponent)])
+            function = "finite_power" if base.sources else "np.float_power"
+            return self.elementwise(function + "({0}, {1})", [self(base), self(exponent)])
         if exponent.value < 0:
             if self._divides(Pow(base, exponent)):
                 return self.elementwise("1 / {0}", [self(power(base, neg(exponent)))], binds=PRODUCT, needs=POWER)

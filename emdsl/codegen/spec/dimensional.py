@@ -1,27 +1,33 @@
 """Dimensional analysis: the size that a parameter must have, given the inputs that it meets inside functions.
 
 The argument of `exp` or `sin` is a pure number, and the terms of a sum have the same units. So in
-`exp(-(x - m)^2 / w^2)`, `m` is a position among the values of `x`, and `w` is a length of it.
+`exp(-(x - m)^2 / w^2)`, `m` is a position among the values of `x`, and `w` is a length of it. Constants count too: in
+`exp(-e / (8.3 * x))`, `e` is 8.3 times a length of `x`.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import reduce
 from typing import Literal
 
+import numpy as np
+
+from emdsl.codegen.spec.positions import Position, written_position
 from emdsl.language import model as tree
 from emdsl.language.arguments import compared_with_value
 from emdsl.language.constants import constant
 from emdsl.language.trees import children, expressions_of, named_parts, uses_in
-from emdsl.runtime.base.spec import Units
+from emdsl.runtime.base.spec import ColumnTree, Units
 
 # Where an expression stands: as a whole argument, where a function is a link; in a linear predictor; or deeper.
 # Among the rates of a Jump, or beside a positive latent, a function is a link even as a factor: all is log-linear.
 Depth = Literal["argument", "rates", "linear", "nonlinear"]
 
 PURE = Units()
+_MINUS_ONE = tree.Number(-1, span=tree.Span(1, 1, 1, 1))
 _ALIKE = ("+", "-", "min", "max", "%", "<", "<=", ">", ">=", "==", "!=")  # their operands have the same units
 _OF_PURE_NUMBERS = ("exp", "sigmoid", "normal_cdf", "sin", "cos")
 _LINKS = ("exp", "sigmoid", "normal_cdf", "log", "sqrt")
@@ -33,10 +39,29 @@ def _factors(node: tree.Node, power: float = 1.0) -> Iterator[tuple[tree.Node, f
     if operator in ("*", "@", "/", "neg"):
         for place, operand in enumerate(operands):
             yield from _factors(operand, -power if operator == "/" and place else power)
+        if operator == "neg" and power % 2:
+            yield _MINUS_ONE, 1.0
     elif operator == "^" and (exponent := constant(operands[1])):
         yield from _factors(operands[0], power * exponent)
     else:
         yield node, power
+
+
+def _total(terms: Iterable[Position | None]) -> Position:
+    return reduce(lambda total, term: total.then("add", term), filter(None, terms), Position(0.0))
+
+
+def _length_of(formula: ColumnTree) -> Units:
+    """Of the first column in a formula."""
+    if isinstance(formula, tuple):
+        return max(map(_length_of, formula[1:]), key=lambda units: bool(units.input))
+    return Units(formula, 1.0) if isinstance(formula, str) else PURE
+
+
+def _power_of(factor: float, power: float) -> float:
+    with np.errstate(all="ignore"):
+        value = float(np.float_power(abs(factor), power))
+    return value if 0 < value < math.inf else 1.0
 
 
 class _Analysis:
@@ -44,7 +69,7 @@ class _Analysis:
         self.model = model
         self.uses: dict[str, list[Units | None]] = {}
         self._known: dict[int, Units | None] = {}
-        self._visited: set[tuple[int, Units | None, Depth]] = set()
+        self._visited: set[tuple[int, Units | None, Depth, Position | None]] = set()
 
     def _role(self, node: tree.Node) -> str:
         return self.model.variables[node.name].role if isinstance(node, tree.Use) else ""
@@ -85,7 +110,8 @@ class _Analysis:
             return None if any(self.known(each) is None for each, _ in factors) else self._product(factors)
         inner = self._common(node.operands)
         if inner and inner.input and node.operator in ("log", "sqrt"):
-            return replace(inner, logged=True) if node.operator == "log" else replace(inner, power=inner.power / 2)
+            halved = replace(inner, power=inner.power / 2, factor=inner.factor**0.5)
+            return replace(inner, logged=True) if node.operator == "log" else halved
         return inner
 
     def _common(self, nodes: tuple[tree.Node, ...]) -> Units | None:
@@ -97,52 +123,82 @@ class _Analysis:
         parts = [(units, power) for node, power in factors if (units := self.known(node)) and not units.logged]
         names = sorted((units.input for units, _ in parts if units.input), key=lambda n: n not in self.model.variables)
         power = sum(units.power * power for units, power in parts if names and units.input == names[0])
-        return Units(names[0], power) if power else PURE
+        sizes = [_power_of(units.factor, power) for units, power in parts if units.input]
+        for node, exponent in factors:
+            if not self._is_unknown(node) and (written := written_position(self.model, node)) and written.number:
+                sizes.append(_power_of(written.number, exponent))
+        return Units(names[0] if power else None, power, _power_of(math.prod(sizes), 1))
 
-    def visit(self, node: tree.Node, needed: Units | None, depth: Depth) -> None:
-        """Hand down the units that an expression must have."""
-        if (id(node), needed, depth) in self._visited or not self._is_unknown(node):
+    def _data_part(self, node: tree.Node) -> Position | None:
+        """The terms of an expression that hold no unknown. Those with no plain formula go by their units."""
+        if not self._is_unknown(node):
+            written, units = written_position(self.model, node), self.known(node)
+            if written or not (units and units.input):
+                return written
+            size = Position(units.input, id(node)).then("float_power", units.power).then("multiply", units.factor)
+            return size.then("log") if units.logged else size
+        if not isinstance(node, tree.Operation) or node.operator not in ("+", "neg"):
+            return None
+        total = _total(map(self._data_part, node.operands))
+        return total.then("negative") if node.operator == "neg" else total
+
+    def visit(self, node: tree.Node, needed: Units | None, depth: Depth, at: Position | None = None) -> None:
+        """Hand down the units that an expression must have, and the value `at` which it cancels the terms beside it."""
+        if (id(node), needed, depth, at) in self._visited or not self._is_unknown(node):
             return
-        self._visited.add((id(node), needed, depth))
+        self._visited.add((id(node), needed, depth, at))
         if isinstance(node, tree.Use):
             units = needed and replace(needed, nonlinear=depth == "nonlinear")
-            self.uses.setdefault(node.name, []).append(
-                None if units and units.position and not units.nonlinear else units
-            )
+            if at and at.place:
+                units = replace(units if units and units.input else _length_of(at.formula), position=at.formula)
+                units = replace(units, nonlinear=True) if depth == "nonlinear" else None
+            self.uses.setdefault(node.name, []).append(units)
         elif isinstance(node, tree.Choice):
             self.visit(node.condition, None, "nonlinear")
             for branch in (node.then, node.otherwise):
-                self.visit(branch, needed, depth)
+                self.visit(branch, needed, depth, at)
         elif not isinstance(node, tree.Operation):
             for child in children(node):
-                self.visit(child, needed, depth)
+                self.visit(child, needed, depth, at)
         elif (factors := list(_factors(node)))[0][0] is not node:
-            self._visit_product(factors, needed, depth)
+            self._visit_product(factors, needed, depth, at)
         elif node.operator in ("generator", "transpose"):
             self.visit(node.operands[0], needed, depth)
         elif node.operator == "expm":  # its elements act together, so they start small rather than being scanned
             self.visit(node.operands[0], PURE, "linear")
         elif node.operator in _ALIKE:
-            self._visit_terms(node, needed, depth)
+            self._visit_terms(node, needed, depth, at)
         else:
             link = depth in ("argument", "rates") and node.operator in _LINKS
+            at = Position(0.0) if node.operator == "log" and not (at and at.place) else at
+            at = at.inside(node.operator) if at and (at.place or node.operator == "log") else None
             for operand in node.operands:
-                self.visit(operand, _inside(node.operator, needed), "linear" if link else "nonlinear")
+                self.visit(operand, _inside(node.operator, needed), "linear" if link else "nonlinear", at)
 
-    def _visit_terms(self, node: tree.Operation, needed: Units | None, depth: Depth) -> None:
+    def _visit_terms(self, node: tree.Operation, needed: Units | None, depth: Depth, at: Position | None) -> None:
         if node.operator not in ("+", "-"):
             depth = "nonlinear"
         elif depth == "argument" and sum(map(self._is_unknown, node.operands)) > 1:
             depth = "linear"
-        signs = [-1 if getattr(operand, "operator", "") == "neg" else 1 for operand in node.operands]
-        data = [(units, sign) for units, sign in zip(map(self.known, node.operands), signs) if units and units.input]
-        for operand, sign in zip(node.operands, signs):
-            for units, other in data[:1]:
-                needed = replace(units, position=sign * other * (-1 if node.operator == "+" else 1))
-            self.visit(operand, needed, depth)
+        data = next((units for units in map(self.known, node.operands) if units and units.input), None)
+        parts = {place: part for place, each in enumerate(node.operands) if (part := self._data_part(each))}
+        if not needed and depth == "nonlinear" and node.operator == "+" and (number := _total(parts.values()).number):
+            needed = Units(factor=abs(number))  # as in 1 + b * x
+        for place, operand in enumerate(node.operands):
+            if not self._is_unknown(operand):
+                continue
+            others = _total(part for other, part in parts.items() if other != place)
+            if node.operator == "+":
+                self.visit(operand, data or needed, depth, _total([others.then("negative"), at]))
+            elif node.operator == "%" and place and data:
+                self.visit(operand, replace(data, factor=2 * math.pi * data.factor, angular=True), depth)
+            else:
+                self.visit(operand, data or needed, depth, at if at and at.place and not others.place else others)
 
-    def _visit_product(self, factors: list[tuple[tree.Node, float]], needed: Units | None, depth: Depth) -> None:
-        """The first factor of unknown units makes up what the others lack."""
+    def _visit_product(
+        self, factors: list[tuple[tree.Node, float]], needed: Units | None, depth: Depth, at: Position | None
+    ) -> None:
+        """One factor of unknown units makes up what the others lack."""
         given = self._product(factors)
         if depth == "argument" and sum(self._is_unknown(node) for node, _ in factors) > 1:
             # A positive latent's logarithm is one more term of the predictor that it multiplies.
@@ -152,17 +208,36 @@ class _Analysis:
             depth = "linear"
         lacking = needed
         if needed and given.input:
-            own = needed.power if needed.input == given.input and not needed.logged else 0.0
-            lacking = Units(given.input, own - given.power, radians=needed.radians) if own != given.power else PURE
-        if lacking and lacking.radians:
-            numbers = [abs(value) ** power for node, power in factors if (value := constant(node))]
-            lacking = replace(lacking, radians=lacking.radians * math.prod(numbers))
-        for node, power in factors:
+            alike = needed.input in (given.input, None) and not needed.logged
+            power, factor = alike * needed.power - given.power, needed.factor if alike else 1.0
+            lacking = Units(given.input, power, factor, angular=needed.angular) if power else PURE
+        unknown = [(node, power) for node, power in factors if self._is_unknown(node)]
+        at = at and self._solved(factors, unknown[0][1], at)
+        # In `a * x / s` the divisor is the length of `x`, and `a` a pure number.
+        for node, power in sorted(unknown, key=lambda factor: not (factor[1] < 0 < given.power)):
             units = None
             if lacking and self.known(node) is None:
-                units, lacking = replace(lacking, power=lacking.power / power), PURE
+                factor = _power_of(lacking.factor / given.factor, 1 / power)
+                units, lacking = replace(lacking, power=lacking.power / power, factor=factor), PURE
             plain = power == 1 or isinstance(node, tree.Use) or depth == "argument" and power == -1
-            self.visit(node, units, depth if plain else "nonlinear")
+            self.visit(node, units, depth if plain else "nonlinear", at if node is unknown[0][0] else None)
+
+    def _solved(self, factors: list[tuple[tree.Node, float]], power: float, at: Position) -> Position | None:
+        """The value of a product's first unknown factor, of this power, at which the product is `at`.
+
+        A coefficient of a column is no position. Its divisor is, where it is subtracted from a number: `1 - x / k`.
+        """
+        numbers, columns = Position(1.0), Position(1.0)
+        for node, exponent in factors:
+            if not self._is_unknown(node) and (part := self._data_part(node)):
+                if part.place:
+                    columns = columns.then("multiply", part.then("float_power", exponent))
+                else:
+                    numbers = numbers.then("multiply", part.then("float_power", exponent))
+        at = at.then("negative") if numbers.number == -1 else at.then("divide", numbers)
+        if not columns.place:
+            return at.root(power) if power == 1 or at.place else None
+        return columns.then("divide", at) if power == -1 and (at.number or 0) > 0 else None
 
     def units_of(self, name: str) -> Units | None:
         """A nonlinear use beside an input says the most. Otherwise every use must give units."""
@@ -178,22 +253,27 @@ class _Analysis:
         units = self.units_of(draw.name) if variable.role == "latent" and variable.support == "real" else None
         if units and len(parts) > 1 and isinstance(draw.distribution, tree.Named):
             *rest, location, spread = parts
-            self.visit(location, replace(units, nonlinear=False), "nonlinear" if units.nonlinear else "linear")
-            self.visit(spread, PURE if units.logged else Units(units.input, units.power), "argument")
+            size, at = replace(units, nonlinear=False, position=None), Position(units.position or 0.0, draw.name)
+            self.visit(location, size, "nonlinear" if units.nonlinear else "linear", at if units.position else None)
+            self.visit(spread, PURE if units.logged else Units(units.input, units.power, units.factor), "argument")
             parts = tuple(rest)
-        known: dict[int, tuple[Units | None, Depth]] = {}  # of the arguments whose law says more of them
+        known: dict[
+            int, tuple[Units | None, Depth, Position | None]
+        ] = {}  # of the arguments whose law says more of them
         for law in named_parts(draw.distribution):
             if law.name == "Jump" and law.name not in self.model.distributions:
                 time = self._product(list(_factors(law.arguments[2])))
-                per_time = Units(time.input, -time.power) if time.input else None
-                known[id(law.arguments[0])] = per_time, "rates"
+                per_time = Units(time.input, -time.power, 1 / time.factor) if time.input else None
+                known[id(law.arguments[0])] = per_time, "rates", None
             elif variable.role == "observed" and (user := self.model.distributions.get(law.name)):
                 for argument, units in zip(law.arguments, _argument_units(self.model, user, draw.name)):
                     # A knot that moves with the inputs is a regression's location, and has no range to be scanned.
-                    if units and not (units.position and "input" in map(self._role, uses_in(argument))):
-                        known[id(argument)] = units, "nonlinear" if units.position else "argument"
+                    if units and not units.position:
+                        known[id(argument)] = units, "argument", None
+                    elif units and "input" not in map(self._role, uses_in(argument)):
+                        known[id(argument)] = replace(units, position=None), "nonlinear", Position(draw.name, draw.name)
         for part in parts:
-            self.visit(part, *known.get(id(part), (None, "argument")))
+            self.visit(part, *known.get(id(part), (None, "argument", None)))
 
 
 def _argument_units(model: tree.Model, user: tree.UserDistribution, observed: str) -> Iterator[Units | None]:
@@ -206,8 +286,8 @@ def _argument_units(model: tree.Model, user: tree.UserDistribution, observed: st
     for name in user.parameters:
         uses = [units for units in body.uses.get(name, ()) if units and units.input and not units.logged]
         if name in knots:
-            yield Units(observed, 1.0, position=1)
-        elif len({(units.power, units.position) for units in uses}) == 1 and not uses[0].position:
+            yield Units(observed, 1.0, position=observed)
+        elif len({(units.power, bool(units.position)) for units in uses}) == 1 and not uses[0].position:
             yield Units(observed, uses[0].power)
         else:
             yield None
@@ -221,9 +301,10 @@ def _inside(function: str, needed: Units | None) -> Units | None:
     if function == "log":
         return replace(measured, logged=False) if measured and measured.logged else None
     if function in ("sqrt", "abs"):
-        return needed and replace(needed, power=needed.power * (2 if function == "sqrt" else 1))
+        power = 2 if function == "sqrt" else 1
+        return needed and replace(needed, power=needed.power * power, factor=_power_of(needed.factor, power))
     if function in ("sin", "cos"):
-        return Units(radians=1.0)
+        return Units(angular=True)
     return PURE if function in (*_OF_PURE_NUMBERS, "^") else None
 
 

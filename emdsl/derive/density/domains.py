@@ -31,7 +31,7 @@ from emdsl.algebra.build import (
 )
 from emdsl.algebra.calls import Element, substitute
 from emdsl.algebra.exponentials import off_diagonal
-from emdsl.algebra.expr import Const, Expr, Index, Pow, Symbol, factors_of, is_apply, terms_of, walk
+from emdsl.algebra.expr import Const, Expr, Index, Pow, Symbol, factors_of, is_apply, symbol_of, terms_of, walk
 from emdsl.algebra.matrices import diagonal_of, spectrum_of
 from emdsl.algebra.ranges import Ranges
 from emdsl.derive.density.plates import Loops
@@ -79,12 +79,8 @@ class Domains:
             for option in expr.args[1:]:
                 yield from self.at_least_zero(option, over, leeway)
             return
-        # A factor that is all but never 0 has no say in the sign. Data and finite latents often are 0.
-        factors = [
-            factor
-            for factor in factors_of(expr)
-            if not self.ranges.within(factor, 0) or any(s.role == "data" or s.labels for s in factor.sources)
-        ]
+        # A factor that is all but never 0 has no say in the sign.
+        factors = [factor for factor in factors_of(expr) if not self.ranges.within(factor, 0) or _is_often_zero(factor)]
         if len(factors) == 1 and isinstance(root := factors[0], Pow) and _is_root(root):
             yield from self.at_least_zero(root.args[0], over)
         else:
@@ -186,22 +182,40 @@ class Domains:
         # Parameters must serve every value of a finite latent, or the model would not be one to draw from.
         states = {s: Index(str(s.labels)) for s in sorted(latents, key=lambda s: s.name) if movable}
 
-        def summed(expr: Expr) -> Expr:
+        def over_states(expr: Expr) -> Expr:
             values: dict[Symbol, Element] = {s: lambda *at, k=k: k for s, k in states.items()}  # type: ignore[misc]
-            body = substitute(mul(margin.applies, expr), values, list(states.values()))
-            return total([*margin.over, *states.values()], body)
+            return total(list(states.values()), substitute(mul(margin.applies, expr), values, list(states.values())))
+
+        def summed(expr: Expr) -> Expr:
+            return total(margin.over, over_states(expr))
 
         outside = apply("not", apply("le", 0, margin.slack))
         if interior:  # the distance shows a start the way in
             outside = add(outside, mul(_DISTANCE_WEIGHT, apply("max", neg(margin.slack), 0)))
         yield Term(summed(mul(const(OUTSIDE_DOMAIN), outside)), loops, about, complete=False)
         if interior and movable:
-            yield Term(summed(mul(ref(BARRIER_WEIGHT), log(apply("max", margin.slack, _TINY)))), loops, about)
+            weight, slack = ref(BARRIER_WEIGHT), apply("max", margin.slack, _TINY)
+            yield Term(summed(mul(weight, log(slack))), loops, about)
+            # A state that gives up its rows would gain without end by a growing slack. So the states' slacks count as
+            # shares of their sum, and only the state that a row is in has its slack count in full.
+            if not margin.slack.sources.isdisjoint(states):
+                shared = mul(over_states(ONE), log(apply("max", over_states(slack), _TINY)))
+                own = mul(margin.applies, log(slack))
+                yield Term(total(margin.over, mul(weight, sub(own, shared))), loops, about)
 
 
 def without_guards(expr: Expr) -> Expr:
     """As it is wherever the likelihood is not 0."""
     return add(*[term for term in terms_of(expr) if split_number(term)[0] > IMPOSSIBLE])
+
+
+def _is_often_zero(factor: Expr) -> bool:
+    """Data and finite latents often are 0. The parameter that they pick is not, nor is an exponential."""
+    if isinstance(factor, Pow):
+        return _is_often_zero(factor.args[0])
+    if is_apply(factor, "exp", "sigmoid") or (symbol := symbol_of(factor)) and symbol.role == "old":
+        return False
+    return any(source.role == "data" or source.labels for source in factor.sources)
 
 
 def _is_root(power: Pow) -> bool:

@@ -66,15 +66,19 @@ class Dim:
     separable: bool = False  # with the parameters that lack it held, each of its labels is a problem of its own
 
 
+ColumnTree = float | str | tuple[Any, ...]  # a number, a column, or the name of a NumPy function and its operands
+
+
 @dataclass(frozen=True)
 class Units:
     """The size of a parameter that stands inside a function: a power of the lengths of `input`, or a pure number."""
 
     input: str | None = None  # a column, or a dimension whose labels are numbers
     power: float = 0.0
-    position: int = 0  # 1 if it is subtracted from the input or compared with it, and -1 if it is added
+    factor: float = 1.0  # multiplies that power, to make up for the constants beside the parameter
+    position: ColumnTree | None = None  # of a knot or a peak: its value if it lay at each row
     logged: bool = False  # it is the logarithm of such a value
-    radians: float = 0.0  # of a frequency or a period: the constant factor in its angle
+    angular: bool = False  # it is a frequency or a period, and a length of the input is then one radian
     nonlinear: bool = False  # it is no mere coefficient of a linear predictor, so it may have many optima
 
     @property

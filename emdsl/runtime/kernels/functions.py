@@ -59,6 +59,14 @@ def reciprocal(x: Any) -> Array:
     return np.divide(1.0, x, out=np.full(x.shape, -LOG_ZERO), where=x != 0)[()]
 
 
+def finite_power(base: Any, exponent: Any) -> Array:
+    """Kept finite at a base of 0, where the power rule multiplies a negative power by a slope of 0."""
+    result = np.asarray(np.float_power(base, exponent))
+    if not result.max(initial=0.0) < np.inf:
+        np.copyto(result, -LOG_ZERO, where=np.isinf(result) & np.equal(base, 0))
+    return result[()]
+
+
 def sigmoid(x: Any) -> Array:
     result = np.negative(x, out=np.empty(np.shape(x)))
     np.exp(result, out=result)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
+from itertools import dropwhile
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ from emdsl.runtime.optimise.left_to_right import left_to_right_orders
 from emdsl.runtime.optimise.settings import TUNING
 
 _GLIMPSED_ROWS = 4000
+_EVENTS_PER_VALUE = 20
 _SMALL_MATRIX = 25  # BLAS starts no threads for one of this order
 
 
@@ -95,7 +97,19 @@ class Stages:
         while size <= TUNING.largest_sample_share * total:
             sizes.append(int(size))
             size *= TUNING.sample_growth
-        return data.affordable(sizes)
+        return data.affordable(list(dropwhile(lambda each: self._lacks_events(each, values), sizes)))
+
+    def _lacks_events(self, size: int, values: float) -> bool:
+        """Where the outcomes are rare events, a sample is only as large as its number of them."""
+        spec, outcomes = self.spec, [column for column in self.spec.columns if column.observed]
+        scanned = any(parameter.units and parameter.units.is_scanned for parameter in spec.parameters)
+        if not (scanned and outcomes and all(column.support in ("binary", "count") for column in outcomes)):
+            return False
+        sample = self.merged.sample(size, np.random.default_rng(self.seed))
+        scales = sample.scales()
+        # The variance of a rare event is its rate, whether it is coded as 1 or as 0.
+        events = sample.n * sum(np.sum(scales[each.name][1] ** 2) if each.name in scales else 1 for each in outcomes)
+        return bool(events < _EVENTS_PER_VALUE * values)
 
     @property
     def _owned(self) -> bool:

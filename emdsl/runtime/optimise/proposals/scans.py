@@ -11,7 +11,7 @@ from itertools import product
 
 import numpy as np
 
-from emdsl.runtime.base.spec import Array, Units
+from emdsl.runtime.base.spec import Array, ColumnTree, Units
 from emdsl.runtime.dataset.dataset import Dataset, block_profile
 from emdsl.runtime.objective.constraints import Slot
 from emdsl.runtime.objective.function import Objective
@@ -36,15 +36,30 @@ def input_values(dataset: Dataset, name: str | None) -> Array:
 
 
 def _in_units(lengths: Array | float | np.floating, units: Units) -> Array:
-    values = np.asarray(lengths) ** (units.power or 1.0)
+    values = units.factor * np.asarray(lengths) ** (units.power or 1.0)
     return np.log(values) if units.logged else values
 
 
-def typical_value(dataset: Dataset, units: Units) -> float:
-    line = input_values(dataset, units.input)
+def _evaluated(dataset: Dataset, formula: ColumnTree) -> Array | float:
+    if isinstance(formula, tuple):
+        return getattr(np, formula[0])(*(_evaluated(dataset, operand) for operand in formula[1:]))
+    return 1.0 * input_values(dataset, formula) if isinstance(formula, str) else formula
+
+
+def _line(dataset: Dataset, units: Units, low: float) -> Array:
+    """For each row, the position that lies at it; or else the input. The `k` of `x + k` has the sizes of `x`."""
+    if not units.position:
+        return input_values(dataset, units.input)
+    line = np.asarray(_evaluated(dataset, units.position))
+    return line if (line > low).any() else -line
+
+
+def typical_value(dataset: Dataset, units: Units, low: float = 0.0) -> float:
+    line = _line(dataset, units, low)
     line = line[np.isfinite(line)]
     size = np.median(line) if units.position and line.size else np.ptp(line) / 4 if line.size else 1.0
-    return float(np.nan_to_num(_in_units(np.float64(size or abs(line).max(initial=0.0) or 1.0), units), nan=1.0))
+    size = np.float64(size or abs(line).max(initial=0.0) or 1.0)
+    return float(size if units.position else np.nan_to_num(_in_units(size, units), nan=1.0))
 
 
 def strongest_frequencies(time: Array, signal: Array) -> Array:
@@ -66,16 +81,14 @@ def strongest_frequencies(time: Array, signal: Array) -> Array:
     return np.array(found)
 
 
-def _unusual_stretches(rows: Dataset, line: Array, loglik: Array) -> list[tuple[float, float]]:
-    """The centres and widths of ranges of an input, in which the log-likelihood or an observation stands out."""
-    if line.shape != loglik.shape or not np.isfinite([line, loglik]).all():
+def _unusual_stretches(rows: Dataset, line: Array, inputs: Array, loglik: Array) -> list[tuple[float, float]]:
+    """Where on a line the log-likelihood or an observation stands out: each centre, and its width in the inputs."""
+    if not line.shape == inputs.shape == loglik.shape or not np.isfinite(loglik).all():
         return []
-    order = np.argsort(line)
+    order = np.argsort(line)[: np.count_nonzero(line < np.inf)][np.count_nonzero(line == -np.inf) :]
     lines = np.vstack([loglik, block_profile(rows.spec, rows.whole, rows.spec.plates[0])[:1]])[:, order]
-    found = [
-        line[order][members > 0] for gain, members in runs(lines, np.ones((1, len(line)))) if gain > TUNING.significant
-    ]
-    return list({(float(each.mean()), float(np.ptp(each))): None for each in found})
+    found = [order[members > 0] for gain, members in runs(lines, np.ones((1, len(order)))) if gain > TUNING.significant]
+    return list({(float(line[each].mean()), float(np.ptp(inputs[each]))): None for each in found})
 
 
 class Scans:
@@ -93,7 +106,7 @@ class Scans:
         for name, units in self.units.items():
             slot, grid = space.slots[name], self.grid(space.slots[name])
             slot.of(x)[...] = slot.settle(
-                np.full(slot.shape, grid[abs(grid - typical_value(self.dataset, units)).argmin()])
+                np.full(slot.shape, grid[abs(grid - typical_value(self.dataset, units, slot.low)).argmin()])
             )
         # That of the other parameters. Trials are only ranked, so the fewest nodes will do.
         self.objective = glancing(objective.holding(self.mask, x)) if self.units else objective
@@ -102,7 +115,7 @@ class Scans:
         """Rising values for a parameter. Those of a position are all the gaps between the values of its input."""
         if slot.name not in self._grids:
             units = self.units[slot.name]
-            line = np.unique(input_values(self.dataset, units.input))
+            line = np.unique(_line(self.dataset, units, slot.low))
             line = line[np.isfinite(line)] if np.isfinite(line).sum() > 1 else np.arange(2.0)
             span = np.ptp(line)
             if units.position:
@@ -111,10 +124,9 @@ class Scans:
                 if any(column.observed and column.name == units.input for column in self.dataset.spec.columns):
                     # A step in a density is best just beside a value, on either side.
                     inside = np.r_[line[:-1] + 1e-9 * np.diff(line), line[1:]]
-                values = _in_units(np.r_[line[0] - outside, inside, line[-1] + outside], units)
-                values = values * (units.position if slot.low < 0 else 1)
-            elif units.radians and (frequencies := self._frequencies(units)).size:
-                lengths = (units.radians / frequencies) ** (1 / abs(units.power or 1.0))
+                values = np.r_[line[0] - outside, inside, line[-1] + outside]
+            elif units.angular and (frequencies := self._frequencies(units)).size:
+                lengths = frequencies ** (-1 / abs(units.power or 1.0))
                 # A higher power may only bend the phase of another term, by less than a turn over the whole range.
                 gentle = span * np.array([0.25, 0.35, 0.5, 1.0, 4.0]) if abs(units.power) > 1 else []
                 values = _in_units(np.r_[lengths, gentle], units)
@@ -142,7 +154,7 @@ class Scans:
 
     def is_position(self, slot: Slot) -> bool:
         """Whether the objective may have many narrow peaks along it."""
-        return bool(self.units[slot.name].position or self.units[slot.name].radians)
+        return bool(self.units[slot.name].position or self.units[slot.name].angular)
 
     def profile(self, x: Array) -> tuple[float, Array]:
         """The other parameters after an M-step or a few, and the objective there."""
@@ -206,7 +218,7 @@ class Scans:
             trials = self._scan(x, at, values)
             profile = np.array([-np.inf, *(value for value, _ in trials), -np.inf])
             peaks = (profile[1:-1] > profile[:-2]) & (profile[1:-1] >= profile[2:]) | bool(
-                self.units[slot.name].radians
+                self.units[slot.name].angular
             )
             places = np.flatnonzero(peaks & (values != x[at]))
             yield from (trials[place][1] for place in places[np.argsort(-profile[1:-1][places])[:2]])
@@ -226,18 +238,21 @@ class Scans:
 
     def suggested(self, x: Array, rows: Dataset, loglik: Array, rng: np.random.Generator) -> Iterator[Array]:
         """The best two of the trials that the data point to: a frequency of the periodogram, or an unusual stretch."""
-        trials, stretches = [], dict[str | None, list[tuple[float, float]]]()
+        trials, stretches = [], dict[ColumnTree, list[tuple[float, float]]]()
         for slot, at in self.some_elements(rng):
             units = self.units[slot.name]
-            if units.radians:
+            if units.angular:
                 trials += [each for each in self._scan(x, at, self.grid(slot)) if abs(each[1][at] / x[at] - 1) > 1e-6]
             elif units.position:
-                if units.input not in stretches:
-                    stretches[units.input] = _unusual_stretches(rows, input_values(rows, units.input), loglik)
+                if units.position not in stretches:
+                    line, inputs = _line(rows, units, slot.low), input_values(rows, units.input)
+                    stretches[units.position] = _unusual_stretches(rows, line, inputs, loglik)
                 widths = [each for each in self._lengths_beside(slot, at) if self.units[each[0].name].input]
-                for (centre, width), lengths in product(stretches[units.input], [[], *([each] for each in widths[:4])]):
+                for (centre, width), lengths in product(
+                    stretches[units.position], [[], *([each] for each in widths[:4])]
+                ):
                     moved = x.copy()
-                    moved[at] = _in_units(centre, units) * (units.position if slot.low < 0 else 1)
+                    moved[at] = centre
                     for other, place in lengths:
                         moved[place] = _in_units(width / 3, self.units[other.name])
                     trials.append(self.profile(moved))
