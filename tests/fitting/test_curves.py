@@ -67,3 +67,16 @@ def test_a_curve_reaches_least_squares(name):
     assert fit.converged and not fit.warnings
     assert fit.loglik > -len(x) / 2 * (np.log(4 * np.pi * best.cost / len(x)) + 1) - 1e-3
     assert all(np.isfinite(error) for error in fit.stderr().values())
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_knot_among_a_few_doses(seed):
+    draw = np.random.default_rng(seed)
+    x = np.repeat([0, 1, 2, 4, 8, 16.0], 6)
+    y = np.maximum(x - draw.uniform(1, 9), 0) / 4 + draw.normal(0, 1, len(x))
+    squares = min(np.linalg.lstsq(np.c_[x**0, np.maximum(x - k, 0)], y)[1][0] for k in np.linspace(0, 15, 601))
+    model = emdsl.loads(
+        "dim N\ninput x[N] : real\nparam a, b, k : real\nparam s : positive\n"
+        "for i in N:\n    observed y[i] ~ Normal(a + b * max(x[i] - k, 0), s)\n"
+    )
+    assert model.fit({"x": x, "y": y}).loglik > -len(x) / 2 * (np.log(2 * np.pi * squares / len(x)) + 1) - 1e-3

@@ -36,6 +36,7 @@ from emdsl.runtime.optimise.edges import (
     through_infinity,
 )
 from emdsl.runtime.optimise.poles import resting_place
+from emdsl.runtime.optimise.ridges import outgrown, rising_ridge
 from emdsl.runtime.optimise.settings import TUNING
 from emdsl.runtime.optimise.state import FitState
 
@@ -229,6 +230,9 @@ class Convergence:
             self._edges = self._find_edges(climb)
             if self._is_limit(climb, self._edges):
                 return
+            if not self._edges.infinite.any() and (infinite := self._along_ridge(climb, ended)) is not None:
+                self._edges, self._curvature = replace(self._edges, infinite=infinite[climb.chart.element]), None
+                return
             escapes = filter(None, self._escapes(climb, self._edges, ended))
             higher = next((point for point in escapes if not negligible or point.value > climb.value + tol), None)
             if higher and climb.accelerate and climb.iterations < state.max_iter:
@@ -242,6 +246,17 @@ class Convergence:
         may_snap = self._stop is Stop.CONVERGED and climb.accelerate and climb.iterations < state.max_iter
         if may_snap and (snapped := snap_to_edges(climb)):
             climb.accept(snapped)
+
+    def _along_ridge(self, climb: Climb, ended: bool) -> Array | None:
+        """If the climb is on a ridge that bends to infinity, follow that to its limit. Gives the elements that grow."""
+        if not climb.accelerate or self.stages.spec.unimodal or climb.iterations >= self.state.max_iter:
+            return None
+        suspects = outgrown(climb, ended) | (self._curvature.undetermined if ended and self._curvature else False)
+        if not (ridge := rising_ridge(climb, suspects)):
+            return None
+        if ridge.end.value > climb.value:
+            climb.jump(ridge.end)
+        return ridge.infinite
 
     def _escapes(self, climb: Climb, edges: Edges, ended: bool) -> Iterator[Point | None]:
         """Attempts at a higher point that the slope does not lead to."""

@@ -17,6 +17,7 @@ from emdsl.runtime.objective.function import Objective, Point
 from emdsl.runtime.objective.units import logliks_by_unit
 
 _NEGLIGIBLE = 1e-6  # a singular value, of a matrix whose columns have length 1
+_OUTLYING_SCORE = 1e3  # times the median
 _SPARE_POINTS = 3
 _MOST_MIXED_LABELS = 50
 _MOST_RANKED_VALUES = 400
@@ -29,13 +30,12 @@ Field = tuple[Array, Array | None]
 
 
 def count_parameters(
-    objective: Objective, sample: Objective, point: Point, dataset: Dataset, flat: int | None, infinite: Array
+    objective: Objective, sample: Objective, point: Point, dataset: Dataset, flat: int | None, x: Array
 ) -> int:
-    """`flat` bounds the directions that are flat at the maximum, where the curvature was measured there."""
+    """`flat` bounds the directions that are flat at the maximum, if it was measured. Generic points lie near `x`."""
     count = _count_free(objective, point)
     if flat == 0 or not count:
         return count
-    x = np.where(infinite & objective.space.mask("real"), 0.0, point.x)  # out there, some rows have no score at all
     redundant = _count_symmetries(_smaller(sample), objective, x)
     if count > _MOST_RANKED_VALUES or objective.space.spec.has_prior:
         return count - redundant
@@ -233,8 +233,12 @@ def _rank_deficiency(objective: Objective, x: Array, dataset: Dataset) -> int:
     scores = scores_along(steps, sample := dataset.sample(units, rng))
     if not (informed := scores.any(1)).any() or not np.isfinite(scores).all():
         return 0
-    norms = np.linalg.norm(scores[informed], axis=1, keepdims=True)
-    axes, roots, _ = np.linalg.svd(scores[informed] / norms, full_matrices=False)
+    scores = scores[informed]
+    # One unit with huge inputs must not drown the others.
+    norms = np.nanmedian(np.where(scores == 0, np.nan, abs(scores)), axis=1, keepdims=True)
+    scores = scores / np.maximum(abs(scores / norms).max(0) / _OUTLYING_SCORE, 1.0)
+    norms = np.linalg.norm(scores, axis=1, keepdims=True)
+    axes, roots, _ = np.linalg.svd(scores / norms, full_matrices=False)
     if (rank := int((roots > _NEGLIGIBLE).sum())) >= sample.units - 1:  # few units bound the rank themselves
         return 0
     level = axes.T[rank:] / norms.T

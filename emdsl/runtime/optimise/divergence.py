@@ -24,7 +24,8 @@ def _levels_off(climb: Climb, change: Array) -> bool:
     def loss(at: Array) -> float:
         return climb.value - climb.objective.value(chart.point(at))
 
-    behind = loss(np.where(chart.half_line, np.maximum(u - 5 * change, np.minimum(u, 1.0)), u - 5 * change))
+    back = np.where(abs(u - 5 * change) < 0.05 * abs(u), 1e-9 * u, u - 5 * change)  # a ratio is level up to 0 / 0
+    behind = loss(np.where(chart.half_line, np.maximum(u - 5 * change, np.minimum(u, 1.0)), back))
     if not behind > TUNING.harmless or not (near := loss(u + change)) < TUNING.harmless / 10:
         return False
     far = loss(u + np.where(chart.half_line, change, 10 * change))  # a point of inflection is level only near by

@@ -87,7 +87,11 @@ def find_edges(climb: Climb, sample: Objective, directions: Iterable[Array] = ()
             break
     change = outward_direction(climb, (np.where(side == 0, change, 0.0) for change in directions))
     if change is not None and (reach := end_of_level_ground(climb, change)):
-        return Edges(side < 0, side > 0, reach * change)
+        # One of its elements may still go to infinity alone.
+        for at in np.flatnonzero(change)[:_MOST_PARTNERS] if np.count_nonzero(change) > 1 else ():
+            alone = outward_direction(climb, [change * (np.arange(chart.size) == at)])
+            side[at] = alone is not None and not end_of_level_ground(climb, alone)
+        return Edges(side < 0, side > 0, reach * change * (side == 0))
     return Edges(side < 0, (side > 0) | (change is not None and change != 0))
 
 

@@ -35,7 +35,7 @@ from emdsl.runtime.optimise.poles import rising_towards_edges
 from emdsl.runtime.optimise.presentation import canonical_form
 from emdsl.runtime.optimise.proposals.magnitudes import neutral_point
 from emdsl.runtime.optimise.search import Search, promote
-from emdsl.runtime.optimise.settings import Options
+from emdsl.runtime.optimise.settings import TUNING, Options
 from emdsl.runtime.optimise.stages import Stages, fitting_environment
 from emdsl.runtime.optimise.state import FitState
 from emdsl.runtime.optimise.walls import is_blocked, without_barrier
@@ -146,7 +146,9 @@ def _infinite_findings(search: Search, outcome: Outcome, infinite: Array) -> lis
     space = search.stages.space
     text = f"no maximum: the objective keeps rising, ever more slowly, as {space.describe(infinite)} goes to "
     if outcome.stop is Stop.DIVERGING:
-        found = [Finding("infinite", text + "plus or minus infinity; do the inputs separate some outcomes?")]
+        discrete = any(each.observed and each.support in ("binary", "label", "count") for each in space.spec.columns)
+        hint = "do the inputs separate some outcomes?" if discrete else "a simpler model may be its limit"
+        found = [Finding("infinite", text + "plus or minus infinity; " + hint)]
     else:
         found = [Finding("infinite", text + "infinity; the other estimates are those of the limit")]
     if finite := search.finite_maximum(outcome):
@@ -196,6 +198,15 @@ def _factors(objective: Objective, x: Array) -> list[Array] | None:
     return [np.asarray(each.found) for _, each in sorted(found.q.blocks.items())] if found and found.q else None
 
 
+def _back_from_limit(outcome: Outcome, x: Array) -> Array:
+    """Where real elements diverge, some rows have no score at all, and some directions are flat only there."""
+    if outcome.stop is not Stop.DIVERGING:
+        return x
+    start, space = outcome.climb.start, outcome.climb.objective.space
+    gone = outcome.infinite | (abs(x) < TUNING.resolved_scale * abs(start))
+    return np.where(gone & space.mask("real", "positive"), start, x)
+
+
 def _estimate_from(search: Search, outcome: Outcome) -> Estimate:
     state, stages, space, climb = search.state, search.stages, search.stages.space, outcome.climb
     trace, passes, point = list(climb.trace), climb.objective.passes, climb.point
@@ -227,7 +238,7 @@ def _estimate_from(search: Search, outcome: Outcome) -> Estimate:
         loglik_error=final.error,
         trace=trace,
         passes=passes,
-        n_params=count_parameters(objective, sample, point, stages.dataset, flat, outcome.infinite),
+        n_params=count_parameters(objective, sample, point, stages.dataset, flat, _back_from_limit(outcome, point.x)),
         stop=outcome.stop if space.free.any() else Stop.CONVERGED,
         findings=findings,
         starts=search.started,

@@ -112,7 +112,7 @@ class Scans:
         self.objective = glancing(objective.holding(self.mask, x)) if self.units else objective
 
     def grid(self, slot: Slot) -> Array:
-        """Rising values for a parameter. Those of a position are all the gaps between the values of its input."""
+        """Rising values for a parameter. Those of a position lie in all the gaps between the values of its input."""
         if slot.name not in self._grids:
             units = self.units[slot.name]
             line = np.unique(_line(self.dataset, units, slot.low))
@@ -120,7 +120,9 @@ class Scans:
             span = np.ptp(line)
             if units.position:
                 outside = span * np.array([0.1, 1.0])
-                inside = (line[1:] + line[:-1]) / 2
+                # A few doses leave wide gaps. Chebyshev's points crowd at the ends, where level ground may stop.
+                shares = (1 + np.polynomial.chebyshev.chebpts1(max(TUNING.scanned_positions // len(line), 1))) / 2
+                inside = (line[:-1] + np.outer(shares, np.diff(line))).ravel()
                 if any(column.observed and column.name == units.input for column in self.dataset.spec.columns):
                     # A step in a density is best just beside a value, on either side.
                     inside = np.r_[line[:-1] + 1e-9 * np.diff(line), line[1:]]

@@ -1,0 +1,117 @@
+"""Ridges that bend on their way to infinity, as where `a * sigmoid(b * x)` tends to a straight line.
+
+No straight step stays on one, and its far end looks like parameters that are not identified. The profile of one element
+tells them apart: it falls inward by degrees, and levels off outward. It is traced by a predictor and a corrector.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+
+import numpy as np
+
+from emdsl.runtime.base.spec import Array
+from emdsl.runtime.objective.function import Point
+from emdsl.runtime.optimise.climb import Climb
+from emdsl.runtime.optimise.settings import TUNING
+
+_FIRST_STRIDE, _STRIDE = 1.01, 10.0  # factors on the leading element; the first only finds the tangent
+_MOST_STRIDES, _MOST_LEADS = 10, 3
+_STEEPEST_FALL = 1e4  # from one stride to the next; a steeper one is a wall at the end of level ground
+_LARGEST = 1e100  # its square, and its slope's, are still floats
+
+
+@dataclass(frozen=True)
+class Ridge:
+    infinite: Array  # a mask of the elements
+    end: Point
+
+
+def _profile(climb: Climb, x: Array, lead: Array, enough: float) -> Point | None:
+    """The maximum near `x` with one element held, or any such point as high as `enough`."""
+    objective = climb.objective.holding(lead, x)
+    if not (point := objective.at(x)).valid or point.value >= enough:
+        return point if point.valid else None
+    detour = Climb(objective, point, True)
+    most = TUNING.scout_iterations[0] + 2 * detour.chart.size
+    detour.advance(TUNING.level / 1000, most, watch=lambda detour: detour.value >= enough)
+    if detour.chart.size and detour.value < enough:
+        detour.use(detour.curvature())
+        detour.advance(TUNING.level / 1000, 2 * most)
+    return detour.point
+
+
+def _predicted(earlier: Array, x: Array, lead: Array, stride: float) -> Array:
+    """An element that changes manyfold is a power of the leading one, and any other is linear in its logarithm."""
+    times = math.log(stride) / math.log((x / earlier)[lead][0])
+    is_power = (earlier * x > 0) & (abs(np.log(x / earlier) * times) > abs(math.log(stride)) / 4)
+    return np.where(is_power, x * abs(x / earlier) ** times, x + (x - earlier) * times)
+
+
+def _traced(climb: Climb, earlier: Array, x: Array, lead: Array, stride: float) -> Iterator[Point]:
+    """The profile, stride after stride. Inward, it is enough to know that it has not fallen."""
+    space = climb.objective.space
+    enough = climb.value - TUNING.level / 10 if stride < 1 else np.inf
+    while True:
+        guess = np.where(space.free & space.mask("real", "positive"), _predicted(earlier, x, lead, stride), x)
+        if not np.isfinite(guess).all() or not (point := _profile(climb, space.settle(guess), lead, enough)):
+            return
+        yield point
+        earlier, x = x, point.x
+
+
+def _growing(points: list[Point], lead: Array) -> Array:
+    """Along three points a stride apart. An element that only settles covers ever less ground."""
+    inner, x, outer = (point.x for point in points)
+    steady = (abs(outer - x) > 0.7 * abs(x - inner)) & (abs(outer - x) > 1e-3 * abs(x))
+    return lead | steady & (abs(outer) > abs(x)) & (abs(x) > abs(inner))
+
+
+def _ridge_of(climb: Climb, lead: Array) -> Ridge | None:
+    x, points = climb.point.x, [climb.point]
+    if not (near := _profile(climb, np.where(lead, x / _FIRST_STRIDE, x), lead, np.inf)):
+        return None
+
+    def least_change(point: Point) -> float:
+        return max(TUNING.level, 10 * climb.objective.noise(point.x, point.value))
+
+    least = least_change(climb.point)
+    for point in islice(inward := _traced(climb, near.x, x, lead, 1 / _STRIDE), _MOST_STRIDES):
+        points.insert(0, point)
+        if point.value < climb.value - least:
+            break
+    if not (fall := climb.value - points[0].value) > max(least, least_change(points[0])):
+        return None
+    if len(points) > 2:  # it is level for a stride or more already
+        return Ridge(_growing(points[:3], lead), climb.point) if fall < _STEEPEST_FALL * least else None
+    outward = _traced(climb, near.x, x, lead, _STRIDE)
+    while abs(points[-1].x[lead][0]) < _LARGEST:
+        if not (ahead := next(outward, None)):
+            return None
+        earlier_gain, gain = points[-1].value - points[-2].value, ahead.value - points[-1].value
+        if gain < -least_change(ahead) or earlier_gain > _STEEPEST_FALL * max(gain, least):
+            return None
+        points.append(ahead)
+        if earlier_gain < TUNING.harmless and gain < TUNING.level:
+            break
+    points[:0] = islice(inward, int(len(points) < 3))
+    return Ridge(_growing(points[-3:], lead), climb.objective.at(points[-1].x)) if len(points) > 2 else None
+
+
+def outgrown(climb: Climb, ended: bool) -> Array:
+    """The elements that have grown manyfold in a slow climb, or a hundredfold for next to no gain in one that ended."""
+    since = climb.value - TUNING.harmless if ended else -np.inf
+    earlier = next(x for value, x in climb.milestones if value > since)
+    return (abs(climb.point.x) > (_STRIDE**2 if ended else TUNING.outgrown) * abs(earlier)) & (earlier != 0)
+
+
+def rising_ridge(climb: Climb, suspects: Array) -> Ridge | None:
+    """The ridge to infinity that the climb is on, if one of the largest of some elements leads along it."""
+    space = climb.objective.space
+    sizes = abs(climb.point.x) * (suspects & space.free & space.mask("real", "positive"))
+    sizes *= TUNING.outgrown * sizes > abs(climb.start)  # further in, one that has shrunk would fall only by rounding
+    leads = (np.arange(space.size) == at for at in np.argsort(-sizes)[:_MOST_LEADS] if sizes[at])
+    return next(filter(None, (_ridge_of(climb, lead) for lead in leads)), None)

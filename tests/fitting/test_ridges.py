@@ -1,0 +1,78 @@
+"""Curves whose best fit is a simpler curve at infinity, told from curves that are not identified."""
+
+import numpy as np
+import pytest
+from scipy import optimize, special
+
+import emdsl
+
+X = np.random.default_rng(0).uniform(0, 10, 100)
+NOISE = np.random.default_rng(1).normal(0, 0.3, 100)
+BENDING_UP = 1 + X + 0.02 * X**2
+
+
+def fitted(mean, params, y):
+    text = (
+        f"dim N\ninput x[N] : real\n{params}\nparam s : positive\nfor i in N:\n    observed y[i] ~ Normal({mean}, s)\n"
+    )
+    return emdsl.loads(text).fit({"x": X, "y": y})
+
+
+def least_squares_loglik(y, *columns):
+    return -len(y) / 2 * (np.log(2 * np.pi * np.linalg.lstsq(np.c_[columns], y)[1][0] / len(y)) + 1)
+
+
+def double_root_loglik(y):
+    def loss(rate):
+        return -least_squares_loglik(y, np.exp(-rate * X), X * np.exp(-rate * X))
+
+    return -optimize.minimize_scalar(loss, bounds=(0.1, 2)).fun
+
+
+LIMITS = {
+    "a * (1 - exp(-b * x[i]))": ("param a, b : positive", BENDING_UP - 1, lambda y: least_squares_loglik(y, X), "a"),
+    "a + b * sigmoid(c * x[i])": ("param a, b, c : real", BENDING_UP, lambda y: least_squares_loglik(y, X**0, X), "ab"),
+    "a + b * x[i]^c": (
+        "param a, b : real\nparam c : positive",
+        -5 / np.sqrt(X + 0.3),
+        lambda y: least_squares_loglik(y, X**0, np.log(X)),
+        "ab",
+    ),
+    "a * exp(-c * x[i]) + b * exp(-d * x[i])": (
+        "param a, b : real\nparam c, d : positive",
+        5 * np.exp(-0.4 * X) * np.sin(0.5 * X),
+        double_root_loglik,
+        "ab",
+    ),
+}
+
+
+@pytest.mark.parametrize("mean", LIMITS)
+def test_a_curve_ends_at_its_limit(mean):
+    params, truth, limit, infinite = LIMITS[mean]
+    fit = fitted(mean, params, truth + NOISE)
+    assert fit.loglik == pytest.approx(limit(truth + NOISE), abs=1e-3)
+    assert f"as {', '.join(infinite)} goes to" in fit.warnings[0] and "not identified" not in " ".join(fit.warnings)
+    assert fit.n_params == len(fit.params)
+    assert all(np.isnan(fit.stderr()[name]) for name in infinite)
+
+
+@pytest.mark.parametrize(
+    ("mean", "params"),
+    [
+        ("a * x[i] / b + c", "param a, b, c : real"),
+        ("a * exp(b + c * x[i])", "param a, b, c : real"),
+        ("a * x[i] / (b + c * x[i])", "param a, b, c : positive"),
+        ("a * b * x[i] + c", "param a, c : positive\nparam b : unit"),
+    ],
+)
+def test_a_level_ridge_is_not_infinite(mean, params):
+    fit = fitted(mean, params, 30 * X / (20 + X) + 1 + NOISE)
+    assert [warning.split(":")[0] for warning in fit.warnings] == ["not identified"] and fit.n_params == 3
+
+
+def test_a_distant_maximum_on_a_ridge_is_finite():
+    fit = fitted(
+        "a / (1 + exp((b - x[i]) / c))", "param a, b, c : real", 300 * special.expit((X - 15) / 2) + NOISE / 10
+    )
+    assert fit.converged and not fit.warnings and fit.params["b"] == pytest.approx(15, abs=1)
