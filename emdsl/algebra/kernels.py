@@ -154,12 +154,12 @@ KERNELS = {
             "log_volume": "the log of the integral, less that of the integrand at the mean",
         },
     ),
-    "vector_quadrature_nodes": Kernel(("log_density", "length"), _NODES),
-    "line_ends": Kernel(
-        ("nodes", "log_weight"),
+    "vector_quadrature_nodes": Kernel(
+        ("log_density", "length"),
         {
-            "before": "a point just before an end of a line of nodes, where an argument may leave its domain",
-            "after": "a point just after an end of a line of nodes, where an argument may leave its domain",
+            **_NODES,
+            "before": "a point just before one at which an argument enters or leaves its domain",
+            "after": "a point just after one at which an argument enters or leaves its domain",
             "weight": "the weight of the gap between those two points",
         },
     ),

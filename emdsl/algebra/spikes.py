@@ -7,8 +7,23 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 
-from emdsl.algebra.build import ZERO, add, div, log, mul, neg, opened, replace, split_number, whole_number
+from emdsl.algebra.build import (
+    ZERO,
+    add,
+    apply,
+    div,
+    log,
+    mul,
+    neg,
+    opened,
+    replace,
+    split_number,
+    total,
+    where,
+    whole_number,
+)
 from emdsl.algebra.calculus import degree, derivative
 from emdsl.algebra.calls import operand_at, substitute
 from emdsl.algebra.convexity import Bend, Convexity
@@ -34,6 +49,7 @@ from emdsl.runtime.base.spec import IMPOSSIBLE
 
 _MIXTURES = ("finite_posterior", "finite_chain", "log_sum_exp")
 _MONOTONE = ("exp", "log", "softplus", "sigmoid", "normal_cdf", "log_normal_cdf")
+_ARBITRARY = Fraction(37, 101)  # a value within every support
 Owners = Mapping[Index, Expr]  # for some indices of the unit, the position that a row belongs to
 
 
@@ -139,15 +155,53 @@ def guarded_slack(factor: Expr) -> Expr | None:
     return factor.args[0].args[1] if is_apply(factor, "not") and is_apply(factor.args[0], "le") else None
 
 
+def _whatever_the_inner(slack: Expr, inner: Symbol, rank: int) -> Expr:
+    """The slack where an inner latent has no bearing on it, as in a row whose slope for that is 0; and elsewhere 1."""
+    event = [Index(dim) for dim in inner.dims[rank:]]
+    probe = {inner: lambda *at: div(_ARBITRARY, add(1, *at[rank:]))}
+    steepness = total(event, apply("abs", substitute(derivative(slack, inner, event), probe)))
+    return where(apply("eq", steepness, 0), substitute(slack, probe), 1)
+
+
+def summed_out(part: Expr) -> tuple[list[Index], Expr] | None:
+    """Of a log normaliser: indices over the states, and their log weight, in which the guards can be found.
+
+    An inner integral takes its own walls, so of its guards only that is left on which it has no bearing.
+    """
+    call = call_of(part)
+    if not (isinstance(part, Ref) and call and call.function in ("finite_posterior", "finite_chain")):
+        return None
+    core = [Index(index.dim) for index in call.operands[0].core]
+    terms = operand_at(part, 0, core)
+    if all(index.dim != "#nodes" for index in core):
+        return core, terms
+    for term in terms_of(terms):
+        if isinstance(term, Ref) and (rule := call_of(term)) and (inner := rule.integrand):
+            return [], _guards_beyond(operand_at(term, 0, ()), inner, rule.pinned)
+    return None
+
+
+def _guards_beyond(expr: Expr, inner: Symbol, rank: int) -> Expr:
+    if slack := guarded_slack(expr):
+        slack = _whatever_the_inner(slack, inner, rank) if inner in slack.sources else slack
+        return apply("not", apply("le", 0, slack))
+    if isinstance(expr, Add):
+        return add(*[_guards_beyond(term, inner, rank) for term in expr.args])
+    if isinstance(expr, Sum):
+        bound, body = opened(expr)
+        return total(bound, _guards_beyond(body, inner, rank))
+    if isinstance(expr, Mul):
+        return mul(*[_guards_beyond(f, inner, rank) if inner in f.sources else f for f in expr.args])
+    if inner not in expr.sources:
+        return expr
+    states = summed_out(expr)
+    return total(states[0], _guards_beyond(states[1], inner, rank)) if states else ZERO
+
+
 def walls_in(
-    expr: Expr,
-    latent: Symbol,
-    event: Sequence[Index],
-    unit: Sequence[Index],
-    owners: Owners | None = None,
-    weight: Sequence[Expr] = (),
-) -> Iterator[RowPart]:
-    """Of each guard that is linear in the latent: its slack at 0, and its slope by the elements `event`."""
+    expr: Expr, latent: Symbol, unit: Sequence[Index], owners: Owners | None = None, weight: Sequence[Expr] = ()
+) -> Iterator[tuple[RowPart, bool]]:
+    """Of each guard that holds the latent: where it applies, and its slack; and whether it ends the support."""
     factors, owners = _with_owners([*weight, *factors_of(expr)], unit, owners or {})
     varying = [factor for factor in factors if latent in factor.sources]
     if len(varying) != 1:
@@ -155,8 +209,10 @@ def walls_in(
     (part,), others = varying, [factor for factor in factors if factor not in varying]
     if isinstance(part, Add | Sum):
         for term in (opened(part)[1],) if isinstance(part, Sum) else part.args:
-            yield from walls_in(term, latent, event, unit, owners, others)
-    elif (slack := guarded_slack(part)) and degree(slack, [latent]) == 1:
-        (number, applies), slope = split_number(mul(*others)), derivative(slack, latent, event)
+            yield from walls_in(term, latent, unit, owners, others)
+    elif slack := guarded_slack(part):
+        number, applies = split_number(mul(*others))
         if number <= IMPOSSIBLE:
-            yield _part(owners, mul(applies, substitute(slack, {latent: lambda *at: ZERO})), mul(applies, slope))
+            yield _part(owners, applies, slack), True
+    elif states := summed_out(part):
+        yield from ((wall, False) for wall, _ in walls_in(states[1], latent, unit, owners, others))

@@ -10,7 +10,7 @@ from functools import cache, partial
 
 from emdsl.algebra.build import add, mul, sub, total
 from emdsl.algebra.collect import TooLarge
-from emdsl.algebra.expr import Expr, Output, Ref, call_of, terms_of, walk
+from emdsl.algebra.expr import Expr, Output, Ref, terms_of, walk
 from emdsl.derive.density.joint import Joint
 from emdsl.derive.density.plates import Plates, find_plates
 from emdsl.derive.density.terms import CrossedColumns, Term
@@ -43,7 +43,8 @@ class Algorithm:
 
     @property
     def has_moving_walls(self) -> bool:
-        return any((call := call_of(node)) and call.function in ("wall_sides", "line_ends") for node in walk(*self.q))
+        outputs = (node.array for node in walk(*self.q) if isinstance(node, Ref) and isinstance(node.array, Output))
+        return any(output.call.integrand and output.result == "before" for output in outputs)
 
     @property
     def exact(self) -> bool:

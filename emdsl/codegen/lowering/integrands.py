@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from emdsl.algebra.build import ONE, ref, whole_number
+from emdsl.algebra.build import ONE, ZERO, mul, ref, where, whole_number
+from emdsl.algebra.calculus import degree, derivative
 from emdsl.algebra.calls import operand_at, substitute
 from emdsl.algebra.convexity import Convexity
 from emdsl.algebra.expr import (
@@ -64,12 +65,10 @@ def _node_count(lower: Workspace, exprs: Sequence[Expr], index: Index, latent: S
     return _node_count(lower, inside, index, latent) if inside else lower(ONE).op
 
 
-def _owners(
-    lower: Workspace, part: RowPart, batch: tuple[Index, ...], event: Sequence[Index] = ()
-) -> tuple[tuple[Index, ...], Op]:
+def _owners(lower: Workspace, part: RowPart, batch: tuple[Index, ...]) -> tuple[tuple[Index, ...], Op]:
     """The axes of a part of an integrand, and the dictionary of its owners."""
     owners = dict(part.owners)
-    own = lower.order([index for index in free_in([*part.values, *owners.values()]) if index not in (*batch, *event)])
+    own = lower.order([index for index in free_in([*part.values, *owners.values()]) if index not in batch])
     axes = (*own, *[index for index in batch if index not in owners])
     entries = ", ".join(f"{batch.index(index)}: {{{place}}}" for place, index in enumerate(owners))
     return axes, lower.scope.add(
@@ -77,20 +76,34 @@ def _owners(
     )
 
 
-def _component(lower: Workspace, part: RowPart, call: Call, batch: tuple[Index, ...]) -> Op:
+def _item_function(
+    lower: Workspace, kind: str, part: RowPart, call: Call, batch: tuple[Index, ...], **traits: bool
+) -> Op:
+    """`kind` is a class of `row_parts.py`."""
     assert call.integrand
     (axes, owners), latent, node = _owners(lower, part, batch), call.integrand, Index("#nodes")
     dims = (*latent.dims[call.pinned :], node.dim, *[index.dim for index in axes])
     hole = Symbol(f"{latent.name}#{len(lower.holes)}", "nodes", dims, latent.sign)
     body = substitute(part.values[0], {latent: lambda *at: ref(hole, *at[call.pinned :], node, *axes)}, [node, *axes])
-    function = nested_function(lower, f"component_{latent.name}", hole, body, (node, *axes))
-    concave = Convexity(frozenset([latent])).is_concave(part.values[0])
-    return lower.scope.add(f"Component({{0}}, {len(axes)}, {{1}}, one_peak={concave})", function, owners)
+    function = nested_function(lower, f"{kind.lower()}_{latent.name}", hole, body, (node, *axes))
+    keywords = ", ".join(f"{name}={value}" for name, value in traits.items())
+    return lower.scope.add(f"{kind}({{0}}, {len(axes)}, {{1}}, {keywords})", function, owners)
 
 
-def _wall(lower: Workspace, part: RowPart, batch: tuple[Index, ...], event: Sequence[Index]) -> Op:
-    (axes, owners), (level, slope) = _owners(lower, part, batch, event), part.values
-    return lower.scope.add("LinearWall({0}, {1}, {2})", lower.at(level, axes), lower.at(slope, (*event, *axes)), owners)
+def _walls(lower: Workspace, call: Call, batch: tuple[Index, ...]) -> Iterator[Op]:
+    """All those of a vector. A scalar's survey finds any but the linear ends of its support."""
+    latent = call.integrand
+    assert latent
+    for part, ends_support in walls_in(call.operands[0].body, latent, batch):
+        (applies, slack), linear = part.values, degree(part.values[1], [latent]) == 1
+        if call.function == "vector_quadrature_nodes":
+            part = RowPart((where(applies, slack, 1),), part.owners)
+            yield _item_function(lower, "Wall", part, call, batch, linear=linear, ends_support=ends_support)
+        elif linear and ends_support:
+            line = substitute(slack, {latent: lambda *at: ZERO}), derivative(slack, latent, ())
+            part = RowPart(tuple(mul(applies, each) for each in line), part.owners)
+            axes, owners = _owners(lower, part, batch)
+            yield lower.scope.add("LinearWall({0}, {1}, {2})", *[lower.at(each, axes) for each in part.values], owners)
 
 
 def integrand_operands(lower: Workspace, call: Call, batch: tuple[Index, ...], options: dict[str, object]) -> list[Op]:
@@ -120,12 +133,13 @@ def integrand_operands(lower: Workspace, call: Call, batch: tuple[Index, ...], o
         options["separable"] = True
     joint, scanned = call.operands[0].body, not options.keys() & {"concave", "concave_in_log"}
     components = components_in(joint, latent, batch) if scanned and (continuous or event) else []
-    own = [Index(dim) for dim in event]
+    is_concave = Convexity(frozenset([latent])).is_concave
     found = {
-        "components": [_component(lower, part, call, batch) for part in components],
-        "walls": [_wall(lower, part, batch, own) for part in walls_in(joint, latent, own, batch)]
-        if continuous or event
-        else [],
+        "components": [
+            _item_function(lower, "Component", part, call, batch, one_peak=is_concave(part.values[0]))
+            for part in components
+        ],
+        "walls": list(_walls(lower, call, batch)) if continuous or event else [],
     }
     options |= {key: lower.scope.add(tuple_slots(ops, 0), *ops) for key, ops in found.items() if ops}
     function = nested_function(lower, f"log_density_{latent.name}", hole, body, (node, *batch))

@@ -28,9 +28,9 @@ from emdsl.algebra.build import (
     where,
 )
 from emdsl.algebra.calculus import derivative
-from emdsl.algebra.calls import named, operand_at
-from emdsl.algebra.expr import Add, Expr, Index, Ref, Sum, Symbol, call_of, factors_of, symbol_of, walk
-from emdsl.algebra.spikes import guarded_slack
+from emdsl.algebra.calls import named
+from emdsl.algebra.expr import Add, Expr, Sum, Symbol, factors_of, symbol_of, walk
+from emdsl.algebra.spikes import guarded_slack, summed_out
 from emdsl.derive.density.terms import Hidden
 from emdsl.runtime.base.spec import IMPOSSIBLE
 
@@ -57,10 +57,8 @@ def over_walls(expr: Expr, latent: Symbol, of_slack: Change) -> Expr:
         return mul(*others, total(bound, over_walls(mul(const(number), body), latent, of_slack)))
     if isinstance(part, Add):
         return mul(*others, add(*[over_walls(mul(const(number), term), latent, of_slack) for term in part.args]))
-    if isinstance(part, Ref) and (call := call_of(part)) and call.function in ("finite_posterior", "finite_chain"):
-        core = [Index(index.dim) for index in call.operands[0].core]
-        if all(index.dim != "#nodes" for index in core):  # an inner integral has taken its own walls
-            return mul(*others, total(core, over_walls(operand_at(part, 0, core), latent, of_slack)))
+    if states := summed_out(part):
+        return mul(*others, total(states[0], over_walls(states[1], latent, of_slack)))
     return ZERO
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from emdsl.algebra.build import INFINITY, ONE, ZERO, add, exp, extent, mul, ref, sub, total
@@ -30,26 +30,11 @@ def _on_points(latent: Hidden, points: Element, node: Index) -> Change:
     return substitution({latent.symbol: lambda *at: points(*at[depth:], node, *at[:depth][::-1])}, [node])
 
 
-def _boundary(latent: Hidden, joint: Expr, log_norm: Expr, rule: list[Operand], as_new: Change) -> Expr:
-    """`rule` holds the nodes and their log weights."""
-    broken = over_walls(joint, latent.symbol, outside)
-    if broken == ZERO or latent.support == "count":
-        return ZERO
-    wall, unit = Index("#nodes"), latent.unit[::-1]
-    results = {f"{latent.name}_{side}_wall": (*latent.event, wall.dim) for side in ("before", "after")}
-    if latent.event:
-        *sides, gap = invoke("line_ends", rule, results | {f"{latent.name}_gap": (wall.dim,)}, unit, pinned=True)
-    else:
-        sides = invoke(
-            "wall_sides",
-            [broken, rule[0], latent.low, latent.high],
-            results,
-            unit,
-            pinned=True,
-            integrand=latent.symbol,
-        )
-    before, after = (_on_points(latent, side, wall) for side in sides)
-    weight = gap(wall, *unit) if latent.event else ONE
+def _boundary(latent: Hidden, joint: Expr, log_norm: Expr, sides: Sequence[Element], as_new: Change) -> Expr:
+    """`sides` are the points before and after each wall, and for a vector the weights of the gaps between them."""
+    wall = Index("#nodes")
+    before, after = (_on_points(latent, side, wall) for side in sides[:2])
+    weight = sides[2](wall, *latent.unit[::-1]) if latent.event else ONE
     return total([wall], mul(weight, boundary_term(joint, log_norm, latent, before, after, as_new)))
 
 
@@ -64,8 +49,12 @@ def quadrature(latent: Hidden, joint: Expr, terms: Iterable[Expr], polynomial: b
     node, name, unit = Index("#nodes"), latent.name, latent.unit[::-1]
     title = f"{name} (nodes)"
     results = {f"{name}_nodes": (*latent.event, node.dim), f"{name}_log_weight": (node.dim,)}
+    broken = ZERO if latent.support == "count" else over_walls(joint, latent.symbol, outside)
+    beside = {f"{name}_{side}_wall": (*latent.event, node.dim) for side in ("before", "after")}
     if latent.event:
         function, operands, options = "vector_quadrature_nodes", [joint, extent(latent.event[0])], {}
+        if broken != ZERO:
+            results, options = results | beside | {f"{name}_gap": (node.dim,)}, {"sides": True}
     else:
         function, operands, options = (
             "quadrature_nodes",
@@ -76,7 +65,7 @@ def quadrature(latent: Hidden, joint: Expr, terms: Iterable[Expr], polynomial: b
         options |= {"concave": True} | ({"polynomial": True} if polynomial else {})
     elif (latent.low, latent.high) == (ZERO, INFINITY) and _is_log_concave(*_in_logarithm(latent, joint), terms):
         options["concave_in_log"] = True
-    nodes, log_weight = invoke(
+    nodes, log_weight, *sides = invoke(
         function, operands, results, unit, pinned=True, integrand=latent.symbol, infer=True, name=title, **options
     )
     put = _on_points(latent, nodes, node)
@@ -106,6 +95,8 @@ def quadrature(latent: Hidden, joint: Expr, terms: Iterable[Expr], polynomial: b
         {"log density, up to a constant": joint, **bounds},
         {"node": nodes(*event, node, *unit), "weight of a node": r(node, *unit)},
     )
-    rule = [Operand((*event, node), nodes(*event, node, *unit)), Operand((node,), log_weight(node, *unit))]
-    boundary = _boundary(latent, joint, log_norm(*unit), rule, as_new)
+    if broken != ZERO and not latent.event:
+        seen = [broken, Operand((node,), nodes(node, *unit)), latent.low, latent.high]
+        sides = invoke("wall_sides", seen, beside, unit, pinned=True, integrand=latent.symbol)
+    boundary = _boundary(latent, joint, log_norm(*unit), sides, as_new) if sides else ZERO
     return Step(log_norm(*unit), weighted_sum([node], weight, put), conditional, moment, boundary)

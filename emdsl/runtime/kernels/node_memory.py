@@ -29,6 +29,7 @@ class Rule:
     irregular: bool = False  # the survey found several peaks, or an end of the support
     # In place of `misfit`, for nodes that are only a guess until the posterior on them has passed this test.
     verify: Callable[[Array], bool] | None = None
+    sides: tuple[Array, Array, Array] | None = None  # of a vector's walls; see `vector_quadrature_nodes`
 
 
 @dataclass

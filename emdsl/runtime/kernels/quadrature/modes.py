@@ -164,7 +164,7 @@ def _climbed(integrand: Integrand, start: Array, frame: Array) -> Mode:
     )
 
 
-def _other_hills(integrand: Integrand, mode: Mode, level: int) -> list[Mode]:
+def other_hills(integrand: Integrand, mode: Mode, level: int) -> list[Mode]:
     """Local maxima on lines through a mode: along the axes, the diagonals, and to the origin."""
     length, shape = len(mode.centre), integrand.shape
     scales = np.sqrt((mode.frame**2).sum(1))
@@ -194,7 +194,7 @@ def _narrow_maxima(component: Component, mode: Mode, level: int) -> Array:
     length, shape = len(mode.centre), mode.height.shape
     units = component.units(shape, (length,))
     centre, frame = for_items(mode.centre, units, shape), for_items(mode.frame, units, shape)
-    tilted = Integrand(lambda z: component.log_density(in_frame(centre, frame, z)) - (z * z).sum(0) / 2, units.shape)
+    tilted = Integrand(lambda z: component.function(in_frame(centre, frame, z)) - (z * z).sum(0) / 2, units.shape)
     peak, own = vector_peak(tilted, length, False)
     narrow = (for_items(mode.height, units, shape) > IMPOSSIBLE) & np.isfinite(own).all((0, 1))
     narrow &= (inverse(own) ** 2).sum((0, 1)) > _NARROW**-2
@@ -279,7 +279,7 @@ def all_modes(integrand: Integrand, components: Sequence[Component], first: Mode
         for spike in _spikes_near(integrand, components, mode, level):
             if (wanted := is_new(spike, spike.height, _SPIKE_DEPTH[level], 2.0)).any():
                 add(_climbed(integrand, spike.centre, spike.frame), wanted)
-        for start in _other_hills(integrand, mode, level):
+        for start in other_hills(integrand, mode, level):
             add(_climbed(integrand, start.centre, start.frame), start.height > -np.inf)
         for shoulder in _shoulders(integrand, mode) if components else ():
             add(shoulder, distance=2.0)

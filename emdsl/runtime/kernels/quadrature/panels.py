@@ -19,33 +19,40 @@ _MOST_NOISE = 1e-5  # as a share of the mass
 
 
 @functools.cache
-def _lobatto() -> tuple[Array, Array, Array]:
+def lobatto(count: int = _PANEL_NODES) -> tuple[Array, Array, Array]:
     """Nodes and weights on [0, 1], and the matrix from values to the last two Legendre coefficients."""
     legendre = np.polynomial.legendre
-    inner = legendre.Legendre.basis(_PANEL_NODES - 1).deriv().roots().real
+    inner = legendre.Legendre.basis(count - 1).deriv().roots().real
     nodes = np.concatenate([[-1.0], inner, [1.0]])
-    to_coefficients = np.linalg.inv(legendre.legvander(nodes, _PANEL_NODES - 1))
+    to_coefficients = np.linalg.inv(legendre.legvander(nodes, count - 1))
     return (nodes + 1) / 2, to_coefficients[0], to_coefficients[-2:]
 
 
 def _panel_nodes(low: Array, high: Array) -> Array:
-    return low + down_first_axis(_lobatto()[0], low.ndim) * (high - low)
+    return low + down_first_axis(lobatto()[0], low.ndim) * (high - low)
 
 
 def _hidden_height(heights: Array) -> Array:
     """The most that a peak between a panel's nodes could reach, where the nodes do not resolve it."""
     found, drop = summits(heights)
     hidden = np.where(found & (drop > UNRESOLVED_DROP), heights + drop, -np.inf).max(0)
-    nodes = _lobatto()[0]
+    nodes = lobatto()[0]
     for end, near, far in (heights[:3], heights[:-4:-1]):
         secant = near + (near - far) * nodes[1] / (nodes[2] - nodes[1])
         hidden = np.maximum(hidden, np.where((secant > end + UNRESOLVED_DROP) & (end > IMPOSSIBLE), secant, -np.inf))
     return hidden
 
 
+def mass_and_error(heights: Array) -> tuple[Array, Array]:
+    """From logs at the nodes on [0, 1]: those of the integral, and of the size of the last Legendre coefficients."""
+    (_, weights, last_coefficients), top = lobatto(len(heights)), heights.max(0)
+    values = np.exp(np.maximum(heights - top, -200.0))
+    error = abs(np.tensordot(last_coefficients, values, 1)).sum(0)
+    return top + np.log(np.tensordot(weights, values, 1)), top + np.log(error)
+
+
 def _measured(height: LogDensity, low: Array, high: Array) -> Array:
     """Panels [4, panel, *shape]: their ends, the log of their mass, and the log of its possible error."""
-    _, weights, last_coefficients = _lobatto()
     heights = np.concatenate(
         [
             height(nodes.reshape(-1, *low.shape[1:])).reshape(nodes.shape)
@@ -53,11 +60,9 @@ def _measured(height: LogDensity, low: Array, high: Array) -> Array:
         ],
         axis=1,
     )
-    top, log_width = heights.max(0), np.log(high - low)
-    values = np.exp(np.maximum(heights - top, -200.0))
-    error = np.maximum(top + np.log(abs(np.tensordot(last_coefficients, values, 1)).sum(0)), _hidden_height(heights))
+    (mass, error), log_width = mass_and_error(heights), np.log(high - low)
+    error = np.maximum(error, _hidden_height(heights))
     divisible = high - low > 1e-13 * np.maximum(abs(low), abs(high))
-    mass = top + np.log(np.tensordot(weights, values, 1))
     return np.array([low, high, mass + log_width, np.where(divisible, error + log_width, -np.inf)])
 
 
@@ -86,5 +91,5 @@ def panel_rule(height: LogDensity, edges: Array, level: int, depth: float, most:
         halves[3] = np.where(np.concatenate([noisy, noisy]), -np.inf, halves[3])
         panels = np.concatenate([halves, panels[:, count:]], axis=1)
     low, high = panels[:2]
-    log_weight = np.maximum(np.log(down_first_axis(_lobatto()[1], low.ndim) * (high - low)), LOG_ZERO)
+    log_weight = np.maximum(np.log(down_first_axis(lobatto()[1], low.ndim) * (high - low)), LOG_ZERO)
     return _panel_nodes(low, high).reshape(-1, *low.shape[1:]), log_weight.reshape(-1, *low.shape[1:])

@@ -8,31 +8,47 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from emdsl.runtime.base.spec import Array
 from emdsl.runtime.kernels.quadrature.peaks import LogDensity
 
+_FARTHEST_WALL = 1e6  # points near 0 lose their digits if measured from a farther one, which is left to the survey
+
 
 @dataclass
-class Component:
-    """A log density, such as that of one state of a mixture, at whose maximum the integrand may have a narrow peak."""
+class ItemFunction:
+    """It maps values [*event, m, *items] of the latent to [m, *items]. The items have `ndim` axes."""
 
-    log_density: LogDensity
+    function: LogDensity
     ndim: int
     owners: dict[int, Array]
-    one_peak: bool
 
     def units(self, shape: tuple[int, ...], event: tuple[int, ...] = ()) -> Array:
-        items = self.log_density(np.full((*event, 1, *(1,) * self.ndim), 0.5)).shape[1:]
+        items = self.function(np.full((*event, 1, *(1,) * self.ndim), 0.5)).shape[1:]
         return _unit_numbers(self.owners, items, shape)
 
 
 @dataclass
+class Component(ItemFunction):
+    """A log density, such as that of one state of a mixture, at whose maximum the integrand may have a narrow peak."""
+
+    one_peak: bool
+
+
+@dataclass
+class Wall(ItemFunction):
+    """The slack of an argument of a vector's integrand, which is out of its domain where this is negative."""
+
+    linear: bool
+    ends_support: bool  # otherwise it rules out only some states of a finite latent, and the integrand jumps
+
+
+@dataclass
 class LinearWall:
-    """The integrand is 0 where `level + slope * x` is negative. For a vector, its axis is the slope's first."""
+    """A scalar's integrand is 0 where `level + slope * x` is negative."""
 
     level: Array
     slope: Array
@@ -65,24 +81,16 @@ def by_unit(values: Array, wanted: Array, units: Array, shape: tuple[int, ...], 
     return listed[:, places].reshape(len(values), len(index), *shape)
 
 
-def ends_of_lines(walls: Sequence[LinearWall], starts: Array, direction: Array, shape: tuple[int, ...]) -> Array:
-    """The least and greatest t [2, line, *shape] at which `starts[:, line] + t * direction` is within the walls."""
-    lines, size = starts.shape[1], math.prod(shape)
-    ends = np.multiply.outer([-np.inf, np.inf], np.ones(lines * size))
-    for wall in walls:
-        units = _unit_numbers(wall.owners, np.broadcast(wall.level, wall.slope[0]).shape, shape)
-        rate = (wall.slope * for_items(direction, units, shape)).sum(0)
-        position = -(wall.level + (wall.slope[:, None] * for_items(starts, units, shape)).sum(0)) / rate
-        places = np.add.outer(np.arange(lines) * size, units)
-        np.fmax.at(ends[0], places.ravel(), np.where(rate > 0, position, -np.inf).ravel())
-        np.fmin.at(ends[1], places.ravel(), np.where(rate < 0, position, np.inf).ravel())
-    return ends.reshape(2, lines, *shape)
-
-
 def within_walls(walls: Sequence[LinearWall], low: Array, high: Array, shape: tuple[int, ...]) -> tuple[Array, Array]:
     """Each unit's interval of a scalar, less what lies beyond its walls. A point stays as it is."""
-    of_vectors = [replace(wall, slope=np.asarray(wall.slope)[None]) for wall in walls]
-    first, last = ends_of_lines(of_vectors, np.zeros((1, 1, *shape)), np.ones((1, *shape)), shape)[:, 0]
+    first, last = np.full(shape, -np.inf), np.full(shape, np.inf)
+    for wall in walls:
+        position = -np.divide(wall.level, wall.slope)
+        units = _unit_numbers(wall.owners, position.shape, shape)
+        for end, nearer, sign in ((first, np.fmax, 1), (last, np.fmin, -1)):
+            bounds = (sign * wall.slope > 0) & (sign * position > -_FARTHEST_WALL)
+            ends = np.broadcast_to(np.where(bounds, position, np.nan), units.shape)
+            nearer.at(end.reshape(-1), units.ravel(), ends.ravel())
     narrowed = np.maximum(low, first), np.minimum(high, last)
     usable = (low < high) & (narrowed[0] < narrowed[1])
     return np.where(usable, narrowed[0], low), np.where(usable, narrowed[1], high)

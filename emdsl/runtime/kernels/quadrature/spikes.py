@@ -52,7 +52,7 @@ def spike_table(
     for component in components:
         units = component.units(shape, () if first is None else (2,))
         near = points[len(points) // 2 :: max(len(points) // 16, 1)][:2] if component.one_peak else points
-        density, at = component.log_density, for_items(near, units, shape)
+        density, at = component.function, for_items(near, units, shape)
         if first is not None:
             density = given_first(density, for_items(first, units, shape))
             units = np.add.outer(np.arange(len(first)) * math.prod(shape), units)

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from emdsl.runtime.base.spec import LOG_ZERO, Array
 from emdsl.runtime.kernels.inference import Inference
 from emdsl.runtime.kernels.node_memory import Rule
 from emdsl.runtime.kernels.quadrature.hermite import drift, hermite_rule
-from emdsl.runtime.kernels.quadrature.lines import rule_between_walls
+from emdsl.runtime.kernels.quadrature.lines import is_near_walls, mode_beside_walls, rule_between_walls
 from emdsl.runtime.kernels.quadrature.modes import Mode, all_modes, along_line, in_frame, vector_peak
 from emdsl.runtime.kernels.quadrature.peaks import (
     AXIS_NODES,
@@ -27,12 +27,14 @@ from emdsl.runtime.kernels.quadrature.peaks import (
     find_tails,
     sinh_rule,
 )
-from emdsl.runtime.kernels.quadrature.row_parts import Component, LinearWall
+from emdsl.runtime.kernels.quadrature.row_parts import Component, Wall
 from emdsl.runtime.kernels.quadrature.scalar import quadrature_nodes
 from emdsl.runtime.kernels.quadrature.spikes import given_first, spike_table
 from emdsl.runtime.kernels.quadrature.survey import shares_of
 
 MAX_QUADRATURE_LENGTH = 3
+
+_Part = TypeVar("_Part", Component, Wall)
 
 
 @functools.cache
@@ -83,20 +85,22 @@ def _vector_rule(
     infer: Inference,
     integrand: Integrand,
     components: Sequence[Component],
-    walls: Sequence[LinearWall],
+    walls: Sequence[Wall],
     length: int,
     survey: bool,
 ) -> Rule:
-    if walls and not infer.hard and (between := rule_between_walls(integrand, walls, length, infer.level)):
-        return between
+    survey = survey and not integrand.concave
+    if walls and not infer.hard and (beside := mode_beside_walls(integrand, walls, length, infer.level)):
+        return rule_between_walls(integrand, walls, beside, infer, survey)
     centre, frame = vector_peak(integrand, length, infer.hard)
     if infer.hard:
         return Rule(centre[:, None], np.zeros((1, *integrand.shape)))
     first = Mode(centre, frame, integrand(centre[:, None])[0])
     # Faults far from the nodes are of no concern to them.
-    survey = survey and not integrand.concave
     surveyed = Integrand(integrand.log_density, integrand.shape)
     modes = all_modes(surveyed, components, first, infer.level) if survey else [first]
+    if walls and any(is_near_walls(integrand, walls, mode, infer.level) for mode in modes[1:]):
+        return rule_between_walls(integrand, walls, first, infer, survey)
     if len(modes) > 1 and length == 2 and infer.level >= 3:
         return _iterated_rule(integrand, components, modes, Inference(level=infer.level - 3))
     rules = [_product_rule(integrand, mode, infer) for mode in modes]
@@ -120,6 +124,10 @@ def _with_a_unit(log_density: LogDensity) -> LogDensity:
     return lambda x: log_density(x[..., 0])[..., None]
 
 
+def _in_a_unit(part: _Part) -> _Part:
+    return replace(part, function=_with_a_unit(part.function), ndim=part.ndim + 1)
+
+
 def vector_quadrature_nodes(
     infer: Inference,
     log_density: LogDensity,
@@ -129,16 +137,21 @@ def vector_quadrature_nodes(
     concave: bool = False,
     polynomial: bool = False,
     components: Sequence[Component] = (),
-    walls: Sequence[LinearWall] = (),
-) -> tuple[Array, Array]:
-    """Nodes x[length, q, *shape] and log weights [q, *shape] for integrating exp(log_density) over all vectors."""
+    walls: Sequence[Wall] = (),
+    sides: bool = False,
+) -> tuple[Array, ...]:
+    """Nodes x[length, q, *shape] and log weights [q, *shape] for integrating exp(log_density) over all vectors.
+
+    With `sides`, also points [length, wall, *shape] just before and just after the `walls`, and weights [wall, *shape]
+    for integrating over the gaps between those.
+    """
     if length > MAX_QUADRATURE_LENGTH:
         raise InputError(
             f"a hidden vector of length {length} has no exact posterior in this model, "
             f"and numerical integration is limited to length {MAX_QUADRATURE_LENGTH}"
         )
     shape = tuple(shape)
-    if length == 1 and not walls:
+    if length == 1 and not (walls or sides):
         x, log_weight = quadrature_nodes(
             infer,
             _of_one(log_density),
@@ -148,16 +161,16 @@ def vector_quadrature_nodes(
             name=name,
             concave=concave,
             polynomial=polynomial,
-            components=[replace(each, log_density=_of_one(each.log_density)) for each in components],
+            components=[replace(each, function=_of_one(each.function)) for each in components],
         )
         return x[None], log_weight
     if not shape:
-        alone = [replace(each, log_density=_with_a_unit(each.log_density), ndim=each.ndim + 1) for each in components]
-        walls = [LinearWall(np.asarray(wall.level)[..., None], wall.slope[..., None], {}) for wall in walls]
-        x, log_weight = vector_quadrature_nodes(
-            infer, _with_a_unit(log_density), length, (1,), components=alone, walls=walls
+        components, walls = list(map(_in_a_unit, components)), list(map(_in_a_unit, walls))
+        results = vector_quadrature_nodes(
+            infer, _with_a_unit(log_density), length, (1,), components=components, walls=walls, sides=sides
         )
-        return x[..., 0], log_weight[:, 0]
+        return tuple(each[..., 0] for each in results)
     place = partial(_vector_rule, infer, Integrand(log_density, shape, concave), components, walls, length)
     rule = infer.rule(name, (), place)
-    return rule.nodes, rule.log_weight
+    no_gap = rule.nodes[:, :1], rule.nodes[:, :1], np.zeros_like(rule.log_weight[:1])
+    return rule.nodes, rule.log_weight, *((rule.sides or no_gap) if sides else ())
