@@ -93,9 +93,14 @@ def _held_by_walls(objective: Objective, x: Array) -> Array:
     held, top = np.zeros(len(x), bool), objective.value(x)
     chart = Chart(objective.space, x)
     u = chart.coordinates(x)
-    for at, way in enumerate(np.eye(chart.size)):
-        for length in 10.0 ** np.arange(-14, 4) * (abs(u[at]) + 1e-3):
-            changes = [abs(objective.value(chart.point(u + side * length * way)) - top) for side in (1, -1)]
+
+    def changes_by(step: Array) -> list[float]:
+        return [abs(objective.value(chart.point(u + side * step)) - top) for side in (1, -1)]
+
+    for at, way in enumerate(np.diag(abs(u) + 1e-3)):
+        shortest = -4 if max(changes_by(1e-5 * way)) <= _AT_A_WALL else -14  # most are spared the passes between
+        for length in 10.0 ** np.arange(shortest, 4):
+            changes = changes_by(length * way)
             if max(changes) > _AT_A_WALL:
                 held[chart.element[at]] = max(changes) == np.inf and min(changes) < 10 * _AT_A_WALL
                 break
