@@ -96,7 +96,7 @@ def quadrature(latent: Hidden, joint: Expr, terms: Iterable[Expr], polynomial: b
         {"node": nodes(*event, node, *unit), "weight of a node": r(node, *unit)},
     )
     if broken != ZERO and not latent.event:
-        seen = [broken, Operand((node,), nodes(node, *unit)), latent.low, latent.high]
+        seen: list[Operand | Expr] = [broken, Operand((node,), nodes(node, *unit)), latent.low, latent.high]
         sides = invoke("wall_sides", seen, beside, unit, pinned=True, integrand=latent.symbol)
     boundary = _boundary(latent, joint, log_norm(*unit), sides, as_new) if sides else ZERO
     return Step(log_norm(*unit), weighted_sum([node], weight, put), conditional, moment, boundary)

@@ -124,9 +124,9 @@ def _crossings_of(wall: Wall, lines: Lines, reach: Array, curved: bool) -> tuple
     inside = values >= 0
     at, pair = np.nonzero(inside[1:] != inside[:-1])
     ends = at + np.array([[0], [1]])
-    brackets = pair, z[ends, pair], values[ends, pair]
+    brackets = [pair, z[ends, pair], values[ends, pair]]
     if not wall.linear:
-        brackets = tuple(np.concatenate(parts, -1) for parts in zip(brackets, _grazed(slack, z, values)))
+        brackets = [np.concatenate(parts, -1) for parts in zip(brackets, _grazed(slack, z, values))]
     pair, z, values = brackets
     change = np.where((values[0] >= 0) == (z[0] < z[1]), 1, -1)
     broken = np.bincount(line[~inside[0]], minlength=len(reach))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -37,7 +38,7 @@ _PIECE_NODES = 10
 # By length, then level: the share of the mass in a piece's last Legendre coefficients.
 _TOLERANCE = {
     1: (1e-3, 1e-4, 1e-5, 1e-6, 1e-7),
-    2: (3e-3, 1e-4, 1e-5, 1e-6, 3e-7),
+    2: (3e-4, 1e-5, 1e-6, 3e-7, 1e-7),
     3: (3e-3, 1e-3, 1e-3, 3e-4, 1e-4),
 }
 _RIM_DEPTH = (12.0, 16.0, 18.0, 20.0, 22.0)  # by level, in nats: with more mass at the ends of the lines, they grow
@@ -51,6 +52,13 @@ _FAR_MEAN = 4.0  # in standard deviations
 
 # The rows of a table of pieces. A wall's crossing is a piece of no width. The coordinates of its start follow.
 _PARENT, _WIDTH, _LOG_WEIGHT, _LOG_MASS, _START = range(5)
+
+
+@functools.cache
+def _legendre() -> tuple[Array, Array]:
+    """Nodes and log weights on [0, 1]."""
+    nodes, weights = np.polynomial.legendre.leggauss(_PIECE_NODES)
+    return (nodes + 1) / 2, np.log(weights / 2)
 
 
 def _piece_nodes(low: Array, width: Array) -> tuple[Array, Array]:
@@ -180,10 +188,9 @@ class _Cubature:
     def nodes(self, table: Array) -> tuple[Array, Array]:
         """Coordinates [length, q, *shape] and log weights [q, *shape]."""
         table, shape = self._by_unit(table[:, table[_WIDTH] > 0]), self.integrand.shape
-        z, log_slope = (
-            each.reshape(-1, *table.shape[1:]) for each in _piece_nodes(*table[[-1, _WIDTH]].reshape(2, -1))
-        )
-        weights = down_first_axis(np.log(lobatto(_PIECE_NODES)[1]), 1 + len(shape))
+        # Gauss-Legendre, since at a node on a wall Q would have all but infinite curvature, and EM would creep.
+        places, weights = (down_first_axis(part, 1 + len(shape)) for part in _legendre())
+        z, log_slope = stretched(table[-1] + places * table[_WIDTH])
         log_weight = np.maximum(weights + log_slope + (np.log(table[_WIDTH]) + table[_LOG_WEIGHT]), LOG_ZERO)
         coordinates = np.array(np.broadcast_arrays(*table[_START:-1], z))
         return coordinates.reshape(len(coordinates), -1, *shape), log_weight.reshape(-1, *shape)
