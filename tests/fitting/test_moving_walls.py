@@ -118,3 +118,59 @@ for i in N:
     assert fit.loglik == pytest.approx(top, abs=2e-4)
     assert above == pytest.approx(below, abs=1e-4)
     assert fit.stderr()["a"] == pytest.approx(0.02 / (2 * top - below - above) ** 0.5, rel=5e-3)
+
+
+def with_a_pair(statement):
+    text = MODEL.replace("Normal(0, s)", "MvNormal([0, 0], [[s^2, 0], [0, s^2]])")
+    return emdsl.loads(f"dim P = 2\n{text}    {statement}\n")
+
+
+def assert_maximum_is_kept(model, loglik, start, data):
+    found = optimize.minimize(lambda p: -loglik(*p), start, bounds=[(0.1, 9), (-2, 2), (0.1, 2)], tol=1e-12)
+    best = dict(zip("abs", found.x))
+    fit = model.fit(DATA | data, init=best, accelerate=False, max_iter=1, tol=0)
+    assert fit.params == pytest.approx(best, abs=2e-4)
+    assert fit.loglik == pytest.approx(-found.fun, abs=1e-4)
+
+
+def test_a_wall_that_encloses_a_vector():
+    x, y = X[:, :6], COUNTS[:, :6]
+
+    def loglik(a, b, s):
+        radius = a**0.5 * (1 + POINTS) / 2
+        rows = stats.poisson.pmf(y, (a - radius[:, None, None] ** 2) * np.exp(b * x)).prod(1)
+        return np.log(WEIGHTS * a**0.5 / 2 * stats.chi.pdf(radius, 2, scale=s) @ rows).sum()
+
+    model = with_a_pair("observed y[i] ~ Poisson((a - sum(u[g[i], k]^2 for k in P)) * exp(b * x[i]))")
+    assert_maximum_is_kept(
+        model, loglik, [2, 0.5, 0.5], {"g": np.tile(np.arange(6), 3), "x": x.ravel(), "y": y.ravel()}
+    )
+
+
+def test_walls_that_rule_out_one_state_of_a_row():
+    model = with_a_pair(INFLATED.replace("u[g[i]]", "0.6 * u[g[i], 0] + 0.8 * u[g[i], 1]"))
+    assert_maximum_is_kept(model, inflated, [1, 0.5, 0.7], {"y": COUNTS.ravel()})
+
+
+def test_a_wall_on_which_an_inner_latent_has_no_bearing():
+    text = MODEL.replace("param s", "input w[N] : real\nparam s") + "    latent e[i] ~ Normal(0, 1)\n"
+    model = emdsl.loads(f"{text}    observed y[i] ~ Poisson((a + u[g[i]] + w[i] * e[i]) * exp(b * x[i]))\n")
+    assert_maximum_is_kept(model, tied, [1, 0.5, 0.7], {"w": np.zeros(75), "y": COUNTS.ravel()})
+
+
+def test_a_weakly_known_scale_does_not_pass_for_a_kink():
+    y = np.array([[0, 1, 2, 1, 3, 0, 1, 2], [1, 0, 3, 2, 1, 1, 4, 2], [1, 2, 2, 1, 3, 1, 3, 1]])
+
+    def loglik(a, s):
+        return by_pieces(lambda u: stats.poisson.pmf(y, a + u), s, np.full(8, -a), np.inf)
+
+    model = emdsl.loads(MODEL.replace("a, b", "a") + "    observed y[i] ~ Poisson(a + u[g[i]])\n")
+    fit = model.fit({"g": np.tile(np.arange(8), 3), "x": np.zeros(24), "y": y.ravel()}, init={"a": 1.5, "s": 0.2})
+    best, steps = np.array([fit.params["a"], fit.params["s"]]), 1e-3 * np.eye(2)
+    bends = [
+        [loglik(*best + p - q) + loglik(*best - p + q) - loglik(*best + p + q) - loglik(*best - p - q) for p in steps]
+        for q in steps
+    ]
+    errors = np.diag(np.linalg.inv(bends) * 4e-6) ** 0.5
+    assert errors[1] > 1.3 * best[1]
+    assert [fit.stderr()[name] for name in "as"] == pytest.approx(errors, rel=5e-3)

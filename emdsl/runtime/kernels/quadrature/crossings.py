@@ -130,7 +130,10 @@ def _crossings_of(wall: Wall, lines: Lines, reach: Array, curved: bool) -> tuple
     pair, z, values = brackets
     change = np.where((values[0] >= 0) == (z[0] < z[1]), 1, -1)
     broken = np.bincount(line[~inside[0]], minlength=len(reach))
-    roots = _roots(slack, *brackets)
+    if wall.linear and np.isfinite(values).all():
+        roots = z[0] + (z[1] - z[0]) * values[0] / (values[0] - values[1])
+    else:
+        roots = _roots(slack, *brackets)
     squareness = _squareness(wall, own, pair, roots) if curved else np.ones(len(pair))
     return np.array([line[pair], roots, squareness, change * wall.ends_support]), broken * wall.ends_support
 
