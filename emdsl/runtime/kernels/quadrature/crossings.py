@@ -15,7 +15,7 @@ from emdsl.runtime.kernels.quadrature.row_parts import Wall
 
 WALL_MARGIN = 1e-8  # in standard deviations; nearer walls count as one
 _STRETCH = 3.0  # standard deviations, beyond which `stretched` grows exponentially
-_SCAN_POINTS = 21
+_SCAN_POINTS = (21, 29, 41, 57, 81)  # by level, so that a root which one level misses shows as a change at the next
 _ZOOMS, _ZOOM_POINTS = 3, 9
 _ROOT_WIDTH, _ROOT_ROUNDS = WALL_MARGIN / 50, 120
 _DIFFERENCE = 1e-4
@@ -112,14 +112,14 @@ def _squareness(wall: Wall, lines: Lines, chosen: Array, roots: Array) -> Array:
     return squares[-1] / squares.sum(0)
 
 
-def _crossings_of(wall: Wall, lines: Lines, reach: Array, curved: bool) -> tuple[Array, Array]:
+def _crossings_of(wall: Wall, lines: Lines, reach: Array, level: int, curved: bool) -> tuple[Array, Array]:
     """Rows of lines, positions, `_squareness` and changes in the number of broken walls; and that number at first."""
     units = wall.units(lines.shape, (len(lines.origin),))
     table = places_by_owner(lines.owner, math.prod(lines.shape))[0][:, units.ravel()]
     line, item = table[table >= 0], np.nonzero(table >= 0)[1]
     own = Lines(units.shape, item, lines.origin[:, line], lines.axes[..., line])
     slack = partial(own.values, wall.function)
-    z = stretched(np.linspace(-reach, reach, 2 if wall.linear else _SCAN_POINTS))[0][:, line]
+    z = stretched(np.linspace(-reach, reach, 2 if wall.linear else _SCAN_POINTS[level]))[0][:, line]
     values = slack(np.arange(len(line)), z)
     inside = values >= 0
     at, pair = np.nonzero(inside[1:] != inside[:-1])
@@ -138,13 +138,13 @@ def _crossings_of(wall: Wall, lines: Lines, reach: Array, curved: bool) -> tuple
     return np.array([line[pair], roots, squareness, change * wall.ends_support]), broken * wall.ends_support
 
 
-def crossings(walls: Sequence[Wall], lines: Lines, reach: Array) -> tuple[Array, Array, Array, Array]:
+def crossings(walls: Sequence[Wall], lines: Lines, reach: Array, level: int) -> tuple[Array, Array, Array, Array]:
     """In order, the crossings within `reach`: lines, positions, `_squareness`, and whether the support goes on.
 
     Each line's two ends are among them. `reach` and the positions are `unstretched`.
     """
     curved = not all(wall.linear for wall in walls)
-    found, broken = zip(*(_crossings_of(wall, lines, reach, curved) for wall in walls))
+    found, broken = zip(*(_crossings_of(wall, lines, reach, level, curved) for wall in walls))
     line, z, squareness, change = np.concatenate(found, 1)
     line, every, at_start = line.astype(np.intp), np.arange(len(reach)), sum(broken)
     # Each line begins and ends with one wall broken, so that one running sum serves them all.

@@ -136,7 +136,7 @@ class _Cubature:
         depth, count, tables = len(given), len(unit), []
         if innermost := depth == len(self.tops) - 1:
             lines = self.lines(unit, given)
-            line, t, squareness, is_open = crossings(self.walls, lines, self.reach[unit])
+            line, t, squareness, is_open = crossings(self.walls, lines, self.reach[unit], self.level)
             parent, low, width = _with_edges(line[is_open], t[is_open], t[np.roll(is_open, 1)])
             tables.append(self._jumps(lines, given, line, t, squareness))
         else:
@@ -229,7 +229,7 @@ def is_near_walls(integrand: Integrand, walls: Sequence[Wall], mode: Mode, level
     reach = np.full(len(unit), unstretched(np.sqrt(4 * COVERED_DEPTH[level])))
     for turn in range(length):
         lines = _Cubature(integrand, walls, _turned(mode, turn), level, reach[:size]).lines(unit, given)
-        line, t, *_ = crossings(walls, lines, reach)
+        line, t, *_ = crossings(walls, lines, reach, level)
         if (abs(t) < reach[line]).any() or len(line) < 2 * len(unit):
             return True
     return False
