@@ -109,3 +109,18 @@ for i in N:
     )
     fit = model.fit({"g": [0, 0, 0], "x": x, "y": y}, fixed={"s": 1e-3}, max_iter=0)
     assert fit.loglik == pytest.approx(expected, abs=1e-5)
+
+
+def test_a_narrow_ridge_that_bends_through_a_triple():
+    model = emdsl.loads("""dim N
+dim P = 3
+param a : real
+for i in N:
+    latent u[i] ~ MvNormal([0, 0, 0], [[1, 0, 0], [0, 0.25, 0], [0, 0, 0.25]])
+    observed y[i] ~ Normal(a + u[i, 0] + 0.6 * u[i, 1]^2 + sin(u[i, 2]), 0.03)
+""")
+    y, (z, weights) = np.array([-0.7, 1.6]), np.polynomial.hermite_e.hermegauss(60)
+    means = 0.2 + 0.6 * (z[:, None] / 2) ** 2 + np.sin(z / 2)
+    densities = stats.norm.pdf(y[:, None, None], means, np.hypot(1, 0.03)) @ weights @ weights / (2 * np.pi)
+    fit = model.fit({"y": y}, init={"a": 0.2}, max_iter=0)
+    assert fit.loglik == pytest.approx(np.log(densities).sum(), abs=1e-5)

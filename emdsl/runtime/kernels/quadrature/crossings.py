@@ -144,7 +144,8 @@ def crossings(walls: Sequence[Wall], lines: Lines, reach: Array, level: int) -> 
     Each line's two ends are among them. `reach` and the positions are `unstretched`.
     """
     curved = not all(wall.linear for wall in walls)
-    found, broken = zip(*(_crossings_of(wall, lines, reach, level, curved) for wall in walls))
+    none = np.zeros((4, 0)), np.zeros(len(reach), int)
+    found, broken = zip(none, *(_crossings_of(wall, lines, reach, level, curved) for wall in walls))
     line, z, squareness, change = np.concatenate(found, 1)
     line, every, at_start = line.astype(np.intp), np.arange(len(reach)), sum(broken)
     # Each line begins and ends with one wall broken, so that one running sum serves them all.

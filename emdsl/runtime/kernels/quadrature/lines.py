@@ -1,4 +1,4 @@
-"""A short vector whose range is cut by walls: iterated adaptive quadrature, on lines that break at each wall."""
+"""A short vector with walls or a bent ridge: iterated adaptive quadrature, on lines that break at each wall."""
 
 from __future__ import annotations
 
@@ -309,3 +309,10 @@ def rule_between_walls(integrand: Integrand, walls: Sequence[Wall], mode: Mode, 
         sides.append(other.sides(other.pieces(count)))
     before, after, weight = zip(*sides)
     return Rule(x, log_weight, irregular=True, sides=(np.hstack(before), np.hstack(after), np.concatenate(weight)))
+
+
+def rule_across_ridge(integrand: Integrand, mode: Mode, infer: Inference, survey: bool) -> Rule:
+    """For a thin, bent posterior without walls. The lines run the way in which it is thinnest, so they cross it."""
+    axes, lengths, _ = np.linalg.svd(np.moveaxis(np.nan_to_num(mode.frame), (0, 1), (-2, -1)))
+    mode = replace(mode, frame=np.moveaxis(axes * lengths[..., None, :], (-2, -1), (0, 1)))
+    return rule_between_walls(integrand, (), _matched(integrand, (), mode), infer, survey)

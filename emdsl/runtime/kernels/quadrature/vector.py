@@ -15,7 +15,12 @@ from emdsl.runtime.base.spec import LOG_ZERO, Array
 from emdsl.runtime.kernels.inference import Inference
 from emdsl.runtime.kernels.node_memory import Rule
 from emdsl.runtime.kernels.quadrature.hermite import drift, hermite_rule
-from emdsl.runtime.kernels.quadrature.lines import is_near_walls, mode_beside_walls, rule_between_walls
+from emdsl.runtime.kernels.quadrature.lines import (
+    is_near_walls,
+    mode_beside_walls,
+    rule_across_ridge,
+    rule_between_walls,
+)
 from emdsl.runtime.kernels.quadrature.modes import Mode, all_modes, along_line, in_frame, vector_peak
 from emdsl.runtime.kernels.quadrature.peaks import (
     AXIS_NODES,
@@ -33,6 +38,7 @@ from emdsl.runtime.kernels.quadrature.spikes import given_first, spike_table
 from emdsl.runtime.kernels.quadrature.survey import shares_of
 
 MAX_QUADRATURE_LENGTH = 3
+_MOST_DOUBT = 1e-3  # in the log of a unit's integral
 
 _Part = TypeVar("_Part", Component, Wall)
 
@@ -60,6 +66,24 @@ def _product_rule(integrand: Integrand, mode: Mode, infer: Inference) -> Rule:
         integrand.faulty = True
     x = in_frame(mode.centre, mode.frame, np.array([nodes[index] for (nodes, _), index in zip(rules, indices)]))
     return Rule(x, mode.log_volume + sum(weights[index] for (_, weights), index in zip(rules, indices)), misfit)
+
+
+def _rule_of_modes(integrand: Integrand, modes: list[Mode], infer: Inference) -> Rule:
+    rules = [_product_rule(integrand, mode, infer) for mode in modes]
+    rule = rules[0]
+    if len(modes) > 1:
+        # A partition of unity: each mode's rule takes the share that its normal approximation has in their sum.
+        for number, each in enumerate(rules):
+            logs = np.array([mode.height - mode.squared_distance(each.nodes) / 2 for mode in modes])
+            each.log_weight = np.maximum(each.log_weight + logs[number] - np.logaddexp.reduce(logs), LOG_ZERO)
+        nodes = np.concatenate([each.nodes for each in rules], 1)
+        rule, integrand.faulty = Rule(nodes, np.concatenate([each.log_weight for each in rules]), irregular=True), True
+    rule.nodes, rule.log_weight = integrand.without_faults(rule.nodes, rule.log_weight, modes[0].centre[:, None])
+    return rule
+
+
+def _log_total(integrand: Integrand, rule: Rule) -> Array:
+    return shares_of(integrand(rule.nodes) + rule.log_weight)[1]
 
 
 def _iterated_rule(integrand: Integrand, components: Sequence[Component], modes: list[Mode], infer: Inference) -> Rule:
@@ -103,17 +127,18 @@ def _vector_rule(
         return rule_between_walls(integrand, walls, first, infer, survey)
     if len(modes) > 1 and length == 2 and infer.level >= 3:
         return _iterated_rule(integrand, components, modes, Inference(level=infer.level - 3))
-    rules = [_product_rule(integrand, mode, infer) for mode in modes]
-    rule = rules[0]
-    if len(modes) > 1:
-        # A partition of unity: each mode's rule takes the share that its normal approximation has in their sum.
-        for number, each in enumerate(rules):
-            logs = np.array([mode.height - mode.squared_distance(each.nodes) / 2 for mode in modes])
-            each.log_weight = np.maximum(each.log_weight + logs[number] - np.logaddexp.reduce(logs), LOG_ZERO)
-        nodes = np.concatenate([each.nodes for each in rules], 1)
-        rule, integrand.faulty = Rule(nodes, np.concatenate([each.log_weight for each in rules]), irregular=True), True
-    rule.nodes, rule.log_weight = integrand.without_faults(rule.nodes, rule.log_weight, centre[:, None])
-    return rule
+    rule = _rule_of_modes(integrand, modes, infer)
+    if infer.level < 3 or integrand.concave:
+        return rule
+    # Where the two finest product rules disagree, the posterior bends away from every frame.
+    other = _rule_of_modes(integrand, modes, replace(infer, level=4 if infer.level == 3 else 3))
+    log_total = _log_total(integrand, rule)
+    doubt = abs(log_total - _log_total(integrand, other))
+    if not (doubt > _MOST_DOUBT).any():
+        return rule
+    across = rule_across_ridge(integrand, first, infer, survey)
+    has_missed_a_peak = _log_total(integrand, across) < log_total - 10 * doubt - _MOST_DOUBT
+    return rule if has_missed_a_peak.any() else across
 
 
 def _of_one(log_density: LogDensity) -> LogDensity:
