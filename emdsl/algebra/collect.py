@@ -22,6 +22,7 @@ from emdsl.algebra.build import (
     whole_number,
 )
 from emdsl.algebra.expr import Add, Apply, Const, Expr, Index, Mul, Pow, Sum, factors_of, is_apply, terms_of
+from emdsl.algebra.sides import both_sides
 from emdsl.algebra.signs import is_nonnegative
 
 MOST_MONOMIALS = 3000
@@ -81,7 +82,8 @@ def _parted(node: Expr, is_coefficient: Test) -> Expr | None:
     if isinstance(node, Apply) and node.name in ("where", "select") and is_coefficient(node.args[0]):
         chooser, *options = node.args
         if node.name == "where":
-            return add(mul(chooser, options[0]), mul(apply("not", chooser), options[1]))
+            then, otherwise = both_sides(chooser, options[0], options[1])
+            return add(mul(chooser, then), mul(apply("not", chooser), otherwise))
         return add(*[mul(apply("delta", chooser, place), option) for place, option in enumerate(options)])
     if isinstance(node, Apply) and node.name in ("cos", "sin"):
         known = add(*filter(is_coefficient, terms_of(node.args[0])))

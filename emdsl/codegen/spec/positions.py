@@ -63,6 +63,19 @@ class Position:
         return {"log": self.then("exp"), "sqrt": self.root(0.5), "abs": self}.get(function)
 
 
+def _column(model: tree.Model, use: tree.Use) -> Position:
+    """An earlier step, as in `time[t-1]`, and a group's value, as in `entry[patient[i]]`, line up with the rows."""
+    dims = model.variables[use.name].dims
+    match use.indices:
+        case (tree.Previous() as lag,):
+            return Position(("roll", use.name, float(lag.steps)), (dims, (lag.of.name,)), 1)
+        case (tree.Use() as group,) if model.variables[group.name].role == "input":
+            rows = _column(model, group)
+            return Position(("take", use.name, rows.formula), rows.place, rows.operations + 1)
+    indices = tuple(index.name if isinstance(index, tree.LoopIndex) else id(index) for index in use.indices)
+    return Position(use.name, (dims, indices))
+
+
 def written_position(model: tree.Model, node: tree.Node) -> Position | None:
     """An expression that holds no unknown; None if it is more than arithmetic on columns and numbers."""
     if (value := constant(node)) is not None:
@@ -73,8 +86,7 @@ def written_position(model: tree.Model, node: tree.Node) -> Position | None:
         variable = model.variables[node.name]
         if variable.role == "const":
             return Position(float(variable.value))
-        indices = tuple(index.name if isinstance(index, tree.LoopIndex) else id(index) for index in node.indices)
-        return None if variable.support == "binary" else Position(node.name, (variable.dims, indices))
+        return None if variable.support == "binary" else _column(model, node)
     if not isinstance(node, tree.Operation) or node.operator not in _UFUNCS:
         return None
     ufunc, operands = _UFUNCS[node.operator], [written_position(model, operand) for operand in node.operands]

@@ -32,6 +32,7 @@ from emdsl.algebra.calls import Element, invoke, substitute
 from emdsl.algebra.exponentials import jump_probabilities
 from emdsl.algebra.expr import Const, Expr, Index, Operand, Sign, Symbol, free_in, is_apply, symbol_of, terms_of
 from emdsl.algebra.matrices import diagonal_of
+from emdsl.algebra.sides import both_sides
 from emdsl.derive.density.densities import (
     ARRAYS,
     RANKS,
@@ -75,6 +76,11 @@ def masked(mask: Expr, expr: Expr) -> Expr:
 
 def either(condition: Expr, then: Expr, otherwise: Expr) -> Expr:
     return add(masked(condition, then), masked(apply("not", condition), otherwise))
+
+
+def _chosen(condition: Expr, then: Expr, otherwise: Expr) -> Expr:
+    """Of a user's choice, whose other side need not be valid."""
+    return either(condition, *both_sides(condition, then, otherwise))
 
 
 class Densities:
@@ -207,7 +213,7 @@ class Densities:
         if isinstance(distribution, tree.Either):
             condition = self.translate(distribution.condition, scope)
             sides = (distribution.then, condition), (distribution.otherwise, apply("not", condition))
-            return either(condition, *(self.log_density(d, scope, self._shielded(x, d, holds)) for d, holds in sides))
+            return _chosen(condition, *(self.log_density(d, scope, self._shielded(x, d, holds)) for d, holds in sides))
         if isinstance(distribution, tree.Truncated):
             low, high = self._bounds(distribution, scope)
             inside = ZERO if x.hidden else _log_between(low, self._number(x), high)
@@ -266,7 +272,7 @@ class Densities:
             a, b = (
                 self.closed_log_mass(part, scope, low, high) for part in (distribution.then, distribution.otherwise)
             )
-            return a and b and either(self.translate(distribution.condition, scope), a, b)
+            return a and b and _chosen(self.translate(distribution.condition, scope), a, b)
         if isinstance(distribution, tree.Truncated):
             start, end = self._bounds(distribution, scope)
             part = self.closed_log_mass(distribution.inner, scope, apply("max", low, start), apply("min", high, end))
@@ -291,7 +297,7 @@ class Densities:
         """The log probability of the closed interval from `low` to `high`."""
         if isinstance(distribution, tree.Either):
             masses = (self.log_mass(branch, scope, low, high) for branch in (distribution.then, distribution.otherwise))
-            return either(self.translate(distribution.condition, scope), *masses)
+            return _chosen(self.translate(distribution.condition, scope), *masses)
         if (closed := self.closed_log_mass(distribution, scope, low, high)) is not None:
             return closed
         scalar = self.scalar(next(named_parts(distribution)).name)

@@ -195,10 +195,13 @@ class Domains:
         yield Term(summed(mul(const(OUTSIDE_DOMAIN), outside)), loops, about, complete=False)
         if interior and movable:
             weight, slack = ref(BARRIER_WEIGHT), apply("max", margin.slack, _TINY)
+            if by_state := not margin.slack.sources.isdisjoint(states):
+                # A state that stays on the wall, as z = 0 does in z * rate, has no barrier to pay.
+                margin = margin.only_if(apply("lt", const(2 * _ROUNDING), margin.slack))
             yield Term(summed(mul(weight, log(slack))), loops, about)
             # A state that gives up its rows would gain without end by a growing slack. So the states' slacks count as
             # shares of their sum, and only the state that a row is in has its slack count in full.
-            if not margin.slack.sources.isdisjoint(states):
+            if by_state:
                 shared = mul(over_states(ONE), log(apply("max", over_states(slack), _TINY)))
                 own = mul(margin.applies, log(slack))
                 yield Term(total(margin.over, mul(weight, sub(own, shared))), loops, about)

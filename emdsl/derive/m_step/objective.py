@@ -37,6 +37,7 @@ from emdsl.algebra.expr import (
     terms_of,
     walk,
 )
+from emdsl.algebra.sides import defined_throughout
 from emdsl.algebra.signs import is_condition
 
 MOST_CASES = 64  # for one term; beyond it, conditions stay inside and their parameters may be updated numerically
@@ -100,7 +101,7 @@ def _cases(term: Expr, holding: Sequence[Expr], fixed_size: Callable[[str], int 
 
     def by_truth(condition: Expr) -> list[Expr]:
         cases = ((condition, ONE), (apply("not", condition), ZERO))
-        return [mul(holds, replace(term, {condition: value})) for holds, value in cases]
+        return [mul(holds, defined_throughout(holds, replace(term, {condition: value}))) for holds, value in cases]
 
     inseparable = {part for node in walk(*holding) if _binds_to_rows(node) for part in walk(node)}
     for node in walk(*holding):

@@ -16,6 +16,7 @@ from emdsl.runtime.base.faults import InputError
 from emdsl.runtime.base.spec import LOG_ZERO, MAX_CONFIGURATIONS, Array
 
 _Result = TypeVar("_Result")
+_POWER_AT_ZERO = 1e120  # it outweighs LOG_ZERO, so that 1 / (1 + 0^h) has no slope in a negative h
 _SHORT_ARRAY = 4096
 _LARGEST_REMEMBERED = 4096  # elements
 LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
@@ -63,7 +64,7 @@ def finite_power(base: Any, exponent: Any) -> Array:
     """Kept finite at a base of 0, where the power rule multiplies a negative power by a slope of 0."""
     result = np.asarray(np.float_power(base, exponent))
     if not result.max(initial=0.0) < np.inf:
-        np.copyto(result, -LOG_ZERO, where=np.isinf(result) & np.equal(base, 0))
+        np.copyto(result, _POWER_AT_ZERO, where=np.isinf(result) & np.equal(base, 0))
     return result[()]
 
 

@@ -14,6 +14,7 @@ from emdsl.runtime.objective.engine import Engine, Expectation
 from emdsl.runtime.objective.renewal import Renewal
 from emdsl.runtime.objective.updates import Updater
 
+_MOST_DIFFERENCED, _RELATIVE_STEP = 40, 1e-5
 _DAMPINGS = (1.0, 0.4, 0.1, 0.02, 1e-3, 1e-5, 1e-8, 0.0)
 _LEAST_SHARE = 1e-15  # stands in for a probability of 0 in a prior, whose density may be infinite there
 _PASS_OVERHEAD_CELLS = 50_000  # the interpreter's share of a pass, in the units of `Engine.cells`
@@ -156,11 +157,23 @@ class Objective:
 
     def score(self, point: Point, sums: Values | None = None) -> Array:
         assert point.expectation is not None
-        p, sums = self.space.values(point.x), sums or point.expectation.sums
+        p = self.space.values(point.x)
         try:
-            return self.space.join(self.engine.form.score(p, sums, self.engine.givens))
+            score = self.space.join(self.engine.form.score(p, sums or point.expectation.sums, self.engine.givens))
+            return score if sums or not np.isnan(score).any() else self._by_differences(point.x, score)
         except np.linalg.LinAlgError:
             return np.zeros(self.space.size)
+
+    def _by_differences(self, x: Array, score: Array) -> Array:
+        """A row can be level by way of infinity, as `exp(-k / dose)` is at 0, where the chain rule gives NaN."""
+        lost = np.flatnonzero(np.isnan(score) & self.space.mask("real", "positive") & (x != 0))
+        for at in lost if len(lost) <= _MOST_DIFFERENCED and self.invent is None else ():
+            step = np.where(np.arange(len(x)) == at, _RELATIVE_STEP * x, 0.0)
+            ends = [self.space.values(x + side * step) for side in (1, -1)]
+            ahead, behind = (self.engine.loglik(p, self.hard, self.level) + self.log_prior(p) for p in ends)
+            score[at] = (ahead - behind) / (2 * step[at])
+            self.meter.work += 2 * self.cost
+        return score
 
     def m_step(self, point: Point, damping: float = 1.0) -> Array:
         assert point.expectation is not None

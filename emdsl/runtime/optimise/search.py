@@ -176,7 +176,8 @@ class Search:
 
     def _next_start(self) -> Climb | None:
         state, starts = self.state, self._starts
-        x = starts.make(self.started, soften=self.stages.hard)
+        collapsing = state.collapse is not None and 4 * (len(self.scouts.ranked) + 1) <= self.started
+        x = starts.make(self.started, soften=self.stages.hard, background=collapsing and self.started % 2 == 0)
         if climb := state.begin(x, 0):
             return climb
         if (gone := vanished_scales(self.stages.space, starts.rough.x, x)).any():

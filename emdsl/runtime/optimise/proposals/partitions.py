@@ -67,6 +67,17 @@ def tightest_partition(profile: Array, weight: Array, states: int, rng: np.rando
     return nearest_centre(profile, max(tries, key=lambda each: each[0])[1])
 
 
+def against_background(profile: Array, weight: Array, states: int, rng: np.random.Generator) -> Array:
+    """Each state but one takes the neighbours of a random element. That one keeps the rest, and so any outlier."""
+    state = np.zeros(len(weight), np.intp)
+    for number in range(1, states):
+        rest = np.flatnonzero(state == 0)
+        order = rest[np.argsort(((profile[:, rest] - profile[:, [rng.choice(rest)]]) ** 2).sum(0))]
+        reach = np.cumsum(weight[order])
+        state[order[reach < reach[-1] * rng.uniform(0.3, 1) / (states - number + 1)]] = number
+    return (state == rng.permutation(states)[:, None]) + TUNING.leak / len(weight)
+
+
 def running_mean(profile: Array, window: int) -> Array:
     sums = np.cumsum(np.pad(profile, ((0, 0), (window // 2 + 1, (window - 1) // 2))), axis=1)
     return (sums[:, window:] - sums[:, :-window]) / window

@@ -42,7 +42,14 @@ def _in_units(lengths: Array | float | np.floating, units: Units) -> Array:
 
 def _evaluated(dataset: Dataset, formula: ColumnTree) -> Array | float:
     if isinstance(formula, tuple):
-        return getattr(np, formula[0])(*(_evaluated(dataset, operand) for operand in formula[1:]))
+        name, operands = formula[0], [_evaluated(dataset, operand) for operand in formula[1:]]
+        if name == "take":  # an empty cell has no label
+            return np.take(operands[0], np.asarray(operands[1]).astype(np.intp), mode="clip")
+        if name == "roll":
+            earlier = np.roll(operands[0], steps := int(operands[1]))
+            earlier[:steps] = np.nan
+            return earlier
+        return getattr(np, name)(*operands)
     return 1.0 * input_values(dataset, formula) if isinstance(formula, str) else formula
 
 

@@ -22,7 +22,12 @@ from emdsl.runtime.optimise.left_to_right import (
 )
 from emdsl.runtime.optimise.proposals.links import linked_profile, linked_shares, mixed_memberships, shares_by_group
 from emdsl.runtime.optimise.proposals.magnitudes import RoughPoint, neutral_point
-from emdsl.runtime.optimise.proposals.partitions import running_mean, seeded_partition, tightest_partition
+from emdsl.runtime.optimise.proposals.partitions import (
+    against_background,
+    running_mean,
+    seeded_partition,
+    tightest_partition,
+)
 from emdsl.runtime.optimise.proposals.scans import Scans
 from emdsl.runtime.optimise.settings import TUNING
 
@@ -68,8 +73,11 @@ class Starts:
         if not self.objective.engine.spec.unimodal:
             self.rough.measure_spread(np.random.default_rng([self.seed, 1]))
 
-    def make(self, number: int, soften: bool = False) -> Array:
-        """`soften` is for hard assignments, which hardly leave their start: half then climb the likelihood first."""
+    def make(self, number: int, soften: bool = False, background: bool = False) -> Array:
+        """`soften` is for hard assignments, which hardly leave their start: half then climb the likelihood first.
+
+        `background` is for starts that keep collapsing, as they do where each partition sets an outlier apart.
+        """
         if self.objective.engine.spec.unimodal and not number:
             return self.rough.x
         # Draws come in opposite pairs, so that both sides of a stationary point are tried.
@@ -78,7 +86,7 @@ class Starts:
         if self.scans.elements:
             x = self.scans.start(x, number % 2 == 0, np.random.default_rng([self.seed, 5, number]))
         if self.finite and not (self.given and number % 2 == 0):
-            x = self._from_invented(x, self._inventor(number))
+            x = self._from_invented(x, self._inventor(number, background))
         soften &= number % 2 == 0 and not (self.given or self.objective.has_continuous_latents)
         if soften and (point := self.objective.at(x)).valid:
             climb = Climb(self.objective, point, True)
@@ -169,7 +177,7 @@ class Starts:
             self.m_steps = 1  # one M-step has been seen to reach the maximum of Q
         return x
 
-    def _inventor(self, number: int) -> Inventor:
+    def _inventor(self, number: int, background: bool) -> Inventor:
         """One posterior for each latent over all the data, of which each block takes its part."""
         engine, made = self.objective.engine, dict[tuple[str, int], Array]()
         memberships = mixed_memberships(engine.spec)
@@ -188,7 +196,11 @@ class Starts:
                 turns = stretches_in_turn((np.arange(shape[1]) + 0.5) / shape[1], len(order), rng, even=number == 0)
                 return np.expand_dims(turns[np.argsort(order)], tuple(range(2, len(shape)))) * np.ones(shape)
             if (name, shape[0]) not in made:
-                made[name, shape[0]] = self.in_order(latent, self._posterior(latent, plate, shape[0], number, rng))
+                if background:
+                    posterior = against_background(*self.profile(latent), shape[0], rng)
+                else:
+                    posterior = self._posterior(latent, plate, shape[0], number, rng)
+                made[name, shape[0]] = self.in_order(latent, posterior)
             if (part := self._of_block(latent, made[name, shape[0]], block, shape)) is not None:
                 return part
             part = made[name, shape[0]][:, engine.raw[block].origin.get(plate, slice(None))]
