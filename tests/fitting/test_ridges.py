@@ -76,3 +76,9 @@ def test_a_distant_maximum_on_a_ridge_is_finite():
         "a / (1 + exp((b - x[i]) / c))", "param a, b, c : real", 300 * special.expit((X - 15) / 2) + NOISE / 10
     )
     assert fit.converged and not fit.warnings and fit.params["b"] == pytest.approx(15, abs=1)
+
+
+def test_a_knot_past_the_last_input_is_not_infinite():
+    fit = fitted("a + b * min(x[i], k)", "param a, b, k : real", X**2 / 5 + NOISE)
+    assert fit.converged and fit.params["k"] >= X.max()
+    assert fit.warnings == ["not identified: other values of k fit the data equally well"]

@@ -69,7 +69,8 @@ def check_fit(trial, fit):
         pytest.skip("the fit ran beyond the oracle's range")
     expected = trial.oracle_at(params).loglik
     agree(trial, fit.loglik, expected, "loglik at the estimates", 10)
-    agree(trial, fit.objective, expected + log_prior(trial.model, params), "objective at the estimates", 10)
+    if (prior := log_prior(trial.model, params)) < np.inf:  # on a pole of the prior, the objective is arbitrary
+        agree(trial, fit.objective, expected + prior, "objective at the estimates", 10)
     for name, value in fit.derived.items():
         loops, text = trial.model.lets[name]
         place = (0,) * len(loops)
@@ -167,6 +168,9 @@ def compare_curvature(trial, names, rng):
         pytest.skip("each parameter is fixed or at its limit")
     contrast = rng.normal(size=len(owners))
     direction = covariance @ contrast / np.sqrt(contrast @ covariance @ contrast)
+    for at in np.flatnonzero(~free & np.isin(owners, names)):  # an ordered value on its edge is tied to the one before
+        if model.parameters[owners[at]].domain == "ordered" and np.isnan(fit.vcov()[at, at]):
+            direction[at] = direction[at - 1] * (at > 0 and owners[at - 1] == owners[at])
 
     def height(step):
         params = {

@@ -68,6 +68,11 @@ def test_numbered_model(number):
     assert not [verdict for verdict in judge(number, checks) if verdict.outcome == "failed"]
 
 
+@pytest.mark.parametrize("number", [122, 307, 397, 451, 2573])
+def test_errors_beside_a_tie_a_pole_or_a_ridge(number):
+    assert [verdict.outcome for verdict in judge(number, [stages.errors_are_the_curvature])] != ["failed"]
+
+
 def test_a_step_in_a_truncation_is_no_step_in_the_latent():
     """Its fits nest one quadrature in another, and take minutes."""
     assert {verdict.outcome for verdict in judge(1424, checks=checks_for(1424)[:3])} == {"passed"}

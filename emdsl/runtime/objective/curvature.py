@@ -274,7 +274,9 @@ class Curvature(Probing):
     def _is_flat(self, roots: Array, basis: Array, at: int) -> bool:
         """Along a curved ridge a trace of curvature shows, but it does not predict the fall over a longer way."""
         root, direction = roots[at], basis[:, at]
-        if root > _WEAK_CURVATURE or abs(root) < _FLAT_CURVATURE:
+        # What is left of the slope passes for curvature where the coordinates bend, as a probability's do.
+        spurious = 10 * abs(self.gradient) @ (self.chart.unitless * ~self.on_edge * direction**2)
+        if root > _WEAK_CURVATURE + min(spurious, 0.1) or abs(root) < _FLAT_CURVATURE:
             return root < _WEAK_CURVATURE
         direction, size = direction / abs(root) ** 0.5, 1e-4 + 1e4 * self.point.rounding
         fall, firmer = self._fall(direction, size), roots > 10 * root

@@ -63,7 +63,7 @@ class Probing:
             return is_far_below(x) or not abs(self.objective.value(x) - self.point.value) < _HARMLESS_LOSS
 
         high: float = next(filter(harms, _DECADES_LIFTED), 1)
-        if high == 1:
+        if high == 1 or not self.chart.shrunken(self.u)[at] and harms(-2):  # it may only be weakly held
             return None
         low = high / 2
         while high - low > 0.5:

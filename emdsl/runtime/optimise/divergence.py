@@ -14,6 +14,7 @@ from emdsl.runtime.optimise.climb import Climb
 from emdsl.runtime.optimise.settings import TUNING
 
 _FAR_LENGTHS = 10.0 ** np.arange(2, 17)
+_NO_LOSS = 3e-9
 
 
 def _levels_off(climb: Climb, change: Array) -> bool:
@@ -75,9 +76,34 @@ def outward_directions(climb: Climb, curvature: Curvature | None = None) -> Iter
         yield level_ground(climb)
 
 
+def _is_plateau(climb: Climb, change: Array) -> bool:
+    """Whether one element's level ground begins abruptly, as for a knot past the last input. Its maximum is attained.
+
+    Towards an asymptote, each thousandfold fall of the loss takes about as long a way as the one before, or longer.
+    """
+    chart, objective = climb.chart, climb.objective
+    if np.count_nonzero(change) > 1 or objective.engine.spec.unimodal or climb.point.rounding > _NO_LOSS:
+        return False
+    u = chart.coordinates(climb.point.x)
+
+    def loss(length: float) -> float:
+        return climb.value - objective.value(chart.point(u + length * change))
+
+    def where_loss_is(size: float) -> float:
+        low, high = -5.0, 0.0
+        for _ in range(24):
+            low, high = (low, middle) if loss(middle := (low + high) / 2) < size else (middle, high)
+        return high
+
+    if chart.unitless[change != 0].any() or abs(loss(1)) > _NO_LOSS:
+        return False
+    first, second = where_loss_is(10 * TUNING.level), where_loss_is(TUNING.level / 100)
+    return second - first < 1 and loss(second + (second - first) / 5) < _NO_LOSS
+
+
 def outward_direction(climb: Climb, directions: Iterable[Array]) -> Array | None:
     found = next((change for change in directions if change.any() and _levels_off(climb, change)), None)
-    return None if found is None else _without_bystanders(climb, found)
+    return None if found is None or _is_plateau(climb, found := _without_bystanders(climb, found)) else found
 
 
 def _without_bystanders(climb: Climb, change: Array) -> Array:
@@ -111,9 +137,9 @@ def end_of_level_ground(climb: Climb, change: Array) -> float | None:
     else:
         return None
     # A direction that is slightly off loses as the square of the distance, and rounding in no proportion at all.
-    ratio = losses[-1] / (climb.value - climb.objective.value(chart.point(u + length / 10 * change)))
-    has_risen = min(losses) < -10 * TUNING.level
-    return length if has_risen or 5 < ratio < (200 if np.count_nonzero(change) == 1 else 30) else None
+    nearer = climb.value - climb.objective.value(chart.point(u + length / 10 * change))
+    in_proportion = 5 * nearer < losses[-1] < (200 if np.count_nonzero(change) == 1 else 30) * nearer
+    return length if in_proportion or min(losses) < -10 * TUNING.level else None
 
 
 def distant_maximum(climb: Climb, change: Array) -> Point | None:

@@ -39,8 +39,9 @@ def rising_towards_edges(objective: Objective, x: Array, near: Array) -> Array:
 
 
 def _beside_poles(objective: Objective, x: Array, near: Array) -> Array:
-    """A scale that collapses on effects of 0 is no pole, so the real elements are moved off any coincidence."""
-    return rising_towards_edges(objective, x + 1e-20 * np.arange(1, len(x) + 1) * objective.space.mask("real"), near)
+    """A scale that collapses on effects of 0 is no pole, so the other elements are moved off any coincidence."""
+    apart = 1e-20 * np.arange(1, len(x) + 1) * objective.space.mask("real", "positive")
+    return rising_towards_edges(objective, x + apart, near)
 
 
 def pole_handicap(objective: Objective, x: Array, start: Array) -> float:
@@ -89,5 +90,6 @@ def lifted_off_poles(objective: Objective, x: Array, scales: Array, least: float
 def resting_place(objective: Objective, x: Array, reached: Array) -> Array:
     """With probabilities on their poles. A scale stays as far off as the data cannot tell, or it would pin a mean."""
     space = objective.space
-    x = space.settle(np.where(reached & ~space.positive, x.round(), x))
+    on_poles = space.settle(np.where(reached & ~space.positive, x.round(), x))
+    x = on_poles if objective.at(on_poles).valid else x  # as Geometric(0) is no distribution
     return lifted_off_poles(objective, x, reached & space.positive, -TUNING.level / 10, TUNING.level / 10)

@@ -20,7 +20,7 @@ from emdsl.runtime.optimise.settings import TUNING
 
 _FIRST_STRIDE, _STRIDE = 1.01, 10.0  # factors on the leading element; the first only finds the tangent
 _MOST_STRIDES, _MOST_LEADS = 10, 3
-_STEEPEST_FALL = 1e4  # from one stride to the next; a steeper one is a wall at the end of level ground
+_STEEPEST_FALL = 1e3  # from one stride to the next; a steeper one is a wall at the end of level ground
 _LARGEST = 1e100  # its square, and its slope's, are still floats
 
 
@@ -71,33 +71,32 @@ def _growing(points: list[Point], lead: Array) -> Array:
 
 
 def _ridge_of(climb: Climb, lead: Array) -> Ridge | None:
-    x, points = climb.point.x, [climb.point]
+    x, points = climb.point.x, [climb.point]  # from the inside out
     if not (near := _profile(climb, np.where(lead, x / _FIRST_STRIDE, x), lead, np.inf)):
         return None
 
     def least_change(point: Point) -> float:
         return max(TUNING.level, 10 * climb.objective.noise(point.x, point.value))
 
-    least = least_change(climb.point)
-    for point in islice(inward := _traced(climb, near.x, x, lead, 1 / _STRIDE), _MOST_STRIDES):
+    for point in islice(_traced(climb, near.x, x, lead, 1 / _STRIDE), _MOST_STRIDES):
         points.insert(0, point)
-        if point.value < climb.value - least:
+        if len(points) > 2 and point.value < climb.value - TUNING.harmless:
             break
-    if not (fall := climb.value - points[0].value) > max(least, least_change(points[0])):
+    falls = [climb.value - point.value for point in points]
+    if len(points) < 2 or not falls[0] > 100 * least_change(climb.point):
         return None
-    if len(points) > 2:  # it is level for a stride or more already
-        return Ridge(_growing(points[:3], lead), climb.point) if fall < _STEEPEST_FALL * least else None
+    if falls[-2] < least_change(climb.point):  # it is level for a stride or more already
+        return Ridge(_growing(points[:3], lead), climb.point) if falls[0] < _STEEPEST_FALL * falls[1] else None
     outward = _traced(climb, near.x, x, lead, _STRIDE)
     while abs(points[-1].x[lead][0]) < _LARGEST:
         if not (ahead := next(outward, None)):
             return None
         earlier_gain, gain = points[-1].value - points[-2].value, ahead.value - points[-1].value
-        if gain < -least_change(ahead) or earlier_gain > _STEEPEST_FALL * max(gain, least):
+        if gain < -least_change(ahead) or earlier_gain > _STEEPEST_FALL * max(gain, TUNING.level):
             return None
         points.append(ahead)
         if earlier_gain < TUNING.harmless and gain < TUNING.level:
             break
-    points[:0] = islice(inward, int(len(points) < 3))
     return Ridge(_growing(points[-3:], lead), climb.objective.at(points[-1].x)) if len(points) > 2 else None
 
 
