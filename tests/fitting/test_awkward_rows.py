@@ -136,3 +136,22 @@ for i in N by g:
     assert_reaches(
         fit, lambda a, b, k, s: counts * stats.norm.logpdf(y, a + b * np.maximum(x - k, 0), s), [1, 2, 4, 0.5]
     )
+
+
+def test_a_coefficient_of_the_logarithm_of_0_is_named():
+    d = np.arange(ROWS) % 4
+    data = {"x": d, "d": d, "y": np.random.default_rng(5).normal(1 + d, 0.5)}
+    fit = emdsl.loads(REGRESSION % "Normal(a + b * log(d[i]), s)").fit(data)
+    assert any(warning.startswith("b is held at 0 by a row") for warning in fit.warnings)
+
+
+def test_an_intercept_between_two_walls_is_identified():
+    for seed in range(3):
+        rng = np.random.default_rng(seed)
+        x = rng.uniform(0, 5, ROWS)
+        y = rng.random(ROWS) < 0.4 * x - 0.5
+        model = emdsl.loads(REGRESSION.replace("param s : positive\n", "") % "Bernoulli(a + b * x[i])")
+        fit = model.fit({"x": x, "d": x, "y": y})
+        assert np.isnan(fit.stderr()["a"])
+        assert fit.loglik == pytest.approx(stats.bernoulli.logpmf(y, (x - x.min()) / np.ptp(x)).sum(), abs=1e-4)
+        assert not any("not identified" in warning for warning in fit.warnings)

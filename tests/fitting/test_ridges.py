@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from scipy import optimize, special
+from scipy import optimize, special, stats
 
 import emdsl
 
@@ -82,3 +82,19 @@ def test_a_knot_past_the_last_input_is_not_infinite():
     fit = fitted("a + b * min(x[i], k)", "param a, b, k : real", X**2 / 5 + NOISE)
     assert fit.converged and fit.params["k"] >= X.max()
     assert fit.warnings == ["not identified: other values of k fit the data equally well"]
+
+
+@pytest.mark.parametrize(("shape", "rows"), [(4, 100), (-4, 100), (5, 9000), (-5, 9000)])
+def test_a_skew_normal_passes_the_inflection_at_a_shape_of_0(shape, rows):
+    model = emdsl.loads("""
+distribution Skew(x | m, s, a) on real = -((x - m) / s)^2 / 2 + log(normal_cdf(a * (x - m) / s))
+dim N
+param m, a : real
+param s : positive
+for i in N:
+    observed y[i] ~ Skew(m, s, a)
+""")
+    for seed, scale in enumerate((0.01, 1, 100)):
+        y = stats.skewnorm.rvs(shape, scale=scale, size=rows, random_state=seed)
+        best = stats.skewnorm.logpdf(y, *stats.skewnorm.fit(y, shape, loc=0, scale=scale)).sum()
+        assert model.fit({"y": y}).loglik == pytest.approx(best, abs=1e-2)

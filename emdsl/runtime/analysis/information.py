@@ -102,7 +102,8 @@ def _held_by_walls(objective: Objective, x: Array) -> Array:
         for length in 10.0 ** np.arange(shortest, 4):
             changes = changes_by(length * way)
             if max(changes) > _AT_A_WALL:
-                held[chart.element[at]] = max(changes) == np.inf and min(changes) < 10 * _AT_A_WALL
+                beside = min(changes) < 10 * _AT_A_WALL or min(changes) == np.inf  # or between two walls
+                held[chart.element[at]] = max(changes) == np.inf and beside
                 break
     return held
 

@@ -36,7 +36,7 @@ from emdsl.runtime.optimise.edges import (
     through_infinity,
 )
 from emdsl.runtime.optimise.poles import resting_place
-from emdsl.runtime.optimise.ridges import outgrown, rising_ridge
+from emdsl.runtime.optimise.ridges import beyond_inflection, outgrown, rising_ridge
 from emdsl.runtime.optimise.settings import TUNING
 from emdsl.runtime.optimise.state import FitState
 
@@ -102,6 +102,10 @@ class Convergence:
             self._suspect, self._outward = True, [outward]
             return
         curvature = climb.curvature()
+        if climb is scout and (higher := beyond_inflection(climb, curvature)):
+            climb.jump(higher)
+            climb.advance(1e-6, min(climb.iterations + TUNING.patience, self.state.max_iter))
+            curvature = climb.curvature()
         if climb.may_creep:
             scout.reserve = curvature.newton_factor()
         level = curvature.directions[1].size or len(curvature.dead)
@@ -272,6 +276,8 @@ class Convergence:
             yield nearer_to_zero(climb, edges.zero)
         if curvature and climb.accelerate and curvature.directions[2].size:  # a saddle
             yield higher_along(climb, curvature.u, curvature.directions[2][:, 0], (0.03, 0.3, 1, 3, 10))
+        if curvature and climb.accelerate:
+            yield beyond_inflection(climb, curvature)
         if curvature and climb.accelerate and curvature.by_values:
             factor = curvature.newton_factor()
             yield higher_along(climb, curvature.u, factor @ (curvature.gradient @ factor), (0.5, 1))

@@ -175,6 +175,22 @@ def edge_findings(space: Space, elements: Array) -> list[Finding]:
     return [Finding("edge", text)] if elements.any() else []
 
 
+def infinite_term_findings(objective: Objective, x: Array) -> list[Finding]:
+    """The logarithm of 0 is only huge, so its coefficient ends all but at 0, where the least step ruins the fit."""
+    space, step = objective.space, 1e20 / IMPOSSIBLE
+    pinned = space.mask("real") & (abs(x) < -1 / IMPOSSIBLE)
+
+    def is_ruined(chosen: Array) -> bool:
+        return all(objective.value(x + side * step * chosen) < objective.value(x) - 1 for side in (1, -1))
+
+    if not (pinned.any() and is_ruined(pinned)):
+        return []
+    if pinned.sum() <= TUNING.most_always_inspected:
+        pinned = np.array([pinned[at] and is_ruined(np.arange(len(x)) == at) for at in range(len(x))])
+    text = f"{space.describe(pinned)} is held at 0 by a row in which its term is infinite, such as the logarithm of an"
+    return [Finding("edge", text + " input of 0 or less; leave such rows out, or change the term")] * bool(pinned.any())
+
+
 def curvature_warnings(curvature: Curvature) -> list[Finding]:
     on_edge = curvature.chart.elements(curvature.on_edge & ~curvature.chart.share)
     return curvature_findings(curvature) + edge_findings(curvature.objective.space, on_edge)

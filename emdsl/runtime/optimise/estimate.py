@@ -28,6 +28,7 @@ from emdsl.runtime.optimise.diagnosis import (
     edge_findings,
     empty_state_findings,
     impossible_data_error,
+    infinite_term_findings,
     refuse_if_rounded,
 )
 from emdsl.runtime.optimise.edges import lifted_point
@@ -172,6 +173,7 @@ def _findings(search: Search, outcome: Outcome, x: Array, source: Array) -> list
         raise certainty_error(space, blamed)
     refuse_if_rounded(replace(climb.objective, space=space, plans={}), climb.point.x, outcome.zero)
     found = _infinite_findings(search, outcome, outcome.infinite[source]) if outcome.infinite.any() else []
+    found += infinite_term_findings(replace(climb.objective, space=space, plans={}), climb.point.x)
     if outcome.stop is Stop.STALLED:
         text = "not converged: the iteration is stuck, though the objective still rises in some direction"
         found.append(Finding("not converged", text))

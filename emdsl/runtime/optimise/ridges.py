@@ -14,6 +14,7 @@ from itertools import islice
 import numpy as np
 
 from emdsl.runtime.base.spec import Array
+from emdsl.runtime.objective.curvature import Curvature
 from emdsl.runtime.objective.function import Point
 from emdsl.runtime.optimise.climb import Climb
 from emdsl.runtime.optimise.settings import TUNING
@@ -21,6 +22,7 @@ from emdsl.runtime.optimise.settings import TUNING
 _FIRST_STRIDE, _STRIDE = 1.01, 10.0  # factors on the leading element; the first only finds the tangent
 _MOST_STRIDES, _MOST_LEADS = 10, 3
 _STEEPEST_FALL = 1e3  # from one stride to the next; a steeper one is a wall at the end of level ground
+_WEAK_LENGTH = 20.0  # a standard error along a ridge, in conditional ones; at an inflection it measures 50 or more
 _LARGEST = 1e100  # its square, and its slope's, are still floats
 
 
@@ -98,6 +100,24 @@ def _ridge_of(climb: Climb, lead: Array) -> Ridge | None:
         if earlier_gain < TUNING.harmless and gain < TUNING.level:
             break
     return Ridge(_growing(points[-3:], lead), climb.objective.at(points[-1].x)) if len(points) > 2 else None
+
+
+def beyond_inflection(climb: Climb, curvature: Curvature) -> Point | None:
+    """A ridge can level off where an element reaches 0, as a skew normal's shape does, and rise again beyond."""
+    if climb.objective.engine.spec.unimodal:
+        return None
+    x, enough, (root, *level) = climb.point.x, climb.value + TUNING.level, curvature.directions
+    weak = np.hstack([root[:, curvature.lengths(root) > _WEAK_LENGTH], *level])
+    weak = weak * (_WEAK_LENGTH / curvature.lengths(weak))
+    reach = np.bincount(climb.chart.element, np.linalg.norm(weak, axis=1), len(x)) / 3
+    near_zero = climb.objective.space.mask("real") & (x != 0) & (_STRIDE * abs(x) < reach)
+    for at in np.flatnonzero(near_zero)[:_MOST_LEADS]:
+        lead = np.arange(len(x)) == at
+        for share in (-1, 1, -1 / _STRIDE, 1 / _STRIDE):  # so near 0, its sign says nothing
+            point = _profile(climb, np.where(lead, share * reach, x), lead, enough)
+            if point and point.value >= enough:
+                return climb.objective.at(point.x)
+    return None
 
 
 def outgrown(climb: Climb, ended: bool) -> Array:
