@@ -229,6 +229,10 @@ def log(operand: Operand) -> Expr:
             return Apply("log_normal_cdf", x.args)
         if x.name in ("where", "select"):
             return apply(x.name, x.args[0], *map(log, x.args[1:]))
+    if isinstance(x, Add) and len(x.args) == 2 and ONE in x.args:  # the exponential and its slope would overflow
+        other = x.args[x.args[0] == ONE]
+        if isinstance(other, Apply) and other.name == "exp":
+            return apply("softplus", other.args[0])
     return Apply("log", (x,))
 
 

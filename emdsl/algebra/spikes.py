@@ -5,11 +5,13 @@ A mixture or a heavy tail flattens the slopes that lead to a narrow peak. The co
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
 from emdsl.algebra.build import (
+    ONE,
     ZERO,
     add,
     apply,
@@ -18,14 +20,16 @@ from emdsl.algebra.build import (
     mul,
     neg,
     opened,
+    power,
     replace,
     split_number,
+    sub,
     total,
     where,
     whole_number,
 )
 from emdsl.algebra.calculus import degree, derivative
-from emdsl.algebra.calls import operand_at, substitute
+from emdsl.algebra.calls import Element, operand_at, substitute
 from emdsl.algebra.convexity import Bend, Convexity
 from emdsl.algebra.expr import (
     Add,
@@ -41,6 +45,7 @@ from emdsl.algebra.expr import (
     factors_of,
     free_in,
     is_apply,
+    symbol_of,
     terms_of,
     walk,
 )
@@ -96,10 +101,35 @@ def _own_components(node: Expr, latent: Symbol) -> list[Expr]:
     return [log(term) for term in terms_of(varying) if not any(is_apply(each, "exp") for each in factors_of(term))]
 
 
+def _at_zero_residual(factors: Sequence[Expr], latent: Symbol) -> Iterator[Expr]:
+    """In a product such as (y - u)^2 exp(-2 u), the residual's square with the scale that it has at its root.
+
+    The scale may be tiny there, while the slopes elsewhere lead to where it is large.
+    """
+    inside = [node for factor in factors for node in walk(factor) if latent in node.sources]
+    if len({node for node in inside if symbol_of(node) == latent}) != 1 or any(isinstance(n, Sum) for n in inside):
+        return
+    for factor in factors:
+        residual, exponent = factor.args if isinstance(factor, Pow) else (factor, ONE)
+        residual = residual.args[0] if is_apply(residual, "abs") else residual
+        rest, order = mul(*[other for other in factors if other is not factor]), whole_number(exponent) or 0
+        is_residual = isinstance(residual, Add) and any(source.role == "data" for source in residual.sources)
+        if is_residual and order > 0 and degree(residual, [latent]) == 1 and degree(rest, [latent]) == math.inf:
+            first, second = (substitute(residual, {latent: _everywhere(value)}) for value in (ZERO, ONE))
+            root = div(first, sub(first, second))
+            scale = apply("abs", substitute(rest, {latent: _everywhere(root)}, root.free))
+            yield neg(mul(power(scale, Fraction(2, order)), power(residual, 2)))
+
+
+def _everywhere(value: Expr) -> Element:
+    return lambda *at: value
+
+
 def _components(expr: Expr, latent: Symbol, unit: Sequence[Index], owners: Owners) -> Iterator[RowPart]:
     if split_number(expr)[0] <= IMPOSSIBLE:
         return
     factors, owners = _with_owners(factors_of(expr), unit, owners)
+    yield from (_part(owners, each) for each in _at_zero_residual(factors, latent))
     for factor in (factor for factor in factors if latent in factor.sources):
         parts, own = factor.args, _own_components(factor, latent)
         if isinstance(factor, Sum):
@@ -135,7 +165,7 @@ def _pairs_rows(part: RowPart) -> bool:
 
 
 def components_in(log_density: Expr, latent: Symbol, unit: Sequence[Index]) -> list[RowPart]:
-    """The log weights of a mixture's states, exponents, and the squares in heavy tails, wherever they can peak."""
+    """The log weights of a mixture's states, exponents, residuals and the squares in heavy tails, if they can peak."""
 
     def can_peak(expr: Expr) -> bool:
         integrates = any(

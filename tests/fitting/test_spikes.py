@@ -124,3 +124,24 @@ for i in N:
     densities = stats.norm.pdf(y[:, None, None], means, np.hypot(1, 0.03)) @ weights @ weights / (2 * np.pi)
     fit = model.fit({"y": y}, init={"a": 0.2}, max_iter=0)
     assert fit.loglik == pytest.approx(np.log(densities).sum(), abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("law", "truth"),
+    [("Normal(", stats.norm), ("StudentT(4, ", stats.t(4)), ("Logistic(", stats.logistic)],
+    ids=["normal", "student", "logistic"],
+)
+def test_a_scale_that_is_tiny_where_the_residual_is_0(law, truth):
+    model = emdsl.loads(f"""dim N
+param a : real
+distribution Logistic(x | m, s) on real = -(x - m) / s - log(s) - 2 * log(1 + exp(-(x - m) / s))
+for i in N:
+    latent u[i] ~ StudentT(6, 0, 4)
+    observed y[i] ~ {law}u[i], log(1 + exp(u[i] + a)))
+""")
+    y, gaps = np.array([-11.5, -8, -3, 2]), np.geomspace(1e-9, 25, 20_000)
+    u = y[:, None] + np.r_[-gaps[::-1], gaps, np.arange(25.1, 300, 0.1)]
+    scale = np.logaddexp(0, u - 0.8)
+    density = stats.t.pdf(u, 6, 0, 4) * truth.pdf((y[:, None] - u) / scale) / scale
+    fit = model.fit({"y": y}, init={"a": -0.8}, max_iter=0)
+    assert fit.loglik == pytest.approx(np.log(np.trapezoid(density, u)).sum(), abs=1e-4)

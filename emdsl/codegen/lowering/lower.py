@@ -33,6 +33,7 @@ from emdsl.algebra.expr import (
     Symbol,
     factors_of,
     free_in,
+    is_apply,
     symbol_of,
     terms_of,
 )
@@ -133,6 +134,8 @@ class Lowering(Workspace):
         if exponent.value < 0:
             if self._divides(Pow(base, exponent)):
                 return self.elementwise("1 / {0}", [self(power(base, neg(exponent)))], binds=PRODUCT, needs=POWER)
+            if exponent.value < -1 and is_apply(base, "softplus", "sigmoid", "normal_cdf"):  # their tails underflow
+                return self.elementwise(f"inverse_power({{0}}, {number_text(-exponent.value)})", [self(base)])
             return self.elementwise("reciprocal({0})", [self(power(base, neg(exponent)))])
         if exponent.value == Fraction(1, 2):
             return self.elementwise("np.sqrt({0})", [self(base)])

@@ -35,6 +35,7 @@ from emdsl.derive.density.terms import Hidden
 from emdsl.runtime.base.spec import IMPOSSIBLE
 
 Change = Callable[[Expr], Expr]
+_LARGEST_LOG_DENSITY = 200
 
 
 def outside(slack: Expr) -> Expr:
@@ -82,7 +83,8 @@ def boundary_term(joint: Expr, log_norm: Expr, hidden: Hidden, before: Change, a
 
     def density(put: Change, side: str) -> Expr:
         height = named(f"{latent.name}_log_density_{side}", sub(put(joint), log_norm))
-        return where(apply("lt", const(IMPOSSIBLE), height), exp(height), 0)  # outside a domain it may be NaN
+        # Outside a domain it may be NaN, and on a piece of the range that has no mass it may be anything.
+        return where(apply("lt", apply("abs", height), _LARGEST_LOG_DENSITY), exp(height), 0)
 
     rows = apply("max", over_walls(joint, latent, crossed), Fraction(1, 10**9))  # that share the wall
     jump = named(f"{latent.name}_jump", div(sub(density(before, "before"), density(after, "after")), rows))

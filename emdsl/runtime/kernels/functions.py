@@ -60,6 +60,11 @@ def reciprocal(x: Any) -> Array:
     return np.divide(1.0, x, out=np.full(x.shape, -LOG_ZERO), where=x != 0)[()]
 
 
+def inverse_power(x: Any, exponent: float) -> Array:
+    """1 / x^exponent for x >= 0. Where the power underflows, this must still outweigh the logarithm of x."""
+    return np.where(np.equal(x, 0), -LOG_ZERO, 1.0 / np.maximum(np.power(x, exponent), 1e-290))[()]
+
+
 def finite_power(base: Any, exponent: Any) -> Array:
     """Kept finite at a base of 0, where the power rule multiplies a negative power by a slope of 0."""
     result = np.asarray(np.float_power(base, exponent))
