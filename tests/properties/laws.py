@@ -24,6 +24,7 @@ class Law:
     atoms: tuple = ()  # the values that may have a mass beside a density
     unrecorded: object = None  # `logp` of an empty cell, where that differs
     far_log_mass: object = None  # the logarithm of `mass`, where that is too small to be held
+    peaks: tuple = ()  # the values at which the density may be very narrow
 
     def log_mass(self, low, high):
         plain = np.log(self.mass(low, high))
@@ -43,7 +44,7 @@ class Untamed(Exception):
     """A draw lies beyond what the oracle can compute."""
 
 
-def scalar(family, support, *arguments, kinks=(), **keywords):
+def scalar(family, support, *arguments, kinks=(), peaks=(), **keywords):
     discrete = isinstance(family, stats.rv_discrete)
     density = family.logpmf if discrete else family.logpdf
 
@@ -67,6 +68,7 @@ def scalar(family, support, *arguments, kinks=(), **keywords):
         "count" if discrete else "continuous",
         support=support,
         kinks=list(kinks),
+        peaks=peaks,
         mass=mass,
         far_log_mass=far_log_mass,
     )
@@ -277,7 +279,7 @@ LAWS = {
     "Dirichlet": dirichlet,
     "InverseWishart": inverse_wishart,
     "Uniform": lambda low, high: scalar(stats.uniform, (low, high), low, high - low, kinks=(low, high)),
-    "StudentT": lambda df, loc, scale: scalar(stats.t, REAL, df, loc, scale),
+    "StudentT": lambda df, loc, scale: scalar(stats.t, REAL, df, loc, scale, peaks=(loc,)),
     "Laplace": lambda loc, scale: scalar(stats.laplace, REAL, loc, scale, kinks=[loc]),
     "VonMises": lambda mean, kappa: scalar(stats.vonmises, (-np.pi, np.pi), kappa, mean),
     "OrderedLogistic": lambda eta, cuts: ordered(special.expit, eta, cuts),
@@ -288,7 +290,7 @@ LAWS = {
     "Rayleigh": lambda s: scalar(stats.rayleigh, POSITIVE, scale=s),
     "Wald": lambda m, k: scalar(stats.invgauss, POSITIVE, m / k, scale=k),
     "Gumbel": lambda m, s: scalar(stats.gumbel_r, REAL, m, s),
-    "Logistic": lambda m, s: scalar(stats.logistic, REAL, m, s),
+    "Logistic": lambda m, s: scalar(stats.logistic, REAL, m, s, peaks=(m,)),
     "Precise": lambda m, t: scalar(stats.norm, REAL, m, t**-0.5),
     "Power": lambda a: scalar(stats.powerlaw, UNIT, a),
     "Planck": lambda r: scalar(stats.planck, POSITIVE, r),

@@ -91,7 +91,7 @@ class Oracle:
             if factor.key in hidden:
                 children = [other.key[0] for other in factors if factor.key in parents[other.key]]
                 self._place_grid(factor, samples, limits.get(factor.key, ()), whole=children == ["recorded"])
-        for factor in factors if self.model.kinks else ():
+        for factor in factors if self.model.kinks or self.fineness > 1 else ():
             if factor.key in self.grids and (kinks := self._kinks(factor.key, factors)):
                 self.kinked = True
                 self._place_grid(factor, samples, limits.get(factor.key, ()), kinks)
@@ -112,7 +112,8 @@ class Oracle:
         points = {other: np.repeat(each, len(values)) for other, each in self._points(others).items()}
         law = self._evaluate(factor, self.params, points | {key: np.tile(values, count)}, switches)
         if factor.key in others or factor.key not in factor.scope:  # an integral over the child smooths its own kinks
-            switches += [points.get(factor.key, self.seen(factor.key)) - kink for kink in law.kinks]
+            kinks = [*law.kinks, *law.peaks * (self.fineness > 1)]  # a grid's points crowd at each
+            switches += [points.get(factor.key, self.seen(factor.key)) - kink for kink in kinks]
         rows = [np.broadcast_to(each, (*np.shape(each)[:-1], count * len(values))) for each in switches]
         return np.concatenate([row.reshape(-1, len(values)) for row in rows])
 

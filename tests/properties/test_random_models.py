@@ -13,7 +13,7 @@ import pytest
 
 from emdsl.language.catalog import COMPARISONS, DOMAINS, FAMILIES, FUNCTIONS, INPUT_KINDS
 
-from . import stages
+from . import properties, stages
 from .laws import DEFINITIONS
 from .outlines import BOUNDED, OUTLINES
 from .predictions import PREDICTION_PROPERTIES
@@ -68,9 +68,14 @@ def test_numbered_model(number):
     assert not [verdict for verdict in judge(number, checks) if verdict.outcome == "failed"]
 
 
-@pytest.mark.parametrize("number", [122, 307, 397, 451, 2573])
+@pytest.mark.parametrize("number", [122, 307, 397, 451, 773, 2573])
 def test_errors_beside_a_tie_a_pole_or_a_ridge(number):
     assert [verdict.outcome for verdict in judge(number, [stages.errors_are_the_curvature])] != ["failed"]
+
+
+@pytest.mark.parametrize("number", [904, 2885])
+def test_nodes_without_mass_leave_the_score_finite(number):
+    assert [verdict.outcome for verdict in judge(number, [properties.score_is_the_slope])] == ["passed"]
 
 
 def test_a_step_in_a_truncation_is_no_step_in_the_latent():

@@ -69,6 +69,8 @@ def fewest_rows(model):
     for name, dim in model.label_dims.items():
         if model.input_dims.get(name) == (model.rows,) and dim not in listed:
             rows.update(np.unique(model.inputs[name], return_index=True)[1])
+    if len(rows) == model.sizes.get("G"):  # an array with one value for each group would be read as a column
+        rows.add(min(set(range(len(rows) + 1)) - rows))
     return np.array(sorted(rows)) if model.rows == "N" else np.arange(max(*rows, FEWEST_ROWS) + 1)
 
 

@@ -18,6 +18,7 @@ FAR_RATIO, FAR_SLOPE = 1e5, 8
 DECADES = (4, 3, 2, 1)  # short of the end, where the oracle still has its digits
 LEAST_GAIN = 0.3  # one density whose variance falls tenfold gains 1.15
 CERTAIN = -1e-3
+FINEST, SMALL_SCALES = 24, (0.1, 0.04, 0.016)
 
 
 @contextmanager
@@ -88,6 +89,15 @@ def confirm_no_maximum(trial, attempt, error):
         gains = np.diff(heights)
         return gains.min() > LEAST_GAIN and gains[-1] > 0.7 * gains[0]
 
+    def rises_on_fine_grids():
+        """A scale beside a continuous latent is soon narrower than any grid, so only its first decade is followed."""
+        trial.refine(FINEST)
+        scales = [name for name in trial.params if domains[name] == "positive" and f"as {name} collapses" in str(error)]
+        return any(
+            rises_steadily([trial.params | {name: trial.params[name] * 0 + size} for size in SMALL_SCALES])
+            for name in scales
+        )
+
     ends, domains = ends_of_climbs(attempt), {name: each.domain for name, each in trial.model.parameters.items()}
     if "the probability of the data tends to 1" in str(error):
         tops = [trial.oracle_at(end).loglik for end, _ in ends]
@@ -95,4 +105,5 @@ def confirm_no_maximum(trial, attempt, error):
     else:
         ends = chain(ends, ends_for_each_parameter(trial))
         borne_out = any(rises_steadily(way) for end in ends for way in ways_to(*end, domains))
+        borne_out = borne_out or bool(trial.oracle.grids) and rises_on_fine_grids()
     assert borne_out, f"the oracle does not bear this out: {error}"

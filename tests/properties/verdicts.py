@@ -25,6 +25,7 @@ LIMITS = [
     "crosses a threshold",
     "this model's derivation is too large",
     CLAIM,  # `settle` puts it to the oracle first
+    "it has a point mass, and other statements use its value",
     "it ties several latents together",
 ]
 

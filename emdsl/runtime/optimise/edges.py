@@ -53,6 +53,8 @@ def _edge_side(climb: Climb, chosen: Array) -> int:
     for factor in _FACTORS:
         below, above = is_level(1 / factor), is_level(factor)
         if not (below and above):
+            # Far above one that has grown, a fall may be only rounding.
+            below &= not (climb.point.x > 100 * climb.start)[climb.chart.element][chosen].any()
             return int(above and climb.chart.half_line[chosen].all()) - int(below and is_level(1e-2 / factor))
     return 0
 

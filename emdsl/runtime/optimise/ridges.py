@@ -123,7 +123,7 @@ def beyond_inflection(climb: Climb, curvature: Curvature) -> Point | None:
 def outgrown(climb: Climb, ended: bool) -> Array:
     """The elements that have grown manyfold in a slow climb, or a hundredfold for next to no gain in one that ended."""
     since = climb.value - TUNING.harmless if ended else -np.inf
-    earlier = next(x for value, x in climb.milestones if value > since)
+    earlier = next(x for value, x in climb.milestones if value >= since)
     return (abs(climb.point.x) > (_STRIDE**2 if ended else TUNING.outgrown) * abs(earlier)) & (earlier != 0)
 
 
