@@ -75,7 +75,7 @@ def test_errors_beside_a_tie_a_pole_or_a_ridge(number):
 
 @pytest.mark.parametrize("number", [904, 2885])
 def test_nodes_without_mass_leave_the_score_finite(number):
-    assert [verdict.outcome for verdict in judge(number, [properties.score_is_the_slope])] == ["passed"]
+    properties.score_is_the_slope(numbered_trial(number))
 
 
 def test_a_step_in_a_truncation_is_no_step_in_the_latent():
