@@ -35,10 +35,20 @@ def defined_throughout(holds: Expr, expr: Expr) -> Expr:
     """`expr` where the condition holds. Elsewhere its divisors and roots see 1 in place of the data."""
     if not (_is_data(holds) and all(map(is_condition, factors_of(holds)))):
         return expr
+    return _guarded(holds, expr)
 
+
+def defined_where_empty(name: str, seen: Expr, density: Expr) -> Expr:
+    """The inputs of a row whose observation is empty need not suit its law, as a count of 0 does not suit a mean."""
+    return density if seen == ONE else _guarded(apply("lt", 0, seen), density, name)
+
+
+def _guarded(holds: Expr, expr: Expr, spared: str = "") -> Expr:
     def harmless(factor: Expr) -> Expr:
         # A condition on parameters, as in `(x - k)^p if x > k`, is there for the operands that hold some too.
         if not _is_data(factor) or factor.has("old") != holds.has("old") or not set(holds.free) <= set(factor.free):
+            return factor
+        if any(symbol.name == spared for symbol in factor.sources):  # its empty cells hold harmless numbers
             return factor
         base = factor.args[0] if isinstance(factor, Pow) else factor
         done = is_apply(base, "where") and base.args[::2] == (holds, ONE)

@@ -155,3 +155,63 @@ def test_an_intercept_between_two_walls_is_identified():
         assert np.isnan(fit.stderr()["a"])
         assert fit.loglik == pytest.approx(stats.bernoulli.logpmf(y, (x - x.min()) / np.ptp(x)).sum(), abs=1e-4)
         assert not any("not identified" in warning for warning in fit.warnings)
+
+
+@pytest.mark.parametrize("text", ["b * d[i] * log(d[i])", "d[i] * (1 + b * log(d[i])) - d[i]"])
+def test_0_log_0_is_0_in_a_mean(text):
+    rng = np.random.default_rng(5)
+    d = rng.integers(0, 4, ROWS)
+    y = rng.normal(1 + 2 * special.xlogy(d, d), 0.5)
+    fit = emdsl.loads(REGRESSION % f"Normal(a + {text}, s)").fit({"x": d, "d": d, "y": y})
+    assert_reaches(fit, lambda a, b, s: stats.norm.logpdf(y, a + b * special.xlogy(d, d), s), [1, 2, 0.5])
+
+
+def test_an_exponent_takes_the_sign_at_which_a_dose_of_0_passes_through_infinity():
+    d = np.repeat([0, 0.1, 0.3, 1, 3, 10], 20)
+    y = np.random.default_rng(1).normal(1 + 4 * d**1.5 / (1 + d**1.5), 0.3)
+    model = emdsl.loads("""dim N
+input d[N] : positive
+param a, b, h : real
+param s, e : positive
+for i in N:
+    observed y[i] ~ Normal(a + b * exp(-(e / d[i])^h), s)
+""")
+    assert_reaches(
+        model.fit({"d": d, "y": y}),
+        lambda a, b, h, e, s: stats.norm.logpdf(y, a + b * np.exp(-((e / d) ** h)), s),
+        [1, 4, 1, 1, 0.3],
+    )
+
+
+@pytest.mark.parametrize("domain", ["binary", "count"])
+def test_a_knot_is_measured_from_a_value_that_a_number_selects(domain):
+    rng = np.random.default_rng(4)
+    x, g, entry = rng.uniform(0, 10, ROWS), np.arange(ROWS) % 2, np.array([1000.0, 1100])
+    y = rng.normal(1 + 2 * np.maximum(x - 4, 0), 0.5)
+    model = emdsl.loads(f"""dim N
+dim G = 2
+input g[N] : {domain}
+input t[N], entry[G] : real
+param a, b, k : real
+param s : positive
+for i in N:
+    observed y[i] ~ Normal(a + b * max(t[i] - entry[g[i]] - k, 0), s)
+""")
+    fit = model.fit({"g": g, "t": x + entry[g], "entry": entry, "y": y})
+    assert_reaches(fit, lambda a, b, k, s: stats.norm.logpdf(y, a + b * np.maximum(x - k, 0), s), [1, 2, 4, 0.5])
+
+
+@pytest.mark.parametrize(
+    ("text", "law"),
+    [
+        ("Gamma(s * d[i], exp(a + b * x[i]))", lambda m, s, d: stats.gamma(s * d, scale=np.exp(-m))),
+        ("Normal(a + b * x[i], s / sqrt(d[i]))", lambda m, s, d: stats.norm(m, s / np.sqrt(d))),
+        ("Normal(a + b * x[i] / d[i] * sqrt(d[i]^2), s)", lambda m, s, d: stats.norm(m, s)),
+    ],
+)
+def test_the_law_of_an_empty_cell_may_be_undefined(text, law):
+    rng = np.random.default_rng(6)
+    x, d, y = rng.uniform(0, 1, ROWS), rng.integers(0, 4, ROWS), np.full(ROWS, np.nan)
+    y[d > 0] = law(0.5 + x[d > 0], 2, d[d > 0]).rvs(random_state=rng)
+    fit = emdsl.loads(REGRESSION % text).fit({"x": x, "d": d, "y": y})
+    assert_reaches(fit, lambda a, b, s: law(a + b * x[d > 0], s, d[d > 0]).logpdf(y[d > 0]), [0.5, 1, 2])

@@ -98,3 +98,47 @@ for i in N:
         y = stats.skewnorm.rvs(shape, scale=scale, size=rows, random_state=seed)
         best = stats.skewnorm.logpdf(y, *stats.skewnorm.fit(y, shape, loc=0, scale=scale)).sum()
         assert model.fit({"y": y}).loglik == pytest.approx(best, abs=1e-2)
+
+
+def test_the_end_of_a_level_ridge_is_no_edge():
+    model = emdsl.loads("""dim N
+input x[N] : real
+param a, b : real
+param s, t : positive
+for i in N:
+    observed y[i] ~ Normal(a + b * x[i], sqrt(s^2 + t^2))
+""")
+    for seed in range(5, 10):
+        rng = np.random.default_rng(seed)
+        x = rng.uniform(0, 5, 120)
+        y = rng.normal(1 + 2 * x)
+        fit, residuals = model.fit({"x": x, "y": y}), y - np.polyval(np.polyfit(x, y, 1), x)
+        assert fit.loglik == pytest.approx(stats.norm.logpdf(residuals, 0, residuals.std()).sum(), abs=1e-6)
+        assert fit.warnings == ["not identified: other values of s, t fit the data equally well"] and fit.n_params == 3
+
+
+def test_two_parameters_that_tend_to_0_together_are_on_an_edge():
+    y = np.minimum(np.random.default_rng(0).zipf(2.2, 120), 60)
+    fit = emdsl.loads("""dim N
+param k, m : positive
+for i in N:
+    observed y[i] ~ Truncated(NegativeBinomial(k, m), 1, inf)
+""").fit({"y": y})
+    limit = optimize.minimize_scalar(lambda p: -stats.logser.logpmf(y, p).sum(), bounds=(0.01, 0.999))
+    assert fit.loglik == pytest.approx(-limit.fun, abs=1e-4) and np.isnan([*fit.stderr().values()]).all()
+    assert fit.warnings == ["the maximum lies on the edge of the domain of k, m"]
+    assert fit.n_params == 2 and fit.identified
+
+
+def test_a_probability_that_vanishes_as_a_rate_goes_to_infinity_has_no_standard_error():
+    y = np.array([[0, 6, 3], [5, 1, 2], [2, 2, 7], [4, 4, 0], [1, 3, 5]])
+    fit = emdsl.loads("""dim N, J
+param l : positive
+param p : unit
+for i in N:
+    latent m[i] ~ Poisson(l)
+    for j in J:
+        observed y[i, j] ~ Binomial(m[i], p)
+""").fit({"y": y})
+    assert fit.loglik == pytest.approx(stats.poisson.logpmf(y, y.mean()).sum(), abs=1e-3)
+    assert np.isnan([*fit.stderr().values()]).all()

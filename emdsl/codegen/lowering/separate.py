@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
 from emdsl.algebra.build import ONE, add, delta, delta_sides, mul, opened, ref, replace, sub, total, whole_number
@@ -70,6 +70,7 @@ class Separator:
         self.regrouped = rewriting(self._regroup)
         nodes = walk(*exprs, into_calls=True) if expand else ()
         self.residuals = [part for node in nodes for part in self._squared_parts(node) if self._may_expand(part)]
+        self.uncentred = {part.form for node in walk(*self.residuals) for part in self._beside_logarithms(node)}
         for residual in self.residuals:
             self._find_centres(residual)
 
@@ -120,6 +121,13 @@ class Separator:
         sums = [node for node in inside if isinstance(node, Sum) and self._is_mixed(node)]
         return any(self.is_data(f) and set(node.bound) & set(f.free) for node in sums for f in factors_of(node.args[0]))
 
+    def _beside_logarithms(self, node: Expr) -> Iterator[Expr]:
+        """What multiplies a logarithm of the data. About a centre, the 0 of 0 log 0 would be a difference."""
+        factors = node.args if isinstance(node, Mul) else ()
+        for factor in factors:
+            if any(is_apply(part, "log") and part.has("data") and self.is_data(part) for part in walk(factor)):
+                yield from walk(*[other for other in factors if other is not factor])
+
     def _find_centres(self, node: Expr) -> None:
         if isinstance(node, Mul) or (isinstance(node, Add | Sum) and not self.is_data(node)):
             for arg in node.args:
@@ -129,6 +137,7 @@ class Separator:
             and len(self.rows_in(node.free)) == 1
             and not is_unit(node)
             and node.form not in self.centres
+            and node.form not in self.uncentred
         ):
             dims = tuple(index.dim for index in node.free if not self.rows_in([index]))
             self.centres[node.form] = Symbol(f"{short_name(node)}#{len(self.centres)}", "centre", dims), node

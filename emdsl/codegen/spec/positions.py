@@ -72,6 +72,10 @@ def _column(model: tree.Model, use: tree.Use) -> Position:
         case (tree.Use() as group,) if model.variables[group.name].role == "input":
             rows = _column(model, group)
             return Position(("take", use.name, rows.formula), rows.place, rows.operations + 1)
+        case (tree.LabelOf(of=tree.Use() as number) as label,) if model.variables[number.name].role == "input":
+            rows = _column(model, number)
+            group_of_row = ("label_of", str(label.labels), rows.formula)
+            return Position(("take", use.name, group_of_row), rows.place, rows.operations + 2)
     indices = tuple(index.name if isinstance(index, tree.LoopIndex) else id(index) for index in use.indices)
     return Position(use.name, (dims, indices))
 

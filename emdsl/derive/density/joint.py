@@ -27,6 +27,7 @@ from emdsl.algebra.build import (
 )
 from emdsl.algebra.calls import invoke, named, substitute, substitution
 from emdsl.algebra.expr import Expr, Index, Operand, terms_of
+from emdsl.algebra.sides import defined_where_empty
 from emdsl.derive.density.distributions import Value, either, masked
 from emdsl.derive.density.factors import Factors
 from emdsl.derive.density.gaps import Gaps, gaps_of
@@ -231,6 +232,7 @@ class Joint(Factors):
         if initial:
             density = either(first, self.densities.log_density(initial[0], scope, value), density)
         matters = self._matters(draw, loops) if draw.name in self.values else ONE
+        density = defined_where_empty(draw.name, counts, density)
         term = Term(
             masked(counts, density), cells, draw.name, mul(matters, none_applies(self.points.get(draw.name, ())))
         )

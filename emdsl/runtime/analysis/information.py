@@ -17,13 +17,14 @@ from emdsl.runtime.objective.curvature import LEAK, Curvature
 from emdsl.runtime.objective.function import Objective
 from emdsl.runtime.objective.restricted import integrated_elements
 from emdsl.runtime.optimise.correction import is_worth_correcting, report_at, sampled
-from emdsl.runtime.optimise.diagnosis import curvature_warnings
+from emdsl.runtime.optimise.diagnosis import curvature_warnings, shrunk_together
 from emdsl.runtime.optimise.poles import at_poles
 from emdsl.runtime.optimise.stages import Stages, fitting_environment
 
 _FAR_ENOUGH = 30  # beyond it, the exponential is below rounding
 MOST_VALUES_WITH_ERRORS = 12_000  # several dense matrices of this order take 10 GB
 _AT_A_WALL = 1e-4  # of the objective
+_MOST_PARTNERS = 8  # that are tried one by one
 _STEP = 1e-4  # of the delta method's differences, in standard errors
 
 
@@ -86,6 +87,21 @@ def _nearer_infinity(objective: Objective, x: Array, held: Array) -> Array:
     """Where its rows still count a little, a held element would seem to pin down a direction that is flat."""
     far = np.where(held & objective.space.mask("real") & (abs(x) < _FAR_ENOUGH), 3 * x, x)
     return far if (far != x).any() and objective.value(far) >= objective.value(x) else x
+
+
+def _vanishing(objective: Objective, x: Array, infinite: Array) -> Array:
+    """The elements that go to 0 as another goes to infinity, as `p` does where only `l * p` counts."""
+    space, vanishing = objective.space, np.zeros(len(x), bool)
+    others = space.mask("positive", "unit") & space.free & ~infinite
+    if not (infinite.any() and others.any()):
+        return vanishing
+    enough, further = objective.value(x) - 1e-3, np.where(infinite, 1.5 * x, x)
+    if objective.value(further) > enough:
+        return vanishing
+    wholes = [others & (space.join({name: 1.0}) > 0) for name in space.slots]
+    singles = [np.arange(len(x)) == at for at in np.flatnonzero(others)[:_MOST_PARTNERS]]
+    trials = (chosen for chosen in (*singles, *wholes) if chosen.any())
+    return next((each for each in trials if objective.value(np.where(each, x / 1.5, further)) > enough), vanishing)
 
 
 def _held_by_walls(objective: Objective, x: Array) -> Array:
@@ -159,6 +175,7 @@ def uncertainty(
         dead = curvature.dead[~curvature.on_edge[curvature.dead]]
         limits = np.flatnonzero(infinite) == np.arange(len(x))[:, None]
         loose = curvature.undetermined
+        vanishing = _vanishing(objective, x, infinite) | (together := shrunk_together(curvature))
         return Uncertainty(
             x=x,
             root=jacobian @ root,
@@ -167,7 +184,7 @@ def uncertainty(
             leak=curvature.leak,
             unknown=np.hstack([jacobian[:, dead] * curvature.probes[dead], limits * x[:, None]]),
             inside=space.join(space.named(restated(curvature.point.x))),
-            without=infinite | walled | curvature.chart.elements(curvature.on_edge),
-            identified=not (loose & ~infinite).any(),
+            without=infinite | vanishing | walled | curvature.chart.elements(curvature.on_edge),
+            identified=not (loose & ~infinite & ~together).any(),
             warnings=[] if loose.any() and infinite[loose].all() else list(map(str, curvature_warnings(curvature))),
         )

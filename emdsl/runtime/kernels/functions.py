@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from emdsl.runtime.base.faults import InputError
-from emdsl.runtime.base.spec import LOG_ZERO, MAX_CONFIGURATIONS, Array
+from emdsl.runtime.base.spec import IMPOSSIBLE, LOG_ZERO, MAX_CONFIGURATIONS, Array
 
 _Result = TypeVar("_Result")
 _POWER_AT_ZERO = 1e120  # it outweighs LOG_ZERO, so that 1 / (1 + 0^h) has no slope in a negative h
@@ -200,7 +200,7 @@ def configurations(values: int, length: int) -> Array:
 def centre_of(x: Any) -> Array:
     """What to subtract along the last axis before squaring. It is exactly 0 where centring would save no digits."""
     x = np.atleast_1d(np.asarray(x, dtype=float))
-    finite = np.isfinite(x)
+    finite = abs(x) < -IMPOSSIBLE  # which the logarithm of 0 is not
     count = np.maximum(finite.sum(-1), 1)
     x = np.where(finite, x, 0.0)
     mean = x.sum(-1) / count

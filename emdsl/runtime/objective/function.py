@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
@@ -157,23 +158,41 @@ class Objective:
 
     def score(self, point: Point, sums: Values | None = None) -> Array:
         assert point.expectation is not None
-        p = self.space.values(point.x)
         try:
-            score = self.space.join(self.engine.form.score(p, sums or point.expectation.sums, self.engine.givens))
-            return score if sums or not np.isnan(score).any() else self._by_differences(point.x, score)
+            score = self._by_chain_rule(point.x, sums or point.expectation.sums)
+            if not sums and (lost := np.isnan(score)).any():
+                for at, slope, _ in self._by_differences(point, lost):
+                    score[at] = slope
+            return score
         except np.linalg.LinAlgError:
             return np.zeros(self.space.size)
 
-    def _by_differences(self, x: Array, score: Array) -> Array:
-        """A row can be level by way of infinity, as `exp(-k / dose)` is at 0, where the chain rule gives NaN."""
-        lost = np.flatnonzero(np.isnan(score) & self.space.mask("real", "positive") & (x != 0))
+    def _by_chain_rule(self, x: Array, sums: Values) -> Array:
+        return self.space.join(self.engine.form.score(self.space.values(x), sums, self.engine.givens))
+
+    def _by_differences(self, point: Point, chosen: Array) -> Iterator[tuple[int, float, float]]:
+        """Some elements, each with its slope and its curvature.
+
+        A row can be level by way of infinity, as `exp(-k / dose)` is at 0, where the chain rule gives NaN.
+        """
+        x = point.x
+        lost = np.flatnonzero(chosen & self.space.mask("real", "positive") & (x != 0))
         for at in lost if len(lost) <= _MOST_DIFFERENCED and self.invent is None else ():
             step = np.where(np.arange(len(x)) == at, _RELATIVE_STEP * x, 0.0)
             ends = [self.space.values(x + side * step) for side in (1, -1)]
             ahead, behind = (self.engine.loglik(p, self.hard, self.level) + self.log_prior(p) for p in ends)
-            score[at] = (ahead - behind) / (2 * step[at])
             self.meter.work += 2 * self.cost
-        return score
+            yield int(at), (ahead - behind) / (2 * step[at]), (2 * point.value - ahead - behind) / step[at] ** 2
+
+    def _step_by_differences(self, point: Point) -> Array:
+        """For the elements that the M-step cannot move. Without it, their climb would seem to have converged."""
+        assert point.expectation is not None
+        change, lost = np.zeros(self.space.size), np.isnan(self._by_chain_rule(point.x, point.expectation.sums))
+        for at, slope, curvature in self._by_differences(point, lost & self.space.free):
+            # Newton's step, within half of the element's size.
+            change[at] = slope / max(abs(curvature), 2 * abs(slope / point.x[at]))
+        change = np.nan_to_num(change)
+        return change / max(int(np.count_nonzero(change)), 1)  # each was found with the others held
 
     def m_step(self, point: Point, damping: float = 1.0) -> Array:
         assert point.expectation is not None
@@ -183,6 +202,7 @@ class Objective:
         step = Updater(self.space, p, point.expectation.sweep, self.plans, damping, reach, dense)
         try:
             self.engine.form.m_step(p, point.expectation.sums, self.engine.givens, step)
+            further = damping * self._step_by_differences(point) if step.has_undefined_slope else None
         except np.linalg.LinAlgError:
             return np.full(self.space.size, np.nan)
         self.passes += step.sweeps
@@ -190,6 +210,8 @@ class Objective:
         self.sweeps |= step.sweeps > 0
         self.numeric |= step.numeric
         x = self.space.flatten(p)
+        if further is not None:
+            x = x + further * np.isclose(x, point.x, rtol=1e-12, atol=0)
         return np.where(self.space.positive & (x <= LEAST_POSITIVE), 0.0, x)
 
     def em_step(self, point: Point, target: Array | None = None) -> Point:

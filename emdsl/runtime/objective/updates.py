@@ -33,6 +33,7 @@ class Updater:
         self.space, self.p, self._sweep, self.plans, self.damping, self.reach = space, p, sweep, plans, damping, reach
         self._dense, self.sweeps = dense, 0
         self.numeric = False
+        self.has_undefined_slope = False  # the Newton step leaves such an element where it is
 
     def _old(self, slot: Slot) -> Array:
         return np.asarray(getattr(self.p, slot.attribute))
@@ -120,6 +121,7 @@ class Updater:
         if not coupled.size or not self.damping:
             return tuple(old)
         self.numeric = True
+        self.has_undefined_slope |= any(np.isnan(gradient).any() for gradient in gradients)
         return tuple(map(np.asarray, coupled.newton(old, gradients, curvature, self.damping, self.reach)))
 
     def sweep(self, function: Callable[..., dict[str, Array]], p: Values) -> Values:

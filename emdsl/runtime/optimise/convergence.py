@@ -36,7 +36,7 @@ from emdsl.runtime.optimise.edges import (
     through_infinity,
 )
 from emdsl.runtime.optimise.poles import resting_place
-from emdsl.runtime.optimise.ridges import beyond_inflection, outgrown, rising_ridge
+from emdsl.runtime.optimise.ridges import beyond_inflection, level_inside, outgrown, rising_ridge
 from emdsl.runtime.optimise.settings import TUNING
 from emdsl.runtime.optimise.state import FitState
 
@@ -127,6 +127,8 @@ class Convergence:
             poles |= reached
             if collapsed_elements(climb) is not None:
                 return None
+        if not poles.any() and (inside := self._off_a_level_edge(climb)) is not None:
+            self._converge(climb := climb.restarted(climb.objective, inside))
         while self._edges and self._is_limit(climb, self._edges):
             x, held = limit_point(climb, self._edges.infinite, state.tol), climb.chart.elements(self._edges.infinite)
             climb, infinite, self._outward = climb.restarted(climb.objective.holding(held, x), x), infinite | held, []
@@ -137,6 +139,15 @@ class Convergence:
         zero = edges.zero | (self._curvature.on_edge & ~climb.chart.share if self._curvature else False)
         zero = climb.chart.elements(zero) | poles
         return Outcome(climb, stop, zero, infinite, self._curvature, self._nodes_settled, at_pole=bool(poles.any()))
+
+    def _off_a_level_edge(self, climb: Climb) -> Array | None:
+        """There the curvature shows what is not identified. With latents, a profile costs as much as a fit."""
+        edges, curvature, spec = self._edges, self._curvature, self.stages.spec
+        if not (edges and curvature and self._stop is Stop.CONVERGED and self.state.options.searches):
+            return None
+        plain = climb.objective.engine.form.complete and not spec.interior and not edges.infinite.any()
+        zero = climb.chart.elements(edges.zero | curvature.on_edge)
+        return level_inside(climb, zero) if plain and zero.any() and not curvature.undetermined.any() else None
 
     def _held_at_poles(self, climb: Climb, reached: Array) -> Climb:
         """In the general form, since the fast one may not suit a simplex that is partly held."""

@@ -156,6 +156,26 @@ def impossible_data_error(
     return (InputError if given else FitError)(f"the objective is not finite {where}")
 
 
+def shrunk_together(curvature: Curvature) -> Array:
+    """Positive elements that only seem not identified: they tend to 0 in a fixed ratio, and inward the ground falls."""
+    objective, x, loose = curvature.objective, curvature.point.x, curvature.undetermined
+    none = np.zeros(len(x), bool)
+    if loose.sum() < 2 or not objective.space.positive[loose].all() or len(curvature.dead):
+        return none
+
+    def loss(factor: float) -> float:
+        return curvature.point.value - objective.value(np.where(loose, factor * x, x))
+
+    if curvature.directions[1].shape[1] != 1 or not all(abs(loss(each)) < 10 * TUNING.level for each in (0.1, 1e-3)):
+        return none
+    for factor in 10.0 ** np.arange(1, 17):
+        if not (fall := loss(factor)) < TUNING.harmless:
+            less, least = loss(factor / 10), loss(factor / 100)
+            by_degrees = 9 * least < 3 * less < fall < 300 * less  # unlike a fall at a wall, or one by rounding
+            return loose if by_degrees else none
+    return none
+
+
 def curvature_findings(curvature: Curvature, source: Array | slice = slice(None)) -> list[Finding]:
     """`source` puts the elements in the order in which they are reported."""
     loose = curvature.undetermined[source]
@@ -166,6 +186,8 @@ def curvature_findings(curvature: Curvature, source: Array | slice = slice(None)
         ]
     if curvature.directions[2].size:
         return [Finding("saddle", f"this is not a maximum: the objective curves upwards in {names}")]
+    if shrunk_together(curvature).any():
+        return edge_findings(curvature.objective.space, loose)
     text = f"not identified: other values of {names} fit the data equally well"
     return [Finding("not identified", text)] if loose.any() else []
 

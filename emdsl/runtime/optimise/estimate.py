@@ -30,6 +30,7 @@ from emdsl.runtime.optimise.diagnosis import (
     impossible_data_error,
     infinite_term_findings,
     refuse_if_rounded,
+    shrunk_together,
 )
 from emdsl.runtime.optimise.edges import lifted_point
 from emdsl.runtime.optimise.poles import rising_towards_edges
@@ -201,7 +202,9 @@ def _factors(objective: Objective, x: Array) -> list[Array] | None:
 
 
 def _back_from_limit(outcome: Outcome, x: Array) -> Array:
-    """Where real elements diverge, some rows have no score at all, and some directions are flat only there."""
+    """At a limit, some rows have no score at all, and some directions are flat only there."""
+    if outcome.stop is Stop.CONVERGED and outcome.curvature:
+        return np.where(shrunk_together(outcome.curvature), outcome.climb.start, x)
     if outcome.stop is not Stop.DIVERGING:
         return x
     start, space = outcome.climb.start, outcome.climb.objective.space

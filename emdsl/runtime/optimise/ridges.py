@@ -23,6 +23,7 @@ _FIRST_STRIDE, _STRIDE = 1.01, 10.0  # factors on the leading element; the first
 _MOST_STRIDES, _MOST_LEADS = 10, 3
 _STEEPEST_FALL = 1e3  # from one stride to the next; a steeper one is a wall at the end of level ground
 _WEAK_LENGTH = 20.0  # a standard error along a ridge, in conditional ones; at an inflection it measures 50 or more
+_LIFTS = 2.0 ** np.arange(-16, 17)  # of a scale off its edge, in units of its start
 _LARGEST = 1e100  # its square, and its slope's, are still floats
 
 
@@ -117,6 +118,19 @@ def beyond_inflection(climb: Climb, curvature: Curvature) -> Point | None:
             point = _profile(climb, np.where(lead, share * reach, x), lead, enough)
             if point and point.value >= enough:
                 return climb.objective.at(point.x)
+    return None
+
+
+def level_inside(climb: Climb, zero: Array) -> Array | None:
+    """A point as high, off the edge: a scale of 0 may be only the end of a level ridge, as in `sqrt(s^2 + t^2)`."""
+    x, enough = climb.point.x, climb.value - TUNING.level / 100
+    for at in np.flatnonzero(zero & climb.objective.space.positive)[:_MOST_LEADS]:
+        lead = np.arange(len(x)) == at
+        # So far in that the others have much to make up for.
+        trials = (np.where(lead, size * climb.start, x) for size in _LIFTS)
+        lifted = next((trial for trial in trials if climb.objective.value(trial) < climb.value - 0.1), None)
+        if lifted is not None and (point := _profile(climb, lifted, lead, enough)) and point.value >= enough:
+            return point.x
     return None
 
 

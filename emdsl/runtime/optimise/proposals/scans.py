@@ -45,6 +45,9 @@ def _evaluated(dataset: Dataset, formula: ColumnTree) -> Array | float:
         name, operands = formula[0], [_evaluated(dataset, operand) for operand in formula[1:]]
         if name == "take":  # an empty cell has no label
             return np.take(operands[0], np.asarray(operands[1]).astype(np.intp), mode="clip")
+        if name == "label_of":
+            order = np.argsort(operands[0])
+            return order.take(np.searchsorted(operands[0], operands[1], sorter=order), mode="clip")
         if name == "roll":
             earlier = np.roll(operands[0], steps := int(operands[1]))
             earlier[:steps] = np.nan
