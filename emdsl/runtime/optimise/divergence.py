@@ -91,14 +91,14 @@ def _is_plateau(climb: Climb, change: Array) -> bool:
 
     def where_loss_is(size: float) -> float:
         low, high = -5.0, 0.0
-        for _ in range(24):
+        for _ in range(45):
             low, high = (low, middle) if loss(middle := (low + high) / 2) < size else (middle, high)
         return high
 
     if chart.unitless[change != 0].any() or abs(loss(1)) > _NO_LOSS:
         return False
     first, second = where_loss_is(10 * TUNING.level), where_loss_is(TUNING.level / 100)
-    return second - first < 1 and loss(second + (second - first) / 5) < _NO_LOSS
+    return 1e-11 < second - first < 1 and loss(second + (second - first) / 5) < _NO_LOSS
 
 
 def outward_direction(climb: Climb, directions: Iterable[Array]) -> Array | None:
