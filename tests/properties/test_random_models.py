@@ -24,7 +24,7 @@ from .verdicts import checks_for, judge, numbered_trial, settle
 
 SEEDS = range(*map(int, os.environ.get("EMDSL_PROPERTY_SEEDS", "0:1").split(":")))
 NUMBERED = 60
-ONCE_FAILED = [851, 1188, 1261, 1298, 1509, 1865, 2006, 2380, 2531, 2564, 3140, 3836, 4873, 4875, 4958, 4991]
+ONCE_FAILED = [851, 1188, 1261, 1298, 1509, 1865, 2006, 2380, 2531, 2564, 3140, 3578, 3836, 4873, 4875, 4958, 4991]
 
 latest_trial = lru_cache(maxsize=1)(Trial)
 

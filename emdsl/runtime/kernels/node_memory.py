@@ -93,8 +93,8 @@ class NodeMemory:
             self.kept = {} if stale else {name: self.kept[name] for name in sound}
         # A survey multiplies the cost of nested integrals. At level 0, which the fit checks against level 1, only the
         # first E-step has one.
-        self.surveys = self.surveys and (self.level > 0 or len(self.kept) < 2)
         rules = [kept.rule for kept in self.kept.values()]
+        self.surveys = self.surveys and (self.level > 0 or sum(len(rule.nodes) > 1 for rule in rules) < 2)
         size = sum(each.nbytes for rule in rules for each in (rule.nodes, rule.log_weight) if each.strides[-1])
         unchecked = any(kept.allowed is None and not kept.passed for kept in self.kept.values())
         if self.failed or unchecked or size > self.most_bytes:

@@ -121,6 +121,17 @@ def _without_bystanders(climb: Climb, change: Array) -> Array:
     return change
 
 
+def _furthest_length(climb: Climb) -> float:
+    """Quadrature is slow at a vast slope, so it goes only as far as the largest input lies beyond the usual ones."""
+    spec, dataset = climb.objective.engine.spec, climb.objective.engine.dataset
+    if not spec.has_quadrature or dataset.in_parts:
+        return math.inf
+    data = {**dataset.givens.data, **dataset.whole.data}
+    inputs = (np.asarray(data[each.name], float) for each in spec.columns if not each.observed and each.name in data)
+    sizes = (abs(values[np.isfinite(values) & (values != 0)]) for values in inputs)
+    return _FAR_LENGTHS[0] * max((size.max() / np.median(size) for size in sizes if size.size), default=1.0)
+
+
 def end_of_level_ground(climb: Climb, change: Array) -> float | None:
     """The multiple of a change of real elements at which the objective has turned down after all.
 
@@ -130,7 +141,7 @@ def end_of_level_ground(climb: Climb, change: Array) -> float | None:
     if chart.unitless[change != 0].any():
         return None
     u, losses = chart.coordinates(climb.point.x), [0.0]
-    for length in _FAR_LENGTHS:
+    for length in _FAR_LENGTHS[_furthest_length(climb) > _FAR_LENGTHS]:
         losses.append(climb.value - climb.objective.value(chart.point(u + length * change)))
         if not losses[-1] < 10 * TUNING.level:
             break
