@@ -14,7 +14,7 @@ from .oracle import log_prior
 
 CLAIM = "no maximum exists"
 CLIMBS_TRIED, STEPS_ALONE = 3, 20
-FAR_RATIO, FAR_SLOPE = 1e5, 8
+FAR_RATIO, FAR_SLOPE, FAR_VALUE = 1e5, 8, 18
 DECADES = (4, 3, 2, 1)  # short of the end, where the oracle still has its digits
 LEAST_GAIN = 0.3  # one density whose variance falls tenfold gains 1.15
 CERTAIN = -1e-3
@@ -100,7 +100,8 @@ def confirm_no_maximum(trial, attempt, error):
 
     ends, domains = ends_of_climbs(attempt), {name: each.domain for name, each in trial.model.parameters.items()}
     if "the probability of the data tends to 1" in str(error):
-        tops = [trial.oracle_at(end).loglik for end, _ in ends]
+        within_range = [{name: np.clip(end[name], -FAR_VALUE, FAR_VALUE) for name in end} for end, _ in ends]
+        tops = [trial.oracle_at(end).loglik for end in [*(end for end, _ in ends), *within_range]]
         borne_out = trial.oracle.loglik < CERTAIN and any(CERTAIN < top < -CERTAIN for top in tops)
     else:
         ends = chain(ends, ends_for_each_parameter(trial))

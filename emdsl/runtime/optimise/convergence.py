@@ -32,6 +32,7 @@ from emdsl.runtime.optimise.edges import (
     limit_point,
     nearer_to_zero,
     off_edges,
+    off_plateau,
     snap_to_edges,
     through_infinity,
 )
@@ -289,6 +290,7 @@ class Convergence:
             yield higher_along(climb, curvature.u, curvature.directions[2][:, 0], (0.03, 0.3, 1, 3, 10))
         if curvature and climb.accelerate:
             yield beyond_inflection(climb, curvature)
+            yield off_plateau(climb, curvature.dead[~(edges.infinite | curvature.on_edge)[curvature.dead]])
         if curvature and climb.accelerate and curvature.by_values:
             factor = curvature.newton_factor()
             yield higher_along(climb, curvature.u, factor @ (curvature.gradient @ factor), (0.5, 1))

@@ -22,6 +22,7 @@ from emdsl.runtime.optimise.settings import TUNING
 _JUST_INSIDE = 1e-7
 _SHARE_STEPS = (1e-4, 1e-3, 1e-2, 1e-1)
 _SCALE_STEPS = (1e-2, 0.1, 1.0, 3.0, 6.0, 9.0, 12.0, 15.0, 18.0, 22.0)
+_PLATEAU_STEPS = (0.01, 0.03, 0.1, 0.3, 0.9)
 _MOST_PARTNERS = 8
 _ROUNDING_PROBES = 5
 _PARABOLA_WIDTHS = 10.0 ** np.arange(-6, 4)
@@ -166,6 +167,19 @@ def higher_by_values(climb: Climb, chosen: Array) -> Point | None:
                 u, top = (vertex, value) if (value := climb.objective.value(chart.point(vertex))) > top else (u, top)
                 break
     return highest_of(climb, [chart.point(u)], TUNING.level) if top > climb.value else None
+
+
+def off_plateau(climb: Climb, dead: Array) -> Point | None:
+    """A higher point along one of some coordinates that have no slope or curvature, as `a` of `min(a, 1)` beyond 1."""
+    chart, u = climb.chart, climb.chart.coordinates(climb.point.x)
+    affordable = int(TUNING.inspection_work / 10 / len(_PLATEAU_STEPS) / climb.objective.cost)
+    for at in dead[:affordable]:
+        way = (np.arange(chart.size) == at) * (1.0 if chart.unitless[at] else abs(u[at]))
+        for side in (-1, 1):
+            points = (chart.point(u + side * step * way) for step in _PLATEAU_STEPS)
+            if higher := highest_of(climb, points, TUNING.level):
+                return higher
+    return None
 
 
 def nearer_to_zero(climb: Climb, chosen: Array) -> Point | None:
