@@ -103,7 +103,7 @@ class Slot:
     def settle(self, values: Array) -> Array:
         """A point of the domain near `values` that has the held elements. Its free elements keep off new edges."""
         if self.domain == "simplex":
-            shared = self.share(values)
+            shared = self.share(np.maximum(values, 0.0))
             return np.where(np.isnan(shared), self.share(np.ones(self.shape)), shared)
         if self.domain == "covariance":
             return _complete_covariance(self, (values + values.swapaxes(-1, -2)) / 2)

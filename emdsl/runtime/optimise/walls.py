@@ -71,7 +71,9 @@ def _central_path(objective: Objective, x: Array, weight: float, shrinkage: floa
         weight /= shrinkage
         yield (climb := _under_barrier(objective, x, weight, tol * weight))
         x, objective.space.barrier = climb.point.x, weight / shrinkage
-        ahead, earlier = None if earlier is None else objective.space.settle(x + (x - earlier) / shrinkage), x
+        floor = np.where(objective.space.mask("simplex"), x / 10, -np.inf)  # EM would never leave a probability of 0
+        ahead = None if earlier is None else objective.space.settle(np.maximum(x + (x - earlier) / shrinkage, floor))
+        earlier = x
         if ahead is not None and climb.iterations > 1 and objective.value(ahead) > objective.value(x):
             x = ahead
 
