@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from scipy import optimize, special
 
+import emdsl
 from emdsl.runtime.base.spec import Givens, Parameter
 from emdsl.runtime.objective.constraints import Space
 from emdsl.runtime.objective.coordinates import Chart
@@ -128,3 +129,18 @@ def test_coordinates_invert_and_their_gradient_is_the_chain_rule(partly_held):
     np.testing.assert_allclose(chart.point(u), x)
     numeric = optimize.approx_fprime(u, lambda u: slope @ chart.point(u))
     np.testing.assert_allclose(chart.pull(u, slope), numeric, atol=1e-5)
+
+
+def test_a_quadratic_update_whose_leading_coefficient_is_0_for_some_elements():
+    model = emdsl.loads("""dim N
+input wide[N] : binary
+param rate[N] : positive
+distribution Rayleigh(x | s) on positive = log(x) - 2 * log(s) - x^2 / (2 * s^2)
+for i in N:
+    prior rate[i] ~ Gamma(2, 0.5) if wide[i] else Rayleigh(1)
+    observed y[i] ~ Poisson(rate[i])
+""")
+    y, wide = np.array([0, 3, 7, 4]), np.array([1, 0, 1, 0])
+    fit = model.fit({"y": y, "wide": wide})
+    assert fit.converged
+    assert fit.params["rate"] == pytest.approx(np.where(wide, (y + 1) / 1.5, (np.sqrt(4 * y + 5) - 1) / 2), rel=1e-4)

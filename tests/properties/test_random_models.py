@@ -68,7 +68,7 @@ def test_numbered_model(number):
     assert not [verdict for verdict in judge(number, checks) if verdict.outcome == "failed"]
 
 
-@pytest.mark.parametrize("number", [122, 307, 397, 451, 773, 1780, 2200, 2573])
+@pytest.mark.parametrize("number", [122, 307, 397, 451, 773, 1780, 2200, 2573, 4518])
 def test_errors_beside_a_tie_a_pole_or_a_ridge(number):
     assert [verdict.outcome for verdict in judge(number, [stages.errors_are_the_curvature])] != ["failed"]
 

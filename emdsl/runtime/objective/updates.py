@@ -12,6 +12,23 @@ from emdsl.runtime.objective.constraints import Slot, Space, correlation_floor
 from emdsl.runtime.objective.newton import Coupled, Piece, filled, sparse_places, wrap_angle
 from emdsl.runtime.objective.orthogonal import matched_eigenvectors, nearest_orthogonal
 
+_SEARCH_STEPS = 60
+
+
+def _searched_maximum(slot: Slot, x: Array, wanted: Array, q: Callable[[Array], Array]) -> Array:
+    """By a compass search, for elements whose roots divide by a coefficient that the data make 0."""
+    top, step = q(x), wanted * np.where(x == 0, 1.0, abs(x)) / 2
+    for _ in range(_SEARCH_STEPS):
+        before, is_level = x, True
+        for trial in (np.clip(x + side * step, slot.low, slot.high) for side in (1, -1)):
+            value = q(trial)
+            is_level &= not (abs(value - top) > 0).any()
+            x, top = np.where(value > top, trial, x), np.fmax(top, value)
+        if is_level:
+            break
+        step = step * np.where(x == before, 0.25, 1.5)
+    return x
+
 
 class Updater:
     """One M-step on `p`, which the generated code rebinds as it goes.
@@ -92,6 +109,8 @@ class Updater:
         edges = [np.asarray(edge) for edge in (slot.low, slot.high) if np.isfinite(edge)]
         old = self._old(slot)
         choices = np.stack([filled(choice, slot.shape) for choice in (*map(np.real, roots), old, *edges)])
+        if (lost := slot.free & ~np.isfinite(choices[: len(roots)]).any(0)).any():
+            choices[0] = np.where(lost, _searched_maximum(slot, old, lost, q), choices[0])
         values = np.stack([filled(q(choice), slot.shape) for choice in choices])
         values = np.where((choices >= slot.low) & (choices <= slot.high) & (values < np.inf), values, -np.inf)
         # Near the maximum only rounding tells a root from the old value, and the root is the more exact.
