@@ -62,8 +62,13 @@ class Probing:
             x = grown(decades)
             return is_far_below(x) or not abs(self.objective.value(x) - self.point.value) < _HARMLESS_LOSS
 
+        def is_weakly_held() -> bool:
+            """Then it is not near 0 at all: the objective falls that way too, by more than rounding."""
+            loss = self.point.value - (value := self.objective.value(x := grown(-2)))
+            return _HARMLESS_LOSS < loss < np.inf and ABOVE_NOISE * self.objective.noise(x, value) < loss
+
         high: float = next(filter(harms, _DECADES_LIFTED), 1)
-        if high == 1 or not self.chart.shrunken(self.u)[at] and harms(-2):  # it may only be weakly held
+        if high == 1 or is_weakly_held():
             return None
         low = high / 2
         while high - low > 0.5:

@@ -246,14 +246,14 @@ class Convergence:
             self._edges = self._find_edges(climb)
             if self._is_limit(climb, self._edges):
                 return
-            if not self._edges.infinite.any() and (infinite := self._along_ridge(climb, ended)) is not None:
-                self._edges, self._curvature = replace(self._edges, infinite=infinite[climb.chart.element]), None
-                return
             escapes = filter(None, self._escapes(climb, self._edges, ended))
             higher = next((point for point in escapes if not negligible or point.value > climb.value + tol), None)
             if higher and climb.accelerate and climb.iterations < state.max_iter:
                 climb.jump(higher)
                 self._edges = None
+            elif not self._edges.infinite.any() and (infinite := self._along_ridge(climb, ended)) is not None:
+                self._edges, self._curvature = replace(self._edges, infinite=infinite[climb.chart.element]), None
+                return
             elif ended:
                 # Where the slope misleads and the compass finds nothing higher, the objective has a kink.
                 kink = self._curvature and climb.rejected is None
@@ -266,6 +266,8 @@ class Convergence:
     def _along_ridge(self, climb: Climb, ended: bool) -> Array | None:
         """If the climb is on a ridge that bends to infinity, follow that to its limit. Gives the elements that grow."""
         if not climb.accelerate or self.stages.spec.unimodal or climb.iterations >= self.state.max_iter:
+            return None
+        if self.stages.spec.has_quadrature and not ended:  # its passes are slow at a vast slope
             return None
         suspects = outgrown(climb, ended) | (self._curvature.undetermined if ended and self._curvature else False)
         if not (ridge := rising_ridge(climb, suspects)):
