@@ -187,13 +187,19 @@ def nearer_to_zero(climb: Climb, chosen: Array) -> Point | None:
     return highest_of(climb, points, TUNING.level / 10)
 
 
+def grown_beyond(climb: Climb, earlier: Array, factor: float) -> Array:
+    """The elements that exceed the largest of their parameter at an `earlier` point, by a factor."""
+    space = climb.objective.space
+    sizes = space.join({name: abs(slot.of(earlier)).max(initial=0.0) for name, slot in space.slots.items()})
+    return abs(climb.point.x) > factor * np.where(sizes > 0, sizes, np.inf if factor > 1 else 0.0)
+
+
 def far_out(climb: Climb, earlier: Array) -> Array:
-    """Under quadrature, the real elements that have grown manyfold, beside the largest of their parameter `earlier`."""
+    """Under quadrature, the real elements that have grown manyfold since an `earlier` point."""
     space = climb.objective.space
     if not (climb.accelerate and space.spec.has_quadrature):
         return np.zeros(space.size, bool)
-    sizes = space.join({name: abs(slot.of(earlier)).max(initial=0.0) or np.inf for name, slot in space.slots.items()})
-    return space.mask("real") & (abs(climb.point.x) > TUNING.outgrown * sizes)
+    return space.mask("real") & grown_beyond(climb, earlier, TUNING.outgrown)
 
 
 def back_from_afar(climb: Climb) -> Point | None:

@@ -17,6 +17,7 @@ from emdsl.runtime.base.spec import Array
 from emdsl.runtime.objective.curvature import Curvature
 from emdsl.runtime.objective.function import Point
 from emdsl.runtime.optimise.climb import Climb
+from emdsl.runtime.optimise.edges import grown_beyond
 from emdsl.runtime.optimise.settings import TUNING
 
 _FIRST_STRIDE, _STRIDE = 1.01, 10.0  # factors on the leading element; the first only finds the tangent
@@ -108,7 +109,7 @@ def beyond_inflection(climb: Climb, curvature: Curvature) -> Point | None:
     if climb.objective.engine.spec.unimodal:
         return None
     x, enough, (root, *level) = climb.point.x, climb.value + TUNING.level, curvature.directions
-    weak = np.hstack([root[:, curvature.lengths(root) > _WEAK_LENGTH], *level])
+    weak = np.hstack([root[:, curvature.lengths(root) > _WEAK_LENGTH], *level[not _is_cheap(climb) :]])
     weak = weak * (_WEAK_LENGTH / curvature.lengths(weak))
     reach = np.bincount(climb.chart.element, np.linalg.norm(weak, axis=1), len(x)) / 3
     near_zero = climb.objective.space.mask("real") & (x != 0) & (_STRIDE * abs(x) < reach)
@@ -134,17 +135,23 @@ def level_inside(climb: Climb, zero: Array) -> Array | None:
     return None
 
 
+def _is_cheap(climb: Climb) -> bool:
+    """Whether profiles, each with a curvature of its own, can be afforded on a mere suspicion."""
+    return climb.chart.size * climb.objective.cost < TUNING.inspection_work / 50
+
+
 def outgrown(climb: Climb, ended: bool) -> Array:
     """The elements that have grown manyfold in a slow climb, or a hundredfold for next to no gain in one that ended."""
     since = climb.value - TUNING.harmless if ended else -np.inf
     earlier = next(x for value, x in climb.milestones if value >= since)
-    return (abs(climb.point.x) > (_STRIDE**2 if ended else TUNING.outgrown) * abs(earlier)) & (earlier != 0)
+    return grown_beyond(climb, earlier, _STRIDE**2 if ended else TUNING.outgrown)
 
 
 def rising_ridge(climb: Climb, suspects: Array) -> Ridge | None:
     """The ridge to infinity that the climb is on, if one of the largest of some elements leads along it."""
     space = climb.objective.space
+    # Further in, one that has shrunk would fall only by rounding. A start may itself lie far out.
+    suspects = suspects & grown_beyond(climb, climb.start, TUNING.outgrown ** (-1 if _is_cheap(climb) else 1))
     sizes = abs(climb.point.x) * (suspects & space.free & space.mask("real", "positive"))
-    sizes *= TUNING.outgrown * sizes > abs(climb.start)  # further in, one that has shrunk would fall only by rounding
     leads = (np.arange(space.size) == at for at in np.argsort(-sizes)[:_MOST_LEADS] if sizes[at])
     return next(filter(None, (_ridge_of(climb, lead) for lead in leads)), None)
