@@ -28,7 +28,23 @@ from emdsl.algebra.build import (
 )
 from emdsl.algebra.calls import map_call, operand_at, sibling
 from emdsl.algebra.exponentials import EXPONENTIALS, exponential_partial
-from emdsl.algebra.expr import Add, Apply, Call, Const, Expr, Index, Mul, Output, Pow, Ref, Sum, Symbol, factors_of
+from emdsl.algebra.expr import (
+    Add,
+    Apply,
+    Call,
+    Const,
+    Expr,
+    Index,
+    Mul,
+    Output,
+    Pow,
+    Ref,
+    Sum,
+    Symbol,
+    factors_of,
+    is_apply,
+    terms_of,
+)
 from emdsl.algebra.signs import CONDITIONS, is_nonnegative
 
 
@@ -76,6 +92,12 @@ PARTIALS: dict[str, Callable[..., tuple[Expr, ...]]] = {
 STEPS = (*CONDITIONS, "floor", "round")
 
 
+def summed_exponents(expr: Expr) -> tuple[Expr, ...]:
+    """The a and b of log(e^a + e^b); nothing for any other expression."""
+    terms = terms_of(expr.args[0]) if is_apply(expr, "log") else ()
+    return tuple(term.args[0] for term in terms) if [is_apply(term, "exp") for term in terms] == [True] * 2 else ()
+
+
 def derivative(expr: Expr, symbol: Symbol, at: Sequence[Index]) -> Expr:
     """The derivative by the element of `symbol` whose last subscripts are `at`.
 
@@ -114,6 +136,8 @@ def derivative(expr: Expr, symbol: Symbol, at: Sequence[Index]) -> Expr:
                 return apply(node.name, node.args[0], *map(visit, node.args[1:]))
             if node.name in STEPS or all(visit(arg) == ZERO for arg in node.args):
                 return ZERO
+            if exponents := summed_exponents(node):  # as shares, since the exponentials may overflow
+                return add(*[mul(apply("sigmoid", sub(a, b)), visit(a)) for a, b in (exponents, exponents[::-1])])
             return add(*map(mul, PARTIALS[node.name](node, *node.args), map(visit, node.args)))
         assert isinstance(node, Ref)
         if node.array == symbol:

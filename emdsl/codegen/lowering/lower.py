@@ -18,6 +18,7 @@ from emdsl.algebra.build import (
     split_number,
     whole_number,
 )
+from emdsl.algebra.calculus import summed_exponents
 from emdsl.algebra.expr import (
     SOFT,
     Add,
@@ -149,8 +150,8 @@ class Lowering(Workspace):
             return Tensor(self.scope.add("LOG_ZERO", cheap=True, fresh=False), ())
         if name == "log" and ONE in terms_of(args[0]) and is_nonnegative(rest := add(args[0], -1)):
             return self.elementwise("np.log1p({0})", [self(rest)])
-        if name == "log" and len(terms := terms_of(args[0])) == 2 and all(is_apply(term, "exp") for term in terms):
-            return self.elementwise("np.logaddexp({0}, {1})", [self(term.args[0]) for term in terms])
+        if exponents := summed_exponents(expr):
+            return self.elementwise("np.logaddexp({0}, {1})", [self(exponent) for exponent in exponents])
         if name in COMPARISONS:
             return self.elementwise(f"indicator({COMPARISONS[name]})", [self(arg) for arg in args])
         if name == "label_of":
